@@ -1,0 +1,28 @@
+# One non-recursive build. Each folder lists its own files in its local.mk.
+ACLOCAL_AMFLAGS = -I m4
+
+AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir) \
+	$(EVENT_CFLAGS) $(SQLITE_CFLAGS) $(ZSTD_CFLAGS) $(CRYPTO_CFLAGS) $(XXHASH_CFLAGS) \
+	$(JANSSON_CFLAGS) $(ZLIB_CFLAGS) $(CHECK_CFLAGS)
+AM_CFLAGS = -std=c11 -pthread -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
+	-Wformat=2 -Wno-format-truncation -Wvla -fstack-protector-strong
+
+bin_PROGRAMS =
+check_PROGRAMS =
+lib_LTLIBRARIES =
+noinst_LTLIBRARIES =
+dist_man_MANS =
+CLEANFILES =
+EXTRA_DIST = docs
+TESTS = $(check_PROGRAMS)
+
+include proto/local.mk
+include daemon/codec/local.mk
+include daemon/local.mk
+include client/formats/local.mk
+include client/lib/local.mk
+include client/cli/local.mk
+include systemd/local.mk
+if HAVE_CHECK
+include tests/unit/local.mk
+endif

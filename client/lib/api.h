@@ -1,0 +1,19 @@
+/* What the exported functions share. A ckpt_node is a struct node under another name. */
+#pragma once
+
+#include "client/lib/ckpt.h"
+#include "proto/deadline.h"
+#include "proto/error.h"
+
+/* The calling thread's error, which ckpt_last_error() reads. */
+struct error *api_error(void);
+
+/* Copies a caller's size-prefixed struct over `own`, zeroing what the caller's version lacks.
+ * `given` may be NULL. A field that this version lacks must be zero. */
+int api_options(const void *given, void *own, size_t own_size, struct error *err);
+
+/* Told how far a long transfer is. `report` may be NULL. */
+struct progress {
+	void (*report)(void *context, uint64_t done_bytes, uint64_t total_bytes);
+	void *context;
+};

@@ -1,0 +1,290 @@
+/* libckpt: save and restore checkpoints through ckptd.
+ *
+ * Functions that return int give 0 or a negative errno, and ckpt_last_error() says what failed.
+ * The library never prints, exits or installs a signal handler. A client and its saves may be
+ * used from many threads; a state or an open checkpoint, from one at a time. After fork(), a
+ * child may go on using a client, which connects anew, but not its parent's saves or open
+ * checkpoints.
+ *
+ * A struct that starts with `size` may grow in later versions: set `size` to its sizeof and zero
+ * what you do not use. A `timeout_ms` field of 0 means no limit. */
+#ifndef CKPT_H
+#define CKPT_H
+
+#include <errno.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CKPT_NOT_FOUND (-ESRCH) /* no such run, checkpoint or key */
+#define CKPT_INVALID (-EINVAL)
+#define CKPT_UNSUPPORTED (-ENOTSUP)
+#define CKPT_STORE_FULL (-ENOSPC)
+#define CKPT_DAMAGED (-EBADMSG)
+#define CKPT_BUSY (-EBUSY)
+#define CKPT_TIMEOUT (-ETIMEDOUT)
+#define CKPT_DENIED (-EPERM)
+
+#define CKPT_FOREVER (-1)   /* as a timeout_ms argument; there, 0 polls */
+#define CKPT_NEXT_STEP (-1) /* as a step: the newest checkpoint's plus one */
+
+typedef struct ckpt_client ckpt_client;
+typedef struct ckpt_state ckpt_state;
+typedef struct ckpt_node ckpt_node;
+typedef struct ckpt_save ckpt_save;
+typedef struct ckpt_list ckpt_list;
+typedef struct ckpt_checkpoint ckpt_checkpoint;
+
+const char *ckpt_version(void);
+
+/* The calling thread's last failure. */
+const char *ckpt_last_error(void);
+
+/* ---- Clients ---- */
+
+struct ckpt_client_options {
+	size_t size;
+	const char *socket; /* with neither socket nor store: CKPT_SOCKET, CKPT_STORE, the default */
+	const char *store;
+	const char *daemon_program; /* default: ckptd beside this program or library, or on PATH */
+	uint64_t staging_bytes;	    /* the most shared memory to use; 0: what the daemon grants */
+	uint32_t copy_threads;	    /* 0: by the number of cores */
+	bool inline_frames;	    /* send bytes through the socket, not through shared memory */
+	int64_t timeout_ms;	    /* for calls that take none of their own */
+};
+
+/* `options` may be NULL. The daemon is reached, or started, at the first call that needs it. */
+int ckpt_client_open(const struct ckpt_client_options *options, ckpt_client **client);
+
+/* Does not wait: the daemon finishes staged saves, but only ckpt_client_wait hears how. */
+void ckpt_client_close(ckpt_client *client);
+
+/* Waits for every save of this client, and gives the first failure not yet reported. */
+int ckpt_client_wait(ckpt_client *client, int64_t timeout_ms);
+
+/* ---- Building a state ---- */
+
+enum ckpt_kind {
+	CKPT_NONE = 0,
+	CKPT_BOOL = 1,
+	CKPT_INT = 2,
+	CKPT_BIGINT = 3, /* decimal text */
+	CKPT_FLOAT = 4,
+	CKPT_COMPLEX = 5,
+	CKPT_STRING = 6,
+	CKPT_BYTES = 7,
+	CKPT_TENSOR = 8,
+	CKPT_LIST = 9,
+	CKPT_TUPLE = 10,
+	CKPT_SET = 11,
+	CKPT_DICT = 12,
+	CKPT_OBJECT = 13, /* named fields of a class */
+	CKPT_CODE = 14,	  /* only read: a callable that a pickle names */
+	CKPT_CYCLE = 15,  /* only read: where a pickled object contains itself */
+};
+
+/* An array in the caller's memory, to save or to restore into. */
+struct ckpt_tensor {
+	size_t size;
+	const char *dtype;     /* "float32", "bfloat16", ..., or a name of your own */
+	uint32_t element_size; /* needed only for a name of your own */
+	uint32_t dims;
+	const int64_t *shape;
+	const int64_t *strides; /* in bytes, of any sign; NULL: row-major */
+	void *data;		/* the element at index 0, ..., 0 */
+
+	/* If the array is one box of a larger tensor: where it starts, and (to save) the shape of
+	 * the whole. */
+	const int64_t *start;
+	const int64_t *global_shape;
+
+	/* If `data` is CUDA device memory, which must be row-major. Copies are ordered after the
+	 * work already in `cuda_stream`. */
+	bool cuda;
+	void *cuda_stream;
+};
+
+/* A state is a tree that points at the caller's arrays; its root starts as an empty dict. It can
+ * be saved many times. A failure while building is kept in the state: constructors then give
+ * NULL, every function takes NULL nodes, and ckpt_save_start reports the cause. */
+ckpt_state *ckpt_state_new(void);
+void ckpt_state_free(ckpt_state *state);
+
+/* These add a named entry to `parent`, a dict or an object; NULL means the root. */
+ckpt_node *ckpt_add_dict(ckpt_state *state, ckpt_node *parent, const char *name);
+ckpt_node *ckpt_add_tensor(ckpt_state *state, ckpt_node *parent, const char *name,
+			   const struct ckpt_tensor *tensor);
+ckpt_node *ckpt_add_int(ckpt_state *state, ckpt_node *parent, const char *name, int64_t value);
+ckpt_node *ckpt_add_float(ckpt_state *state, ckpt_node *parent, const char *name, double value);
+ckpt_node *ckpt_add_string(ckpt_state *state, ckpt_node *parent, const char *name,
+			   const char *value);
+
+/* For trees of any shape: make nodes, then attach each once. `type` is the name of the class
+ * that the value came from, or NULL. */
+ckpt_node *ckpt_new_node(ckpt_state *state, enum ckpt_kind kind, const char *type); /* empty */
+ckpt_node *ckpt_new_int(ckpt_state *state, enum ckpt_kind kind, const char *type, int64_t value);
+ckpt_node *ckpt_new_float(ckpt_state *state, enum ckpt_kind kind, const char *type, double real,
+			  double imaginary);
+ckpt_node *ckpt_new_text(ckpt_state *state, enum ckpt_kind kind, const char *type,
+			 const void *bytes, size_t size);
+ckpt_node *ckpt_new_tensor(ckpt_state *state, const char *type, const struct ckpt_tensor *tensor);
+
+/* A second name for a tensor node's elements: stored once, and restored as a tie. */
+ckpt_node *ckpt_new_tie(ckpt_state *state, const char *type, const ckpt_node *tensor);
+
+/* `key` is NULL under a list, tuple or set, and a node of any kind but a tensor otherwise. */
+void ckpt_attach(ckpt_state *state, ckpt_node *parent, ckpt_node *key, ckpt_node *child);
+
+/* Notes are facts about a node that are no part of the state, such as a tensor's device. */
+void ckpt_attach_note(ckpt_state *state, ckpt_node *node, const char *name, ckpt_node *value);
+void ckpt_state_set_root(ckpt_state *state, ckpt_node *root);
+
+/* ---- Saving ---- */
+
+struct ckpt_metric {
+	const char *name;
+	double value;
+};
+
+struct ckpt_pair {
+	const char *name;
+	const char *value;
+};
+
+struct ckpt_save_options {
+	size_t size;
+	const struct ckpt_metric *metrics;
+	size_t metric_count;
+	const struct ckpt_pair *meta;
+	size_t meta_count;
+	const struct ckpt_pair *versions; /* of the frameworks that made the state */
+	size_t version_count;
+	const char *const *tags;
+	size_t tag_count;
+	const struct ckpt_pair *policy; /* {"keep-last", "3"}, ...; replaces the run's, if any */
+	size_t policy_count;
+	int64_t timeout_ms; /* until the state is staged */
+};
+
+/* Copies the state to the daemon. On return the arrays may change and the process may die: the
+ * checkpoint will be finished. The client holds `run` until it closes, and a writer in another
+ * process gets CKPT_BUSY. If an earlier save failed unreported, this reports it and saves
+ * nothing. `options` and `save` may be NULL. */
+int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_state *state,
+		    const struct ckpt_save_options *options, ckpt_save **save);
+
+/* 0 once the checkpoint is durable. After CKPT_TIMEOUT the save goes on. */
+int ckpt_save_wait(ckpt_save *save, int64_t timeout_ms);
+int64_t ckpt_save_id(const ckpt_save *save);
+void ckpt_save_free(ckpt_save *save);
+
+/* Prepares staging memory for `state`, so that the first save is as fast as later ones. */
+int ckpt_warm(ckpt_client *client, ckpt_state *state);
+
+/* Stores a file, or a folder's contents, and returns when it is durable. With CKPT_NEXT_STEP, a
+ * name such as "checkpoint-500" gives the step. `id` may be NULL. */
+int ckpt_put(ckpt_client *client, const char *run, int64_t step, const char *path,
+	     const struct ckpt_save_options *options, int64_t *id);
+
+/* ---- Listing and keeping ---- */
+
+/* Owned by the library, which may add fields at its end. */
+struct ckpt_info {
+	int64_t id;
+	int64_t step;
+	double time; /* seconds since 1970 */
+	bool complete, healthy, thinned;
+	uint64_t logical_bytes;
+	const struct ckpt_metric *metrics;
+	size_t metric_count;
+	const char *const *tags;
+	size_t tag_count;
+	const char *json; /* all of it and more, as `ckpt ls RUN --json` has it */
+};
+
+/* Oldest first, once the run's staged saves have ended. */
+int ckpt_list_open(ckpt_client *client, const char *run, ckpt_list **list);
+size_t ckpt_list_count(const ckpt_list *list);
+const struct ckpt_info *ckpt_list_get(const ckpt_list *list, size_t index);
+void ckpt_list_close(ckpt_list *list);
+
+/* `which` is a step, "latest" (or NULL), "healthy", "best", "id:N" or a tag. */
+int ckpt_tag(ckpt_client *client, const char *run, const char *which, const char *tag);
+int ckpt_untag(ckpt_client *client, const char *run, const char *which, const char *tag);
+
+/* A checkpoint that is tagged or being read needs `force`. */
+int ckpt_remove(ckpt_client *client, const char *run, const char *which, bool force);
+
+/* ---- Restoring ---- */
+
+struct ckpt_open_options {
+	size_t size;
+	bool unthinned;	    /* "latest" and "healthy" pass over thinned checkpoints */
+	int64_t timeout_ms; /* for opening and all reads together */
+};
+
+/* Waits for the run's staged saves, then opens a checkpoint, which retention leaves alone until
+ * it is closed. One that was put as files has the tree that they hold: that of the only file with
+ * one, or else a dict of trees by file name. */
+int ckpt_open(ckpt_client *client, const char *run, const char *which,
+	      const struct ckpt_open_options *options, ckpt_checkpoint **checkpoint);
+void ckpt_close(ckpt_checkpoint *checkpoint);
+const struct ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint);
+
+/* Nodes live until the checkpoint is closed. `key` is dotted or a JSON array; NULL: the root. */
+int ckpt_find(ckpt_checkpoint *checkpoint, const char *key, const ckpt_node **node);
+
+struct ckpt_node_info {
+	size_t size;
+	enum ckpt_kind kind;
+	const char *type;		      /* or NULL */
+	const ckpt_node *key, *next, *notes; /* its key, next sibling and dict of notes, or NULL */
+	const ckpt_node *first;		      /* child */
+	size_t child_count;
+	int64_t integer;
+	double real, imaginary;
+	const char *text; /* with a NUL after text_size bytes */
+	size_t text_size;
+	const char *dtype;
+	uint32_t element_size;
+	uint32_t dims;
+	const int64_t *shape;
+	int64_t tie; /* tensors with one value other than 0 are the very same elements */
+	uint64_t nan_count;
+};
+
+/* Set info->size first. */
+void ckpt_describe(const ckpt_checkpoint *checkpoint, const ckpt_node *node,
+		   struct ckpt_node_info *info);
+
+/* Restores tensors into the caller's arrays, in parallel, reading only the chunks that they need.
+ * Each array has its node's dtype, and its shape unless `start` picks a box. A mismatch is
+ * CKPT_INVALID before anything is written. */
+int ckpt_read_many(ckpt_checkpoint *checkpoint, const ckpt_node *const *nodes,
+		   const struct ckpt_tensor *arrays, size_t count);
+
+int ckpt_read_tensor(ckpt_checkpoint *checkpoint, const char *key, const struct ckpt_tensor *array);
+int ckpt_read_int(ckpt_checkpoint *checkpoint, const char *key, int64_t *value);
+int ckpt_read_float(ckpt_checkpoint *checkpoint, const char *key, double *value);
+int ckpt_read_string(ckpt_checkpoint *checkpoint, const char *key, const char **value);
+
+struct ckpt_get_options {
+	size_t size;
+	const char *const *only; /* patterns of files, or of a tree's keys */
+	size_t only_count;
+	bool overwrite;
+};
+
+/* Writes the files that were put under `folder`; a tree, as safetensors and JSON. */
+int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
+	     const struct ckpt_get_options *options);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,27 @@
+/* A client finds its daemon, starts it on demand, and makes requests of it. */
+#pragma once
+
+#include "client/lib/api.h"
+#include "client/lib/connection.h"
+
+/* A new connection, past its handshake. */
+int client_connect(ckpt_client *client, struct deadline deadline, struct connection **connection,
+		   struct error *err);
+
+/* One request without a body, on the client's shared connection. Takes `request`; NULL is taken
+ * for a failed json_pack. `reply` may be NULL. */
+int client_call(ckpt_client *client, json_t *request, struct deadline deadline, json_t **reply,
+		struct error *err);
+
+/* From now on a daemon that is not running is -ECONNREFUSED, and is not started. */
+void client_forbid_start(ckpt_client *client);
+
+/* The deadline for a call with this `timeout_ms` field: its own, else the client's, else none. */
+struct deadline client_deadline(const ckpt_client *client, int64_t timeout_ms);
+
+/* As given to ckpt_client_open, with defaults filled in. */
+const struct ckpt_client_options *client_options(const ckpt_client *client);
+
+/* Every page of a "list" or "runs" request, as one array. Takes `request`. */
+int client_collect(ckpt_client *client, json_t *request, struct deadline deadline, json_t **items,
+		   struct error *err);

@@ -1,0 +1,11 @@
+/* A checkpoint's JSON description as the C API shows it. */
+#pragma once
+
+#include "client/lib/api.h"
+#include "proto/arena.h"
+
+#include <jansson.h>
+
+/* Everything that `info` points at is in `arena`. */
+int info_from_json(const json_t *json, struct arena *arena, struct ckpt_info *info,
+		   struct error *err);

@@ -1,0 +1,33 @@
+/* Sends one part to the daemon, and watches it until it is durable. */
+#pragma once
+
+#include "client/lib/client.h"
+#include "proto/layout.h"
+
+struct save_input {
+	const struct layout *layout; /* placed */
+
+	/* Writes `size` bytes of the stream, from `offset` on. Called in rising order, but starts
+	 * again from 0 if the daemon restarts. */
+	int (*fill)(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err);
+
+	/* Called after the last fill; a failure abandons the save. May be NULL. */
+	int (*confirm)(void *context, struct error *err);
+	void *context;
+
+	/* For a caller who waits anyway: a small ring, a claim on the run that ends with the save
+	 * and that other such callers share, and a return only once the part is durable. */
+	bool one_shot;
+	struct progress progress;
+};
+
+/* The "checkpoint" object of a save request, with a fresh UUID, and this host's name. */
+int save_describe(const char *run, int64_t step, const struct ckpt_save_options *options,
+		  json_t **description, struct error *err);
+
+/* Returns once the part is staged. Does not take `description`. */
+int save_start(ckpt_client *client, const json_t *description, const struct save_input *input,
+	       struct deadline deadline, ckpt_save **save, struct error *err);
+
+/* The reply to "wait", once the save is durable; else NULL. */
+const json_t *save_result(const ckpt_save *save);

@@ -1,0 +1,36 @@
+AC_PREREQ([2.69])
+AC_INIT([ckptd], [0.1.0])
+AC_CONFIG_SRCDIR([proto/frame.h])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIR([m4])
+AM_INIT_AUTOMAKE([1.15 foreign subdir-objects tar-pax -Wall -Wno-portability])
+AM_SILENT_RULES([yes])
+
+AC_PROG_CC
+AM_PROG_AR
+AC_PROG_SED
+LT_INIT([disable-static pic-only])
+PKG_PROG_PKG_CONFIG
+AS_IF([test -z "$PKG_CONFIG"],
+  [AC_MSG_ERROR([pkg-config is missing; on Debian or Ubuntu: apt install pkg-config])])
+
+AC_C_BIGENDIAN([AC_MSG_ERROR([ckptd needs a little-endian machine])])
+AC_CHECK_SIZEOF([size_t])
+AS_IF([test "$ac_cv_sizeof_size_t" != 8], [AC_MSG_ERROR([ckptd needs a 64-bit machine])])
+
+# CKPT_NEED(VARIABLE, pkg-config module, Debian package)
+AC_DEFUN([CKPT_NEED], [PKG_CHECK_MODULES([$1], [$2], [],
+  [AC_MSG_ERROR([$2 is missing; on Debian or Ubuntu: apt install $3])])])
+CKPT_NEED([EVENT], [libevent_core >= 2.1], [libevent-dev])
+CKPT_NEED([SQLITE], [sqlite3 >= 3.37], [libsqlite3-dev])
+CKPT_NEED([ZSTD], [libzstd >= 1.4], [libzstd-dev])
+CKPT_NEED([CRYPTO], [libcrypto >= 3.0], [libssl-dev])
+CKPT_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
+CKPT_NEED([JANSSON], [jansson >= 2.13], [libjansson-dev])
+CKPT_NEED([ZLIB], [zlib], [zlib1g-dev])
+
+PKG_CHECK_MODULES([CHECK], [check >= 0.15], [have_check=yes], [have_check=no])
+AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])
+
+AC_CONFIG_FILES([Makefile])
+AC_OUTPUT

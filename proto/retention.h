@@ -1,0 +1,56 @@
+/* The policy engine: which checkpoints of one run stay, and why. It does no I/O, so the daemon
+ * applies it to a store and the client to a remote.
+ *
+ * Whatever the policy, it never drops or thins the newest complete checkpoint, the newest healthy
+ * one, the best, a tagged one, or one that is in use. */
+#pragma once
+
+#include "proto/error.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Why a checkpoint stays. With none of these it goes. */
+enum keep_reason {
+	KEEP_NEWEST = 1 << 0,
+	KEEP_HEALTHY = 1 << 1,
+	KEEP_BEST = 1 << 2,
+	KEEP_TAGGED = 1 << 3,
+	KEEP_IN_USE = 1 << 4,
+	KEEP_UNFINISHED = 1 << 5, /* incomplete, and nothing newer is complete */
+	KEEP_LAST = 1 << 6,
+	KEEP_EVERY = 1 << 7,
+	KEEP_WITHIN = 1 << 8,
+	KEEP_DAILY = 1 << 9,
+	KEEP_ALL = 1 << 10, /* the policy has no keep rule */
+};
+
+#define KEEP_PROTECTED                                                                             \
+	(KEEP_NEWEST | KEEP_HEALTHY | KEEP_BEST | KEEP_TAGGED | KEEP_IN_USE | KEEP_UNFINISHED)
+
+struct retention_item {
+	int64_t id;
+	int64_t step;
+	double time_s;
+	bool complete, healthy, tagged, in_use;
+	const json_t *metrics;
+
+	/* Set by retention_decide. */
+	bool superseded;     /* a newer complete checkpoint has its step */
+	unsigned keep;	     /* enum keep_reason */
+	uint32_t thin_rules; /* bit i: the policy's thin[i] applies */
+};
+
+/* `items` are in order of id. max_size is left to the caller, who knows the sizes: while the run
+ * is too large, drop the oldest item that has no KEEP_PROTECTED reason. */
+int retention_decide(const json_t *policy, double now_s, struct retention_item *items, size_t count,
+		     struct error *err);
+
+/* The item that RUN@best names, or -1: by the policy's first keep_best rule, or else by the
+ * lowest value of a loss metric. Needs `superseded`, which retention_decide sets. */
+ptrdiff_t retention_best(const json_t *policy, const struct retention_item *items, size_t count);
+
+/* ["newest", "keep-last"] for one that stays; for one that goes, a single reason such as
+ * "superseded". */
+json_t *retention_reasons(const struct retention_item *item);
