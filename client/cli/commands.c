@@ -1,0 +1,24 @@
+/* The command table. */
+#include "client/cli/command.h"
+
+extern const struct command put_command, get_command, ls_command, tag_command, rm_command;
+extern const struct command policy_command, prune_command, gc_command, verify_command;
+extern const struct command status_command, sql_command, stop_command;
+
+/* clang-format off */
+const struct command *const commands[] = {
+	&put_command,
+	&get_command,
+	&ls_command,
+	&tag_command,
+	&rm_command,
+	&policy_command,
+	&prune_command,
+	&gc_command,
+	&verify_command,
+	&status_command,
+	&sql_command,
+	&stop_command,
+	NULL,
+};
+/* clang-format on */

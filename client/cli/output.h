@@ -1,0 +1,41 @@
+/* All that ckpt prints. Formats and their arguments are escaped alike, so no name can drive the
+ * terminal, and a format holds no newline of its own. A failed write is remembered, and fails the
+ * command at its end. */
+#pragma once
+
+#include "proto/error.h"
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdio.h>
+
+/* Shown only on a terminal, and not under NO_COLOR. */
+enum style {
+	STYLE_PLAIN,
+	STYLE_BOLD,
+	STYLE_DIM,
+	STYLE_RED,
+	STYLE_GREEN,
+	STYLE_YELLOW,
+	STYLE_CYAN,
+};
+
+/* Part of a line, the rest of a line, and the end of one. */
+void print(enum style style, const char *format, ...) __attribute__((format(printf, 2, 3)));
+void print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void print_newline(void);
+
+/* Takes `json`; NULL is taken for a failed json_pack. Ends the line. */
+int print_json(json_t *json, struct error *err);
+
+/* Bytes as they are: data for a pipe, or text that is ckpt's own. */
+int print_bytes(const void *bytes, size_t size, struct error *err);
+
+/* A line on stderr, after "ckpt: ". */
+void print_diagnostic(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* 0 if `stream` is no terminal. */
+size_t terminal_columns(FILE *stream);
+
+/* Flushes stdout, and reports the first write that failed. */
+int output_finish(struct error *err);

@@ -1,0 +1,24 @@
+/* From a command line to the daemon: --store, --socket, --owner and --timeout, and the REF and SRC
+ * operands. */
+#pragma once
+
+#include "client/cli/command.h"
+#include "client/lib/source.h"
+
+/* The command's client, which main closes. Reaches no daemon yet. */
+int request_client(struct invocation *call, ckpt_client **client, struct error *err);
+
+/* client_call and client_collect, with --owner added to the request. */
+int request_call(struct invocation *call, json_t *request, json_t **reply, struct error *err);
+int request_collect(struct invocation *call, json_t *request, json_t **items, struct error *err);
+
+/* RUN[@WHICH]; `which` is NULL if there is no '@'. The strings last as long as `call`. */
+int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err);
+int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err);
+
+/* A path if it starts with "/", "./" or "../"; else whichever of a path and a REF exists, and an
+ * error if both do. The caller runs source_parse if it needs the trees, and source_close. */
+int src_open(struct invocation *call, const char *text, struct source **source, struct error *err);
+
+/* Fails if --owner names someone else: for commands that save, since a save is its sender's. */
+int request_check_own(const struct invocation *call, struct error *err);
