@@ -23,8 +23,8 @@ void buffer_u8(struct buffer *buffer, uint8_t value);
 void buffer_u32(struct buffer *buffer, uint32_t value);
 void buffer_u64(struct buffer *buffer, uint64_t value);
 void buffer_f64(struct buffer *buffer, double value);
-void buffer_varint(struct buffer *buffer, uint64_t value);	 /* LEB128 */
-void buffer_signed(struct buffer *buffer, int64_t value);	 /* zigzag, then LEB128 */
+void buffer_varint(struct buffer *buffer, uint64_t value);		  /* LEB128 */
+void buffer_signed(struct buffer *buffer, int64_t value);		  /* zigzag, then LEB128 */
 void buffer_sized(struct buffer *buffer, const void *bytes, size_t size); /* varint, bytes */
 void buffer_printf(struct buffer *buffer, const char *format, ...)
 	__attribute__((format(printf, 2, 3)));

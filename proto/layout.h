@@ -8,11 +8,11 @@
 #include "proto/tree.h"
 
 struct blob {
-	const char *dtype;     /* "" for plain bytes, which get content-defined chunks */
-	uint32_t element_size; /* 1 for plain bytes */
-	uint64_t size_bytes;   /* a multiple of element_size */
-	const char *key;       /* of the first tensor that views it, or "": names it in messages,
-				  and finds the same tensor in another checkpoint */
+	const char *dtype;	/* "" for plain bytes, which get content-defined chunks */
+	uint32_t element_size;	/* 1 for plain bytes */
+	uint64_t size_bytes;	/* a multiple of element_size */
+	const char *key;	/* of the first tensor that views it, or "": names it in messages,
+				   and finds the same tensor in another checkpoint */
 	uint64_t stream_offset; /* set by layout_place and layout_decode */
 };
 
@@ -32,8 +32,8 @@ enum file_kind {
 struct file {
 	const char *name; /* relative, with '/', and no empty, "." or ".." component */
 	enum file_kind kind;
-	uint32_t mode;	    /* permission bits */
-	const char *target; /* of a link; else "" */
+	uint32_t mode;	     /* permission bits */
+	const char *target;  /* of a link; else "" */
 	uint64_t size_bytes; /* the sum of the extents */
 	uint32_t extent_count;
 	struct extent *extents;

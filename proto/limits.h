@@ -13,10 +13,12 @@
 #define TAGS_MAX 256	    /* on one checkpoint */
 #define METRICS_MAX 4096
 #define RANKS_MAX 65536
+#define POLICY_ENTRIES_MAX 32 /* keep-best rules, and thin rules */
 
 #define REQUEST_JSON_BYTES_MAX MIB /* so also a checkpoint's metrics and metadata together */
 #define REPLY_JSON_BYTES_MAX (64 * MIB)
-#define FRAME_BODY_BYTES_MAX (256 * MIB) /* so also a part's encoded layout */
+#define FRAME_BODY_BYTES_MAX (256 * MIB)
+#define LAYOUT_BYTES_MAX (224 * MIB) /* leaves room in a frame for the NaN counts */
 
 #define PART_BYTES_MAX (16 * TIB)
 #define BLOBS_MAX (1U << 21)

@@ -9,6 +9,7 @@
 
 #include <jansson.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* Why a checkpoint stays. With none of these it goes. */
@@ -48,8 +49,13 @@ int retention_decide(const json_t *policy, double now_s, struct retention_item *
 		     struct error *err);
 
 /* The item that RUN@best names, or -1: by the policy's first keep_best rule, or else by the
- * lowest value of a loss metric. Needs `superseded`, which retention_decide sets. */
+ * lowest value of retention_metric, if that is a loss. Only a healthy item with a finite value
+ * can be best, and the newer of two equals is. */
 ptrdiff_t retention_best(const json_t *policy, const struct retention_item *items, size_t count);
+
+/* The metric that says how a run is doing: that of the first keep_best rule, else a validation
+ * loss, else any loss, else the first in `metrics`. NULL if there is none. */
+const char *retention_metric(const json_t *policy, const json_t *metrics);
 
 /* ["newest", "keep-last"] for one that stays; for one that goes, a single reason such as
  * "superseded". */
