@@ -34,6 +34,10 @@ struct codec;
 struct codec *codec_new(void);
 void codec_free(struct codec *codec);
 
+/* As codec_new, with a given instruction set in place of the fastest. */
+struct kernels;
+struct codec *codec_new_with(const struct kernels *kernels);
+
 /* Encodes a chunk by itself and returns the encoded size, which is never more than `size`.
  * `dtype` is NULL for plain bytes and for types that are not listed. */
 size_t codec_encode(struct codec *codec, const struct dtype *dtype, const uint8_t *plain,

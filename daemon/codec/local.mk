@@ -1,0 +1,14 @@
+noinst_LTLIBRARIES += daemon/codec/libcodec.la
+daemon_codec_libcodec_la_SOURCES = \
+	daemon/codec/chunker.c daemon/codec/chunker.h \
+	daemon/codec/codec.c daemon/codec/codec.h \
+	daemon/codec/digest.c daemon/codec/digest.h \
+	daemon/codec/kernels.c daemon/codec/kernels.h \
+	daemon/codec/kernels_avx2.c daemon/codec/kernels_body.h daemon/codec/kernels_lane.h \
+	daemon/codec/lanes.h \
+	daemon/codec/nan.c daemon/codec/nan.h \
+	daemon/codec/plane.c daemon/codec/plane.h \
+	daemon/codec/sample.c daemon/codec/sample.h
+# At -O2, GCC vectorises no loop of unknown length unless it is asked to.
+daemon_codec_libcodec_la_CFLAGS = $(AM_CFLAGS) -ftree-vectorize
+daemon_codec_libcodec_la_LIBADD = $(ZSTD_LIBS) $(CRYPTO_LIBS) $(XXHASH_LIBS)

@@ -1,0 +1,47 @@
+/* The loops that touch every element, compiled once for each instruction set. All sets give the
+ * same bytes. No pointer needs alignment, and no output overlaps an input unless that is stated. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* A lane is an integer of 1, 2, 4 or 8 bytes: an element, or half of a complex one. */
+#define LANE_ORDERS 4
+#define LANE_BYTES_MAX 8
+
+/* Matches a lane x if ((x ^ flip) & mask) > above. */
+struct lane_test {
+	uint64_t flip;
+	uint64_t mask;
+	uint64_t above;
+};
+
+struct lane_kernels {
+	/* Plane p, at planes + p * stride, takes byte p of each lane. A float's sign is first
+	 * rotated from the top bit to the bottom one. */
+	void (*split)(const uint8_t *lanes, size_t count, bool is_float, uint8_t *planes,
+		      size_t stride);
+	void (*join)(const uint8_t *const *planes, size_t count, bool is_float, uint8_t *lanes);
+	/* The zigzagged distance from each lane of `base`. `add` undoes it in place. */
+	void (*subtract)(const uint8_t *lanes, const uint8_t *base, size_t count, bool is_float,
+			 uint8_t *distances);
+	void (*add)(uint8_t *lanes, const uint8_t *base, size_t count, bool is_float);
+	bool (*any)(const uint8_t *lanes, size_t count, const struct lane_test *test);
+};
+
+struct kernels {
+	const char *name;
+	const struct lane_kernels *lanes[LANE_ORDERS]; /* by log2 of the lane's size */
+	void (*round_bfloat16)(const uint8_t *floats, size_t count, uint8_t *rounded);
+	void (*round_float16)(const uint8_t *floats, size_t count, uint8_t *rounded);
+	/* Sets bit i of `bitmap`, and counts it, where byte i is not `common`. Writes whole
+	 * 64-bit words, with zeros past `count`. */
+	size_t (*mark)(const uint8_t *bytes, size_t count, uint8_t common, uint8_t *bitmap);
+};
+
+/* The sets that this processor can run, the fastest first; NULL past the last. */
+const struct kernels *kernels_at(size_t index);
+
+/* NULL unless this processor has AVX2 and BMI2. */
+const struct kernels *kernels_avx2(void);
