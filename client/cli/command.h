@@ -60,6 +60,10 @@ const char *const *option_values(const struct invocation *call, const char *name
 int option_count(const struct invocation *call, const char *name, int64_t *count,
 		 struct error *err);
 
+/* A usage error if both were given. */
+int options_exclusive(const struct invocation *call, const char *one, const char *other,
+		      struct error *err);
+
 /* Gives ERROR_INVALID, with a pointer to the command's help after the message. */
 #define usage_error(call, err, ...)                                                                \
 	(error_format(err, ERROR_INVALID, __VA_ARGS__), usage_hint(call, err), error_code(err))

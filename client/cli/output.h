@@ -31,6 +31,9 @@ int print_json(json_t *json, struct error *err);
 /* Bytes as they are: data for a pipe, or text that is ckpt's own. */
 int print_bytes(const void *bytes, size_t size, struct error *err);
 
+/* Part of a line that a program will read: exact, but escaped if stdout is a terminal. */
+void print_exact(const char *text, size_t size);
+
 /* A line on stderr, after "ckpt: ". */
 void print_diagnostic(const char *format, ...) __attribute__((format(printf, 1, 2)));
 

@@ -12,6 +12,9 @@ int request_client(struct invocation *call, ckpt_client **client, struct error *
 int request_call(struct invocation *call, json_t *request, json_t **reply, struct error *err);
 int request_collect(struct invocation *call, json_t *request, json_t **items, struct error *err);
 
+/* The runs that the caller sees, or those of --owner. */
+int request_runs(struct invocation *call, json_t **runs, struct error *err);
+
 /* RUN[@WHICH]; `which` is NULL if there is no '@'. The strings last as long as `call`. */
 int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err);
 int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err);

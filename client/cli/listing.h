@@ -1,0 +1,12 @@
+/* The tables of `ckpt ls`, from the RUN and CHECKPOINT objects of docs/protocol.md. */
+#pragma once
+
+#include "client/cli/command.h"
+
+#include <jansson.h>
+
+int listing_print_runs(const json_t *runs, struct error *err);
+
+/* With the metrics that --metric names, or else the first few. */
+int listing_print_checkpoints(const struct invocation *call, const json_t *checkpoints,
+			      struct error *err);

@@ -1,0 +1,104 @@
+/* ckpt ls: lists runs, or one run's checkpoints. */
+#include "client/cli/field.h"
+#include "client/cli/listing.h"
+#include "client/cli/output.h"
+#include "client/cli/request.h"
+#include "client/cli/selection.h"
+#include "proto/name.h"
+
+#include <string.h>
+
+/* By id, which stays right when a step is saved again or its neighbour is removed. */
+static void names_print(const json_t *items, const char *run)
+{
+	size_t index;
+	json_t *item;
+	json_array_foreach(items, index, item) {
+		const char *name = run ? run : field_text(item, "run");
+		print_exact(name, strlen(name));
+		if (run)
+			print(STYLE_PLAIN, "@id:%lld", field_integer(item, "id"));
+		print_newline();
+	}
+}
+
+static int items_fetch(struct invocation *call, const char *run, json_t **items, struct error *err)
+{
+	if (run && run_name_check(run, err) < 0)
+		return error_code(err);
+	if (run)
+		return request_collect(call,
+				       json_pack("{sssssb}", "op", "list", "run", run, "sizes",
+						 !option_given(call, "quick")),
+				       items, err);
+	if (option_given(call, "tag") || option_given(call, "healthy") ||
+	    option_given(call, "metric"))
+		return usage_error(call, err, "--tag, --healthy and --metric go with a RUN");
+	return request_runs(call, items, err);
+}
+
+static int items_print(const struct invocation *call, const char *run, json_t *items, bool had_any,
+		       struct error *err)
+{
+	if (call->json)
+		return print_json(json_incref(items), err);
+	if (option_given(call, "names"))
+		names_print(items, run);
+	else if (json_array_size(items) > 0)
+		return run ? listing_print_checkpoints(call, items, err)
+			   : listing_print_runs(items, err);
+	else if (terminal_columns(stdout) > 0)
+		print_line(had_any ? "Nothing matches."
+			   : run   ? "This run has no checkpoints."
+				   : "No runs yet. Store a checkpoint with: ckpt put RUN PATH");
+	return 0;
+}
+
+static int ls_run(struct invocation *call, struct error *err)
+{
+	const char *run = call->operands[0];
+	json_t *items = NULL;
+	if (options_exclusive(call, "json", "names", err) < 0 ||
+	    items_fetch(call, run, &items, err) < 0)
+		return error_code(err);
+	bool had_any = json_array_size(items) > 0;
+	int rc = selection_apply(call, run ? LISTING_CHECKPOINTS : LISTING_RUNS, &items, err);
+	if (rc == 0)
+		rc = items_print(call, run, items, had_any, err);
+	json_decref(items);
+	return rc;
+}
+
+const struct command ls_command = {
+	.name = "ls",
+	.operands = "[RUN]",
+	.operands_max = 1,
+	.summary = "list runs, or one run's checkpoints",
+	.description =
+		"SIZE is what was saved, STORED what it takes on disk, and FREES what deleting\n"
+		"that checkpoint alone would give back.\n"
+		"\n"
+		"A FIELD of a run is run, owner, checkpoints, step, age, size or stored. One of\n"
+		"a checkpoint is id, step, age, size, frees, host, meta.NAME or a metric. A TEST\n"
+		"is a FIELD, one of < <= = != >= >, and a value; text is matched as a pattern.",
+	.examples = "ckpt ls\n"
+		    "ckpt ls --where 'run=gpt-*' --where 'age>7d' --sort stored --reverse\n"
+		    "ckpt ls gpt --healthy --sort val_loss --limit 3\n"
+		    "ckpt ls gpt --where 'step<1000' --names",
+	.options =
+		(const struct option_spec[]){
+			{ "where", "TEST", "only those that pass, such as 'val_loss<2.5'", true },
+			{ "tag", "TAG", "only checkpoints with this tag", false },
+			{ "healthy", NULL, "only checkpoints without NaN or damage", false },
+			{ "sort", "FIELD", "lowest first; by default by name, or oldest first",
+			  false },
+			{ "reverse", NULL, "highest first", false },
+			{ "limit", "N", "only the first N", false },
+			{ "metric", "NAME", "show this metric; by default the first six", true },
+			{ "names", NULL, "print just names, one a line, for other commands",
+			  false },
+			{ "quick", NULL, "leave out FREES, which reads every manifest", false },
+			{ 0 },
+		},
+	.run = ls_run,
+};

@@ -1,0 +1,220 @@
+#include "client/cli/request.h"
+
+#include "client/cli/field.h"
+#include "proto/name.h"
+#include "proto/quantity.h"
+
+#include <dirent.h>
+#include <math.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define TIMEOUT_S_MAX 1e9
+
+/* 0 for none. A bare number is seconds, as with timeout(1). */
+static int timeout_parse(const char *text, int64_t *timeout_ms, struct error *err)
+{
+	char *end;
+	double seconds = strtod(text, &end);
+	if (end == text || *end || !(seconds >= 0)) {
+		uint64_t whole;
+		if (duration_parse(text, &whole, err) < 0)
+			return error_prefix(err, "--timeout");
+		seconds = (double)whole;
+	}
+	*timeout_ms = (int64_t)ceil(fmin(seconds, TIMEOUT_S_MAX) * 1000);
+	return 0;
+}
+
+static int client_start(struct invocation *call, struct error *err)
+{
+	struct ckpt_client_options options = {
+		.size = sizeof(options),
+		.socket = option_value(call, "socket"),
+		.store = option_value(call, "store"),
+	};
+	/* An unset shell variable must not send a command to the default store. */
+	if ((options.socket && !*options.socket) || (options.store && !*options.store))
+		return usage_error(call, err, "--%s is empty", options.store ? "store" : "socket");
+	const char *timeout = option_value(call, "timeout");
+	int rc = options_exclusive(call, "store", "socket", err);
+	if (rc == 0 && timeout)
+		rc = timeout_parse(timeout, &options.timeout_ms, err);
+	if (rc < 0)
+		return rc;
+	rc = ckpt_client_open(&options, &call->client);
+	if (rc < 0)
+		return error_set(err, rc, "%s", ckpt_last_error());
+	if (option_given(call, "no-start"))
+		client_forbid_start(call->client);
+	return 0;
+}
+
+int request_client(struct invocation *call, ckpt_client **client, struct error *err)
+{
+	int rc = call->client ? 0 : client_start(call, err);
+	if (rc == 0)
+		*client = call->client;
+	return rc;
+}
+
+/* Takes `request` on failure. */
+static int request_prepare(struct invocation *call, json_t *request, ckpt_client **client,
+			   struct error *err)
+{
+	const char *owner = option_value(call, "owner");
+	int rc = request ? request_client(call, client, err) : error_memory(err);
+	if (rc == 0 && owner && strcmp(field_text(request, "op"), "runs") != 0) {
+		if (!field_present(request, "run"))
+			rc = usage_error(call, err, "--owner goes with the name of a run");
+		else if (json_object_set_new(request, "owner", json_text(owner)) < 0)
+			rc = error_memory(err);
+	}
+	if (rc < 0)
+		json_decref(request);
+	return rc;
+}
+
+int request_call(struct invocation *call, json_t *request, json_t **reply, struct error *err)
+{
+	ckpt_client *client;
+	int rc = request_prepare(call, request, &client, err);
+	return rc < 0 ? rc : client_call(client, request, client_deadline(client, 0), reply, err);
+}
+
+int request_collect(struct invocation *call, json_t *request, json_t **items, struct error *err)
+{
+	ckpt_client *client;
+	int rc = request_prepare(call, request, &client, err);
+	return rc < 0 ? rc
+		      : client_collect(client, request, client_deadline(client, 0), items, err);
+}
+
+static bool user_is(const char *user, const char *name, long long uid)
+{
+	char *end;
+	long long number = strtoll(user, &end, 10);
+	return strcmp(user, name) == 0 || (end != user && !*end && number == uid);
+}
+
+int request_runs(struct invocation *call, json_t **runs, struct error *err)
+{
+	const char *owner = option_value(call, "owner");
+	int rc = request_collect(call, json_pack("{ss}", "op", "runs"), runs, err);
+	if (rc < 0 || !owner)
+		return rc;
+	for (size_t i = json_array_size(*runs); i-- > 0;) {
+		const json_t *run = json_array_get(*runs, i);
+		if (!user_is(owner, field_text(run, "owner"), field_integer(run, "uid")))
+			json_array_remove(*runs, i);
+	}
+	return 0;
+}
+
+int request_check_own(const struct invocation *call, struct error *err)
+{
+	const char *owner = option_value(call, "owner");
+	if (!owner)
+		return 0;
+	const struct passwd *self = getpwuid(geteuid());
+	if (*owner && user_is(owner, self ? self->pw_name : "", geteuid()))
+		return 0;
+	return error_set(
+		err, ERROR_DENIED,
+		"a checkpoint belongs to whoever saves it; run this as %s, without --owner", owner);
+}
+
+int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err)
+{
+	const char *at = strchr(text, '@');
+	const char *run = at ? arena_copy(&call->arena, text, at - text) : text;
+	if (!run)
+		return error_memory(err);
+	struct which which;
+	int rc = run_name_check(run, err);
+	if (rc == 0 && at && !at[1])
+		rc = error_set(
+			err, ERROR_INVALID,
+			"\"%s\" lacks a step, latest, healthy, best, id:N or a tag after the @",
+			text);
+	if (rc == 0 && at)
+		rc = which_parse(at + 1, &which, err);
+	if (rc < 0)
+		return rc;
+	*ref = (struct source_ref){
+		.run = run,
+		.which = at ? at + 1 : NULL,
+		.owner = option_value(call, "owner"),
+	};
+	return 0;
+}
+
+int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err)
+{
+	struct source_ref ref;
+	ckpt_client *client;
+	int rc = ref_parse(call, text, &ref, err);
+	if (rc == 0)
+		rc = request_client(call, &client, err);
+	if (rc < 0)
+		return rc;
+	return source_open_stored(client, &ref, client_deadline(client, 0), source, err);
+}
+
+/* Such a store has no runs, and looking at a file is no reason to create it. */
+static bool store_is_unused(const ckpt_client *client)
+{
+	const struct ckpt_client_options *options = client_options(client);
+	if (options->socket || !options->store)
+		return false;
+	DIR *folder = opendir(options->store);
+	if (!folder)
+		return errno == ENOENT;
+	size_t entries = 0;
+	while (entries <= 2 && readdir(folder))
+		entries++;
+	closedir(folder);
+	return entries <= 2;
+}
+
+static bool is_plainly_path(const char *text)
+{
+	return text[0] == '/' || strncmp(text, "./", 2) == 0 || strncmp(text, "../", 3) == 0;
+}
+
+int src_open(struct invocation *call, const char *text, struct source **source, struct error *err)
+{
+	if (is_plainly_path(text))
+		return source_open_path(text, source, err);
+
+	struct stat status;
+	bool on_disk = lstat(text, &status) == 0;
+	struct source *stored = NULL;
+	ckpt_client *client;
+	int rc = request_client(call, &client, err);
+	if (rc == 0 && store_is_unused(client))
+		rc = error_set(err, ERROR_NOT_FOUND, "the store has no runs");
+	else if (rc == 0)
+		rc = ref_open(call, text, &stored, err);
+
+	if (!on_disk) {
+		if (rc == ERROR_NOT_FOUND && !strchr(text, '@'))
+			return error_prefix(err, "\"%s\" is no file or folder", text);
+		if (rc == 0)
+			*source = stored;
+		return rc;
+	}
+	source_close(stored);
+	if (rc == 0 || rc == ERROR_DAMAGED)
+		return error_set(
+			err, ERROR_INVALID,
+			"\"%s\" is both a path and a stored checkpoint; write ./%s for the "
+			"path, or %.*s@%s for the checkpoint",
+			text, text, (int)strcspn(text, "@"), text,
+			strchr(text, '@') ? "id:N" : "latest");
+	/* A file can be read where no daemon can be reached. */
+	return source_open_path(text, source, err);
+}

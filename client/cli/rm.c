@@ -1,0 +1,105 @@
+/* ckpt rm: deletes checkpoints, or a whole run. */
+#include "client/cli/field.h"
+#include "client/cli/output.h"
+#include "client/cli/request.h"
+#include "client/cli/text.h"
+#include "proto/name.h"
+
+static const char space_note[] = "To free the space now, run: ckpt gc";
+
+static int run_remove(struct invocation *call, const char *run, struct error *err)
+{
+	if (call->operand_count > 0)
+		return usage_error(call, err, "give either RUN@WHICH or --run RUN");
+	json_t *reply;
+	if (run_name_check(run, err) < 0 ||
+	    request_call(call,
+			 json_pack("{sssssb}", "op", "remove_run", "run", run, "force",
+				   option_given(call, "force")),
+			 &reply, err) < 0)
+		return error_code(err);
+	long long count = field_integer(reply, "removed");
+	json_decref(reply);
+	if (call->json)
+		return print_json(json_pack("{sI}", "removed", count), err);
+	print_line("Removed the run %s and its %lld checkpoint%s.", run, count, plural(count));
+	print_line("%s", space_note);
+	return 0;
+}
+
+/* All of them before the first deletion, so that a typing error deletes nothing. */
+static int refs_parse(struct invocation *call, struct source_ref *refs, struct error *err)
+{
+	for (size_t i = 0; i < call->operand_count; i++) {
+		if (ref_parse(call, call->operands[i], &refs[i], err) < 0)
+			return error_code(err);
+		if (!refs[i].which)
+			return error_set(
+				err, ERROR_INVALID,
+				"say what to remove: ckpt rm %s@WHICH for one checkpoint, or "
+				"ckpt rm --run %s for the whole run",
+				refs[i].run, refs[i].run);
+	}
+	return 0;
+}
+
+static int checkpoint_remove(struct invocation *call, const struct source_ref *ref, json_t *removed,
+			     struct error *err)
+{
+	json_t *reply;
+	int rc = request_call(call,
+			      json_pack("{sssssssb}", "op", "remove", "run", ref->run, "which",
+					ref->which, "force", option_given(call, "force")),
+			      &reply, err);
+	if (rc < 0)
+		return rc;
+	json_t *checkpoint = json_object_get(reply, "checkpoint");
+	if (!call->json)
+		print_line("Removed %s@%lld (id %lld).", ref->run,
+			   field_integer(checkpoint, "step"), field_integer(checkpoint, "id"));
+	rc = json_array_append(removed, checkpoint) < 0 ? error_memory(err) : 0;
+	json_decref(reply);
+	return rc;
+}
+
+static int rm_run(struct invocation *call, struct error *err)
+{
+	if (option_given(call, "run"))
+		return run_remove(call, option_value(call, "run"), err);
+	if (call->operand_count == 0)
+		return usage_error(call, err, "rm needs RUN@WHICH, or --run RUN");
+
+	struct source_ref *refs = arena_array(&call->arena, call->operand_count, sizeof(*refs));
+	json_t *removed = json_array();
+	int rc = refs && removed ? refs_parse(call, refs, err) : error_memory(err);
+	for (size_t i = 0; rc == 0 && i < call->operand_count; i++)
+		rc = checkpoint_remove(call, &refs[i], removed, err);
+	if (rc == 0 && call->json)
+		rc = print_json(json_pack("{sIsO}", "removed", (json_int_t)call->operand_count,
+					  "checkpoints", removed),
+				err);
+	else if (rc == 0)
+		print_line("%s", space_note);
+	json_decref(removed);
+	return rc;
+}
+
+const struct command rm_command = {
+	.name = "rm",
+	.operands = "RUN@WHICH...",
+	.operands_max = SIZE_MAX,
+	.summary = "delete checkpoints, or with --run a whole run",
+	.description =
+		"Works on a full disk. The space comes back with ckpt gc or ckpt prune; what\n"
+		"other checkpoints share stays. ckpt ls RUN shows what each would free.",
+	.examples = "ckpt rm gpt@500 gpt@600\n"
+		    "ckpt rm gpt@release --force\n"
+		    "ckpt rm --run gpt",
+	.options =
+		(const struct option_spec[]){
+			{ "run", "RUN", "delete this run and all its checkpoints", false },
+			{ "force", NULL, "even what is tagged or being read", false },
+			{ 0 },
+		},
+	.run = rm_run,
+};

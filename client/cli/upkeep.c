@@ -1,0 +1,129 @@
+/* ckpt gc, verify and stop: one request each, about the store as a whole. */
+#include "client/cli/field.h"
+#include "client/cli/request.h"
+#include "client/cli/table.h"
+#include "client/cli/text.h"
+#include "proto/quantity.h"
+
+static int gc_run(struct invocation *call, struct error *err)
+{
+	json_t *reply;
+	int rc = request_call(call, json_pack("{ss}", "op", "gc"), &reply, err);
+	if (rc < 0)
+		return rc;
+	long long freed_bytes = field_integer(reply, "freed_bytes");
+	long long removed = field_integer(reply, "packs_removed");
+	if (call->json)
+		rc = print_json(json_incref(reply), err);
+	else if (freed_bytes > 0)
+		print_line("Freed %s: %lld pack%s removed, %lld rewritten.",
+			   size_text(freed_bytes).text, removed, plural(removed),
+			   field_integer(reply, "packs_rewritten"));
+	else
+		print_line(
+			"Nothing to free. To make room, delete checkpoints with ckpt prune or rm.");
+	if (field_present(reply, "warning"))
+		print_diagnostic("warning: %s", field_text(reply, "warning"));
+	json_decref(reply);
+	return rc;
+}
+
+const struct command gc_command = {
+	.name = "gc",
+	.operands = "",
+	.summary = "free the space that no checkpoint uses",
+	.description = "Deletes no checkpoint, and is safe beside saves and restores.",
+	.examples = "ckpt rm gpt@500 && ckpt gc",
+	.run = gc_run,
+};
+
+static int damage_print(const json_t *damaged, struct error *err)
+{
+	struct table table = { 0 };
+	table_columns(&table, "CHECKPOINT OWNER >ID FILE KEY PROBLEM");
+	size_t index;
+	json_t *item;
+	json_array_foreach(damaged, index, item) {
+		table_cell(&table, STYLE_RED, "%s@%lld", field_text(item, "run"),
+			   field_integer(item, "step"));
+		table_text(&table, field_text(item, "owner"));
+		table_cell(&table, STYLE_DIM, "%lld", field_integer(item, "id"));
+		table_text(&table, field_text(item, "file"));
+		table_text(&table, field_text(item, "key"));
+		table_text(&table, field_text(item, "message"));
+	}
+	return table_print(&table, err);
+}
+
+static int verdict_print(const json_t *reply, struct error *err)
+{
+	const json_t *damaged = json_object_get(reply, "damaged");
+	size_t places = json_array_size(damaged);
+	long long checkpoints = field_integer(reply, "checkpoints");
+	int rc = damage_print(damaged, err);
+	print(STYLE_PLAIN, "Checked %lld checkpoint%s, %s: ", checkpoints, plural(checkpoints),
+	      size_text(field_integer(reply, "bytes")).text);
+	if (places == 0) {
+		print_line("all sound.");
+		return rc;
+	}
+	print_line("damage in %zu place%s.", places, plural(places));
+	print_line("Saving the same data again heals it. Until then, use RUN@healthy.");
+	return rc;
+}
+
+static int verify_run(struct invocation *call, struct error *err)
+{
+	struct source_ref ref = { 0 };
+	json_t *reply;
+	if ((call->operands[0] && ref_parse(call, call->operands[0], &ref, err) < 0) ||
+	    request_call(
+		    call,
+		    json_pack("{ssss*ss*}", "op", "verify", "run", ref.run, "which", ref.which),
+		    &reply, err) < 0)
+		return error_code(err);
+	bool found = json_array_size(json_object_get(reply, "damaged")) > 0;
+	int rc = call->json ? print_json(json_incref(reply), err) : verdict_print(reply, err);
+	json_decref(reply);
+	return rc == 0 && found ? COMMAND_FOUND : rc;
+}
+
+const struct command verify_command = {
+	.name = "verify",
+	.operands = "[REF]",
+	.operands_max = 1,
+	.summary = "read stored data back and check it",
+	.description = "Checks one checkpoint, a whole run, or all that you can see. Names each\n"
+		       "checkpoint and tensor that is damaged, and then exits with status 1.",
+	.examples = "ckpt verify\n"
+		    "ckpt verify gpt\n"
+		    "ckpt verify gpt@latest --json",
+	.run = verify_run,
+};
+
+static int stop_run(struct invocation *call, struct error *err)
+{
+	ckpt_client *client;
+	int rc = request_client(call, &client, err);
+	if (rc < 0)
+		return rc;
+	client_forbid_start(client);
+	rc = request_call(call, json_pack("{ss}", "op", "stop"), NULL, err);
+	if (rc < 0 && rc != -ECONNREFUSED)
+		return rc;
+	if (call->json)
+		return print_json(json_pack("{sb}", "stopped", rc == 0), err);
+	print_line(rc == 0 ? "Stopped the daemon." : "No daemon is running.");
+	return 0;
+}
+
+const struct command stop_command = {
+	.name = "stop",
+	.operands = "",
+	.summary = "let saves finish, then stop the daemon",
+	.description =
+		"Returns once every acknowledged save is durable. It is fine if no daemon runs.",
+	.examples = "ckpt stop\n"
+		    "ckpt stop --store /scratch/ckpt --timeout 5m",
+	.run = stop_run,
+};
