@@ -1,0 +1,109 @@
+# shellcheck shell=bash
+# Installs what is missing, and touches nothing that is already there. Sourced by ./setup.
+
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/ckptd
+TEST_ENV=${CKPT_TEST_ENV:-$CACHE/python}
+TEST_TOOLS=${CKPT_TEST_TOOLS:-$CACHE/tools}
+PYTHON=$TEST_ENV/bin/python
+CONDA=$(type -P micromamba mamba conda | head -n 1 || true)
+
+# pip compiles nothing here, so each module is compiled at its first import, and must be kept.
+unset PYTHONDONTWRITEBYTECODE
+
+install_packages() {
+	local missing=() as_root=() package
+	if ! command -v apt-get >/dev/null; then
+		echo "There is no apt here. Going on as if these were installed: $*" >&2
+		return
+	fi
+	for package; do
+		[[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] ||
+			missing+=("$package")
+	done
+	((${#missing[@]})) || return 0
+	if ((EUID != 0)); then
+		if ! command -v sudo >/dev/null; then
+			echo "Have root run this first: apt-get install ${missing[*]}" >&2
+			return 1
+		fi
+		as_root=(sudo)
+	fi
+	echo "Installing ${missing[*]}"
+	# One broken source fails the update, though the others may have all that is needed.
+	"${as_root[@]}" apt-get -qq update || true
+	"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
+		install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# The compiler, the libraries that configure.ac names, and any packages given.
+install_build_packages() {
+	local libraries
+	mapfile -t libraries < <(sed -n 's/^CKPT_NEED(.*\[\(.*\)\])$/\1/p' configure.ac)
+	install_packages build-essential autoconf automake libtool pkg-config "${libraries[@]}" "$@"
+}
+
+install_test_packages() {
+	install_build_packages check clang-format clang-tidy shellcheck git groff-base systemd \
+		e2fsprogs mount util-linux python3
+}
+
+conda_create() {
+	local prefix=$1
+	shift
+	"$CONDA" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+}
+
+# Whatever asks for a password, apart from install_python, which may run in the background.
+install_venv_packages() {
+	[[ $CONDA ]] || install_packages python3-venv python3-dev
+}
+
+# install_python REQUIREMENTS...
+install_python() {
+	local stamp=$TEST_ENV/ckptd-requirements.txt wanted
+	wanted=$(sed '/^#/d; /^$/d' "$@")
+	if [[ -f $stamp ]] && ! grep -qvxFf "$stamp" <<<"$wanted"; then
+		return
+	fi
+	echo "Installing Python packages in $TEST_ENV"
+	if [[ ! -x $PYTHON && $CONDA ]]; then
+		# PyPI's PyTorch brings gigabytes of CUDA libraries, and conda-forge's does not.
+		conda_create "$TEST_ENV" python=3.12 pip \
+			"$(sed -n 's/^torch==/pytorch-cpu=/p' <<<"$wanted")" || return
+	elif [[ ! -x $PYTHON ]]; then
+		install_venv_packages && /usr/bin/python3 -m venv "$TEST_ENV" || return
+	fi
+	# The pinned frameworks need Python 3.12. An older one gets the newest that run on it.
+	local unpin=
+	"$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 12))' ||
+		unpin='/^\(ruff\|mypy\)=/!s/==.*//'
+	sed "$unpin" <<<"$wanted" |
+		PIP_ROOT_USER_ACTION=ignore xargs "$PYTHON" -m pip install --quiet --no-compile || return
+	echo "$wanted" >"$stamp"
+}
+
+# Julia, an S3 server and rclone, which Debian does not have.
+install_tools() {
+	[[ -x $TEST_TOOLS/bin/julia && -x $TEST_TOOLS/bin/weed && -x $TEST_TOOLS/bin/rclone ]] && return
+	[[ $CONDA ]] && conda_create "$TEST_TOOLS" julia=1.12 seaweedfs=4.18 rclone && return
+	# In CI, the tests that need them fail when they skip.
+	echo "Julia, SeaweedFS and rclone could not be had from conda-forge."
+}
+
+# Last, so that the libraries' own programs in that folder shadow nothing.
+PATH=$PATH:$TEST_TOOLS/bin
+
+report_missing_tools() {
+	local missing=() tool
+	for tool in julia weed rclone; do
+		command -v "$tool" >/dev/null || missing+=("$tool")
+	done
+	((${#missing[@]})) || return 0
+	cat <<-END
+
+		************************************************************************
+		LEFT OUT: every test that needs ${missing[*]}.
+		Put micromamba, mamba or conda on the PATH, and they will be installed.
+		************************************************************************
+	END
+}

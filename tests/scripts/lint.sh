@@ -1,0 +1,31 @@
+# shellcheck shell=bash
+# The linters. None needs a build, and none changes a file. Sourced by ./setup.
+
+c_files() {
+	find proto daemon client tests -name "$1" -not -path 'tests/data/*' -print0
+}
+
+lint_format() {
+	c_files '*.[ch]' | xargs -0 clang-format --dry-run --Werror
+}
+
+lint_tidy() {
+	c_files '*.c' | xargs -0 -P "$(nproc)" -I {} nice -n 19 clang-tidy --quiet {} -- \
+		-std=c11 -D_GNU_SOURCE -I. -Iclient/lib 2>&1 | sed '/ warnings\? generated\.$/d'
+}
+
+lint_shell() {
+	shellcheck --external-sources --check-sourced setup .ci/run
+}
+
+lint_manuals() {
+	! find docs -name '*.[1-8]' -exec groff -man -t -ww -z {} \; 2>&1 | grep .
+}
+
+lint_python() {
+	local status=0
+	"$PYTHON" -m ruff check --quiet || status=1
+	"$PYTHON" -m ruff format --quiet --diff || status=1
+	"$PYTHON" -m mypy --strict client/python/ckptd || status=1
+	return "$status"
+}
