@@ -13,7 +13,9 @@ lib_LTLIBRARIES =
 noinst_LTLIBRARIES =
 dist_man_MANS =
 CLEANFILES =
-EXTRA_DIST = docs
+EXTRA_DIST = .ci .clang-format .clang-tidy pyproject.toml setup docs client/python \
+	tests/conftest.py tests/harness.py tests/no_skips.py tests/requirements.txt \
+	tests/bench tests/data tests/install tests/integration tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
 
 include proto/local.mk
@@ -26,3 +28,7 @@ include systemd/local.mk
 if HAVE_CHECK
 include tests/unit/local.mk
 endif
+
+dist-hook:
+	chmod -R u+w $(distdir)
+	find $(distdir) \( -name __pycache__ -o -name '*.egg-info' \) -prune -exec rm -rf {} +
