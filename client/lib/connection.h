@@ -21,3 +21,16 @@ int connection_call(struct connection *connection, struct request request, struc
 		    json_t **reply, struct buffer *body, struct error *err);
 
 void connection_close(struct connection *connection);
+
+/* Connects and shakes hands. -ECONNREFUSED if nothing listens at `path`. */
+int connection_open(const char *path, struct deadline deadline, struct connection **connection,
+		    struct error *err);
+
+/* Between calls: false if an earlier call broke it, or the daemon has hung up. Accepts NULL. */
+bool connection_is_usable(const struct connection *connection);
+
+/* From any thread: makes the call in progress, and all later ones, give ERROR_DISCONNECTED. */
+void connection_interrupt(struct connection *connection);
+
+/* Waits until `fd` has one of poll's `events`. Gives 0, ERROR_TIMEOUT or another negative errno. */
+int descriptor_wait(int fd, short events, struct deadline deadline);

@@ -4,6 +4,7 @@
 
 #include "proto/error.h"
 
+#include <stdbool.h>
 #include <stddef.h>
 
 struct cuda_copy {
@@ -16,3 +17,17 @@ struct cuda_copy {
 /* Each queues all the copies, then waits once for each stream. */
 int cuda_copy_to_host(const struct cuda_copy *copies, size_t count, struct error *err);
 int cuda_copy_to_device(const struct cuda_copy *copies, size_t count, struct error *err);
+
+/* Host memory that devices reach by DMA, at several times the speed. Starts zeroed. */
+struct cuda_pin {
+	bool tried;
+	void *host; /* NULL unless pinned */
+	int ordinal;
+};
+
+/* Tries once for each `pin`; copies work without it. `device` is any pointer into a device that
+ * the process already uses, so that no other device is started. */
+void cuda_pin(struct cuda_pin *pin, void *host, size_t size_bytes, const void *device);
+
+/* Must come before the memory is unmapped. */
+void cuda_unpin(struct cuda_pin *pin);

@@ -1,0 +1,36 @@
+# libclient.la is the whole client. ckpt links it as it is; libckpt exports its ckpt_* functions.
+noinst_LTLIBRARIES += client/lib/libclient.la
+client_lib_libclient_la_CPPFLAGS = $(AM_CPPFLAGS) -DBINDIR='"$(bindir)"'
+client_lib_libclient_la_LIBADD = $(JANSSON_LIBS) -ldl
+client_lib_libclient_la_SOURCES = \
+	client/lib/api.c client/lib/api.h \
+	client/lib/client.c client/lib/client.h \
+	client/lib/connection.c client/lib/connection.h \
+	client/lib/cuda.c client/lib/cuda.h \
+	client/lib/info.c client/lib/info.h \
+	client/lib/launch.c client/lib/launch.h \
+	client/lib/parallel.c client/lib/parallel.h \
+	client/lib/process.c client/lib/process.h \
+	client/lib/settings.c client/lib/settings.h \
+	client/lib/strided.c client/lib/strided.h \
+	client/lib/window.c client/lib/window.h
+
+include_HEADERS = client/lib/ckpt.h
+
+# nodelete: the library's threads and fork handlers must outlive a dlclose.
+lib_LTLIBRARIES += libckpt.la
+libckpt_la_SOURCES =
+libckpt_la_LIBADD = client/lib/libclient.la proto/libproto.la
+libckpt_la_LDFLAGS = -version-info 0:0:0 -Wl,-z,nodelete \
+	-Wl,--version-script=$(srcdir)/client/lib/libckpt.map
+EXTRA_libckpt_la_DEPENDENCIES = client/lib/libckpt.map
+
+pkgconfigdir = $(libdir)/pkgconfig
+nodist_pkgconfig_DATA = ckpt.pc
+ckpt.pc: client/lib/ckpt.pc.in Makefile
+	$(AM_V_GEN)$(SED) -e 's|[@]prefix@|$(prefix)|' -e 's|[@]libdir@|$(libdir)|' \
+		-e 's|[@]includedir@|$(includedir)|' -e 's|[@]VERSION@|$(VERSION)|' \
+		$(srcdir)/client/lib/ckpt.pc.in >$@
+
+CLEANFILES += ckpt.pc
+EXTRA_DIST += client/lib/ckpt.pc.in client/lib/libckpt.map

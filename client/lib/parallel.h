@@ -1,9 +1,17 @@
 /* Runs the pieces of a copy on several threads, the caller's among them. Safe across fork. */
 #pragma once
 
+#include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
 
 /* Calls work(context, i) once for each i below `count`, and returns when all have returned. */
 void parallel_for(uint32_t threads, size_t count, void (*work)(void *context, size_t index),
 		  void *context);
+
+/* The cores that this process may use, up to the number that saturates memory. */
+uint32_t parallel_default_threads(void);
+
+/* A thread with every signal blocked, so that the program's handlers run on the program's own
+ * threads. Gives 0 or a negative errno. */
+int thread_start(pthread_t *thread, void *(*run)(void *context), void *context);

@@ -1,4 +1,5 @@
-/* Copies between arrays of any layout. Strides are in bytes and of any sign. */
+/* Copies between arrays of any layout. Strides are in bytes and of any sign; NULL strides are
+ * row-major. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,6 +12,9 @@ struct strided {
 };
 
 bool strided_is_row_major(struct strided array, const int64_t *strides);
+
+/* Writes the strides of the array's row-major form. */
+void strided_row_major(struct strided array, int64_t *strides);
 
 /* Copies every element to the same index. */
 void strided_copy(struct strided array, void *to, const int64_t *to_strides, const void *from,

@@ -3,12 +3,15 @@
 #pragma once
 
 #include "client/lib/connection.h"
+#include "client/lib/cuda.h"
 
 struct window {
 	uint8_t *bytes;
 	uint64_t size_bytes;
 	int fd;	     /* -1 for private memory */
 	bool shared; /* the daemon has mapped it; if not, bytes travel inline in frames */
+	uint64_t generation;
+	struct cuda_pin pin;
 };
 
 int window_open(struct window *window, uint64_t size_bytes, bool inline_frames, struct error *err);
