@@ -3,6 +3,7 @@
 #include "client/lib/client.h"
 
 #include "client/lib/launch.h"
+#include "client/lib/saver.h"
 #include "client/lib/settings.h"
 #include "proto/address.h"
 
@@ -26,6 +27,8 @@ struct ckpt_client {
 	/* A caller takes it and puts it back. One who finds none makes another, so that a slow
 	 * request delays no other thread. */
 	_Atomic(struct connection *) idle;
+
+	_Atomic(struct saver *) saver; /* made at the first use in each process */
 };
 
 int ckpt_client_open(const struct ckpt_client_options *options, ckpt_client **client)
@@ -49,9 +52,22 @@ void ckpt_client_close(ckpt_client *client)
 {
 	if (!client)
 		return;
+	saver_free(client->saver);
 	connection_close(client->idle);
 	settings_free(&client->settings);
 	free(client);
+}
+
+struct saver *client_saver(ckpt_client *client)
+{
+	struct saver *saver = client->saver;
+	if (saver && !saver_is_inherited(saver))
+		return saver;
+	struct saver *made = saver_new(client, saver);
+	if (!made || atomic_compare_exchange_strong(&client->saver, &saver, made))
+		return made;
+	saver_free(made);
+	return saver;
 }
 
 void client_forbid_start(ckpt_client *client)

@@ -188,8 +188,7 @@ static int request_check(const struct connection *connection, const char *json, 
 				 size_text(strlen(json)).text);
 	if (body_bytes > FRAME_BODY_BYTES_MAX)
 		return error_set(err, ERROR_INVALID,
-				 "the tree's keys and scalars take %s, and the limit is 256 MiB; "
-				 "save large values as tensors",
+				 "a request of %s is above the limit of 256 MiB",
 				 size_text(body_bytes).text);
 	return 0;
 }

@@ -4,15 +4,23 @@ client_lib_libclient_la_CPPFLAGS = $(AM_CPPFLAGS) -DBINDIR='"$(bindir)"'
 client_lib_libclient_la_LIBADD = $(JANSSON_LIBS) -ldl
 client_lib_libclient_la_SOURCES = \
 	client/lib/api.c client/lib/api.h \
+	client/lib/channel.c client/lib/channel.h \
 	client/lib/client.c client/lib/client.h \
 	client/lib/connection.c client/lib/connection.h \
 	client/lib/cuda.c client/lib/cuda.h \
+	client/lib/describe.c \
 	client/lib/info.c client/lib/info.h \
 	client/lib/launch.c client/lib/launch.h \
+	client/lib/list.c \
 	client/lib/parallel.c client/lib/parallel.h \
 	client/lib/process.c client/lib/process.h \
+	client/lib/save.c client/lib/save.h \
+	client/lib/saver.c client/lib/saver.h \
 	client/lib/settings.c client/lib/settings.h \
+	client/lib/state.c client/lib/state.h \
+	client/lib/state_array.c client/lib/state_attach.c client/lib/state_save.c \
 	client/lib/strided.c client/lib/strided.h \
+	client/lib/transfer.c client/lib/transfer.h \
 	client/lib/window.c client/lib/window.h
 
 include_HEADERS = client/lib/ckpt.h

@@ -15,6 +15,9 @@ struct save_input {
 	int (*confirm)(void *context, struct error *err);
 	void *context;
 
+	/* If `fill` copies from CUDA memory, any pointer into it: the window is then pinned. */
+	const void *device_pointer;
+
 	/* For a caller who waits anyway: a small ring, a claim on the run that ends with the save
 	 * and that other such callers share, and a return only once the part is durable. */
 	bool one_shot;
@@ -28,6 +31,14 @@ int save_describe(const char *run, int64_t step, const struct ckpt_save_options 
 /* Returns once the part is staged. Does not take `description`. */
 int save_start(ckpt_client *client, const json_t *description, const struct save_input *input,
 	       struct deadline deadline, ckpt_save **save, struct error *err);
+
+/* Makes the window that `input` would need. */
+int save_warm(ckpt_client *client, const struct save_input *input, struct deadline deadline,
+	      struct error *err);
+
+/* Waits for this client's saves of `run`, or of any run if that is NULL, and reports none of their
+ * failures. The daemon waits for them too, but one that has just restarted knows of none. */
+int save_settle(ckpt_client *client, const char *run, struct deadline deadline, struct error *err);
 
 /* The reply to "wait", once the save is durable; else NULL. */
 const json_t *save_result(const ckpt_save *save);

@@ -139,3 +139,9 @@ int window_attach(struct window *window, struct connection *connection, struct d
 	json_decref(reply);
 	return 0;
 }
+
+void window_pin(struct window *window, const void *device_pointer)
+{
+	if (window->bytes && device_pointer)
+		cuda_pin(&window->pin, window->bytes, window->size_bytes, device_pointer);
+}

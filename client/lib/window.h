@@ -22,3 +22,6 @@ void window_close(struct window *window);
 /* Makes it the connection's window and sets `shared`. Its size is one the daemon granted. */
 int window_attach(struct window *window, struct connection *connection, struct deadline deadline,
 		  struct error *err);
+
+/* Speeds up copies between the window and the device that `device_pointer`, if any, is on. */
+void window_pin(struct window *window, const void *device_pointer);
