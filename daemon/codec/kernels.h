@@ -30,6 +30,13 @@ struct lane_kernels {
 	bool (*any)(const uint8_t *lanes, size_t count, const struct lane_test *test);
 };
 
+/* Zero is set apart because it lies far from the other exponents of a tensor. */
+struct byte_range {
+	bool has_zero;
+	uint8_t least; /* of the bytes that are not zero; 0 if there are none */
+	uint8_t greatest;
+};
+
 struct kernels {
 	const char *name;
 	const struct lane_kernels *lanes[LANE_ORDERS]; /* by log2 of the lane's size */
@@ -38,6 +45,12 @@ struct kernels {
 	/* Sets bit i of `bitmap`, and counts it, where byte i is not `common`. Writes whole
 	 * 64-bit words, with zeros past `count`. */
 	size_t (*mark)(const uint8_t *bytes, size_t count, uint8_t common, uint8_t *bitmap);
+	struct byte_range (*range)(const uint8_t *bytes, size_t count);
+	/* One Huffman stream as zstd reads it, from its end. `codes` are those of a huffman_table.
+	 * `pairs` is NULL, or holds the same for two bytes at once. Returns the stream's size, and
+	 * may write to the 7 bytes after it. */
+	size_t (*pack)(const uint64_t *codes, const uint64_t *pairs, const uint8_t *bytes,
+		       size_t count, uint8_t *out);
 };
 
 /* The sets that this processor can run, the fastest first; NULL past the last. */

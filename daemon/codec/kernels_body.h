@@ -77,10 +77,93 @@ KERNEL size_t mark(const uint8_t *bytes, size_t count, uint8_t common, uint8_t *
 	return marked;
 }
 
+KERNEL struct byte_range range(const uint8_t *bytes, size_t count)
+{
+	uint8_t least = 255, least_less_one = 255, greatest = 0;
+	for (size_t i = 0; i < count; i++) {
+		uint8_t byte = bytes[i], less_one = byte - 1;
+		least = byte < least ? byte : least;
+		least_less_one = less_one < least_less_one ? less_one : least_less_one;
+		greatest = byte > greatest ? byte : greatest;
+	}
+	return (struct byte_range){ least == 0, (uint8_t)(least_less_one + 1), greatest };
+}
+
+#define GROUP_BITS_MAX 56
+
+struct bit_stream {
+	uint8_t *at;
+	uint64_t pending;
+	uint64_t pending_bits; /* below 8 */
+};
+
+/* Appends the top `length` bits of `group`, at most GROUP_BITS_MAX. */
+KERNEL inline void stream_put(struct bit_stream *stream, uint64_t group, uint64_t length)
+{
+	stream->pending |= group >> (-length & 63) << stream->pending_bits;
+	stream->pending_bits += length;
+	memcpy(stream->at, &stream->pending, sizeof stream->pending);
+	stream->at += stream->pending_bits / 8;
+	stream->pending >>= stream->pending_bits & 56;
+	stream->pending_bits %= 8;
+}
+
+/* Codes are joined in groups apart from the stream, so that groups overlap in the processor. A
+ * code serves unmasked as its own length: the stray low bits lie below the longest group. */
+KERNEL inline void put_five_bytes(struct bit_stream *stream, const uint64_t *codes,
+				  const uint8_t *bytes)
+{
+	uint64_t group = 0, length = 0;
+#pragma GCC unroll 5
+	for (int i = 4; i >= 0; i--) {
+		group = group >> (codes[bytes[i]] & 63) | codes[bytes[i]];
+		length += codes[bytes[i]];
+	}
+	stream_put(stream, group, length & 255);
+}
+
+/* Five codes always fit a group, and ten nearly always do. */
+KERNEL inline bool put_five_pairs(struct bit_stream *stream, const uint64_t *pairs,
+				  const unaligned_16 *bytes)
+{
+	uint64_t group = 0, length = 0;
+#pragma GCC unroll 5
+	for (int i = 4; i >= 0; i--) {
+		group = group >> (pairs[bytes[i]] & 63) | pairs[bytes[i]];
+		length += pairs[bytes[i]];
+	}
+	if (__builtin_expect((length & 255) > GROUP_BITS_MAX, 0))
+		return false;
+	stream_put(stream, group, length & 255);
+	return true;
+}
+
+KERNEL size_t pack(const uint64_t *codes, const uint64_t *pairs, const uint8_t *bytes, size_t count,
+		   uint8_t *out)
+{
+	struct bit_stream stream = { .at = out };
+	while (pairs && count >= 10) {
+		count -= 10;
+		if (!put_five_pairs(&stream, pairs, (const void *)(bytes + count))) {
+			put_five_bytes(&stream, codes, bytes + count + 5);
+			put_five_bytes(&stream, codes, bytes + count);
+		}
+	}
+	for (; count >= 5; count -= 5)
+		put_five_bytes(&stream, codes, bytes + count - 5);
+	for (; count > 0; count--)
+		stream_put(&stream, codes[bytes[count - 1]], codes[bytes[count - 1]] & 255);
+	/* A last 1 shows the reader where the stream ends. */
+	*stream.at = (uint8_t)(stream.pending | 1U << stream.pending_bits);
+	return (size_t)(stream.at + 1 - out);
+}
+
 static const struct kernels kernels = {
 	.name = KERNELS_NAME,
 	.lanes = { &lanes_8, &lanes_16, &lanes_32, &lanes_64 },
 	.round_bfloat16 = round_bfloat16,
 	.round_float16 = round_float16,
 	.mark = mark,
+	.range = range,
+	.pack = pack,
 };

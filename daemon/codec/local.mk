@@ -3,6 +3,8 @@ daemon_codec_libcodec_la_SOURCES = \
 	daemon/codec/chunker.c daemon/codec/chunker.h \
 	daemon/codec/codec.c daemon/codec/codec.h \
 	daemon/codec/digest.c daemon/codec/digest.h \
+	daemon/codec/huffman.c daemon/codec/huffman.h \
+	daemon/codec/huffman_table.c daemon/codec/huffman_table.h \
 	daemon/codec/kernels.c daemon/codec/kernels.h \
 	daemon/codec/kernels_avx2.c daemon/codec/kernels_body.h daemon/codec/kernels_lane.h \
 	daemon/codec/lanes.h \

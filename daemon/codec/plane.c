@@ -1,6 +1,7 @@
 /* The four methods of a plane, and the choice among them. */
 #include "daemon/codec/plane.h"
 
+#include "daemon/codec/huffman.h"
 #include "daemon/codec/sample.h"
 #include "proto/limits.h"
 
@@ -26,7 +27,7 @@ enum method {
 
 struct plane_coder {
 	const struct kernels *kernels;
-	ZSTD_CCtx *entropy;
+	struct huffman *huffman;
 	ZSTD_CCtx *search;
 	ZSTD_DCtx *decoder;
 	uint8_t bitmaps[SPARSE_DEPTH_MAX][CHUNK_BYTES_MAX / 8];
@@ -39,16 +40,13 @@ struct plane_coder *plane_coder_new(const struct kernels *kernels)
 	if (!coder)
 		return NULL;
 	coder->kernels = kernels;
-	coder->entropy = ZSTD_createCCtx();
+	coder->huffman = huffman_new(kernels);
 	coder->search = ZSTD_createCCtx();
 	coder->decoder = ZSTD_createDCtx();
-	if (!coder->entropy || !coder->search || !coder->decoder) {
+	if (!coder->huffman || !coder->search || !coder->decoder) {
 		plane_coder_free(coder);
 		return NULL;
 	}
-	ZSTD_CCtx_setParameter(coder->entropy, ZSTD_c_compressionLevel, 1);
-	ZSTD_CCtx_setParameter(coder->entropy, ZSTD_c_minMatch, 7);
-	ZSTD_CCtx_setParameter(coder->entropy, ZSTD_c_hashLog, 6);
 	return coder;
 }
 
@@ -56,7 +54,7 @@ void plane_coder_free(struct plane_coder *coder)
 {
 	if (!coder)
 		return;
-	ZSTD_freeCCtx(coder->entropy);
+	huffman_free(coder->huffman);
 	ZSTD_freeCCtx(coder->search);
 	ZSTD_freeDCtx(coder->decoder);
 	free(coder);
@@ -103,7 +101,7 @@ static size_t write_zstd_prefix(size_t frame_size, uint8_t *out)
 /* Decoding takes time, so a plane must promise to shrink by a 64th beyond its code table. */
 static bool worth_coding(const struct sample *sample, size_t size)
 {
-	size_t overhead = 24 + sample->distinct / 2;
+	size_t overhead = 48 + sample->distinct / 2;
 	return size * sample->entropy / ENTROPY_NOISE + overhead + size / 64 < size;
 }
 
@@ -141,9 +139,9 @@ static size_t encode_by_sample(struct plane_coder *coder, const uint8_t *plane, 
 	}
 	if (!worth_coding(&sample, size))
 		return 0;
-	size_t frame_size = ZSTD_compress2(coder->entropy, out + ZSTD_PREFIX_BYTES,
-					   size - ZSTD_PREFIX_BYTES, plane, size);
-	return ZSTD_isError(frame_size) ? 0 : write_zstd_prefix(frame_size, out);
+	size_t frame_size = huffman_compress(coder->huffman, plane, size, out + ZSTD_PREFIX_BYTES,
+					     size - ZSTD_PREFIX_BYTES);
+	return frame_size ? write_zstd_prefix(frame_size, out) : 0;
 }
 
 static size_t encode_plane(struct plane_coder *coder, const uint8_t *plane, size_t size,
