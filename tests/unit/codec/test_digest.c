@@ -1,0 +1,53 @@
+/* Addresses and checksums are the standard ones, on any thread. */
+#include "daemon/codec/digest.h"
+#include "tests/unit/suite.h"
+
+#include <pthread.h>
+#include <string.h>
+#include <xxhash.h>
+
+/* Of "abc", from FIPS 180. */
+static const char abc_digest[] = "\xba\x78\x16\xbf\x8f\x01\xcf\xea\x41\x41\x40\xde\x5d\xae\x22\x23"
+				 "\xb0\x03\x61\xa3\x96\x17\x7a\x9c\xb4\x10\xff\x61\xf2\x00\x15\xad";
+
+static void *count_wrong_digests(void *wrong)
+{
+	for (size_t i = 0; i < 10000; i++) {
+		struct digest digest = digest_of("abc", 3);
+		*(size_t *)wrong += memcmp(digest.bytes, abc_digest, DIGEST_BYTES) != 0;
+	}
+	return NULL;
+}
+
+START_TEST(threads_hashing_at_once_each_get_sha256)
+{
+	pthread_t threads[4];
+	size_t wrong[4] = { 0 };
+	for (size_t i = 0; i < 4; i++)
+		ck_assert_int_eq(pthread_create(&threads[i], NULL, count_wrong_digests, &wrong[i]),
+				 0);
+	for (size_t i = 0; i < 4; i++) {
+		ck_assert_int_eq(pthread_join(threads[i], NULL), 0);
+		ck_assert_uint_eq(wrong[i], 0);
+	}
+}
+END_TEST
+
+START_TEST(the_checksum_is_plain_xxh3_at_any_length)
+{
+	static uint8_t bytes[1 << 16];
+	test_random_fill(bytes, sizeof bytes);
+	for (size_t size = 0; size < sizeof bytes; size += 1 + size / 8)
+		ck_assert_uint_eq(checksum_of(bytes + 1, size), XXH3_64bits(bytes + 1, size));
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("digest");
+	TCase *tests = tcase_create("digest");
+	tcase_add_test(tests, threads_hashing_at_once_each_get_sha256);
+	tcase_add_test(tests, the_checksum_is_plain_xxh3_at_any_length);
+	suite_add_tcase(suite, tests);
+	return suite;
+}
