@@ -1,6 +1,29 @@
 /* Readers of the files that frameworks write. They tell formats by content, read metadata only,
  * execute nothing, and do no I/O of their own, so they work alike on files on disk and in a store.
- * Every input is untrusted. */
+ * Every input is untrusted.
+ *
+ * The trees say what was saved. docs/file-formats.md has the rest; in short:
+ *
+ * Tensors. `type` is "torch.Tensor", "torch.nn.Parameter" (or a subclass's name), "torch.Storage",
+ *   "numpy.ndarray", "numpy.generic" (a NumPy scalar, 0-d), "jax.Array", "Core.Array" (Julia), or
+ *   NULL (safetensors). A Python scalar that Orbax stored as an array is 0-d, of type
+ *   "builtins.int", "builtins.float", "builtins.bool" or "builtins.complex". Bytes or text too
+ *   long to load are a uint8 vector of type "builtins.bytes" or "builtins.str". Notes: "device"
+ *   ("cpu", "cuda:0"), and when true "requires_grad", "conj", "neg" and "weak_type". Tied tensors
+ *   and views share a blob, never a `struct tensor`. Where a shard is lost there is a problem,
+ *   and no piece.
+ * Containers. Python's own dict, list, tuple and set have no `type`; subclasses have theirs
+ *   ("collections.OrderedDict", "collections.Counter", "torch.Size", "builtins.frozenset"). A
+ *   state_dict's _metadata is notes["_metadata"]. A namedtuple or Julia struct whose file names no
+ *   fields is a NODE_TUPLE with a type. Keys keep their kind; one that is a tensor or an object
+ *   becomes its position, a NODE_INT.
+ * Names. A NODE_STRING of type "torch.dtype" ("float32"), "numpy.dtype" ("float32") or
+ *   "torch.device" ("cuda:0") stands for that value.
+ * Objects. Any other instance is a NODE_OBJECT: its constructor's arguments under 0, 1, ..., then
+ *   its fields (an "argparse.Namespace" has only fields, an enum only key 0). A torch.nn.Module has
+ *   notes["module"] = true, and its parameters, buffers and submodules among its fields.
+ * Code. A function or class is a NODE_CODE without children. A bound method has the type
+ *   "OWNER'S CLASS.NAME", notes["bound"] = true, and its owner's fields as children. */
 #pragma once
 
 #include "proto/layout.h"
@@ -32,13 +55,17 @@ struct storage {
 	uint64_t offset; /* in the file */
 	uint64_t stored_bytes;
 	uint64_t skip_bytes;   /* of the decoded bytes, before the blob's first */
-	const uint8_t *memory; /* STORAGE_MEMORY */
+
+	/* If set, the stored bytes are here and not at `offset`: always for STORAGE_MEMORY, and for
+	 * a compressed chunk that lay inside compressed metadata. Never for STORAGE_RAW. */
+	const uint8_t *memory;
 };
 
 /* One tree. A file gives one; so does a whole DCP or Orbax folder. */
 struct document {
 	const char *name;   /* the file or subfolder; "" for a folder that is one document */
-	const char *format; /* "safetensors", "pytorch", "orbax", ... */
+	const char *format; /* "safetensors", "pytorch", "pytorch-legacy", "pickle", "npy", "npz",
+			       "flax-msgpack", "dcp", "orbax", "bson" or "json" */
 	struct node *root;
 	struct node *versions; /* a dict of what the file says about its writer, or NULL */
 	const char *set;       /* for a shard of a safetensors set, the index file; else NULL */
@@ -75,7 +102,7 @@ int formats_read(const struct file_set *files, struct reading *reading, struct e
 void reading_free(struct reading *reading);
 
 /* Reads ranges of blobs, whatever their encoding, in bounded memory. Ranges of one blob in
- * rising order cost one pass over it. */
+ * rising order cost one pass over it. One thread uses a reader at a time. */
 struct storage_reader;
 
 struct storage_reader *storage_reader_new(const struct file_set *files,
