@@ -8,6 +8,8 @@ struct get_result {
 	uint64_t file_count;
 	uint64_t tensor_count; /* when a tree was written */
 	uint64_t size_bytes;
+	uint64_t renamed_count; /* tensors whose name got "#2", since their key was taken */
+	uint64_t untyped_count; /* tensors written as bytes, since safetensors lacks their dtype */
 };
 
 /* Files as they were put; a tree as tensors.safetensors and tree.json. */

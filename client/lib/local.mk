@@ -23,12 +23,41 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/transfer.c client/lib/transfer.h \
 	client/lib/window.c client/lib/window.h
 
+# Sources and restoring.
+client_lib_libclient_la_SOURCES += \
+	client/lib/block_cache.c client/lib/block_cache.h \
+	client/lib/checkpoint.c \
+	client/lib/coverage.c client/lib/coverage.h \
+	client/lib/join.c client/lib/join.h \
+	client/lib/listing.c client/lib/listing.h \
+	client/lib/listing_reader.c client/lib/listing_reader.h \
+	client/lib/parts.h client/lib/parts_daemon.c \
+	client/lib/restore.c client/lib/restore.h \
+	client/lib/scatter.c client/lib/scatter.h \
+	client/lib/source.c client/lib/source.h client/lib/source_backend.h \
+	client/lib/source_disk.c client/lib/source_stored.c \
+	client/lib/tensor_read.c client/lib/tensor_read.h client/lib/tensor_stream.c \
+	client/lib/ties.c client/lib/ties.h
+
+# Put and get.
+client_lib_libclient_la_SOURCES += \
+	client/lib/draft.c client/lib/draft.h \
+	client/lib/export.c client/lib/export.h \
+	client/lib/folder.c client/lib/folder.h \
+	client/lib/get.c client/lib/get.h \
+	client/lib/put.c client/lib/put.h \
+	client/lib/recipe.c client/lib/recipe.h \
+	client/lib/selection.c client/lib/selection.h \
+	client/lib/step_name.c client/lib/step_name.h \
+	client/lib/target.c client/lib/target.h \
+	client/lib/tree_json.c client/lib/tree_json.h
+
 include_HEADERS = client/lib/ckpt.h
 
 # nodelete: the library's threads and fork handlers must outlive a dlclose.
 lib_LTLIBRARIES += libckpt.la
 libckpt_la_SOURCES =
-libckpt_la_LIBADD = client/lib/libclient.la proto/libproto.la
+libckpt_la_LIBADD = client/lib/libclient.la client/formats/libformats.la proto/libproto.la
 libckpt_la_LDFLAGS = -version-info 0:0:0 -Wl,-z,nodelete \
 	-Wl,--version-script=$(srcdir)/client/lib/libckpt.map
 EXTRA_libckpt_la_DEPENDENCIES = client/lib/libckpt.map

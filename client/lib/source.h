@@ -25,6 +25,7 @@ struct source {
 	uint32_t problem_count;
 	const struct problem *problems;
 
+	uint32_t copy_threads; /* for copies out of it; 0 or 1: only the caller's */
 	struct source_backend *backend;
 };
 
@@ -35,7 +36,8 @@ struct source_ref {
 	bool unthinned;
 };
 
-/* Pins the checkpoint until source_close. `deadline` holds for every later call too. */
+/* Pins the checkpoint until source_close. `deadline` holds for every later call too. A part that
+ * is not in the store is -ENODATA. */
 int source_open_stored(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
 		       struct source **source, struct error *err);
 
@@ -43,13 +45,17 @@ int source_open_stored(ckpt_client *client, const struct source_ref *ref, struct
 int source_open_path(const char *path, struct source **source, struct error *err);
 void source_close(struct source *source);
 
-/* Finds the trees. Reads metadata only. */
+/* Finds the trees. Reads metadata only, and only the first time. */
 int source_parse(struct source *source, struct error *err);
 
 /* One tree for the whole source: that of its only document; the shards of a safetensors set as
  * one dict; several documents as a dict by name. Fails with the first problem's message if there
  * is no document. */
 int source_root(struct source *source, struct node **root, struct error *err);
+
+/* Fails, with the problem's message, if a damaged or missing file has left tensors out of the
+ * trees. */
+int source_check_whole(const struct source *source, struct error *err);
 
 struct blob_read {
 	uint32_t blob;
@@ -65,9 +71,20 @@ int source_read_blobs(struct source *source, struct blob_read *reads, size_t cou
 int source_read_file(struct source *source, uint32_t file, uint64_t offset, void *out, size_t size,
 		     struct error *err);
 
+struct file_read {
+	uint32_t file;
+	uint64_t offset;
+	uint64_t size_bytes;
+	void *out;
+};
+
+/* As source_read_blobs: however many ranges, a store sends them in one transfer. */
+int source_read_files(struct source *source, const struct file_read *reads, size_t count,
+		      struct error *err);
+
 struct blob_facts {
-	bool known; /* false on disk, and for a blob that is encoded inside a stored file */
-	uint8_t digest[32];   /* equal digests mean equal bytes */
+	bool known;	    /* false on disk, and for a blob that is encoded inside a stored file */
+	uint8_t digest[32]; /* equal digests mean equal bytes */
 	uint64_t nan_count;
 	uint64_t stored_bytes; /* what it takes in the store or, known or not, in its file */
 	uint64_t own_bytes;    /* of those, what no other checkpoint shares */
@@ -75,6 +92,9 @@ struct blob_facts {
 
 /* One for each blob, owned by the source. Reads no tensor. */
 int source_blob_facts(struct source *source, const struct blob_facts **facts, struct error *err);
+
+/* The nan_count of a blob's facts, or 0 where they are not known, without asking the daemon. */
+uint64_t source_nan_count(const struct source *source, uint32_t blob);
 
 /* Bytes of tensors and files that have been read so far. */
 uint64_t source_bytes_read(const struct source *source);

@@ -1,0 +1,11 @@
+/* Joins the trees of a checkpoint's parts into one: their union by key, or by index in a list. The
+ * shards of a tensor become its pieces. A scalar, or a tensor that is whole, comes from the lowest
+ * rank that has it, and None gives way to anything else. */
+#pragma once
+
+#include "proto/tree.h"
+
+/* `roots` are in order of rank, their pieces index one array of blobs, and they are taken apart.
+ * Ranks that disagree on what a key is, or on a tensor's dtype or shape, are ERROR_INVALID. */
+int trees_join(struct node *const *roots, uint32_t count, struct arena *arena, struct node **joined,
+	       struct error *err);

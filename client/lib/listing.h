@@ -1,0 +1,59 @@
+/* Lists a file, or everything under a folder, as put and the readers see it: links are followed,
+ * so there are only files and folders. Opens no file, and so never blocks on a FIFO. */
+#pragma once
+
+#include "proto/layout.h"
+
+#include <sys/stat.h>
+
+/* What tells that a file has changed. */
+struct stamp {
+	dev_t device;
+	ino_t inode;
+	int64_t size_bytes;
+	struct timespec modified, changed;
+};
+
+struct stamp stamp_of(const struct stat *status);
+bool stamp_equal(const struct stamp *a, const struct stamp *b);
+
+struct listing_options {
+	/* Fail on a dangling link, a loop, a socket, a FIFO or a device; else pass over them. */
+	bool strict;
+	const struct stamp *left_out; /* a folder to pass over, or NULL */
+};
+
+struct listing {
+	struct arena arena;
+	const char *path; /* as given, less the slashes at its end */
+	int fd;		  /* of the folder, or AT_FDCWD for a single file */
+	enum layout_kind kind;
+	uint32_t count;
+	struct file *files; /* sorted by name; without extents */
+	struct stamp *stamps;
+	const char *left_out; /* the name of that folder, if it was met */
+};
+
+int listing_open(struct listing *listing, const char *path, struct listing_options options,
+		 struct error *err);
+
+/* Accepts a zeroed listing. */
+void listing_close(struct listing *listing);
+
+/* Returned by value, so that `listing_path(listing, name).text` can stand in a message. */
+struct listing_path {
+	char text[768];
+};
+
+struct listing_path listing_path(const struct listing *listing, const char *name);
+
+/* A descriptor to read one of the files. Fails if the file has changed since the listing. */
+int listing_open_file(const struct listing *listing, uint32_t file, struct error *err);
+
+/* The error for a file that is not as the listing saw it; `how` is "changed", "appeared", ... */
+int listing_changed(const struct listing *listing, const char *name, const char *how,
+		    struct error *err);
+
+/* Lists again, and fails if a file has changed, appeared or vanished. */
+int listing_confirm(const struct listing *listing, struct listing_options options,
+		    struct error *err);

@@ -1,0 +1,207 @@
+/* A put scans the files, cuts them, and reads them straight into the daemon's window. It scans
+ * them again before the last byte is acknowledged, so a change on the way stores nothing. */
+#include "client/lib/put.h"
+
+#include "client/lib/listing_reader.h"
+#include "client/lib/recipe.h"
+#include "client/lib/save.h"
+#include "client/lib/step_name.h"
+
+#include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+/* The kernel stamps files with a clock that ticks at least this often. */
+#define STAMP_TICK_S 0.011
+
+struct put {
+	struct put_hooks hooks;
+	struct stamp store;
+	struct listing_options listing_options;
+	struct listing listing;
+	struct listing_reader reader;
+	struct file_set files;
+	struct recipes recipes;
+};
+
+__attribute__((format(printf, 2, 3))) static void put_warn(const struct put *put,
+							   const char *format, ...)
+{
+	char message[2048];
+	va_list arguments;
+	va_start(arguments, format);
+	vsnprintf(message, sizeof(message), format, arguments);
+	va_end(arguments);
+	if (put->hooks.warn)
+		put->hooks.warn(put->hooks.context, message);
+}
+
+static int64_t step_from_path(const char *path)
+{
+	char *copy = strdup(path);
+	if (!copy)
+		return CKPT_NEXT_STEP;
+	for (size_t size = strlen(copy); size > 1 && copy[size - 1] == '/'; size--)
+		copy[size - 1] = '\0';
+	if (strcmp(basename(copy), ".") == 0 || strcmp(basename(copy), "..") == 0) {
+		free(copy);
+		copy = realpath(path, NULL);
+	}
+	int64_t step = copy ? step_from_name(basename(copy)) : -1;
+	free(copy);
+	return step < 0 ? CKPT_NEXT_STEP : step;
+}
+
+/* A folder may hold the store, which must not be put into itself. */
+static int store_leave_out(struct put *put, ckpt_client *client, const char *path,
+			   struct deadline deadline, struct error *err)
+{
+	struct stat folder, store;
+	if (stat(path, &folder) < 0 || !S_ISDIR(folder.st_mode))
+		return 0;
+	json_t *status;
+	int rc = client_call(client, json_pack("{s:s}", "op", "status"), deadline, &status, err);
+	if (rc < 0)
+		return rc;
+	const char *store_path = json_string_value(json_object_get(status, "store"));
+	bool visible = store_path && stat(store_path, &store) == 0;
+	json_decref(status);
+	if (!visible)
+		return 0;
+	if (store.st_dev == folder.st_dev && store.st_ino == folder.st_ino)
+		return error_set(err, ERROR_INVALID,
+				 "%s is the store itself; put a checkpoint's folder", path);
+	put->store = stamp_of(&store);
+	put->listing_options.left_out = &put->store;
+	return 0;
+}
+
+/* A write in the same tick as the last would leave a file's stamp as it is. Once that tick is
+ * over, every write shows. */
+static void stamps_settle(const struct listing *listing)
+{
+	double now_s = clock_wall_s(), wait_s = 0;
+	for (uint32_t i = 0; i < listing->count; i++) {
+		struct timespec changed = listing->stamps[i].changed;
+		double age_s = now_s - ((double)changed.tv_sec + (double)changed.tv_nsec / 1e9);
+		if (age_s >= 0)
+			wait_s = MAX(wait_s, STAMP_TICK_S - age_s);
+	}
+	if (wait_s > 0)
+		poll(NULL, 0, (int)(wait_s * 1000) + 1);
+}
+
+static void put_warn_all(const struct put *put, const struct reading *reading)
+{
+	const struct listing *listing = &put->listing;
+	if (listing->left_out)
+		put_warn(put, "%s is the store, and is left out",
+			 listing_path(listing, listing->left_out).text);
+	if (listing->count == 0)
+		put_warn(put, "%s is empty, so this checkpoint holds nothing", listing->path);
+	for (uint32_t i = 0; i < reading->problem_count; i++)
+		put_warn(put, "%s", reading->problems[i].message);
+}
+
+static int put_plan(struct put *put, const char *path, struct error *err)
+{
+	int rc = listing_open(&put->listing, path, put->listing_options, err);
+	if (rc < 0)
+		return rc;
+	stamps_settle(&put->listing);
+	listing_reader_open(&put->reader, &put->listing);
+	put->files = listing_reader_files(&put->reader);
+
+	struct reading reading = { 0 };
+	rc = formats_read(&put->files, &reading, err);
+	if (rc == 0)
+		rc = recipes_make(&put->files, &reading, &put->recipes, err);
+	if (rc == 0)
+		put_warn_all(put, &reading);
+	reading_free(&reading);
+	return rc;
+}
+
+static int put_fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err)
+{
+	struct put *put = context;
+	return recipes_read(&put->recipes, &put->files, offset, out, size, err);
+}
+
+static int put_confirm(void *context, struct error *err)
+{
+	struct put *put = context;
+	return listing_confirm(&put->listing, put->listing_options, err);
+}
+
+static int put_send(struct put *put, ckpt_client *client, const json_t *description,
+		    struct deadline deadline, json_t **result, struct error *err)
+{
+	struct save_input input = {
+		.layout = &put->recipes.layout,
+		.fill = put_fill,
+		.confirm = put_confirm,
+		.context = put,
+		.one_shot = true,
+		.progress = put->hooks.progress,
+	};
+	ckpt_save *save;
+	int rc = save_start(client, description, &input, deadline, &save, err);
+	if (rc < 0)
+		return rc;
+	json_t *reply = json_deep_copy(save_result(save));
+	ckpt_save_free(save);
+	if (!reply)
+		return error_memory(err);
+	*result = reply;
+	return 0;
+}
+
+int put_path(ckpt_client *client, const char *run, int64_t step, const char *path,
+	     const struct ckpt_save_options *options, const struct put_hooks *hooks,
+	     json_t **result, struct error *err)
+{
+	struct ckpt_save_options own;
+	int rc = api_options(options, &own, sizeof(own), err);
+	if (rc < 0)
+		return rc;
+	struct deadline deadline = client_deadline(client, own.timeout_ms);
+	struct put put = { .listing_options.strict = true };
+	if (hooks)
+		put.hooks = *hooks;
+
+	json_t *description = NULL;
+	rc = save_describe(run, step == CKPT_NEXT_STEP ? step_from_path(path) : step, options,
+			   &description, err);
+	if (rc == 0)
+		rc = store_leave_out(&put, client, path, deadline, err);
+	if (rc == 0)
+		rc = put_plan(&put, path, err);
+	if (rc == 0)
+		rc = put_send(&put, client, description, deadline, result, err);
+	recipes_free(&put.recipes);
+	listing_reader_close(&put.reader);
+	listing_close(&put.listing);
+	json_decref(description);
+	return rc;
+}
+
+int ckpt_put(ckpt_client *client, const char *run, int64_t step, const char *path,
+	     const struct ckpt_save_options *options, int64_t *id)
+{
+	struct error *err = api_error();
+	if (!client || !run || !path)
+		return error_set(err, ERROR_INVALID, "ckpt_put: a client, run or path is NULL");
+	json_t *result;
+	int rc = put_path(client, run, step, path, options, NULL, &result, err);
+	if (rc < 0)
+		return rc;
+	if (id)
+		*id = json_integer_value(
+			json_object_get(json_object_get(result, "checkpoint"), "id"));
+	json_decref(result);
+	return 0;
+}
