@@ -18,8 +18,13 @@ double clock_wall_s(void);
 struct deadline deadline_in(int64_t timeout_ms);
 bool deadline_passed(struct deadline deadline);
 
-/* As poll(2) takes it: -1 for never, 0 once passed. */
+/* As poll(2) takes it: -1 for never, 0 once passed. With an interrupt check it is at most the time
+ * between checks, so ask deadline_passed after a poll that saw nothing. */
 int deadline_left_ms(struct deadline deadline);
 
 /* pthread_cond_wait; false if the deadline passed instead. */
 bool deadline_wait(struct deadline deadline, pthread_cond_t *cond, pthread_mutex_t *mutex);
+
+/* Has this thread's waits call `check` now and then, or with NULL stop doing so. Once it gives
+ * true, every deadline has passed for this thread. Gives whether the previous check did. */
+bool deadline_set_interrupt(bool (*check)(void));

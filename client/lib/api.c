@@ -44,3 +44,8 @@ int api_options(const void *given, void *own, size_t own_size, struct error *err
 	memcpy(own, &own_size, sizeof(own_size));
 	return 0;
 }
+
+bool ckpt_set_interrupt(bool (*check)(void))
+{
+	return deadline_set_interrupt(check);
+}

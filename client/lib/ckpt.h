@@ -44,6 +44,12 @@ const char *ckpt_version(void);
 /* The calling thread's last failure. */
 const char *ckpt_last_error(void);
 
+/* For Ctrl-C. While the calling thread waits in this library, `check` is called about ten times a
+ * second; it must not call the library. Once it gives true, the thread's calls end as if they had
+ * timed out, until the next ckpt_set_interrupt. NULL removes the check. Gives whether the
+ * previous one gave true. */
+bool ckpt_set_interrupt(bool (*check)(void));
+
 /* ---- Clients ---- */
 
 struct ckpt_client_options {
