@@ -22,6 +22,9 @@ static inline uint64_t mark_64(const uint8_t *bytes, uint8_t common)
 	return marks;
 }
 
+/* Unshaves some of the first lanes, and says how many: here, none. */
+#define unshave_by_vector(...) 0
+
 #include "daemon/codec/kernels_body.h"
 
 const struct kernels *kernels_at(size_t index)

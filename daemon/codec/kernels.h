@@ -10,11 +10,21 @@
 #define LANE_ORDERS 4
 #define LANE_BYTES_MAX 8
 
+/* Lanes are worked on in tiles, so that passes which follow each other meet in the first cache. */
+#define TILE_BYTES ((size_t)8192)
+
 /* Matches a lane x if ((x ^ flip) & mask) > above. */
 struct lane_test {
 	uint64_t flip;
 	uint64_t mask;
 	uint64_t above;
+};
+
+/* How many low bits a scaled delta takes from each distance: as many as the base's exponent lies
+ * below `pivot`, up to a bound for each size of lane. */
+struct scale {
+	uint8_t mantissa_bits; /* fewer than a lane has */
+	uint16_t pivot;
 };
 
 struct lane_kernels {
@@ -27,6 +37,14 @@ struct lane_kernels {
 	void (*subtract)(const uint8_t *lanes, const uint8_t *base, size_t count, bool is_float,
 			 uint8_t *distances);
 	void (*add)(uint8_t *lanes, const uint8_t *base, size_t count, bool is_float);
+	/* Gives each lane's number of low bits, for one tile at most, and returns their sum. */
+	size_t (*measure)(const uint8_t *base, size_t count, struct scale scale, uint8_t *widths);
+	/* Moves the low bits out of each lane to `bits`, from bit `at` on, or back again. Both
+	 * touch up to 8 bytes past the last bit. */
+	void (*shave)(uint8_t *lanes, const uint8_t *widths, size_t count, uint8_t *bits,
+		      size_t at);
+	void (*unshave)(uint8_t *lanes, const uint8_t *widths, size_t count, const uint8_t *bits,
+			size_t at);
 	bool (*any)(const uint8_t *lanes, size_t count, const struct lane_test *test);
 };
 

@@ -3,6 +3,7 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#include <string.h>
 
 #define KERNEL static __attribute__((target("avx2,bmi,bmi2,popcnt")))
 #define KERNELS_NAME "avx2"
@@ -14,6 +15,49 @@ KERNEL inline uint64_t mark_64(const uint8_t *bytes, uint8_t common)
 	__m256i high = _mm256_cmpeq_epi8(_mm256_loadu_si256((const void *)(bytes + 32)), wanted);
 	return ~((uint32_t)_mm256_movemask_epi8(low) |
 		 (uint64_t)(uint32_t)_mm256_movemask_epi8(high) << 32);
+}
+
+/* Eight lanes of 16 bits have their low bits within one 8-byte load. Each lane picks the two bytes
+ * that hold its own; multiplications stand in for the 16-bit shifts that AVX2 lacks. */
+KERNEL inline size_t unshave_vector_16(uint8_t *lanes, const uint8_t *widths, const uint8_t *bits,
+				       size_t at)
+{
+	const uint64_t ones = 0x0101010101010101;
+	uint64_t low, high;
+	memcpy(&low, widths, 8);
+	memcpy(&high, widths + 8, 8);
+	size_t middle = at + (low * ones >> 56);
+	__m256i source = _mm256_set_m128i(_mm_loadl_epi64((const void *)(bits + middle / 8)),
+					  _mm_loadl_epi64((const void *)(bits + at / 8)));
+	__m256i starts =
+		_mm256_cvtepu8_epi16(_mm_set_epi64x((long long)((high << 8 | middle % 8) * ones),
+						    (long long)((low << 8 | at % 8) * ones)));
+	__m256i picks = _mm256_add_epi16(
+		_mm256_mullo_epi16(_mm256_srli_epi16(starts, 3), _mm256_set1_epi16(0x0101)),
+		_mm256_set1_epi16(0x0100));
+
+	const __m256i rising = _mm256_set1_epi64x((long long)0x8040201008040201);
+	const __m256i falling = _mm256_set1_epi64x(0x0102040810204080);
+	const __m256i low_byte = _mm256_set1_epi16(0xff);
+	__m256i lift = _mm256_and_si256(_mm256_shuffle_epi8(falling, starts), low_byte);
+	__m256i fields =
+		_mm256_srli_epi16(_mm256_mullo_epi16(_mm256_shuffle_epi8(source, picks), lift), 7);
+	__m256i powers = _mm256_cvtepu8_epi16(_mm_shuffle_epi8(
+		_mm256_castsi256_si128(rising), _mm_loadu_si128((const void *)widths)));
+	fields = _mm256_and_si256(fields, _mm256_sub_epi16(powers, _mm256_set1_epi16(1)));
+	__m256i shifted = _mm256_mullo_epi16(_mm256_loadu_si256((const void *)lanes), powers);
+	_mm256_storeu_si256((void *)lanes, _mm256_or_si256(shifted, fields));
+	return middle + (high * ones >> 56);
+}
+
+/* Unshaves some of the first lanes, and says how many. */
+KERNEL inline size_t unshave_by_vector(uint8_t *lanes, unsigned lane_bits, const uint8_t *widths,
+				       size_t count, const uint8_t *bits, size_t *at)
+{
+	size_t done = 0;
+	for (; lane_bits == 16 && done + 16 <= count; done += 16)
+		*at = unshave_vector_16(lanes + 2 * done, widths + done, bits, *at);
+	return done;
 }
 
 #include "daemon/codec/kernels_body.h"

@@ -1,5 +1,5 @@
 /* Defines `kernels` for one instruction set. The file that includes this supplies KERNEL, the
- * storage class and target of each function, KERNELS_NAME and mark_64(). */
+ * storage class and target of each function, KERNELS_NAME, mark_64() and unshave_by_vector(). */
 #include <string.h>
 
 /* Promises that the next loop's outputs overlap none of its inputs. */
@@ -8,6 +8,26 @@
 #else
 #define INDEPENDENT _Pragma("GCC ivdep")
 #endif
+
+/* What one 64-bit load or store can carry at any bit offset. */
+#define GROUP_BITS_MAX 56
+
+struct bit_stream {
+	uint8_t *at;
+	uint64_t pending;
+	uint64_t pending_bits; /* below 8 */
+};
+
+/* Appends `group`, which has `length` bits. */
+KERNEL inline void stream_put_low(struct bit_stream *stream, uint64_t group, uint64_t length)
+{
+	stream->pending |= group << stream->pending_bits;
+	stream->pending_bits += length;
+	memcpy(stream->at, &stream->pending, sizeof stream->pending);
+	stream->at += stream->pending_bits / 8;
+	stream->pending >>= stream->pending_bits & 56;
+	stream->pending_bits %= 8;
+}
 
 #define LANE_BITS 8
 #include "daemon/codec/kernels_lane.h"
@@ -89,23 +109,10 @@ KERNEL struct byte_range range(const uint8_t *bytes, size_t count)
 	return (struct byte_range){ least == 0, (uint8_t)(least_less_one + 1), greatest };
 }
 
-#define GROUP_BITS_MAX 56
-
-struct bit_stream {
-	uint8_t *at;
-	uint64_t pending;
-	uint64_t pending_bits; /* below 8 */
-};
-
-/* Appends the top `length` bits of `group`, at most GROUP_BITS_MAX. */
+/* Appends the top `length` bits of `group`. */
 KERNEL inline void stream_put(struct bit_stream *stream, uint64_t group, uint64_t length)
 {
-	stream->pending |= group >> (-length & 63) << stream->pending_bits;
-	stream->pending_bits += length;
-	memcpy(stream->at, &stream->pending, sizeof stream->pending);
-	stream->at += stream->pending_bits / 8;
-	stream->pending >>= stream->pending_bits & 56;
-	stream->pending_bits %= 8;
+	stream_put_low(stream, group >> (-length & 63), length);
 }
 
 /* Codes are joined in groups apart from the stream, so that groups overlap in the processor. A

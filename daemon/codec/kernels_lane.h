@@ -7,6 +7,10 @@
 #define LANE LANE_EXPAND(uint, LANE_BITS, _t)
 #define LANE_TOP (LANE_BITS - 1)
 
+/* The mantissas of bfloat16, float32 and float64. These numbers are on disk. */
+#define WIDTH_MAX (LANE_BITS == 64 ? 52 : LANE_BITS == 32 ? 23 : 7)
+#define GROUP_LANES ((size_t)GROUP_BITS_MAX / WIDTH_MAX)
+
 typedef LANE __attribute__((aligned(1), may_alias)) SIZED(unaligned);
 
 /* All ones if the top bit is set. */
@@ -87,6 +91,87 @@ KERNEL void SIZED(add)(uint8_t *lanes, const uint8_t *base, size_t count, bool i
 	}
 }
 
+KERNEL inline __attribute__((always_inline)) size_t
+SIZED(measure_loop)(const uint8_t *base, size_t count, unsigned shift, LANE pivot, uint8_t *widths)
+{
+	const SIZED(unaligned) *from = (const void *)base;
+	uint16_t sum = 0;
+	_Static_assert(TILE_BYTES / sizeof(LANE) * WIDTH_MAX <= UINT16_MAX, "the sum fits");
+	INDEPENDENT
+	for (size_t i = 0; i < count; i++) {
+		LANE exponent = (LANE)(from[i] & (LANE)-1 >> 1) >> shift;
+		LANE below = (LANE)((pivot > exponent ? pivot : exponent) - exponent);
+		LANE width = below < WIDTH_MAX ? below : WIDTH_MAX;
+		widths[i] = (uint8_t)width;
+		sum += (uint16_t)width;
+	}
+	return sum;
+}
+
+/* A shift by a variable would make the compiler widen 16-bit lanes. */
+KERNEL size_t SIZED(measure)(const uint8_t *base, size_t count, struct scale scale, uint8_t *widths)
+{
+	if (scale.mantissa_bits == WIDTH_MAX)
+		return SIZED(measure_loop)(base, count, WIDTH_MAX, (LANE)scale.pivot, widths);
+	return SIZED(measure_loop)(base, count, scale.mantissa_bits, (LANE)scale.pivot, widths);
+}
+
+KERNEL inline __attribute__((always_inline)) void SIZED(shave_group)(SIZED(unaligned) * lanes,
+								     const uint8_t *widths,
+								     size_t count,
+								     struct bit_stream *stream)
+{
+	uint64_t group = 0, length = 0;
+#pragma GCC unroll 8
+	for (size_t i = 0; i < count; i++) {
+		unsigned width = widths[i];
+		group |= (lanes[i] & (((uint64_t)1 << width) - 1)) << length;
+		lanes[i] >>= width;
+		length += width;
+	}
+	stream_put_low(stream, group, length);
+}
+
+KERNEL void SIZED(shave)(uint8_t *lanes, const uint8_t *widths, size_t count, uint8_t *bits,
+			 size_t at)
+{
+	SIZED(unaligned) *out = (void *)lanes;
+	struct bit_stream stream = { bits + at / 8, at % 8 ? bits[at / 8] : 0, at % 8 };
+	size_t i = 0;
+	for (; i + GROUP_LANES <= count; i += GROUP_LANES)
+		SIZED(shave_group)(out + i, widths + i, GROUP_LANES, &stream);
+	SIZED(shave_group)(out + i, widths + i, count - i, &stream);
+}
+
+/* Returns how many bits it took. */
+KERNEL inline __attribute__((always_inline)) size_t
+SIZED(unshave_group)(SIZED(unaligned) * lanes, const uint8_t *widths, size_t count,
+		     const uint8_t *bits, size_t at)
+{
+	uint64_t group, length = 0;
+	memcpy(&group, bits + at / 8, sizeof group);
+	group >>= at % 8;
+#pragma GCC unroll 8
+	for (size_t i = 0; i < count; i++) {
+		unsigned width = widths[i];
+		lanes[i] = (LANE)((uint64_t)lanes[i] << width |
+				  (group & (((uint64_t)1 << width) - 1)));
+		group >>= width;
+		length += width;
+	}
+	return length;
+}
+
+KERNEL void SIZED(unshave)(uint8_t *lanes, const uint8_t *widths, size_t count, const uint8_t *bits,
+			   size_t at)
+{
+	SIZED(unaligned) *out = (void *)lanes;
+	size_t i = unshave_by_vector(lanes, LANE_BITS, widths, count, bits, &at);
+	for (; i + GROUP_LANES <= count; i += GROUP_LANES)
+		at += SIZED(unshave_group)(out + i, widths + i, GROUP_LANES, bits, at);
+	SIZED(unshave_group)(out + i, widths + i, count - i, bits, at);
+}
+
 KERNEL bool SIZED(any)(const uint8_t *lanes, size_t count, const struct lane_test *test)
 {
 	const SIZED(unaligned) *in = (const void *)lanes;
@@ -99,7 +184,8 @@ KERNEL bool SIZED(any)(const uint8_t *lanes, size_t count, const struct lane_tes
 }
 
 static const struct lane_kernels SIZED(lanes) = {
-	SIZED(split), SIZED(join), SIZED(subtract), SIZED(add), SIZED(any),
+	SIZED(split),	SIZED(join),  SIZED(subtract), SIZED(add),
+	SIZED(measure), SIZED(shave), SIZED(unshave),  SIZED(any),
 };
 
 #undef LANE_BITS

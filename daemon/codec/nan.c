@@ -6,8 +6,6 @@
 
 #include <string.h>
 
-#define TILE_ELEMENTS 4096
-
 static struct lane_test nan_test(const struct dtype *dtype)
 {
 	uint64_t magnitude = ((uint64_t)1 << (dtype->exponent_bits + dtype->mantissa_bits)) - 1;
@@ -60,9 +58,10 @@ uint64_t nan_count(const struct dtype *dtype, const uint8_t *elements, size_t si
 
 	const struct lane_kernels *kernels = kernels_at(0)->lanes[lanes.order];
 	struct lane_test test = nan_test(dtype);
+	size_t tile = TILE_BYTES / dtype->size;
 	uint64_t nans = 0;
 	for (size_t left = size_bytes / dtype->size; left > 0;) {
-		size_t count = left < TILE_ELEMENTS ? left : TILE_ELEMENTS;
+		size_t count = left < tile ? left : tile;
 		if (kernels->any(elements, count * dtype->size >> lanes.order, &test))
 			nans += count_tile(elements, count, dtype->size, lanes.order, test);
 		elements += count * dtype->size;

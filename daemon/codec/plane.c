@@ -21,6 +21,11 @@ enum method {
 #define ZSTD_PREFIX_BYTES 5 /* the method and the frame's length */
 #define CODED_BYTES_MIN 64  /* a shorter plane cannot repay any header */
 
+/* Building a code takes microseconds, which many tiny tensors would multiply, to save a few bytes.
+ * Shorter planes are only checked for zeros, and short ones get a sample only after a glance. */
+#define HUFFMAN_BYTES_MIN 384
+#define GLANCED_BYTES_MAX 4096
+
 /* A Huffman code spends a whole bit on even the most common byte. From this share on, in 256ths,
  * a bitmap wastes less. */
 #define SPARSE_SHARE_MIN 168
@@ -108,7 +113,7 @@ static bool worth_coding(const struct sample *sample, size_t size)
 static size_t encode_plane(struct plane_coder *coder, const uint8_t *plane, size_t size,
 			   unsigned depth, uint8_t *out);
 
-/* Returns 0 if the sample misled. */
+/* Returns 0 unless half of the bytes are `common`. */
 static size_t encode_sparse(struct plane_coder *coder, const uint8_t *plane, size_t size,
 			    uint8_t common, unsigned depth, uint8_t *out)
 {
@@ -131,6 +136,11 @@ static size_t encode_sparse(struct plane_coder *coder, const uint8_t *plane, siz
 static size_t encode_by_sample(struct plane_coder *coder, const uint8_t *plane, size_t size,
 			       unsigned depth, uint8_t *out)
 {
+	if (size < HUFFMAN_BYTES_MIN)
+		return depth < SPARSE_DEPTH_MAX ? encode_sparse(coder, plane, size, 0, depth, out)
+						: 0;
+	if (size <= GLANCED_BYTES_MAX && sample_glance_is_noise(plane, size))
+		return 0;
 	struct sample sample = sample_bytes(plane, size);
 	if (sample.common_share >= SPARSE_SHARE_MIN && depth < SPARSE_DEPTH_MAX) {
 		size_t written = encode_sparse(coder, plane, size, sample.common, depth, out);

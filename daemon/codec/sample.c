@@ -60,6 +60,18 @@ struct sample sample_bytes(const uint8_t *bytes, size_t size)
 	return summarise(counts, SPOTS * SPOT_BYTES);
 }
 
+/* Among 64 bytes of noise, 57 values are expected; with 7 bits of entropy, 50. */
+bool sample_glance_is_noise(const uint8_t *bytes, size_t size)
+{
+	bool seen[256] = { 0 };
+	size_t distinct = 0, gap = (size / 64 - 1) | 1;
+	for (size_t i = 0; i < 64; i++) {
+		distinct += !seen[bytes[i * gap]];
+		seen[bytes[i * gap]] = true;
+	}
+	return distinct > 50;
+}
+
 #define REPEAT_BYTES ((size_t)64)
 #define REPEAT_SLOT_BITS 11
 

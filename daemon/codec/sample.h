@@ -18,6 +18,10 @@ struct sample {
 /* `size` is not 0. */
 struct sample sample_bytes(const uint8_t *bytes, size_t size);
 
+/* A far cheaper and rougher look: whether `bytes` seem to have over 7 bits of entropy. `size` is
+ * at least 64. */
+bool sample_glance_is_noise(const uint8_t *bytes, size_t size);
+
 /* Whether long stretches occur twice, so that a match search would pay. */
 bool sample_repeats(const uint8_t *bytes, size_t size);
 

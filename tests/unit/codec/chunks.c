@@ -4,6 +4,7 @@
 #include "daemon/codec/kernels.h"
 #include "tests/unit/suite.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -46,6 +47,22 @@ uint8_t *chunk_drifted(const uint8_t *base, size_t count, size_t element_size, u
 		memcpy(&bits, chunk + i * element_size, lane_size);
 		bits += test_random_below(2 * reach + 1) - reach;
 		memcpy(chunk + i * element_size, &bits, lane_size);
+	}
+	return chunk;
+}
+
+uint8_t *chunk_trained(const struct dtype *dtype, const uint8_t *base, size_t count, double step)
+{
+	uint8_t *chunk = chunk_copy(base, count * dtype->size);
+	for (size_t i = 0; i < count; i++) {
+		uint64_t bits = 0;
+		memcpy(&bits, chunk + i * dtype->size, dtype->size);
+		int exponent = (int)((bits >> dtype->mantissa_bits) % (1U << dtype->exponent_bits));
+		double patterns =
+			ldexp(step, dtype->exponent_bias + dtype->mantissa_bits - exponent);
+		uint64_t reach = (uint64_t)fmin(patterns, ldexp(2, dtype->mantissa_bits));
+		bits += test_random_below(2 * reach + 1) - reach;
+		memcpy(chunk + i * dtype->size, &bits, dtype->size);
 	}
 	return chunk;
 }

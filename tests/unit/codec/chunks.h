@@ -15,6 +15,10 @@ uint8_t *chunk_weights(size_t count, size_t element_size);
 uint8_t *chunk_drifted(const uint8_t *base, size_t count, size_t element_size, uint64_t one_in,
 		       uint64_t reach);
 
+/* A copy of floats of 2, 4 or 8 bytes in which each has moved by up to about `step`, whatever its
+ * size, as in training. */
+uint8_t *chunk_trained(const struct dtype *dtype, const uint8_t *base, size_t count, double step);
+
 /* Each asserts that all instruction sets give one encoding and decode it to `plain`, and returns
  * its size. A delta may be refused, and is then 0. */
 size_t chunk_round_trip(const struct dtype *dtype, const uint8_t *plain, size_t size);

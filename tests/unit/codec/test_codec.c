@@ -240,6 +240,38 @@ START_TEST(a_delta_costs_what_changed_and_keeps_to_its_limit)
 }
 END_TEST
 
+/* The exponents are spread evenly over 8 values, which would cost about a bit each if a delta
+ * ignored the base's. */
+START_TEST(a_delta_does_not_pay_again_for_the_exponent_of_its_base)
+{
+	static const char *const names[] = { "bfloat16", "float16", "float32", "float64" };
+	const struct dtype *dtype = dtype_find(names[_i]);
+	size_t width = dtype->size, count = COUNT - test_random_below(64), size = count * width;
+	uint8_t *base = chunk_zeros(size);
+	for (size_t i = 0; i < count; i++) {
+		uint64_t bits = (dtype->exponent_bias - test_random_below(8))
+				<< dtype->mantissa_bits;
+		bits |= test_random() >> (64 - dtype->mantissa_bits) | test_random()
+									       << (8 * width - 1);
+		memcpy(base + i * width, &bits, width);
+	}
+	uint8_t *plain = chunk_trained(dtype, base, count, 1.0 / 128);
+	/* At exponent 0 a distance has mantissa_bits - 6 bits, and one more at each below. */
+	double bits = dtype->mantissa_bits - 6 + 3.5;
+	size_t limit_bytes = (size_t)((bits + 0.6) * (double)count / 8);
+	ck_assert_uint_gt(chunk_round_trip_delta(dtype, plain, base, size, limit_bytes), 0);
+
+	/* Any bit pattern at all must survive among them, on either side. */
+	for (size_t i = 0; i < count / 100; i++) {
+		size_t at = test_random_below(count) * width;
+		test_random_fill(i % 2 ? plain + at : base + at, width);
+	}
+	ck_assert_uint_gt(chunk_round_trip_delta(dtype, plain, base, size, size), 0);
+	free(base);
+	free(plain);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("codec");
@@ -256,6 +288,7 @@ Suite *test_suite(void)
 	tcase_add_test(tests, masks_indices_and_text_shrink);
 	tcase_add_test(tests, noise_stays_raw);
 	tcase_add_test(tests, a_delta_costs_what_changed_and_keeps_to_its_limit);
+	tcase_add_loop_test(tests, a_delta_does_not_pay_again_for_the_exponent_of_its_base, 0, 4);
 	suite_add_tcase(suite, tests);
 	return suite;
 }

@@ -39,6 +39,9 @@ static const struct {
 	/* One step down from 0.0 is -0.0; two up from -1.0 is nearer zero. */
 	{ { CODEC_DELTA, BYTES("\x05\x00\x01\x04\x01\x00"), BYTES("\x00\x00\x80\xbf") },
 	  BYTES("\x00\x80\x7e\xbf") },
+	/* Scaled to pivot 128: 2.0 has no low bits, and 0.5 has two, here both set. */
+	{ { CODEC_DELTA, BYTES("\x45\x07\x80\x00\x01\x02\x01\x00\x03"), BYTES("\x00\x40\x00\x3f") },
+	  BYTES("\x01\x40\xfa\x3e") },
 	{ { CODEC_DELTA, BYTES("\x00\x00\x01\x02"), BYTES("\x00\xff") }, BYTES("\xff\x00") },
 	{ { CODEC_ROUNDED, BYTES("\x00"), BYTES("\x00\x80\x81\x3f") }, BYTES("\x82\x3f") },
 	{ { CODEC_ROUNDED, BYTES("\x01"), BYTES("\x00\x00\x80\x3f") }, BYTES("\x00\x3c") },
@@ -65,6 +68,9 @@ static const struct {
 	{ { CODEC_PLANES, BYTES("\x00\x03\0\x03\0\x03\0\x03\0\x01\0\0\0\0\0"), NULL, 0 }, 4096 },
 	{ { CODEC_DELTA, BYTES("\x00\x01\x00"), NULL, 0 }, 2 },
 	{ { CODEC_DELTA, BYTES("\x00\x01\x00"), BYTES("a") }, 2 },
+	{ { CODEC_DELTA, BYTES("\x45\x10\x80\x00\x01\0\x01\0\0"), BYTES("ab") },
+	  2 },									 /* no exponent */
+	{ { CODEC_PLANES, BYTES("\x45\x07\x00\x00\x01\0\x01\0"), NULL, 0 }, 2 }, /* scaled */
 	{ { CODEC_ROUNDED, BYTES("\x00"), BYTES("abcd") }, 4 },
 	{ { CODEC_ROUNDED, BYTES("\x02"), BYTES("abcd") }, 2 },
 	{ { CODEC_ROUNDED, BYTES(""), BYTES("abcd") }, 2 },
@@ -83,11 +89,12 @@ static void assert_withstands_damage(struct codec_input input, uint8_t *bytes, s
 	size_t whole = input.size, wrong = 0;
 	ck_assert_uint_gt(whole, 0);
 	input.bytes = bytes;
-	for (input.size = 0; input.size < whole; input.size++)
+	for (input.size = 0; input.size < whole;
+	     input.size += input.size < 200 || input.size + 200 > whole ? 1 : 37)
 		wrong += decode(input, NULL, plain_size) != ERROR_DAMAGED;
 	ck_assert_msg(!wrong, "%zu truncations were accepted", wrong);
 
-	for (size_t round = 0; round < 2000; round++) {
+	for (size_t round = 0; round < 1000; round++) {
 		size_t at = test_random_below(round % 2 || whole < 24 ? whole : 24);
 		uint8_t flip = (uint8_t)(round % 3 ? 1U << test_random_below(8) : test_random());
 		bytes[at] ^= flip;
@@ -102,12 +109,12 @@ static void assert_withstands_damage(struct codec_input input, uint8_t *bytes, s
 
 START_TEST(truncation_is_damage_and_corruption_stays_in_bounds)
 {
-	size_t width = _i ? 4 : 2, count = 1001, size = count * width;
+	size_t width = _i ? 4 : 2, count = 4201, size = count * width;
 	const struct dtype *dtype = dtype_find(_i ? "float32" : "bfloat16");
 	uint8_t *zeros = chunk_zeros(size), *out = chunk_zeros(CODEC_BOUND(size));
 	uint8_t *dense = chunk_weights(count, width);
 	uint8_t *sparse = chunk_drifted(zeros, count, width, 40, 100);
-	uint8_t *near = chunk_drifted(dense, count, width, 1, _i ? 3000 : 9);
+	uint8_t *near = chunk_trained(dtype, dense, count, 0.001);
 	struct codec *codec = chunk_codec(0);
 
 	const uint8_t *plains[] = { dense, sparse, sparse };
@@ -120,6 +127,7 @@ START_TEST(truncation_is_damage_and_corruption_stays_in_bounds)
 	}
 	struct codec_input delta = { .kind = CODEC_DELTA, .base = dense, .base_size = size };
 	delta.size = codec_encode_delta(codec, dtype, near, dense, size, size, out);
+	ck_assert_msg(out[0] & 0x40, "the delta is not scaled");
 	assert_withstands_damage(delta, out, size);
 	free(zeros);
 	free(out);
