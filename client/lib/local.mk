@@ -70,4 +70,5 @@ ckpt.pc: client/lib/ckpt.pc.in Makefile
 		$(srcdir)/client/lib/ckpt.pc.in >$@
 
 CLEANFILES += ckpt.pc
-EXTRA_DIST += client/lib/ckpt.pc.in client/lib/libckpt.map
+dist_man_MANS += docs/man/libckpt.3
+EXTRA_DIST += client/lib/example.c client/lib/ckpt.pc.in client/lib/libckpt.map
