@@ -29,6 +29,7 @@ ckpt_SOURCES = \
 	client/cli/upkeep.c
 ckpt_LDADD = client/lib/libclient.la client/formats/libformats.la proto/libproto.la \
 	$(JANSSON_LIBS) -lm
+include client/cli/inspect/local.mk
 
 bashcompletiondir = $(datadir)/bash-completion/completions
 dist_bashcompletion_DATA = client/cli/completion/ckpt

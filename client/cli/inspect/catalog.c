@@ -1,0 +1,199 @@
+#include "client/cli/inspect/catalog.h"
+
+#include "client/cli/inspect/ranking.h"
+#include "client/cli/inspect/value.h"
+#include "client/cli/output.h"
+#include "client/cli/request.h"
+#include "proto/key.h"
+#include "proto/limits.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+/* A long name above many leaves is repeated in the key of each. */
+#define KEY_BYTES_MAX (256 * MIB)
+
+static const char *own_tree_name(const struct document *document)
+{
+	return document->set ? document->set : document->name;
+}
+
+const char *catalog_tree_name(const struct catalog *catalog, const struct document *document)
+{
+	return catalog->many_trees ? own_tree_name(document) : "";
+}
+
+bool document_is_json(const struct document *document)
+{
+	return strcmp(document->format, "json") == 0;
+}
+
+/* Counts no further than 2. */
+static size_t count_states(const struct source *source)
+{
+	size_t count = 0;
+	for (uint32_t i = 0; i < source->document_count && count < 2; i++)
+		count += !document_is_json(&source->documents[i]);
+	return count;
+}
+
+bool catalog_holds_state(const struct source *source)
+{
+	return count_states(source) > 0;
+}
+
+bool document_is_folder(const struct document *document)
+{
+	return strcmp(document->format, "dcp") == 0 || strcmp(document->format, "orbax") == 0;
+}
+
+const char *catalog_file_name(const struct source *source, const struct document *document)
+{
+	if (source->kind != LAYOUT_FOLDER || !document->name[0])
+		return NULL;
+	return document_is_folder(document) && count_states(source) == 1 ? NULL : document->name;
+}
+
+struct collection {
+	struct catalog *catalog;
+	struct leaf next;
+	struct buffer leaves;
+};
+
+static int collect_leaf(const struct key_visit *visit, void *context)
+{
+	struct collection *collection = context;
+	struct arena *arena = &collection->catalog->arena;
+	const struct node *node = visit->node;
+	if (!value_is_leaf(node) && node->kind != NODE_CODE)
+		return 0;
+	if (arena->total_bytes > KEY_BYTES_MAX)
+		return ERROR_UNSUPPORTED;
+
+	struct leaf leaf = collection->next;
+	leaf.key = arena_string(arena, visit->key);
+	leaf.node = node;
+	leaf.tensor = node->kind == NODE_TENSOR ? node->tensor : NULL;
+	buffer_put(&collection->leaves, &leaf, sizeof leaf);
+	if (!leaf.key || collection->leaves.failed)
+		return -ENOMEM;
+	return node->kind == NODE_CODE ? 0 : KEY_SKIP;
+}
+
+static int collect_leaves(struct catalog *catalog, struct error *err)
+{
+	const struct source *source = catalog->source;
+	struct collection collection = { .catalog = catalog };
+	int rc = 0;
+	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
+		const struct document *document = &source->documents[i];
+		collection.next = (struct leaf){ .file = catalog_file_name(source, document),
+						 .tree = catalog_tree_name(catalog, document),
+						 .document = document };
+		rc = key_walk(document->root, collect_leaf, &collection);
+	}
+	catalog->leaves = BUFFER_ITEMS(&collection.leaves, struct leaf);
+	catalog->count = BUFFER_COUNT(&collection.leaves, struct leaf);
+	if (rc == ERROR_UNSUPPORTED)
+		return error_set(err, rc, "%s: its keys together pass the limit of 256 MiB",
+				 source->name);
+	return rc < 0 ? error_memory(err) : 0;
+}
+
+static int find_ties(struct catalog *catalog, struct error *err)
+{
+	struct ranking places = { 0 };
+	for (size_t i = 0; i < catalog->count; i++) {
+		const struct tensor *tensor = catalog->leaves[i].tensor;
+		if (tensor && tensor->piece_count && tensor_bytes(tensor))
+			ranking_add(&places, view_place(tensor), &catalog->leaves[i]);
+	}
+	int rc = ranking_sort(&places, err);
+	ranking_foreach(run, &places)
+		for (size_t i = 1; i < run.count; i++)
+			((struct leaf *)run.ranks[i].item)->tie = run.ranks[0].item;
+	ranking_free(&places);
+	return rc;
+}
+
+int catalog_read(struct source *source, struct catalog *catalog, struct error *err)
+{
+	catalog->source = source;
+	int rc = source_parse(source, err);
+	if (rc < 0)
+		return rc;
+	for (uint32_t i = 1; i < source->document_count; i++)
+		if (strcmp(own_tree_name(&source->documents[i]),
+			   own_tree_name(source->documents)) != 0)
+			catalog->many_trees = true;
+	rc = collect_leaves(catalog, err);
+	return rc < 0 ? rc : find_ties(catalog, err);
+}
+
+static bool loses_data(const struct problem *problem)
+{
+	if (strcmp(problem->kind, "unsupported") == 0)
+		return false;
+	return problem->unreadable || strcmp(problem->kind, "truncated") == 0 ||
+	       strcmp(problem->kind, "damaged") == 0 || strcmp(problem->kind, "missing-file") == 0;
+}
+
+int catalog_check(const struct source *source, const char *file, struct error *err)
+{
+	for (uint32_t i = 0; i < source->problem_count; i++) {
+		const struct problem *problem = &source->problems[i];
+		if (file && strcmp(file, problem->file) != 0)
+			continue;
+		if (loses_data(problem) || !catalog_holds_state(source))
+			return error_set(err, ERROR_DAMAGED, "%s", problem->message);
+		print_diagnostic("warning: %s", problem->message);
+	}
+	if (!source->document_count)
+		return error_set(err, ERROR_UNSUPPORTED,
+				 "%s is in no format that ckpt reads; `ckpt put` and `ckpt get` "
+				 "still keep it byte for byte",
+				 source->name);
+	return 0;
+}
+
+int catalog_open(struct invocation *call, const char *src, bool whole, struct catalog *catalog,
+		 struct error *err)
+{
+	struct source *source;
+	int rc = src_open(call, src, &source, err);
+	if (rc == 0)
+		rc = catalog_read(source, catalog, err);
+	return rc < 0 || !whole ? rc : catalog_check(source, NULL, err);
+}
+
+void catalog_close(struct catalog *catalog)
+{
+	source_close(catalog->source);
+	arena_free(&catalog->arena);
+	free(catalog->leaves);
+	*catalog = (struct catalog){ 0 };
+}
+
+json_t *catalog_versions(const struct catalog *catalog)
+{
+	const struct source *source = catalog->source;
+	json_t *versions = json_object();
+	json_object_update(versions, json_object_get(source->info, "versions"));
+	struct buffer text = { 0 };
+	for (uint32_t i = 0; i < source->document_count; i++) {
+		if (!source->documents[i].versions)
+			continue;
+		node_foreach(version, source->documents[i].versions) {
+			if (!version->key || version->key->kind != NODE_STRING)
+				continue;
+			text.size = 0;
+			value_text(version, 80, &text);
+			value_json_set(&versions, version->key->text.bytes,
+				       value_json_text(version->kind == NODE_STRING
+							       ? version->text.bytes
+							       : buffer_text(&text)));
+		}
+	}
+	buffer_free(&text);
+	return versions;
+}

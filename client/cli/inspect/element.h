@@ -1,0 +1,31 @@
+/* Single elements of every listed dtype: as numbers, as text, and back. All are little-endian, and
+ * need no alignment. */
+#pragma once
+
+#include "proto/buffer.h"
+#include "proto/dtype.h"
+#include "proto/tree.h"
+
+/* NULL if the elements are opaque: the name is not listed, or is listed with another size. */
+const struct dtype *element_dtype(const struct tensor *tensor);
+
+/* Whether the dtype is a float or a complex one. `dtype` may be NULL. */
+bool element_is_inexact(const struct dtype *dtype);
+
+/* A complex number gives its magnitude. */
+double element_number(const struct dtype *dtype, const uint8_t *bytes);
+
+/* Of the difference of two elements. */
+double element_distance(const struct dtype *dtype_a, const uint8_t *a, const struct dtype *dtype_b,
+			const uint8_t *b);
+
+/* As Python prints it, or as JSON. Without a dtype, the bytes in hexadecimal. */
+void element_text(const struct dtype *dtype, const uint8_t *bytes, size_t size, bool json,
+		  struct buffer *out);
+
+/* The fewest digits that read back as `value`, never looking like an integer. */
+void element_real_text(double value, bool single, struct buffer *out);
+
+/* Rounds a float to the nearest. False if the value is out of range, or if an integer dtype
+ * cannot hold it exactly. `number` is an integer, a float or a bool. */
+bool element_encode(const struct dtype *dtype, const struct node *number, uint8_t *out);

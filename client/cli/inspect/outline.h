@@ -1,0 +1,38 @@
+/* A source as people think of it: dotted names are split into levels, so that a flat state_dict
+ * nests, and the shards of a set are one tree. */
+#pragma once
+
+#include "client/cli/inspect/catalog.h"
+
+struct row {
+	const char *name;
+	const struct node *node; /* NULL for a level that only a dotted name implies */
+	const struct leaf *leaf; /* or NULL */
+	const struct document *document;
+	bool is_tree; /* a document's root, where keys begin */
+	struct row *parent, *first, *last, *next;
+	uint32_t child_count;
+	uint32_t depth;
+
+	/* Of the row and all beneath it. */
+	uint64_t tensor_count;
+	uint64_t implied_bytes;
+	uint64_t disk_bytes; /* left to du */
+
+	/* Left to fold. */
+	uint64_t signature;
+	uint32_t repeats; /* how many siblings the row stands for; 0 if another stands for it */
+	bool varies;	  /* its value or tie is not the same in all that it stands for */
+};
+
+#define row_foreach(child, parent)                                                                 \
+	for (struct row *child = (parent)->first; (child); (child) = (child)->next)
+
+/* In the catalog's arena. The root is the only tree, or has a child for each. */
+int outline_build(struct catalog *catalog, struct row **root, struct error *err);
+
+void row_key(const struct row *row, struct buffer *out);
+const struct row *row_child(const struct row *row, const char *name);
+
+/* Sizes come from files, so their sums stop at what JSON can hold. */
+uint64_t bytes_add(uint64_t a, uint64_t b);

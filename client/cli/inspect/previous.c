@@ -1,0 +1,103 @@
+#include "client/cli/inspect/previous.h"
+
+#include "client/cli/field.h"
+#include "client/cli/request.h"
+#include "client/lib/step_name.h"
+
+#include <dirent.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int open_stored(struct invocation *call, json_t *info, struct source **previous,
+		       struct error *err)
+{
+	json_t *checkpoints, *checkpoint;
+	int rc = request_collect(call,
+				 json_pack("{ss ss}", "op", "list", "run", field_text(info, "run")),
+				 &checkpoints, err);
+	if (rc < 0)
+		return rc;
+	long long id = -1;
+	size_t index;
+	json_array_foreach(checkpoints, index, checkpoint)
+		if (field_integer(checkpoint, "id") < field_integer(info, "id") &&
+		    field_integer(checkpoint, "step") != field_integer(info, "step") &&
+		    field_flag(checkpoint, "complete"))
+			id = field_integer(checkpoint, "id");
+	json_decref(checkpoints);
+	if (id < 0)
+		return 0;
+
+	struct buffer ref = { 0 };
+	buffer_printf(&ref, "%s@id:%lld", field_text(info, "run"), id);
+	rc = ref.failed ? error_memory(err) : ref_open(call, buffer_text(&ref), previous, err);
+	buffer_free(&ref);
+	return rc;
+}
+
+static bool named_alike(const char *a, const char *b)
+{
+	static const char digits[] = "0123456789";
+	for (;; a++, b++) {
+		size_t in_a = strspn(a, digits), in_b = strspn(b, digits);
+		a += in_a;
+		b += in_b;
+		if (!in_a != !in_b || *a != *b)
+			return false;
+		if (!*a)
+			return true;
+	}
+}
+
+/* Appends the sibling's path, if there is exactly one. `path` is absolute. */
+static bool find_sibling(char *path, struct buffer *out)
+{
+	char *slash = strrchr(path, '/');
+	int64_t own_step = slash ? step_from_name(slash + 1) : -1, best_step = 0;
+	if (own_step < 0)
+		return false;
+	*slash = '\0';
+	DIR *folder = opendir(slash == path ? "/" : path);
+	size_t count = 0;
+	for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+		int64_t step = step_from_name(entry->d_name);
+		if (step >= own_step || step < best_step || !named_alike(entry->d_name, slash + 1))
+			continue;
+		count = step == best_step ? count + 1 : 1;
+		best_step = step;
+		out->size = 0;
+		buffer_printf(out, "%s/%s", path, entry->d_name);
+	}
+	if (folder)
+		closedir(folder);
+	*slash = '/';
+	return count == 1;
+}
+
+static int open_on_disk(const char *name, struct source **previous, struct error *err)
+{
+	char *path = realpath(name, NULL);
+	if (!path)
+		return 0;
+	struct buffer sibling = { 0 };
+	char *slash = strrchr(path, '/');
+	bool found = find_sibling(path, &sibling);
+	if (!found && slash) {
+		*slash = '\0';
+		found = find_sibling(path, &sibling);
+		buffer_printf(&sibling, "/%s", slash + 1);
+	}
+	int rc = found ? source_open_path(buffer_text(&sibling), previous, err) : 0;
+	buffer_free(&sibling);
+	free(path);
+	return rc;
+}
+
+int previous_open(struct invocation *call, const struct source *source, struct source **previous,
+		  struct error *err)
+{
+	*previous = NULL;
+	return source->info ? open_stored(call, source->info, previous, err)
+			    : open_on_disk(source->name, previous, err);
+}

@@ -1,0 +1,48 @@
+/* What can be told of a tensor's elements: from where they lie, or by one pass over them in
+ * bounded memory. */
+#pragma once
+
+#include "client/lib/tensor_read.h"
+
+#include <xxhash.h>
+
+struct view {
+	struct source *source;
+	const struct tensor *tensor;
+};
+
+bool view_same_shape(const struct tensor *a, const struct tensor *b);
+bool view_same_dtype(const struct tensor *a, const struct tensor *b);
+
+/* A hash of the dtype and the shape. */
+uint64_t view_form(const struct tensor *tensor);
+
+/* Equal for tensors of one source that are the very same elements. */
+XXH128_hash_t view_place(const struct tensor *tensor);
+
+/* Equal, across sources, only for equal tensors. `known` is false unless a store has digests of
+ * all the blobs. Reads no element. */
+int view_digest(struct view view, XXH128_hash_t *digest, bool *known, struct error *err);
+
+/* Refuses a tensor that repeats few bytes so often that a pass over it would not end soon. */
+int view_check_size(const struct tensor *tensor, struct error *err);
+
+struct view_content {
+	XXH128_hash_t hash; /* of the dtype, the shape and the elements */
+	bool uniform;	    /* every element is the same */
+};
+
+int view_read_content(struct view view, struct view_content *content, struct error *err);
+
+/* Counts in the pieces that are there. An element that is broadcast counts once. */
+int view_count_nan(struct view view, uint64_t *count, struct error *err);
+
+struct view_distance {
+	uint64_t changed_elements;
+	bool measured;	 /* false if a dtype is opaque */
+	double max_abs;	 /* the largest difference; NaN if only one of two elements is NaN */
+	double relative; /* the L2 norm of the difference over that of the first tensor */
+};
+
+/* Of two tensors of one shape. Reads neither if their digests are equal. */
+int view_compare(struct view a, struct view b, struct view_distance *distance, struct error *err);
