@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from measure import CORES, MIB, fsync
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
+from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from workloads import state_bytes
 from zipnn import ZipNN
 
@@ -108,10 +108,12 @@ class Dcp(Peer):
 
     def __init__(self, bench):
         super().__init__(bench)
-        # A stager that is kept reuses its buffers, which the default does not.
-        self.stager = DefaultStager(StagingOptions(False, False, False, False))
+        self.stager = BlockingAsyncStager(cache_staged_state_dict=True)
 
     def save(self, step, state):
+        # Its fastest stager reuses its buffers, but makes them itself only where there is a GPU.
+        if self.stager.state_dict_cache is None:
+            self.stager.state_dict_cache = {key: torch.empty_like(t) for key, t in state.items()}
         writer = dcp.FileSystemWriter(self.path(step), thread_count=CORES)
         self.future = dcp.async_save(state, storage_writer=writer, async_stager=self.stager)
         self.like = state
@@ -128,7 +130,7 @@ class Dcp(Peer):
         shutil.rmtree(self.path(step))
 
     def close(self):
-        self.stager.close()
+        self.stager = None
 
 
 class Orbax(Peer):

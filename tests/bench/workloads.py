@@ -23,7 +23,8 @@ def fine_tune_distilgpt2(folder, quick):
     name = "distilbert/distilgpt2"
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(name).train()
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(name).encode(inspect.getsource(argparse)))
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokens = torch.tensor(tokenizer.encode(inspect.getsource(argparse), verbose=False))
     if quick:
         del model.transformer.h[1:]
         model.resize_token_embeddings(512)

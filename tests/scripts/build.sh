@@ -6,7 +6,11 @@ MAKE=(make --silent --no-print-directory --jobs "$(nproc)")
 # build NAME [CFLAGS]: without CFLAGS, a folder that is already configured is kept as it is.
 build() {
 	local folder=build/$1 cflags=${2:-} compiler=${CC:-gcc}
-	[[ -x configure ]] || autoreconf --install 2> >(grep -v ': installing ' >&2) >/dev/null || return
+	mkdir -p build
+	if [[ ! -x configure ]] && ! autoreconf --install >build/autoreconf.log 2>&1; then
+		cat build/autoreconf.log
+		return 1
+	fi
 	if [[ $cflags && $cflags != "$(cat "$folder/cflags" 2>/dev/null)" ]]; then
 		rm -rf "$folder"
 	fi
