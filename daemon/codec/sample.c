@@ -73,7 +73,13 @@ bool sample_glance_is_noise(const uint8_t *bytes, size_t size)
 }
 
 #define REPEAT_BYTES ((size_t)64)
-#define REPEAT_SLOT_BITS 11
+#define REPEAT_SLOT_BITS 12
+#define REPEAT_PROBES 4
+
+/* Offsets plus one, by the hash of the bytes there; 0 is a free slot. */
+struct repeat_table {
+	uint16_t slots[(1 << REPEAT_SLOT_BITS) + REPEAT_PROBES];
+};
 
 static size_t repeat_slot(const uint8_t *at)
 {
@@ -81,6 +87,27 @@ static size_t repeat_slot(const uint8_t *at)
 	memcpy(words, at, sizeof words);
 	return (words[0] * 0x9e3779b97f4a7c15 + words[1]) * 0xd6e8feb86659fd93 >>
 	       (64 - REPEAT_SLOT_BITS);
+}
+
+/* A row may be found by just one offset, so a collision must not evict it. */
+static void repeat_remember(struct repeat_table *table, const uint8_t *bytes, size_t at)
+{
+	uint16_t *slots = table->slots + repeat_slot(bytes + at);
+	for (size_t i = 0; i < REPEAT_PROBES; i++) {
+		if (!slots[i]) {
+			slots[i] = (uint16_t)(at + 1);
+			return;
+		}
+	}
+}
+
+static bool repeat_is_known(const struct repeat_table *table, const uint8_t *bytes, size_t at)
+{
+	const uint16_t *slots = table->slots + repeat_slot(bytes + at);
+	for (size_t i = 0; i < REPEAT_PROBES && slots[i]; i++)
+		if (memcmp(bytes + at, bytes + slots[i] - 1, REPEAT_BYTES) == 0)
+			return true;
+	return false;
 }
 
 static bool is_run(const uint8_t *at)
@@ -97,16 +124,15 @@ bool sample_repeats(const uint8_t *bytes, size_t size)
 	if (size < 16 * REPEAT_BYTES)
 		return false;
 	size_t side = (size_t)1 << (log2_fixed((uint32_t)size) / 512 - 1);
-	uint16_t seen[1 << REPEAT_SLOT_BITS] = { 0 };
+	struct repeat_table table = { 0 };
 	for (size_t i = 0; i < side; i++)
-		seen[repeat_slot(bytes + i * step)] = (uint16_t)(i * step);
+		repeat_remember(&table, bytes, i * step);
 
 	size_t looks = 0, runs = 0;
 	for (size_t at = side * step; at + REPEAT_BYTES <= size; at += side * step, looks++) {
 		if (is_run(bytes + at))
 			runs++;
-		else if (memcmp(bytes + at, bytes + seen[repeat_slot(bytes + at)], REPEAT_BYTES) ==
-			 0)
+		else if (repeat_is_known(&table, bytes, at))
 			return true;
 	}
 	return runs * 32 > looks;
