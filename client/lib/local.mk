@@ -28,9 +28,9 @@ client_lib_libclient_la_SOURCES += \
 	client/lib/block_cache.c client/lib/block_cache.h \
 	client/lib/checkpoint.c \
 	client/lib/coverage.c client/lib/coverage.h \
+	client/lib/inventory.c client/lib/inventory.h \
+	client/lib/inventory_reader.c client/lib/inventory_reader.h \
 	client/lib/join.c client/lib/join.h \
-	client/lib/listing.c client/lib/listing.h \
-	client/lib/listing_reader.c client/lib/listing_reader.h \
 	client/lib/parts.h client/lib/parts_daemon.c \
 	client/lib/restore.c client/lib/restore.h \
 	client/lib/scatter.c client/lib/scatter.h \

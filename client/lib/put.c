@@ -2,7 +2,7 @@
  * them again before the last byte is acknowledged, so a change on the way stores nothing. */
 #include "client/lib/put.h"
 
-#include "client/lib/listing_reader.h"
+#include "client/lib/inventory_reader.h"
 #include "client/lib/recipe.h"
 #include "client/lib/save.h"
 #include "client/lib/step_name.h"
@@ -20,9 +20,9 @@
 struct put {
 	struct put_hooks hooks;
 	struct stamp store;
-	struct listing_options listing_options;
-	struct listing listing;
-	struct listing_reader reader;
+	struct inventory_options inventory_options;
+	struct inventory inventory;
+	struct inventory_reader reader;
 	struct file_set files;
 	struct recipes recipes;
 };
@@ -75,17 +75,17 @@ static int store_leave_out(struct put *put, ckpt_client *client, const char *pat
 		return error_set(err, ERROR_INVALID,
 				 "%s is the store itself; put a checkpoint's folder", path);
 	put->store = stamp_of(&store);
-	put->listing_options.left_out = &put->store;
+	put->inventory_options.left_out = &put->store;
 	return 0;
 }
 
 /* A write in the same tick as the last would leave a file's stamp as it is. Once that tick is
  * over, every write shows. */
-static void stamps_settle(const struct listing *listing)
+static void stamps_settle(const struct inventory *inventory)
 {
 	double now_s = clock_wall_s(), wait_s = 0;
-	for (uint32_t i = 0; i < listing->count; i++) {
-		struct timespec changed = listing->stamps[i].changed;
+	for (uint32_t i = 0; i < inventory->count; i++) {
+		struct timespec changed = inventory->stamps[i].changed;
 		double age_s = now_s - ((double)changed.tv_sec + (double)changed.tv_nsec / 1e9);
 		if (age_s >= 0)
 			wait_s = MAX(wait_s, STAMP_TICK_S - age_s);
@@ -96,24 +96,24 @@ static void stamps_settle(const struct listing *listing)
 
 static void put_warn_all(const struct put *put, const struct reading *reading)
 {
-	const struct listing *listing = &put->listing;
-	if (listing->left_out)
+	const struct inventory *inventory = &put->inventory;
+	if (inventory->left_out)
 		put_warn(put, "%s is the store, and is left out",
-			 listing_path(listing, listing->left_out).text);
-	if (listing->count == 0)
-		put_warn(put, "%s is empty, so this checkpoint holds nothing", listing->path);
+			 inventory_path(inventory, inventory->left_out).text);
+	if (inventory->count == 0)
+		put_warn(put, "%s is empty, so this checkpoint holds nothing", inventory->path);
 	for (uint32_t i = 0; i < reading->problem_count; i++)
 		put_warn(put, "%s", reading->problems[i].message);
 }
 
 static int put_plan(struct put *put, const char *path, struct error *err)
 {
-	int rc = listing_open(&put->listing, path, put->listing_options, err);
+	int rc = inventory_open(&put->inventory, path, put->inventory_options, err);
 	if (rc < 0)
 		return rc;
-	stamps_settle(&put->listing);
-	listing_reader_open(&put->reader, &put->listing);
-	put->files = listing_reader_files(&put->reader);
+	stamps_settle(&put->inventory);
+	inventory_reader_open(&put->reader, &put->inventory);
+	put->files = inventory_reader_files(&put->reader);
 
 	struct reading reading = { 0 };
 	rc = formats_read(&put->files, &reading, err);
@@ -134,7 +134,7 @@ static int put_fill(void *context, uint64_t offset, uint8_t *out, uint64_t size,
 static int put_confirm(void *context, struct error *err)
 {
 	struct put *put = context;
-	return listing_confirm(&put->listing, put->listing_options, err);
+	return inventory_confirm(&put->inventory, put->inventory_options, err);
 }
 
 static int put_send(struct put *put, ckpt_client *client, const json_t *description,
@@ -169,7 +169,7 @@ int put_path(ckpt_client *client, const char *run, int64_t step, const char *pat
 	if (rc < 0)
 		return rc;
 	struct deadline deadline = client_deadline(client, own.timeout_ms);
-	struct put put = { .listing_options.strict = true };
+	struct put put = { .inventory_options.strict = true };
 	if (hooks)
 		put.hooks = *hooks;
 
@@ -183,8 +183,8 @@ int put_path(ckpt_client *client, const char *run, int64_t step, const char *pat
 	if (rc == 0)
 		rc = put_send(&put, client, description, deadline, result, err);
 	recipes_free(&put.recipes);
-	listing_reader_close(&put.reader);
-	listing_close(&put.listing);
+	inventory_reader_close(&put.reader);
+	inventory_close(&put.inventory);
 	json_decref(description);
 	return rc;
 }

@@ -1,11 +1,11 @@
 /* A file or a folder on disk as a source. */
-#include "client/lib/listing_reader.h"
+#include "client/lib/inventory_reader.h"
 #include "client/lib/source_backend.h"
 
 struct disk {
 	struct source_backend backend;
-	struct listing listing;
-	struct listing_reader reader;
+	struct inventory inventory;
+	struct inventory_reader reader;
 };
 
 static struct disk *disk_of(const struct source *source)
@@ -15,8 +15,8 @@ static struct disk *disk_of(const struct source *source)
 
 static void disk_close(struct source *source)
 {
-	listing_reader_close(&disk_of(source)->reader);
-	listing_close(&disk_of(source)->listing);
+	inventory_reader_close(&disk_of(source)->reader);
+	inventory_close(&disk_of(source)->inventory);
 }
 
 static uint64_t disk_bytes_read(const struct source *source)
@@ -27,7 +27,7 @@ static uint64_t disk_bytes_read(const struct source *source)
 static int disk_read_file(struct source *source, uint32_t file, uint64_t offset, void *out,
 			  size_t size, struct error *err)
 {
-	return listing_read(&disk_of(source)->reader, file, offset, out, size, err);
+	return inventory_read(&disk_of(source)->reader, file, offset, out, size, err);
 }
 
 static int disk_read_files(struct source *source, const struct file_read *reads, size_t count,
@@ -53,16 +53,16 @@ int source_open_path(const char *path, struct source **source, struct error *err
 	if (!disk)
 		return error_memory(err);
 	struct source *made = &disk->backend.source;
-	int rc = listing_open(&disk->listing, path, (struct listing_options){ 0 }, err);
+	int rc = inventory_open(&disk->inventory, path, (struct inventory_options){ 0 }, err);
 	if (rc < 0) {
 		source_close(made);
 		return rc;
 	}
-	listing_reader_open(&disk->reader, &disk->listing);
-	made->name = disk->listing.path;
-	made->kind = disk->listing.kind;
-	made->file_count = disk->listing.count;
-	made->files = disk->listing.files;
+	inventory_reader_open(&disk->reader, &disk->inventory);
+	made->name = disk->inventory.path;
+	made->kind = disk->inventory.kind;
+	made->file_count = disk->inventory.count;
+	made->files = disk->inventory.files;
 	*source = made;
 	return 0;
 }

@@ -13,7 +13,9 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define BOUNCE_BYTES (32 * MIB)
+#define BOUNCE_BYTES_MIN (128 * KIB)
+#define BOUNCE_BYTES_MAX (32 * MIB)
+#define BOUNCE_GROWTH 16
 #define SPAN_BYTES_MAX (2 * MIB)
 #define DIRECT_RUN_BYTES_MIN (4 * KIB)
 #define BATCH_READS_MAX (1U << 17)
@@ -88,11 +90,13 @@ static int bounce_reserve(struct batch *batch, uint64_t size)
 	if (size <= batch->bounce_capacity - batch->bounce_used)
 		return 0;
 	int rc = batch->bounce_used ? batch_flush(batch) : 0;
-	if (rc < 0 || size <= batch->bounce_capacity)
+	/* It starts small, since most reads are. Only one huge element takes it past its limit. */
+	size_t wanted = MIN(MAX(size, batch->bounce_capacity) * BOUNCE_GROWTH, BOUNCE_BYTES_MAX);
+	wanted = MAX(wanted, MAX(size, BOUNCE_BYTES_MIN));
+	if (rc < 0 || wanted <= batch->bounce_capacity)
 		return rc;
-	/* Only a single huge element needs more than the usual. */
 	free(batch->bounce);
-	batch->bounce_capacity = MAX(size, BOUNCE_BYTES);
+	batch->bounce_capacity = wanted;
 	batch->bounce = malloc(batch->bounce_capacity);
 	return batch->bounce ? 0 : error_memory(batch->err);
 }

@@ -8,3 +8,14 @@ tests_unit_lib_test_client_LDADD = $(with_daemon)
 tests_unit_lib_test_save_LDADD = $(with_daemon)
 tests_unit_lib_test_state_LDADD = $(with_daemon)
 tests_unit_lib_test_strided_LDADD = $(libckpt_la_LIBADD) tests/unit/libsuite.la
+
+check_PROGRAMS += tests/unit/lib/test_files tests/unit/lib/test_join tests/unit/lib/test_recipe \
+	tests/unit/lib/test_restore tests/unit/lib/test_tensor_read
+memory_parts = tests/unit/lib/memory_parts.c tests/unit/lib/memory_parts.h
+tests_unit_lib_test_files_LDADD = $(with_daemon)
+tests_unit_lib_test_join_SOURCES = tests/unit/lib/test_join.c $(memory_parts)
+tests_unit_lib_test_join_LDADD = $(libckpt_la_LIBADD) tests/unit/libsuite.la -lm
+tests_unit_lib_test_recipe_LDADD = $(libckpt_la_LIBADD) tests/unit/libsuite.la
+tests_unit_lib_test_restore_LDADD = $(with_daemon)
+tests_unit_lib_test_tensor_read_SOURCES = tests/unit/lib/test_tensor_read.c $(memory_parts)
+tests_unit_lib_test_tensor_read_LDADD = $(libckpt_la_LIBADD) tests/unit/libsuite.la

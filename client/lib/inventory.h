@@ -17,13 +17,13 @@ struct stamp {
 struct stamp stamp_of(const struct stat *status);
 bool stamp_equal(const struct stamp *a, const struct stamp *b);
 
-struct listing_options {
+struct inventory_options {
 	/* Fail on a dangling link, a loop, a socket, a FIFO or a device; else pass over them. */
 	bool strict;
 	const struct stamp *left_out; /* a folder to pass over, or NULL */
 };
 
-struct listing {
+struct inventory {
 	struct arena arena;
 	const char *path; /* as given, less the slashes at its end */
 	int fd;		  /* of the folder, or AT_FDCWD for a single file */
@@ -34,26 +34,26 @@ struct listing {
 	const char *left_out; /* the name of that folder, if it was met */
 };
 
-int listing_open(struct listing *listing, const char *path, struct listing_options options,
-		 struct error *err);
+int inventory_open(struct inventory *inventory, const char *path, struct inventory_options options,
+		   struct error *err);
 
-/* Accepts a zeroed listing. */
-void listing_close(struct listing *listing);
+/* Accepts a zeroed inventory. */
+void inventory_close(struct inventory *inventory);
 
-/* Returned by value, so that `listing_path(listing, name).text` can stand in a message. */
-struct listing_path {
+/* Returned by value, so that `inventory_path(inventory, name).text` can stand in a message. */
+struct inventory_path {
 	char text[768];
 };
 
-struct listing_path listing_path(const struct listing *listing, const char *name);
+struct inventory_path inventory_path(const struct inventory *inventory, const char *name);
 
-/* A descriptor to read one of the files. Fails if the file has changed since the listing. */
-int listing_open_file(const struct listing *listing, uint32_t file, struct error *err);
+/* A descriptor to read one of the files. Fails if the file has changed since the inventory. */
+int inventory_open_file(const struct inventory *inventory, uint32_t file, struct error *err);
 
-/* The error for a file that is not as the listing saw it; `how` is "changed", "appeared", ... */
-int listing_changed(const struct listing *listing, const char *name, const char *how,
-		    struct error *err);
+/* The error for a file that is not as the inventory saw it; `how` is "changed", "appeared", ... */
+int inventory_changed(const struct inventory *inventory, const char *name, const char *how,
+		      struct error *err);
 
 /* Lists again, and fails if a file has changed, appeared or vanished. */
-int listing_confirm(const struct listing *listing, struct listing_options options,
-		    struct error *err);
+int inventory_confirm(const struct inventory *inventory, struct inventory_options options,
+		      struct error *err);

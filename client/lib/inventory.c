@@ -1,6 +1,6 @@
 /* The walk goes breadth first, with one folder open at a time, so depth costs neither stack nor
  * descriptors. */
-#include "client/lib/listing.h"
+#include "client/lib/inventory.h"
 
 #include "proto/limits.h"
 
@@ -20,8 +20,8 @@ struct entry {
 };
 
 struct walk {
-	struct listing *listing;
-	struct listing_options options;
+	struct inventory *inventory;
+	struct inventory_options options;
 	struct buffer entries; /* struct entry */
 	struct buffer above;   /* struct stamp: the folder itself, and those that hold it */
 	struct buffer name;
@@ -49,13 +49,13 @@ bool stamp_equal(const struct stamp *a, const struct stamp *b)
 	       same_time(a->modified, b->modified) && same_time(a->changed, b->changed);
 }
 
-struct listing_path listing_path(const struct listing *listing, const char *name)
+struct inventory_path inventory_path(const struct inventory *inventory, const char *name)
 {
-	struct listing_path path;
-	if (listing->kind == LAYOUT_FILE || !*name)
-		snprintf(path.text, sizeof(path.text), "%s", listing->path);
+	struct inventory_path path;
+	if (inventory->kind == LAYOUT_FILE || !*name)
+		snprintf(path.text, sizeof(path.text), "%s", inventory->path);
 	else
-		snprintf(path.text, sizeof(path.text), "%s/%s", listing->path, name);
+		snprintf(path.text, sizeof(path.text), "%s/%s", inventory->path, name);
 	return path;
 }
 
@@ -96,10 +96,10 @@ static int entry_add(struct walk *walk, const char *name, const struct stat *sta
 {
 	if (BUFFER_COUNT(&walk->entries, struct entry) == FILES_MAX)
 		return error_set(err, -E2BIG, "%s holds more than %u files and folders",
-				 walk->listing->path, FILES_MAX);
+				 walk->inventory->path, FILES_MAX);
 	bool folder = S_ISDIR(status->st_mode);
 	struct entry entry = {
-		.file = { .name = arena_string(&walk->listing->arena, name),
+		.file = { .name = arena_string(&walk->inventory->arena, name),
 			  .kind = folder ? FILE_FOLDER : FILE_REGULAR,
 			  .mode = status->st_mode & ACCESSPERMS,
 			  .target = "",
@@ -117,7 +117,7 @@ static void note_folders_above(struct walk *walk)
 	struct stamp below = { 0 };
 	struct stat status;
 	buffer_printf(&walk->name, ".");
-	while (fstatat(walk->listing->fd, buffer_text(&walk->name), &status, 0) == 0) {
+	while (fstatat(walk->inventory->fd, buffer_text(&walk->name), &status, 0) == 0) {
 		struct stamp stamp = stamp_of(&status);
 		if (same_inode(&stamp, &below))
 			break;
@@ -141,20 +141,20 @@ static bool folder_loops(const struct walk *walk, const struct stamp *folder, ui
 
 static int entry_visit(struct walk *walk, const char *name, uint32_t parent, struct error *err)
 {
-	struct listing *listing = walk->listing;
-	struct listing_path path = listing_path(listing, name);
+	struct inventory *inventory = walk->inventory;
+	struct inventory_path path = inventory_path(inventory, name);
 	if (strlen(name) > FILE_NAME_BYTES_MAX)
 		return error_set(err, -ENAMETOOLONG, "a name is longer than %d bytes: %s",
 				 FILE_NAME_BYTES_MAX, path.text);
 	struct stat status;
-	int rc = look_up(listing->fd, name, path.text, &status, err);
+	int rc = look_up(inventory->fd, name, path.text, &status, err);
 	if (rc < 0)
 		return rc;
 
 	struct stamp stamp = stamp_of(&status);
 	if (walk->options.left_out && same_inode(&stamp, walk->options.left_out)) {
-		listing->left_out = arena_string(&listing->arena, name);
-		return listing->left_out ? 0 : error_memory(err);
+		inventory->left_out = arena_string(&inventory->arena, name);
+		return inventory->left_out ? 0 : error_memory(err);
 	}
 	if (S_ISDIR(status.st_mode) && folder_loops(walk, &stamp, parent))
 		return error_set(err, ERROR_INVALID,
@@ -166,10 +166,10 @@ static int entry_visit(struct walk *walk, const char *name, uint32_t parent, str
 static int folder_list(struct walk *walk, const char *name, uint32_t index, struct error *err)
 {
 	struct dirent **found;
-	int count = scandirat(walk->listing->fd, *name ? name : ".", &found, NULL, NULL);
+	int count = scandirat(walk->inventory->fd, *name ? name : ".", &found, NULL, NULL);
 	if (count < 0)
 		return error_errno(err, -errno, "cannot list %s",
-				   listing_path(walk->listing, name).text);
+				   inventory_path(walk->inventory, name).text);
 
 	int rc = 0;
 	for (int i = 0; i < count; i++) {
@@ -190,11 +190,11 @@ static int folder_list(struct walk *walk, const char *name, uint32_t index, stru
 
 static int folder_walk(struct walk *walk, struct error *err)
 {
-	struct listing *listing = walk->listing;
-	listing->kind = LAYOUT_FOLDER;
-	listing->fd = open(listing->path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-	if (listing->fd < 0)
-		return error_errno(err, -errno, "cannot open %s", listing->path);
+	struct inventory *inventory = walk->inventory;
+	inventory->kind = LAYOUT_FOLDER;
+	inventory->fd = open(inventory->path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+	if (inventory->fd < 0)
+		return error_errno(err, -errno, "cannot open %s", inventory->path);
 	note_folders_above(walk);
 
 	int rc = folder_list(walk, "", NO_PARENT, err);
@@ -213,27 +213,29 @@ static int entry_compare(const void *a, const void *b)
 
 static int entries_keep(struct walk *walk, struct error *err)
 {
-	struct listing *listing = walk->listing;
+	struct inventory *inventory = walk->inventory;
 	struct entry *entries = BUFFER_ITEMS(&walk->entries, struct entry);
-	listing->count = (uint32_t)BUFFER_COUNT(&walk->entries, struct entry);
-	if (listing->count == 0)
+	inventory->count = (uint32_t)BUFFER_COUNT(&walk->entries, struct entry);
+	if (inventory->count == 0)
 		return 0;
-	listing->files = arena_array(&listing->arena, listing->count, sizeof(*listing->files));
-	listing->stamps = arena_array(&listing->arena, listing->count, sizeof(*listing->stamps));
-	if (!listing->files || !listing->stamps)
+	inventory->files =
+		arena_array(&inventory->arena, inventory->count, sizeof(*inventory->files));
+	inventory->stamps =
+		arena_array(&inventory->arena, inventory->count, sizeof(*inventory->stamps));
+	if (!inventory->files || !inventory->stamps)
 		return error_memory(err);
-	qsort(entries, listing->count, sizeof(*entries), entry_compare);
-	for (uint32_t i = 0; i < listing->count; i++) {
-		listing->files[i] = entries[i].file;
-		listing->stamps[i] = entries[i].stamp;
+	qsort(entries, inventory->count, sizeof(*entries), entry_compare);
+	for (uint32_t i = 0; i < inventory->count; i++) {
+		inventory->files[i] = entries[i].file;
+		inventory->stamps[i] = entries[i].stamp;
 	}
 	return 0;
 }
 
-int listing_open(struct listing *listing, const char *path, struct listing_options options,
-		 struct error *err)
+int inventory_open(struct inventory *inventory, const char *path, struct inventory_options options,
+		   struct error *err)
 {
-	*listing = (struct listing){ .kind = LAYOUT_FILE, .fd = AT_FDCWD };
+	*inventory = (struct inventory){ .kind = LAYOUT_FILE, .fd = AT_FDCWD };
 	struct stat status;
 	int rc = look_up(AT_FDCWD, path, path, &status, err);
 	if (rc < 0)
@@ -241,90 +243,92 @@ int listing_open(struct listing *listing, const char *path, struct listing_optio
 	size_t size = strlen(path);
 	while (size > 1 && path[size - 1] == '/')
 		size--;
-	listing->path = arena_copy(&listing->arena, path, size);
-	if (!listing->path)
+	inventory->path = arena_copy(&inventory->arena, path, size);
+	if (!inventory->path)
 		return error_memory(err);
 
-	struct walk walk = { .listing = listing, .options = options };
+	struct walk walk = { .inventory = inventory, .options = options };
 	if (S_ISDIR(status.st_mode))
 		rc = folder_walk(&walk, err);
 	else
-		rc = entry_add(&walk, basename(listing->path), &status, NO_PARENT, err);
+		rc = entry_add(&walk, basename(inventory->path), &status, NO_PARENT, err);
 	if (rc == 0)
 		rc = entries_keep(&walk, err);
 	buffer_free(&walk.entries);
 	buffer_free(&walk.above);
 	buffer_free(&walk.name);
 	if (rc < 0)
-		listing_close(listing);
+		inventory_close(inventory);
 	return rc;
 }
 
-void listing_close(struct listing *listing)
+void inventory_close(struct inventory *inventory)
 {
-	if (listing->kind == LAYOUT_FOLDER && listing->fd >= 0)
-		close(listing->fd);
-	arena_free(&listing->arena);
-	*listing = (struct listing){ 0 };
+	if (inventory->kind == LAYOUT_FOLDER && inventory->fd >= 0)
+		close(inventory->fd);
+	arena_free(&inventory->arena);
+	*inventory = (struct inventory){ 0 };
 }
 
-int listing_changed(const struct listing *listing, const char *name, const char *how,
-		    struct error *err)
+int inventory_changed(const struct inventory *inventory, const char *name, const char *how,
+		      struct error *err)
 {
 	return error_set(err, -ESTALE,
 			 "%s %s while the checkpoint was being read; try again once its writer has "
 			 "finished",
-			 listing_path(listing, name).text, how);
+			 inventory_path(inventory, name).text, how);
 }
 
-int listing_open_file(const struct listing *listing, uint32_t file, struct error *err)
+int inventory_open_file(const struct inventory *inventory, uint32_t file, struct error *err)
 {
-	const char *name = listing->files[file].name;
+	const char *name = inventory->files[file].name;
 	/* O_NONBLOCK, since a FIFO may have taken the file's place. */
-	int fd = openat(listing->fd, listing->kind == LAYOUT_FILE ? listing->path : name,
+	int fd = openat(inventory->fd, inventory->kind == LAYOUT_FILE ? inventory->path : name,
 			O_RDONLY | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
 	if (fd < 0 && errno == ENOENT)
-		return listing_changed(listing, name, "vanished", err);
+		return inventory_changed(inventory, name, "vanished", err);
 	if (fd < 0)
-		return error_errno(err, -errno, "cannot open %s", listing_path(listing, name).text);
+		return error_errno(err, -errno, "cannot open %s",
+				   inventory_path(inventory, name).text);
 
 	struct stat status;
 	if (fstat(fd, &status) == 0) {
 		struct stamp now = stamp_of(&status);
-		if (stamp_equal(&now, &listing->stamps[file]))
+		if (stamp_equal(&now, &inventory->stamps[file]))
 			return fd;
 	}
 	close(fd);
-	return listing_changed(listing, name, "changed", err);
+	return inventory_changed(inventory, name, "changed", err);
 }
 
-static int listings_compare(const struct listing *old, const struct listing *new, struct error *err)
+static int inventories_compare(const struct inventory *old, const struct inventory *new,
+			       struct error *err)
 {
 	for (uint32_t i = 0; i < old->count || i < new->count; i++) {
 		int order = i == old->count ? 1 : -1;
 		if (i < old->count && i < new->count)
 			order = strcmp(old->files[i].name, new->files[i].name);
 		if (order < 0)
-			return listing_changed(old, old->files[i].name, "vanished", err);
+			return inventory_changed(old, old->files[i].name, "vanished", err);
 		if (order > 0)
-			return listing_changed(old, new->files[i].name, "appeared", err);
+			return inventory_changed(old, new->files[i].name, "appeared", err);
 
 		bool folders =
 			old->files[i].kind == FILE_FOLDER && new->files[i].kind == FILE_FOLDER;
 		if (!folders && !stamp_equal(&old->stamps[i], &new->stamps[i]))
-			return listing_changed(old, old->files[i].name, "changed", err);
+			return inventory_changed(old, old->files[i].name, "changed", err);
 	}
 	return 0;
 }
 
-int listing_confirm(const struct listing *listing, struct listing_options options,
-		    struct error *err)
+int inventory_confirm(const struct inventory *inventory, struct inventory_options options,
+		      struct error *err)
 {
-	struct listing again;
-	int rc = listing_open(&again, listing->path, options, err);
+	struct inventory again;
+	int rc = inventory_open(&again, inventory->path, options, err);
 	if (rc < 0)
-		return error_prefix(err, "%s changed while it was being read", listing->path);
-	rc = listings_compare(listing, &again, err);
-	listing_close(&again);
+		return error_prefix(err, "%s changed while it was being read", inventory->path);
+	rc = inventories_compare(inventory, &again, err);
+	inventory_close(&again);
 	return rc;
 }
