@@ -54,7 +54,7 @@ struct storage {
 	uint32_t file;
 	uint64_t offset; /* in the file */
 	uint64_t stored_bytes;
-	uint64_t skip_bytes;   /* of the decoded bytes, before the blob's first */
+	uint64_t skip_bytes; /* of the decoded bytes, before the blob's first */
 
 	/* If set, the stored bytes are here and not at `offset`: always for STORAGE_MEMORY, and for
 	 * a compressed chunk that lay inside compressed metadata. Never for STORAGE_RAW. */
@@ -73,8 +73,8 @@ struct document {
 
 /* Something wrong with the files. Other files are still read. */
 struct problem {
-	const char *kind;    /* "truncated", "damaged", "unfinished", "lfs-pointer", "html",
-				"missing-file", "inconsistent", "unsupported", "too-large" */
+	const char *kind; /* "truncated", "damaged", "unfinished", "lfs-pointer", "html",
+			     "missing-file", "inconsistent", "unsupported", "too-large" */
 	const char *file;
 	const char *key;     /* or "" */
 	const char *message; /* the format, the place, the cause, and what to do */

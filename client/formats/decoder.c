@@ -1,0 +1,221 @@
+/* Streaming decoders for the encodings of enum storage_encoding. */
+#include "client/formats/decoder.h"
+
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#define ZLIB_CONST
+#include <zlib.h>
+#include <zstd.h>
+
+#define INPUT_BYTES 65536
+#define DISCARD_BYTES 16384
+
+struct decoder {
+	const struct file_set *files;
+	struct storage storage;
+	uint64_t fetched;  /* stored bytes */
+	uint64_t produced; /* plain bytes */
+	bool started, ended, damaged;
+
+	z_stream deflate;
+	bool deflate_ready;
+	ZSTD_DCtx *zstd;
+	uint8_t utf8_lead;
+
+	ZSTD_inBuffer in; /* a window on `input`, whatever the encoding */
+	uint8_t input[];
+};
+
+int storage_fetch(const struct file_set *files, const struct storage *storage, uint64_t offset,
+		  void *out, size_t size, struct error *err)
+{
+	if (size == 0)
+		return 0;
+	if (!storage->memory)
+		return files->read(files->context, storage->file, storage->offset + offset, out,
+				   size, err);
+	memcpy(out, storage->memory + offset, size);
+	return 0;
+}
+
+static size_t input_size(uint64_t stored_bytes)
+{
+	return stored_bytes < INPUT_BYTES ? stored_bytes : INPUT_BYTES;
+}
+
+struct decoder *decoder_new(const struct file_set *files, const struct storage *storage)
+{
+	struct decoder *decoder = malloc(sizeof(*decoder) + input_size(storage->stored_bytes));
+
+	if (decoder)
+		*decoder = (struct decoder){ .files = files, .storage = *storage };
+	return decoder;
+}
+
+void decoder_free(struct decoder *decoder)
+{
+	if (!decoder)
+		return;
+	if (decoder->deflate_ready)
+		inflateEnd(&decoder->deflate);
+	ZSTD_freeDCtx(decoder->zstd);
+	free(decoder);
+}
+
+bool decoder_met_damage(const struct decoder *decoder)
+{
+	return decoder->damaged;
+}
+
+static int restart(struct decoder *decoder, struct error *err)
+{
+	if (decoder->storage.encoding == STORAGE_DEFLATE) {
+		int status = decoder->deflate_ready ? inflateReset(&decoder->deflate)
+						    : inflateInit2(&decoder->deflate, -MAX_WBITS);
+		if (status != Z_OK)
+			return error_memory(err);
+		decoder->deflate_ready = true;
+	} else if (decoder->storage.encoding == STORAGE_ZSTD) {
+		if (!decoder->zstd)
+			decoder->zstd = ZSTD_createDCtx();
+		if (!decoder->zstd)
+			return error_memory(err);
+		ZSTD_DCtx_reset(decoder->zstd, ZSTD_reset_session_only);
+	}
+	decoder->fetched = decoder->produced = 0;
+	decoder->in = (ZSTD_inBuffer){ .src = decoder->input };
+	decoder->utf8_lead = 0;
+	decoder->ended = decoder->damaged = false;
+	decoder->started = true;
+	return 0;
+}
+
+/* Each step moves what it can from `in` to `out`, and returns NULL or what is wrong. */
+
+static const char *step_deflate(struct decoder *decoder, ZSTD_outBuffer *out)
+{
+	z_stream *stream = &decoder->deflate;
+	size_t room = out->size - out->pos;
+
+	stream->next_in = decoder->input + decoder->in.pos;
+	stream->avail_in = (uInt)(decoder->in.size - decoder->in.pos);
+	stream->next_out = (uint8_t *)out->dst + out->pos;
+	stream->avail_out = room < UINT_MAX ? (uInt)room : UINT_MAX;
+
+	int status = inflate(stream, Z_NO_FLUSH);
+	decoder->in.pos = (size_t)(stream->next_in - decoder->input);
+	out->pos = (size_t)(stream->next_out - (uint8_t *)out->dst);
+	decoder->ended = status == Z_STREAM_END;
+	if (status == Z_OK || status == Z_STREAM_END || status == Z_BUF_ERROR)
+		return NULL;
+	return stream->msg ? stream->msg : "bad deflate stream";
+}
+
+static const char *step_zstd(struct decoder *decoder, ZSTD_outBuffer *out)
+{
+	size_t status = ZSTD_decompressStream(decoder->zstd, out, &decoder->in);
+
+	return ZSTD_isError(status) ? ZSTD_getErrorName(status) : NULL;
+}
+
+static const char *step_latin1(struct decoder *decoder, ZSTD_outBuffer *out)
+{
+	uint8_t *plain = out->dst;
+
+	while (decoder->in.pos < decoder->in.size && out->pos < out->size) {
+		uint8_t byte = decoder->input[decoder->in.pos++];
+		uint8_t lead = decoder->utf8_lead;
+
+		decoder->utf8_lead = 0;
+		if (!lead && byte < 0x80)
+			plain[out->pos++] = byte;
+		else if (!lead && (byte == 0xc2 || byte == 0xc3))
+			decoder->utf8_lead = byte;
+		else if (lead && (byte & 0xc0) == 0x80)
+			plain[out->pos++] = (uint8_t)(lead << 6 | (byte & 0x3f));
+		else
+			return "text that is not Latin-1";
+	}
+	return NULL;
+}
+
+static const char *step(struct decoder *decoder, ZSTD_outBuffer *out)
+{
+	if (decoder->storage.encoding == STORAGE_DEFLATE)
+		return step_deflate(decoder, out);
+	if (decoder->storage.encoding == STORAGE_ZSTD)
+		return step_zstd(decoder, out);
+	return step_latin1(decoder, out);
+}
+
+static int refill(struct decoder *decoder, struct error *err)
+{
+	size_t size = input_size(decoder->storage.stored_bytes - decoder->fetched);
+	int rc = storage_fetch(decoder->files, &decoder->storage, decoder->fetched, decoder->input,
+			       size, err);
+	if (rc < 0)
+		return rc;
+	decoder->fetched += size;
+	decoder->in.size = size;
+	decoder->in.pos = 0;
+	return 0;
+}
+
+static int produce(struct decoder *decoder, ZSTD_outBuffer *out, struct error *err)
+{
+	while (out->pos < out->size && !decoder->ended) {
+		int rc = decoder->in.pos == decoder->in.size ? refill(decoder, err) : 0;
+		if (rc < 0)
+			return rc;
+
+		size_t in_before = decoder->in.pos, out_before = out->pos;
+		const char *cause = step(decoder, out);
+		if (cause) {
+			decoder->damaged = true;
+			return error_set(err, ERROR_DAMAGED,
+					 "the bytes at offset %ju do not decode (%s)",
+					 (uintmax_t)decoder->storage.offset, cause);
+		}
+		decoder->produced += out->pos - out_before;
+		if (decoder->in.pos == in_before && out->pos == out_before)
+			decoder->ended = true;
+	}
+	return 0;
+}
+
+static int seek(struct decoder *decoder, uint64_t position, struct error *err)
+{
+	uint8_t discard[DISCARD_BYTES];
+	int rc = !decoder->started || position < decoder->produced ? restart(decoder, err) : 0;
+
+	while (rc == 0 && decoder->produced < position && !decoder->ended) {
+		uint64_t gap = position - decoder->produced;
+		ZSTD_outBuffer out = { discard, gap < sizeof(discard) ? gap : sizeof(discard), 0 };
+
+		rc = produce(decoder, &out, err);
+	}
+	return rc;
+}
+
+int decoder_read(struct decoder *decoder, uint64_t offset, void *out, size_t size, size_t *got,
+		 struct error *err)
+{
+	const struct storage *storage = &decoder->storage;
+
+	if (storage_is_plain(storage)) {
+		uint64_t left = offset < storage->stored_bytes ? storage->stored_bytes - offset : 0;
+
+		*got = size < left ? size : left;
+		return storage_fetch(decoder->files, storage, offset, out, *got, err);
+	}
+
+	ZSTD_outBuffer plain = { out, size, 0 };
+	int rc = seek(decoder, storage->skip_bytes + offset, err);
+	if (rc == 0)
+		rc = produce(decoder, &plain, err);
+	if (rc < 0)
+		decoder->started = false;
+	*got = plain.pos;
+	return rc;
+}

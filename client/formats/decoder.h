@@ -1,0 +1,55 @@
+/* Gives the plain bytes of one storage, whatever its encoding, in bounded memory. Reading
+ * forwards costs one pass; reading backwards in an encoded storage starts it over. */
+#pragma once
+
+#include "client/formats/formats.h"
+
+struct decoder;
+
+/* NULL when memory runs out. */
+struct decoder *decoder_new(const struct file_set *files, const struct storage *storage);
+void decoder_free(struct decoder *decoder);
+
+/* Reads up to `size` bytes; `*got` is less only at the end of the storage. */
+int decoder_read(struct decoder *decoder, uint64_t offset, void *out, size_t size, size_t *got,
+		 struct error *err);
+
+/* Whether a failed read was the fault of the bytes, and not of reading them. */
+bool decoder_met_damage(const struct decoder *decoder);
+
+/* Reads stored bytes as they are. The range lies inside the storage. */
+int storage_fetch(const struct file_set *files, const struct storage *storage, uint64_t offset,
+		  void *out, size_t size, struct error *err);
+
+static inline bool storage_is_plain(const struct storage *storage)
+{
+	return storage->encoding == STORAGE_RAW || storage->encoding == STORAGE_MEMORY;
+}
+
+/* Whether a range lies inside `total` bytes. */
+static inline bool range_fits(uint64_t offset, uint64_t size, uint64_t total)
+{
+	return offset <= total && size <= total - offset;
+}
+
+/* A range of the stored bytes, which must fit. */
+static inline struct storage storage_slice(const struct storage *whole, uint64_t offset,
+					   uint64_t size)
+{
+	struct storage slice = *whole;
+
+	if (slice.memory)
+		slice.memory += offset;
+	else
+		slice.offset += offset;
+	slice.stored_bytes = size;
+	return slice;
+}
+
+/* The same stored bytes, to be decoded as `encoding`. */
+static inline struct storage storage_encoded(struct storage storage, enum storage_encoding encoding)
+{
+	if (encoding != STORAGE_RAW)
+		storage.encoding = encoding;
+	return storage;
+}

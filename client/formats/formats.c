@@ -1,0 +1,244 @@
+/* Offers each file to the readers, and gathers their documents, blobs and problems. */
+#include "client/formats/reader.h"
+#include "proto/key.h"
+
+#include <stdlib.h>
+
+#define BLOB_KEY_BYTES_MAX 1024
+#define VERSIONS_MAX 32
+
+/* Formats with a long signature come before those that could be mistaken for them. */
+static const struct reader *const readers[] = {
+	&safetensors_reader, &torch_zip_reader, &torch_legacy_reader, &pickle_reader, &json_reader,
+};
+
+#define READER_COUNT (sizeof(readers) / sizeof(readers[0]))
+
+static int name_blobs(const struct key_visit *visit, void *context)
+{
+	struct scan *scan = context;
+	struct blob *blobs = BUFFER_ITEMS(&scan->blobs, struct blob);
+	const char *key = NULL;
+
+	if (visit->node->kind != NODE_TENSOR)
+		return 0;
+	for (uint32_t i = 0; i < visit->node->tensor->piece_count; i++) {
+		struct blob *blob = &blobs[visit->node->tensor->pieces[i].blob];
+
+		if (*blob->key)
+			continue;
+		if (!key)
+			key = arena_copy(scan->arena, visit->key,
+					 strnlen(visit->key, BLOB_KEY_BYTES_MAX));
+		if (!key)
+			return -ENOMEM;
+		blob->key = key;
+	}
+	return 0;
+}
+
+/* Writers leave "pytorch-lightning_version", "transformers_version" and the like at the top. */
+static int gather_versions(struct scan *scan, const struct node *root)
+{
+	node_foreach(child, root) {
+		if (scan->versions && scan->versions->child_count >= VERSIONS_MAX)
+			break;
+		if (child->kind != NODE_STRING || !child->key || child->key->kind != NODE_STRING ||
+		    !name_ends_with(child->key->text.bytes, "version"))
+			continue;
+
+		int rc = scan_version(scan, child->key->text.bytes, child->text.bytes);
+		if (rc < 0)
+			return rc;
+	}
+	return 0;
+}
+
+static int keep_document(struct scan *scan, struct document *document)
+{
+	int rc = gather_versions(scan, document->root);
+	if (rc < 0)
+		return rc;
+	document->versions = scan->versions;
+	document->name = arena_string(scan->arena, document->name);
+	if (!document->name || key_walk(document->root, name_blobs, scan) < 0)
+		return error_memory(scan->err);
+	buffer_put(&scan->documents, document, sizeof(*document));
+	return scan->documents.failed ? error_memory(scan->err) : 0;
+}
+
+static void begin_document(struct scan *scan, const char *title)
+{
+	scan->title = title;
+	scan->versions = NULL;
+	scan->node_count = 0;
+	scan->depth = 0;
+}
+
+/* 1 if the reader gave a document or a problem, 0 if the file is not its own. */
+static int try_reader(struct scan *scan, const struct reader *reader, uint32_t file, bool certain)
+{
+	struct document document = { .name = scan_name(scan, file), .format = reader->format };
+	size_t blobs_size = scan->blobs.size, storages_size = scan->storages.size;
+
+	begin_document(scan, reader->title);
+	int rc = reader->read(scan, file, &document);
+	if (rc == 0 && document.root)
+		rc = keep_document(scan, &document);
+	if (rc == 0 && document.root)
+		return 1;
+
+	/* A file that got as far as an array was no chance match. */
+	certain = certain || scan->blobs.size > blobs_size;
+	scan->blobs.size = blobs_size;
+	scan->storages.size = storages_size;
+	if (rc == 0 || (!certain && scan->fault != FAULT_NONE)) {
+		scan->fault = FAULT_NONE;
+		return 0;
+	}
+	rc = scan_report(scan, rc, scan_name(scan, file), "", true);
+	return rc < 0 ? rc : 1;
+}
+
+static int read_folder(struct scan *scan, uint32_t file)
+{
+	for (size_t i = 0; i < READER_COUNT; i++) {
+		const struct reader *reader = readers[i];
+
+		if (!reader->describes_folder ||
+		    !reader->describes_folder(name_base(scan_name(scan, file))))
+			continue;
+
+		int rc = try_reader(scan, reader, file, true);
+		if (rc > 0)
+			scan->claimed[file] = true;
+		return rc;
+	}
+	return 0;
+}
+
+static int read_file(struct scan *scan, uint32_t file)
+{
+	struct storage whole = scan_whole_file(scan, file);
+	struct probe probe = {
+		.name = name_base(scan_name(scan, file)),
+		.size_bytes = whole.stored_bytes,
+		.head_bytes = whole.stored_bytes < PROBE_BYTES ? whole.stored_bytes : PROBE_BYTES,
+	};
+
+	if (scan->files->is_folder && name_is_shard_index(probe.name))
+		return 0;
+
+	int rc = scan_read(scan, &whole, 0, probe.head, probe.head_bytes);
+	for (size_t i = 0; rc == 0 && i < READER_COUNT; i++) {
+		enum match match = readers[i]->recognize ? readers[i]->recognize(&probe) : MATCH_NO;
+
+		if (match != MATCH_NO)
+			rc = try_reader(scan, readers[i], file,
+					match == MATCH_YES || name_promises_checkpoint(probe.name));
+	}
+	if (rc != 0)
+		return rc;
+	begin_document(scan, NULL);
+	return scan_report(scan, impostor_check(scan, &probe), scan_name(scan, file), "", true);
+}
+
+static int read_index(struct scan *scan, uint32_t file)
+{
+	if (!name_is_shard_index(scan_name(scan, file)))
+		return 0;
+	begin_document(scan, "index of shards");
+	return scan_report(scan, shard_index_read(scan, file), scan_name(scan, file), "", true);
+}
+
+static int each_unclaimed(struct scan *scan, int (*read)(struct scan *scan, uint32_t file))
+{
+	for (uint32_t file = 0; file < scan->files->count; file++) {
+		if (scan->claimed[file] || scan->files->files[file].kind != FILE_REGULAR)
+			continue;
+
+		int rc = read(scan, file);
+		if (rc < 0)
+			return rc;
+	}
+	return 0;
+}
+
+static int compare_documents(const void *left, const void *right)
+{
+	return strcmp(((const struct document *)left)->name,
+		      ((const struct document *)right)->name);
+}
+
+static int read_whole_folder(struct scan *scan)
+{
+	int rc = each_unclaimed(scan, read_folder);
+	size_t folder_documents = BUFFER_COUNT(&scan->documents, struct document);
+
+	if (rc == 0)
+		rc = unfinished_report(scan);
+	if (rc == 0)
+		rc = each_unclaimed(scan, read_file);
+	if (rc < 0)
+		return rc;
+
+	struct document *documents = BUFFER_ITEMS(&scan->documents, struct document);
+	size_t count = BUFFER_COUNT(&scan->documents, struct document);
+	if (count == 1 && folder_documents == 1)
+		documents->name = "";
+	if (count > 1)
+		qsort(documents, count, sizeof(*documents), compare_documents);
+	return each_unclaimed(scan, read_index);
+}
+
+static void *keep_array(struct arena *arena, const struct buffer *items)
+{
+	void *copy = arena_array(arena, items->size + 1, 1);
+
+	if (copy && items->size > 0)
+		memcpy(copy, items->data, items->size);
+	return copy;
+}
+
+static int publish(struct scan *scan, struct reading *reading)
+{
+	reading->documents = keep_array(scan->arena, &scan->documents);
+	reading->blobs = keep_array(scan->arena, &scan->blobs);
+	reading->storages = keep_array(scan->arena, &scan->storages);
+	reading->problems = keep_array(scan->arena, &scan->problems);
+	if (!reading->documents || !reading->blobs || !reading->storages || !reading->problems)
+		return error_memory(scan->err);
+	reading->document_count = (uint32_t)BUFFER_COUNT(&scan->documents, struct document);
+	reading->blob_count = (uint32_t)BUFFER_COUNT(&scan->blobs, struct blob);
+	reading->problem_count = (uint32_t)BUFFER_COUNT(&scan->problems, struct problem);
+	return 0;
+}
+
+int formats_read(const struct file_set *files, struct reading *reading, struct error *err)
+{
+	struct scan scan = { .files = files, .arena = &reading->arena, .err = err };
+
+	scan.claimed = calloc((size_t)files->count + 1, sizeof(*scan.claimed));
+	if (!scan.claimed)
+		return error_memory(err);
+
+	int rc = files->is_folder ? read_whole_folder(&scan) : each_unclaimed(&scan, read_file);
+	if (rc == 0)
+		rc = publish(&scan, reading);
+	if (rc < 0)
+		reading_free(reading);
+	free(scan.claimed);
+	buffer_free(&scan.documents);
+	buffer_free(&scan.blobs);
+	buffer_free(&scan.storages);
+	buffer_free(&scan.problems);
+	return rc;
+}
+
+void reading_free(struct reading *reading)
+{
+	if (!reading)
+		return;
+	arena_free(&reading->arena);
+	*reading = (struct reading){ 0 };
+}

@@ -1,0 +1,527 @@
+/* The stack machine of CPython's pickle module, over inert values. It does not recurse. */
+#include "client/formats/pickle_machine.h"
+#include "client/formats/pickle_opcodes.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define NAME_BYTES_MAX 1024
+#define STACK_VALUES_MAX (1U << 24)
+
+struct machine {
+	struct value_pool *pool;
+	struct scan *scan;
+	struct stream *in;
+	struct pickle *pickle;
+	struct buffer stack, memo; /* of struct value * */
+	struct buffer marks;	   /* of size_t: heights of the stack */
+	uintmax_t place;	   /* of the current opcode */
+};
+
+/* What an opcode's operation is given. */
+struct operands {
+	uint64_t number;      /* from the bytes after the opcode */
+	struct value **items; /* popped; valid until the next push */
+	size_t count;
+	enum value_kind kind;
+};
+
+#define TO_MARK UINT8_MAX
+
+struct operation {
+	int (*run)(struct machine *machine, const struct operands *operands);
+	uint8_t number_bytes;
+	uint8_t pops; /* a count, or TO_MARK */
+	enum value_kind kind;
+};
+
+const char *pickle_global(const struct value *value)
+{
+	return value_is(value, VALUE_GLOBAL) ? value->text.bytes : "";
+}
+
+const char *pickle_callee(const struct value *value)
+{
+	return value_is(value, VALUE_CALL) ? pickle_global(value->call.callable) : "";
+}
+
+struct value *pickle_argument(const struct value *call, uint32_t index)
+{
+	return value_is(call, VALUE_CALL) ? value_item(call->call.arguments, index) : NULL;
+}
+
+struct value *pickle_attribute(const struct value *object, const char *name)
+{
+	return value_is(object, VALUE_CALL) ? value_field(object->call.state, name) : NULL;
+}
+
+static int malformed(struct machine *machine, const char *cause)
+{
+	return scan_fail(machine->scan, FAULT_DAMAGED, "the pickle opcode at byte %ju %s",
+			 machine->place, cause);
+}
+
+static size_t height(const struct buffer *values)
+{
+	return BUFFER_COUNT(values, void *);
+}
+
+static int grow(struct machine *machine, struct buffer *list, const void *item, size_t size)
+{
+	if (list->size / size >= STACK_VALUES_MAX)
+		return scan_fail(machine->scan, FAULT_TOO_LARGE,
+				 "its pickle keeps more than %u values at once", STACK_VALUES_MAX);
+	buffer_put(list, item, size);
+	return list->failed ? error_memory(machine->scan->err) : 0;
+}
+
+static int push(struct machine *machine, struct value *value)
+{
+	return value ? grow(machine, &machine->stack, (void *)&value, sizeof(void *))
+		     : scan_failure(machine->scan);
+}
+
+/* Values below the newest mark are out of reach. */
+static size_t reach(const struct machine *machine)
+{
+	size_t marks = BUFFER_COUNT(&machine->marks, size_t);
+
+	return height(&machine->stack) -
+	       (marks ? BUFFER_ITEMS(&machine->marks, size_t)[marks - 1] : 0);
+}
+
+static struct value *top(struct machine *machine)
+{
+	if (reach(machine) > 0)
+		return BUFFER_ITEMS(&machine->stack, struct value *)[height(&machine->stack) - 1];
+	(void)malformed(machine, "finds the stack empty");
+	return NULL;
+}
+
+static int pop(struct machine *machine, uint8_t pops, struct operands *operands)
+{
+	operands->count = pops == TO_MARK ? reach(machine) : pops;
+	if (pops == TO_MARK ? machine->marks.size == 0 : reach(machine) < pops)
+		return malformed(machine, "finds too little on the stack");
+	if (pops == TO_MARK)
+		machine->marks.size -= sizeof(size_t);
+	machine->stack.size -= operands->count * sizeof(void *);
+	if (operands->count > 0)
+		operands->items =
+			BUFFER_ITEMS(&machine->stack, struct value *) + height(&machine->stack);
+	return 0;
+}
+
+static int run_nothing(struct machine *machine, const struct operands *operands)
+{
+	(void)machine, (void)operands;
+	return 0;
+}
+
+static int run_unsupported(struct machine *machine, const struct operands *operands)
+{
+	(void)operands;
+	return scan_fail(machine->scan, FAULT_UNSUPPORTED,
+			 "at byte %ju the pickle refers to a buffer or an extension that is kept "
+			 "outside it",
+			 machine->place);
+}
+
+static int run_protocol(struct machine *machine, const struct operands *operands)
+{
+	machine->pickle->protocol = (unsigned)operands->number;
+	return 0;
+}
+
+static int run_mark(struct machine *machine, const struct operands *operands)
+{
+	size_t mark = height(&machine->stack);
+
+	(void)operands;
+	return grow(machine, &machine->marks, &mark, sizeof(mark));
+}
+
+static int run_duplicate(struct machine *machine, const struct operands *operands)
+{
+	(void)operands;
+	return push(machine, top(machine));
+}
+
+static int run_new(struct machine *machine, const struct operands *operands)
+{
+	return push(machine, value_new(machine->pool, operands->kind));
+}
+
+static int run_true(struct machine *machine, const struct operands *operands)
+{
+	return push(machine, value_new_integer(machine->pool, operands->kind, 1));
+}
+
+static int push_integer(struct machine *machine, int64_t integer)
+{
+	return push(machine, value_new_integer(machine->pool, VALUE_INT, integer));
+}
+
+static int run_unsigned(struct machine *machine, const struct operands *operands)
+{
+	return push_integer(machine, (int64_t)operands->number);
+}
+
+static int run_signed(struct machine *machine, const struct operands *operands)
+{
+	return push_integer(machine, bits_to_signed(operands->number, 4));
+}
+
+/* Python 2 writes an int beyond 32 bits in decimal, whatever the protocol. */
+static int run_decimal(struct machine *machine, const struct operands *operands)
+{
+	char text[32], *end;
+
+	(void)operands;
+	int rc = stream_until(machine->in, '\n', text, sizeof(text));
+	if (rc < 0)
+		return rc;
+
+	int64_t integer = strtoll(text, &end, 10);
+	return *end ? malformed(machine, "has a bad number") : push_integer(machine, integer);
+}
+
+static int run_float(struct machine *machine, const struct operands *operands)
+{
+	double real = bits_to_float(__builtin_bswap64(operands->number), sizeof(real));
+
+	return push(machine, value_new_float(machine->pool, real));
+}
+
+static int run_long(struct machine *machine, const struct operands *operands)
+{
+	if (operands->number > BIGINT_BYTES_MAX)
+		return scan_fail(machine->scan, FAULT_TOO_LARGE,
+				 "the integer at byte %ju has more than %d bytes", machine->place,
+				 BIGINT_BYTES_MAX);
+
+	const uint8_t *bytes = stream_take(machine->in, operands->number);
+	return push(machine,
+		    bytes ? value_new_wide_integer(machine->pool, bytes, operands->number, true)
+			  : NULL);
+}
+
+static int run_text(struct machine *machine, const struct operands *operands)
+{
+	return push(machine,
+		    value_read_text(machine->pool, operands->kind, machine->in, operands->number));
+}
+
+static int run_unicode(struct machine *machine, const struct operands *operands)
+{
+	struct value *text =
+		value_read_text(machine->pool, VALUE_STRING, machine->in, operands->number);
+
+	if (text)
+		text->unicode = true;
+	return push(machine, text);
+}
+
+static struct value *new_fixed(struct machine *machine, enum value_kind kind, struct value **items,
+			       size_t count)
+{
+	struct value *value = value_new(machine->pool, kind);
+
+	if (!value || count == 0)
+		return value;
+	value->items = value_pool_array(machine->pool, count, sizeof(void *));
+	if (!value->items)
+		return NULL;
+	memcpy((void *)value->items, (void *)items, count * sizeof(void *));
+	value->count = (uint32_t)count;
+	return value;
+}
+
+static int run_fixed(struct machine *machine, const struct operands *operands)
+{
+	return push(machine, new_fixed(machine, operands->kind, operands->items, operands->count));
+}
+
+/* A subclass of dict or list is a call, which then has entries added to it. */
+static int run_add(struct machine *machine, const struct operands *operands)
+{
+	struct value *target = top(machine);
+
+	if (value_is(target, VALUE_CALL)) {
+		if (!target->call.entries)
+			target->call.entries = value_new(machine->pool, operands->kind);
+		target = target->call.entries;
+	}
+	if (!target)
+		return scan_failure(machine->scan);
+	if (target->kind != operands->kind || (target->kind == VALUE_DICT && operands->count % 2))
+		return malformed(machine, "adds to something that cannot take it");
+
+	int rc = 0;
+	for (size_t i = 0; rc == 0 && i < operands->count; i++)
+		rc = value_push(machine->pool, target, operands->items[i]);
+	return rc;
+}
+
+static int run_get(struct machine *machine, const struct operands *operands)
+{
+	struct value **memo = BUFFER_ITEMS(&machine->memo, struct value *);
+
+	if (operands->number >= height(&machine->memo) || !memo[operands->number])
+		return malformed(machine, "recalls a value that was never stored");
+	return push(machine, memo[operands->number]);
+}
+
+static int remember(struct machine *machine, uint64_t index)
+{
+	struct value *value = top(machine), *gap = NULL;
+
+	if (!value)
+		return scan_failure(machine->scan);
+
+	/* Writers count up, and each entry costs them at least a byte. */
+	if (index > machine->in->position + UINT8_MAX)
+		return malformed(machine, "stores a value under an impossible number");
+	while (height(&machine->memo) <= index) {
+		int rc = grow(machine, &machine->memo, (void *)&gap, sizeof(void *));
+		if (rc < 0)
+			return rc;
+	}
+	BUFFER_ITEMS(&machine->memo, struct value *)[index] = value;
+	return 0;
+}
+
+static int run_put(struct machine *machine, const struct operands *operands)
+{
+	return remember(machine, operands->number);
+}
+
+static int run_memoize(struct machine *machine, const struct operands *operands)
+{
+	(void)operands;
+	return remember(machine, height(&machine->memo));
+}
+
+/* Protocol 2 uses the names of Python 2. */
+static int push_global(struct machine *machine, const char *module, const char *name)
+{
+	char text[2 * NAME_BYTES_MAX];
+
+	if (!*module || !*name)
+		return malformed(machine, "names no class or function");
+	if (strcmp(module, "__builtin__") == 0)
+		module = "builtins";
+	else if (strcmp(module, "copy_reg") == 0)
+		module = "copyreg";
+	else if (strcmp(module, "joblib.numpy_pickle") == 0)
+		return scan_fail(machine->scan, FAULT_UNSUPPORTED,
+				 "this is a joblib file, which no reader opens");
+	(void)snprintf(text, sizeof(text), "%s.%s", module, name);
+	return push(machine, value_new_text(machine->pool, VALUE_GLOBAL, text));
+}
+
+static int run_global(struct machine *machine, const struct operands *operands)
+{
+	char module[NAME_BYTES_MAX], name[NAME_BYTES_MAX];
+
+	(void)operands;
+	int rc = stream_until(machine->in, '\n', module, sizeof(module));
+	if (rc == 0)
+		rc = stream_until(machine->in, '\n', name, sizeof(name));
+	return rc < 0 ? rc : push_global(machine, module, name);
+}
+
+static int run_stack_global(struct machine *machine, const struct operands *operands)
+{
+	return push_global(machine, value_text(operands->items[0]), value_text(operands->items[1]));
+}
+
+static int push_call(struct machine *machine, struct value *callable, struct value *arguments,
+		     bool constructed)
+{
+	if (!arguments)
+		return scan_failure(machine->scan);
+	if (arguments->kind != VALUE_TUPLE)
+		return malformed(machine, "makes a call without a tuple of arguments");
+
+	struct value *call = value_new(machine->pool, VALUE_CALL);
+	if (call) {
+		call->call.callable = callable;
+		call->call.arguments = arguments;
+		call->constructed = constructed;
+	}
+	return push(machine, call);
+}
+
+static int run_reduce(struct machine *machine, const struct operands *operands)
+{
+	struct value *callable = operands->items[0], *arguments = operands->items[1];
+	const char *outer = pickle_global(value_item(arguments, 0));
+
+	/* Before protocol 4, this is how a nested class is named. */
+	if (*outer && strcmp(pickle_global(callable), "builtins.getattr") == 0)
+		return push_global(machine, outer, value_text(value_item(arguments, 1)));
+	return push_call(machine, callable, arguments, false);
+}
+
+static int run_construct(struct machine *machine, const struct operands *operands)
+{
+	return push_call(machine, operands->items[0], operands->items[1], true);
+}
+
+/* Keyword arguments become one more argument. */
+static int run_construct_keywords(struct machine *machine, const struct operands *operands)
+{
+	struct value *arguments = new_fixed(machine, VALUE_TUPLE, operands->items + 1, 2);
+
+	return push_call(machine, operands->items[0], arguments, false);
+}
+
+static int run_old_instance(struct machine *machine, const struct operands *operands)
+{
+	if (operands->count == 0)
+		return malformed(machine, "names no class");
+	return push_call(machine, operands->items[0],
+			 new_fixed(machine, VALUE_TUPLE, operands->items + 1, operands->count - 1),
+			 false);
+}
+
+static int run_build(struct machine *machine, const struct operands *operands)
+{
+	struct value *object = top(machine);
+
+	if (!object)
+		return scan_failure(machine->scan);
+	if (object->kind != VALUE_CALL)
+		return malformed(machine, "sets the state of something that is no object");
+	object->call.state = operands->items[0];
+	return 0;
+}
+
+static int run_persistent(struct machine *machine, const struct operands *operands)
+{
+	struct value *id = operands->items[0];
+
+	/* PyTorch's legacy format keeps a module's source beside its class. */
+	if (value_equals(value_item(id, 0), "module") && value_item(id, 1))
+		return push(machine, value_item(id, 1));
+
+	struct value *value = value_new(machine->pool, VALUE_PERSISTENT);
+	if (value)
+		value->call.arguments = id;
+
+	int rc = value_push(machine->pool, machine->pickle->persistent_ids, value);
+	return rc < 0 ? rc : push(machine, value);
+}
+
+static int run_stop(struct machine *machine, const struct operands *operands)
+{
+	machine->pickle->root = operands->items[0];
+	return 0;
+}
+
+static const struct operation operations[UINT8_MAX + 1] = {
+	[OP_PROTO] = { run_protocol, .number_bytes = 1 },
+	[OP_FRAME] = { run_nothing, .number_bytes = 8 },
+	[OP_STOP] = { run_stop, .pops = 1 },
+	[OP_MARK] = { .run = run_mark },
+	[OP_POP] = { run_nothing, .pops = 1 },
+	[OP_POP_MARK] = { run_nothing, .pops = TO_MARK },
+	[OP_DUP] = { .run = run_duplicate },
+
+	[OP_NONE] = { run_new, .kind = VALUE_NONE },
+	[OP_NEWFALSE] = { run_new, .kind = VALUE_BOOL },
+	[OP_NEWTRUE] = { run_true, .kind = VALUE_BOOL },
+	[OP_INT] = { .run = run_decimal },
+	[OP_BININT] = { run_signed, .number_bytes = 4 },
+	[OP_BININT1] = { run_unsigned, .number_bytes = 1 },
+	[OP_BININT2] = { run_unsigned, .number_bytes = 2 },
+	[OP_LONG1] = { run_long, .number_bytes = 1 },
+	[OP_LONG4] = { run_long, .number_bytes = 4 },
+	[OP_BINFLOAT] = { run_float, .number_bytes = 8 },
+
+	[OP_SHORT_BINUNICODE] = { run_unicode, .number_bytes = 1 },
+	[OP_BINUNICODE] = { run_unicode, .number_bytes = 4 },
+	[OP_BINUNICODE8] = { run_unicode, .number_bytes = 8 },
+	[OP_SHORT_BINSTRING] = { run_text, 1, .kind = VALUE_STRING },
+	[OP_BINSTRING] = { run_text, 4, .kind = VALUE_STRING },
+	[OP_SHORT_BINBYTES] = { run_text, 1, .kind = VALUE_BYTES },
+	[OP_BINBYTES] = { run_text, 4, .kind = VALUE_BYTES },
+	[OP_BINBYTES8] = { run_text, 8, .kind = VALUE_BYTES },
+	[OP_BYTEARRAY8] = { run_text, 8, .kind = VALUE_BYTES },
+	[OP_READONLY_BUFFER] = { .run = run_nothing },
+
+	[OP_EMPTY_TUPLE] = { run_new, .kind = VALUE_TUPLE },
+	[OP_TUPLE1] = { run_fixed, .pops = 1, VALUE_TUPLE },
+	[OP_TUPLE2] = { run_fixed, .pops = 2, VALUE_TUPLE },
+	[OP_TUPLE3] = { run_fixed, .pops = 3, VALUE_TUPLE },
+	[OP_TUPLE] = { run_fixed, .pops = TO_MARK, VALUE_TUPLE },
+	[OP_FROZENSET] = { run_fixed, .pops = TO_MARK, VALUE_FROZENSET },
+	[OP_EMPTY_LIST] = { run_new, .kind = VALUE_LIST },
+	[OP_APPEND] = { run_add, .pops = 1, VALUE_LIST },
+	[OP_APPENDS] = { run_add, .pops = TO_MARK, VALUE_LIST },
+	[OP_EMPTY_DICT] = { run_new, .kind = VALUE_DICT },
+	[OP_SETITEM] = { run_add, .pops = 2, VALUE_DICT },
+	[OP_SETITEMS] = { run_add, .pops = TO_MARK, VALUE_DICT },
+	[OP_EMPTY_SET] = { run_new, .kind = VALUE_SET },
+	[OP_ADDITEMS] = { run_add, .pops = TO_MARK, VALUE_SET },
+
+	[OP_BINGET] = { run_get, .number_bytes = 1 },
+	[OP_LONG_BINGET] = { run_get, .number_bytes = 4 },
+	[OP_BINPUT] = { run_put, .number_bytes = 1 },
+	[OP_LONG_BINPUT] = { run_put, .number_bytes = 4 },
+	[OP_MEMOIZE] = { .run = run_memoize },
+
+	[OP_GLOBAL] = { .run = run_global },
+	[OP_STACK_GLOBAL] = { run_stack_global, .pops = 2 },
+	[OP_REDUCE] = { run_reduce, .pops = 2 },
+	[OP_NEWOBJ] = { run_construct, .pops = 2 },
+	[OP_NEWOBJ_EX] = { run_construct_keywords, .pops = 3 },
+	[OP_OBJ] = { run_old_instance, .pops = TO_MARK },
+	[OP_BUILD] = { run_build, .pops = 1 },
+	[OP_BINPERSID] = { run_persistent, .pops = 1 },
+
+	[OP_EXT1] = { .run = run_unsupported },
+	[OP_EXT2] = { .run = run_unsupported },
+	[OP_EXT4] = { .run = run_unsupported },
+	[OP_NEXT_BUFFER] = { .run = run_unsupported },
+};
+
+static int step(struct machine *machine)
+{
+	machine->place = stream_place(machine->in);
+
+	const uint8_t *opcode = stream_take(machine->in, 1);
+	if (!opcode)
+		return scan_failure(machine->scan);
+
+	const struct operation *operation = &operations[*opcode];
+	struct operands operands = { .kind = operation->kind };
+	if (!operation->run)
+		return scan_fail(machine->scan, FAULT_DAMAGED,
+				 "byte %ju, 0x%02x, is no opcode of pickle protocols 2 to 5",
+				 machine->place, *opcode);
+
+	int rc = stream_little(machine->in, operation->number_bytes, &operands.number);
+	if (rc == 0)
+		rc = pop(machine, operation->pops, &operands);
+	return rc < 0 ? rc : operation->run(machine, &operands);
+}
+
+int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle)
+{
+	struct machine machine = { .pool = pool, .scan = pool->scan, .in = in, .pickle = pickle };
+
+	*pickle = (struct pickle){ .persistent_ids = value_new(pool, VALUE_LIST) };
+	int rc = pickle->persistent_ids ? 0 : scan_failure(pool->scan);
+	for (uint32_t steps = 0; rc == 0 && !pickle->root; steps++)
+		rc = steps < PICKLE_OPCODES_MAX
+			     ? step(&machine)
+			     : scan_fail(pool->scan, FAULT_TOO_LARGE,
+					 "its pickle has more than %u opcodes", PICKLE_OPCODES_MAX);
+	buffer_free(&machine.stack);
+	buffer_free(&machine.memo);
+	buffer_free(&machine.marks);
+	return rc;
+}

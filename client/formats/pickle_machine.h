@@ -1,0 +1,26 @@
+/* Runs a pickle's opcodes, of protocols 2 to 5, and calls nothing: a global is a name, and a call
+ * is a record of what would have been called. */
+#pragma once
+
+#include "client/formats/value.h"
+
+#define PICKLE_OPCODES_MAX (1U << 27)
+
+struct pickle {
+	struct value *root;
+	struct value *persistent_ids; /* a list, in the order met */
+	unsigned protocol;
+};
+
+/* Reads one pickle from a stream over the pool's span, and stops after it. */
+int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle);
+
+/* A global's "module.name"; else "". */
+const char *pickle_global(const struct value *value);
+
+/* The global that a call names; else "". */
+const char *pickle_callee(const struct value *value);
+
+/* Each gives NULL if there is no such thing. */
+struct value *pickle_argument(const struct value *call, uint32_t index);
+struct value *pickle_attribute(const struct value *object, const char *name);

@@ -1,0 +1,170 @@
+/* One pass over a file set: what every reader reads from, builds into, and reports to.
+ *
+ * A function that fails, by a negative return or by NULL, has described the failure in `err`. If
+ * it is the files' fault, `fault` is set too, and the failure becomes a problem; any other failure
+ * ends the pass. */
+#pragma once
+
+#include "client/formats/decoder.h"
+#include "proto/limits.h"
+
+/* docs/file-formats.md lists these for users. */
+#define NESTING_MAX 200			/* leaves room below TREE_DEPTH_MAX to join documents */
+#define METADATA_BYTES_MAX (256 * MIB)	/* one header, directory or index, once decompressed */
+#define PARSED_BYTES_MAX (2 * GIB)	/* the memory of all trees; likewise of one pickle */
+#define TEXT_BYTES_ALWAYS 256		/* text this short is always loaded */
+#define TEXT_BYTES_MAX MIB		/* longer text stays in its file, as a tensor */
+#define TEXT_BYTES_TOTAL_MAX (16 * MIB) /* and so does any, once this much has been loaded */
+#define PROBLEMS_MAX 1000
+
+#define NO_FILE UINT32_MAX
+
+enum fault {
+	FAULT_NONE,
+	FAULT_TRUNCATED,
+	FAULT_DAMAGED,
+	FAULT_UNFINISHED,
+	FAULT_LFS_POINTER,
+	FAULT_HTML,
+	FAULT_MISSING_FILE,
+	FAULT_INCONSISTENT,
+	FAULT_UNSUPPORTED,
+	FAULT_TOO_LARGE,
+};
+
+struct scan {
+	const struct file_set *files;
+	struct arena *arena; /* the reading's */
+	struct buffer documents, blobs, storages, problems;
+	bool *claimed; /* by file: a reader has accounted for it */
+	uint64_t text_bytes;
+
+	/* Of the document being read. */
+	const char *title; /* its format, for messages */
+	struct node *versions;
+	uint64_t node_count;
+	uint32_t depth;
+
+	enum fault fault;
+	struct error *err;
+};
+
+/* Each blames the files; the first yields a negative code and the second NULL. */
+#define scan_fail(scan, kind, ...)                                                                 \
+	((scan)->fault = (kind), error_set((scan)->err, ERROR_DAMAGED, __VA_ARGS__))
+#define scan_refuse(scan, kind, ...) ((void)scan_fail(scan, kind, __VA_ARGS__), NULL)
+
+/* The code of the failure that a NULL stood for. */
+static inline int scan_failure(const struct scan *scan)
+{
+	return error_code(scan->err);
+}
+
+/* Passes on the result of an allocation, and describes its failure. */
+void *scan_check_memory(struct scan *scan, void *memory);
+
+/* Problems: problem.c. */
+
+/* Turns the pending fault into a problem and gives 0, so that reading goes on. Gives any other
+ * `rc` back. A missing or truncated file is reported once. */
+int scan_report(struct scan *scan, int rc, const char *file, const char *key, bool unreadable);
+
+/* Files: scan_files.c. A folder is named by its prefix: "" or "name/". */
+
+const char *scan_name(const struct scan *scan, uint32_t file);
+struct storage scan_whole_file(const struct scan *scan, uint32_t file);
+const char *name_base(const char *name);
+bool name_ends_with(const char *name, const char *suffix);
+
+/* The prefix of the folder that holds a file. */
+const char *scan_folder_of(struct scan *scan, uint32_t file);
+
+/* The regular file of that name in a folder, or NO_FILE. */
+uint32_t scan_find(const struct scan *scan, const char *folder, const char *name);
+
+/* The entries under a folder, at any depth, are [*first, *end). */
+void scan_folder_range(const struct scan *scan, const char *folder, uint32_t *first, uint32_t *end);
+
+/* Reads exactly `size` decoded bytes. */
+int scan_read(struct scan *scan, const struct storage *from, uint64_t offset, void *out,
+	      size_t size);
+
+/* Appends all the decoded bytes, up to METADATA_BYTES_MAX. */
+int scan_load(struct scan *scan, const struct storage *from, struct buffer *out);
+
+/* Makes a storage plain, by decoding it into `backing` if need be. */
+int scan_make_plain(struct scan *scan, struct storage *storage, struct buffer *backing);
+
+/* Nodes and blobs: scan_nodes.c. */
+
+struct element {
+	const char *dtype; /* lives as long as the reading */
+	uint32_t size;
+	bool big_endian;
+};
+
+#define ELEMENT_BYTE ((struct element){ "uint8", 1, false })
+
+struct shape {
+	uint32_t dims;
+	uint64_t sizes[TENSOR_DIMS_MAX];
+};
+
+/* Counts against the document's limits. */
+int scan_charge(struct scan *scan, uint64_t nodes);
+
+/* Brackets every level of recursion; scan_ascend follows only a success. */
+int scan_descend(struct scan *scan);
+void scan_ascend(struct scan *scan);
+
+struct node *scan_node(struct scan *scan, enum node_kind kind, const char *type);
+struct node *scan_integer(struct scan *scan, enum node_kind kind, int64_t value);
+struct node *scan_float(struct scan *scan, double value);
+struct node *scan_text(struct scan *scan, enum node_kind kind, const void *bytes, size_t size);
+struct node *scan_string(struct scan *scan, const char *text);
+const char *scan_printf(struct scan *scan, const char *format, ...)
+	__attribute__((format(printf, 2, 3)));
+
+/* A string or bytes of `size` decoded bytes: loaded if short, else a tensor. */
+struct node *scan_stored_text(struct scan *scan, enum node_kind kind, const struct storage *from,
+			      uint64_t size);
+
+/* That tensor. `blob` is as for scan_array. */
+struct node *scan_text_tensor(struct scan *scan, enum node_kind kind, const struct storage *from,
+			      uint64_t size, uint32_t *blob);
+
+/* These take a NULL node as a failure that has been described, so that calls can nest. */
+int scan_append(struct scan *scan, struct node *parent, struct node *key, struct node *child);
+int scan_put(struct scan *scan, struct node *parent, const char *key, struct node *child);
+int scan_note(struct scan *scan, struct node *node, const char *key, struct node *value);
+int scan_flag(struct scan *scan, struct node *node, const char *key);
+
+/* The first value for a key stays. */
+int scan_version(struct scan *scan, const char *key, const char *value);
+
+/* Bytes in memory are copied. */
+int scan_blob(struct scan *scan, struct element element, uint64_t size_bytes,
+	      const struct storage *storage, uint32_t *blob);
+const struct blob *scan_blob_at(const struct scan *scan, uint32_t blob);
+
+/* The size of an array, or UINT64_MAX if no array can be that large. */
+uint64_t shape_bytes(const struct shape *shape, uint32_t element_size);
+
+/* The byte strides of a dense array. */
+void shape_strides(const struct shape *shape, uint32_t element_size, bool column_major,
+		   int64_t *strides);
+
+struct node *scan_tensor(struct scan *scan, const char *type, struct element element,
+			 const struct shape *shape, uint32_t piece_count);
+
+struct array {
+	const char *type;
+	struct element element;
+	struct shape shape;
+	bool column_major;
+};
+
+/* A dense array that fills a storage. `*blob` is 0 or, from an earlier call for the same
+ * storage, one more than its blob; it may be NULL. */
+struct node *scan_array(struct scan *scan, const struct array *array, const struct storage *storage,
+			uint32_t *blob);

@@ -1,0 +1,151 @@
+/* Finds files by name and reads bounded ranges of them, for the readers. */
+#include "client/formats/scan.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#define LOAD_STEP_BYTES (64 * KIB)
+
+const char *scan_name(const struct scan *scan, uint32_t file)
+{
+	return scan->files->files[file].name;
+}
+
+struct storage scan_whole_file(const struct scan *scan, uint32_t file)
+{
+	return (struct storage){ .file = file,
+				 .stored_bytes = scan->files->files[file].size_bytes };
+}
+
+const char *name_base(const char *name)
+{
+	const char *slash = strrchr(name, '/');
+
+	return slash ? slash + 1 : name;
+}
+
+bool name_ends_with(const char *name, const char *suffix)
+{
+	size_t size = strlen(name), suffix_size = strlen(suffix);
+
+	return size >= suffix_size && strcmp(name + size - suffix_size, suffix) == 0;
+}
+
+const char *scan_folder_of(struct scan *scan, uint32_t file)
+{
+	const char *name = scan_name(scan, file);
+
+	return scan_printf(scan, "%.*s", (int)(name_base(name) - name), name);
+}
+
+/* The first file whose name, cut to `size` bytes, is not before `name`; or, if `past`, is after. */
+static uint32_t bisect(const struct scan *scan, const char *name, size_t size, bool past)
+{
+	uint32_t low = 0, high = scan->files->count;
+
+	while (low < high) {
+		uint32_t middle = low + (high - low) / 2;
+		int order = strncmp(scan_name(scan, middle), name, size);
+
+		if (order < 0 || (past && order == 0))
+			low = middle + 1;
+		else
+			high = middle;
+	}
+	return low;
+}
+
+uint32_t scan_find(const struct scan *scan, const char *folder, const char *name)
+{
+	char path[FILE_NAME_BYTES_MAX + 1];
+
+	if ((size_t)snprintf(path, sizeof(path), "%s%s", folder, name) >= sizeof(path))
+		return NO_FILE;
+
+	uint32_t file = bisect(scan, path, sizeof(path), false);
+	if (file == scan->files->count || strcmp(scan_name(scan, file), path) != 0)
+		return NO_FILE;
+	return scan->files->files[file].kind == FILE_REGULAR ? file : NO_FILE;
+}
+
+void scan_folder_range(const struct scan *scan, const char *folder, uint32_t *first, uint32_t *end)
+{
+	*first = bisect(scan, folder, strlen(folder), false);
+	*end = bisect(scan, folder, strlen(folder), true);
+}
+
+static int decode(struct scan *scan, struct decoder *decoder, uint64_t offset, void *out,
+		  size_t size, size_t *got)
+{
+	if (!decoder || !out)
+		return error_memory(scan->err);
+
+	int rc = decoder_read(decoder, offset, out, size, got, scan->err);
+	if (rc < 0 && decoder_met_damage(decoder))
+		scan->fault = FAULT_DAMAGED;
+	return rc;
+}
+
+int scan_read(struct scan *scan, const struct storage *from, uint64_t offset, void *out,
+	      size_t size)
+{
+	size_t got = 0;
+
+	if (size == 0)
+		return 0;
+	if (storage_is_plain(from)) {
+		if (range_fits(offset, size, from->stored_bytes))
+			return storage_fetch(scan->files, from, offset, out, size, scan->err);
+	} else {
+		struct decoder *decoder = decoder_new(scan->files, from);
+		int rc = decode(scan, decoder, offset, out, size, &got);
+
+		decoder_free(decoder);
+		if (rc < 0 || got == size)
+			return rc;
+	}
+	return scan_fail(scan, FAULT_TRUNCATED, "the data ends early, at byte %ju",
+			 (uintmax_t)(from->offset + from->stored_bytes));
+}
+
+static int refuse_size(struct scan *scan, const struct storage *from)
+{
+	return scan_fail(scan, FAULT_TOO_LARGE, "the metadata at byte %ju is larger than %ju MiB",
+			 (uintmax_t)from->offset, (uintmax_t)(METADATA_BYTES_MAX / MIB));
+}
+
+int scan_load(struct scan *scan, const struct storage *from, struct buffer *out)
+{
+	if (from->stored_bytes > METADATA_BYTES_MAX)
+		return refuse_size(scan, from);
+
+	struct decoder *decoder = decoder_new(scan->files, from);
+	size_t step = storage_is_plain(from) ? from->stored_bytes + 1 : LOAD_STEP_BYTES;
+	size_t start = out->size, got = step;
+	int rc = 0;
+
+	for (uint64_t at = 0; rc == 0 && got == step; at += got) {
+		rc = decode(scan, decoder, at, buffer_extend(out, step), step, &got);
+		if (rc == 0)
+			out->size = start + at + got;
+		if (rc == 0 && at + got > METADATA_BYTES_MAX)
+			rc = refuse_size(scan, from);
+	}
+	decoder_free(decoder);
+	return rc;
+}
+
+int scan_make_plain(struct scan *scan, struct storage *storage, struct buffer *backing)
+{
+	if (storage_is_plain(storage))
+		return 0;
+
+	int rc = scan_load(scan, storage, backing);
+	if (rc < 0)
+		return rc;
+	*storage = (struct storage){ .encoding = STORAGE_MEMORY,
+				     .file = storage->file,
+				     .stored_bytes = backing->size,
+				     .memory = backing->data };
+	return 0;
+}

@@ -1,0 +1,92 @@
+/* The index of a sharded model: JSON whose "weight_map" names the file of each tensor. It is no
+ * document. It marks its shards as one set, and is checked against them. */
+#include "client/formats/json_tree.h"
+#include "client/formats/reader.h"
+
+#include <stdlib.h>
+
+bool name_is_shard_index(const char *name)
+{
+	/* A variant's is "model.safetensors.index.fp16.json". */
+	return name_ends_with(name, ".json") && strncmp(name_base(name), "._", 2) != 0 &&
+	       (strstr(name_base(name), ".safetensors.index.") ||
+		strstr(name_base(name), ".bin.index."));
+}
+
+static int compare_name(const void *name, const void *document)
+{
+	return strcmp(name, ((const struct document *)document)->name);
+}
+
+static struct document *find_document(const struct scan *scan, const char *name)
+{
+	size_t count = BUFFER_COUNT(&scan->documents, struct document);
+
+	return count ? bsearch(name, scan->documents.data, count, sizeof(struct document),
+			       compare_name)
+		     : NULL;
+}
+
+/* Takes the tensors that the shard really holds off the map. */
+static void tick_off(json_t *weight_map, const struct document *shard, const char *listed_as)
+{
+	node_foreach(child, shard->root) {
+		if (!child->key || child->key->kind != NODE_STRING)
+			continue;
+
+		const char *key = child->key->text.bytes;
+		if (strcmp(json_tree_text(weight_map, key), listed_as) == 0)
+			json_object_set_new(weight_map, key, json_null());
+	}
+}
+
+static int check_entry(struct scan *scan, const char *index, const char *folder, json_t *weight_map,
+		       const char *key)
+{
+	const char *listed_as = json_tree_text(weight_map, key);
+	char name[FILE_NAME_BYTES_MAX + 1];
+
+	if (!*listed_as)
+		return 0;
+	(void)snprintf(name, sizeof(name), "%s%s", folder, listed_as);
+	if (scan_find(scan, "", name) == NO_FILE) {
+		int rc = scan_fail(scan, FAULT_MISSING_FILE,
+				   "%s lists this shard, but it is missing", index);
+		return scan_report(scan, rc, name, "", true);
+	}
+
+	struct document *shard = find_document(scan, name);
+	if (!shard)
+		return 0; /* unreadable, and reported as that */
+	if (shard->set != index && node_has_keys(shard->root)) {
+		shard->set = index;
+		tick_off(weight_map, shard, name + strlen(folder));
+	}
+	if (json_is_null(json_object_get(weight_map, key)))
+		return 0;
+
+	int rc = scan_fail(scan, FAULT_INCONSISTENT, "%s places the tensor here, but it is absent",
+			   index);
+	return scan_report(scan, rc, name, key, false);
+}
+
+int shard_index_read(struct scan *scan, uint32_t file)
+{
+	struct storage whole = scan_whole_file(scan, file);
+	const char *index = scan_printf(scan, "%s", scan_name(scan, file));
+	const char *folder = index ? scan_folder_of(scan, file) : NULL;
+	json_t *json = folder ? json_tree_parse(scan, &whole) : NULL;
+
+	if (!json)
+		return scan_failure(scan);
+
+	json_t *weight_map = json_object_get(json, "weight_map");
+	int rc = json_is_object(weight_map)
+			 ? 0
+			 : scan_fail(scan, FAULT_DAMAGED, "it has no weight_map");
+	for (void *at = json_object_iter(weight_map); at && rc == 0;
+	     at = json_object_iter_next(weight_map, at))
+		rc = check_entry(scan, index, folder, weight_map, json_object_iter_key(at));
+	json_decref(json);
+	return rc;
+}

@@ -1,0 +1,97 @@
+/* See stream.h. */
+#include "client/formats/stream.h"
+
+#include <string.h>
+
+void stream_open(struct stream *stream, struct scan *scan, const struct storage *span)
+{
+	stream->scan = scan;
+	stream->span = *span;
+	stream->position = stream->buffer_start = stream->buffer_end = 0;
+}
+
+int stream_skip(struct stream *stream, uint64_t size, struct storage *skipped)
+{
+	if (size > stream_left(stream))
+		return scan_fail(
+			stream->scan, FAULT_TRUNCATED,
+			"the data ends at byte %ju, inside a value of %ju bytes at byte %ju",
+			stream_place(stream) + stream_left(stream), (uintmax_t)size,
+			stream_place(stream));
+	if (skipped)
+		*skipped = storage_slice(&stream->span, stream->position, size);
+	stream->position += size;
+	return 0;
+}
+
+const uint8_t *stream_take(struct stream *stream, size_t size)
+{
+	uint64_t at = stream->position, left = stream_left(stream);
+
+	if (stream_skip(stream, size, NULL) < 0)
+		return NULL;
+	if (at + size > stream->buffer_end) {
+		size_t fill = left < sizeof(stream->buffer) ? left : sizeof(stream->buffer);
+
+		if (scan_read(stream->scan, &stream->span, at, stream->buffer, fill) < 0)
+			return NULL;
+		stream->buffer_start = at;
+		stream->buffer_end = at + fill;
+	}
+	return stream->buffer + (at - stream->buffer_start);
+}
+
+int stream_little(struct stream *stream, size_t size, uint64_t *value)
+{
+	const uint8_t *bytes = stream_take(stream, size);
+
+	if (!bytes)
+		return scan_failure(stream->scan);
+	*value = 0;
+	for (size_t i = 0; i < size; i++)
+		*value |= (uint64_t)bytes[i] << (8 * i);
+	return 0;
+}
+
+int stream_big(struct stream *stream, size_t size, uint64_t *value)
+{
+	int rc = stream_little(stream, size, value);
+
+	if (rc == 0 && size > 0)
+		*value = __builtin_bswap64(*value) >> (64 - 8 * size);
+	return rc;
+}
+
+int stream_until(struct stream *stream, char delimiter, char *out, size_t capacity)
+{
+	for (size_t size = 0; size < capacity; size++) {
+		const uint8_t *byte = stream_take(stream, 1);
+
+		if (!byte)
+			return scan_failure(stream->scan);
+		out[size] = (char)*byte;
+		if (out[size] == delimiter) {
+			out[size] = '\0';
+			return 0;
+		}
+	}
+	return scan_fail(stream->scan, FAULT_DAMAGED, "the name before byte %ju has no end",
+			 stream_place(stream));
+}
+
+int64_t bits_to_signed(uint64_t bits, size_t size)
+{
+	if (size > 0 && size < 8 && bits >> (8 * size - 1))
+		bits |= UINT64_MAX << (8 * size);
+	return (int64_t)bits;
+}
+
+double bits_to_float(uint64_t bits, size_t size)
+{
+	float narrow;
+	double wide;
+
+	memcpy(&narrow, &bits, sizeof(narrow));
+	memcpy(&wide, &bits, sizeof(wide));
+	return size == sizeof(narrow) ? narrow : wide;
+}
