@@ -143,7 +143,7 @@ int source_root(struct source *source, struct node **root, struct error *err)
 	int rc = source_parse(source, err);
 	if (rc == 0 && source->document_count == 1)
 		backend->root = source->documents[0].root;
-	if (rc == 0 && !backend->root)
+	else if (rc == 0 && !backend->root)
 		rc = documents_gather(source, err);
 	if (rc == 0)
 		*root = backend->root;
