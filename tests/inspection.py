@@ -1,0 +1,56 @@
+"""Checkpoints on disk for the tests of ckpt's inspecting commands, and views of the answers."""
+
+import json
+import pickle
+
+import numpy as np
+from harness import SAMPLES
+
+TORCH = SAMPLES / "torch"
+EXPECTED = json.loads((SAMPLES / "expected.json").read_text())
+
+
+def write_pickle(path, tree):
+    path.write_bytes(pickle.dumps(tree, protocol=4))
+    return path
+
+
+def noise(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def raw(store, src, key, *options):
+    return store.ckpt("cat", src, "--raw", *options, "--", key, text=False).stdout
+
+
+def value(store, src, key, *options):
+    return store.json("cat", src, key, *options)["value"]
+
+
+def tensors(store, src):
+    return {tensor["key"]: tensor for tensor in store.json("show", src)["tensors"]}
+
+
+def findings(store, src):
+    """The kind and key of each finding, having checked the exit status against them."""
+    done = store.ckpt("doctor", "--json", src, status=None)
+    assert done.returncode in (0, 1), done.stderr
+    found = json.loads(done.stdout)
+    assert done.returncode == bool(found)
+    assert all(finding["message"] for finding in found)
+    return [(finding["kind"], finding["key"]) for finding in found]
+
+
+def differences(store, before, after):
+    """The four lists of a diff that finds something, with keys in place of their objects."""
+    report = store.json("diff", before, after, status=1)
+    return {
+        "added": report["added"],
+        "removed": report["removed"],
+        "renamed": {rename["from"]: rename["to"] for rename in report["renamed"]},
+        "changed": [change["key"] for change in report["changed"]],
+    }
+
+
+def only(**lists):
+    return {"added": [], "removed": [], "renamed": {}, "changed": []} | lists

@@ -1,0 +1,135 @@
+"""ckpt doctor finds each fault, and nothing in what merely looks like one."""
+
+import shutil
+
+import numpy as np
+import pytest
+from command_line import save_described
+from inspection import TORCH, findings, noise, write_pickle
+
+
+@pytest.fixture
+def examine(store, tmp_path):
+    """The findings of a tree, which are the same on disk and in the store."""
+
+    def tree(state):
+        path = write_pickle(tmp_path / "state.pkl", state)
+        store.ckpt("put", "run", path, "--step", 0)
+        found = findings(store, path)
+        assert findings(store, "run") == found
+        return found
+
+    return tree
+
+
+def test_nan_is_found_in_any_encoding_and_infinity_is_sound(examine):
+    tree = {dtype: np.array([1, np.nan], dtype) for dtype in ("f2", ">f4", "c16")}
+    assert examine(tree | {"mask": np.float32([-np.inf, np.inf])}) == [("nan", k) for k in tree]
+
+
+def test_copy_is_a_duplicate_but_a_tie_or_a_constant_is_not(examine):
+    weight = noise(0, 64, 64)
+    constants = {f"{v}_{i}": np.full((64, 64), v, np.float32) for v in (0, 1) for i in (0, 1)}
+    assert examine({"a": weight, "tied": weight, "other": noise(1, 64, 64)} | constants) == []
+    assert examine({"a": weight, "b": weight.copy()}) == [("duplicate", "b")]
+
+
+def optimizer(*entries, **group):
+    state = {i: dict.fromkeys(names.split(), 1.0) for i, names in enumerate(entries)}
+    return {"w": noise(0, 2), "optimizer": {"state": state, "param_groups": [{"lr": 0.1} | group]}}
+
+
+def test_optimizer_entry_lacks_what_its_neighbours_have(examine):
+    assert examine(optimizer("step exp_avg exp_avg_sq", "step exp_avg")) == [
+        ("missing-field", "optimizer.state.1.exp_avg_sq")
+    ]
+
+
+def test_optimizers_without_such_fields_are_sound(examine):
+    assert examine(optimizer("momentum_buffer", "momentum_buffer")) == []
+    assert examine(optimizer("exp_avg", "exp_avg")) == []
+    assert examine(optimizer("exp_avg exp_avg_sq", step=3)) == []
+    assert examine(optimizer("step exp_avg row col", "step exp_avg exp_avg_sq")) == []
+
+
+def test_module_is_a_wrapper_only_in_front_of_every_key(examine):
+    w = noise(0, 2)
+    assert examine({"model": {"module.a": w, "module.b": w}}) == [
+        ("wrapper-prefix", "model.module")
+    ]
+    assert examine({"module.a": w, "n_averaged": 3, "conv.module.b": w, "submodule.c": w}) == []
+
+
+def test_function_is_a_finding_and_is_not_called(examine):
+    assert examine({"hook": shutil.rmtree, "w": noise(0, 2)}) == [("callable", "hook")]
+
+
+def test_bound_method_is_blamed_with_its_bytes(store):
+    (finding,) = store.json("doctor", TORCH / "scheduler_bound_method.pt", status=1)
+    assert "bound method" in finding["message"] and "10 tensors of 6.66 kB" in finding["message"]
+
+
+def test_device_tag_is_found(store, tmp_path):
+    legacy = (TORCH / "legacy.pt").read_bytes()
+    (tmp_path / "gpu.pt").write_bytes(legacy.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:3"))
+    (finding,) = store.json("doctor", tmp_path / "gpu.pt", status=1)
+    assert finding["kind"] == "device" and "cuda:3" in finding["message"]
+
+
+@pytest.mark.parametrize(
+    ("sample", "lost"),
+    [("dcp_2_ranks", "__1_0.distcp"), ("sharded_safetensors", "model-00002-of-00003.safetensors")],
+)
+def test_lost_shard_is_named(store, tmp_path, sample, lost):
+    copy = shutil.copytree(TORCH / sample, tmp_path / "copy", ignore=lambda *_: [lost])
+    assert lost in store.ckpt("doctor", copy, status=1).stdout
+    assert lost in store.ckpt("export", copy, tmp_path / "out.safetensors", status=2).stderr
+
+
+def test_folder_that_lost_its_weights_is_no_checkpoint(store, tmp_path):
+    shutil.copy(TORCH / "checkpoint-3/config.json", tmp_path)
+    assert findings(store, tmp_path) == [("unsupported", "")]
+
+
+def test_checkpoint_that_lacks_a_rank_is_unfinished(store):
+    save_described(store, "run", step=5, rank=0, ranks=2)
+    assert ("unfinished", "") in findings(store, "run@5")
+
+
+def save_steps(store, folder, state_at):
+    for step in (9, 10):
+        store.ckpt("put", "run", write_pickle(folder / f"step_{step}.pkl", state_at(step)))
+    assert findings(store, "run@9") == findings(store, folder / "step_9.pkl") == []
+    return "run", folder / "step_10.pkl"
+
+
+def test_stale_weights_are_found_while_all_else_moves(store, tmp_path):
+    def stale(step):
+        rest = {"step": step, "rng": np.uint8([step, 1]), "opt_state": noise(step, 8)}
+        return {"model": {"w": noise(0, 8)}} | rest
+
+    for src in save_steps(store, tmp_path, stale):
+        assert findings(store, src) == [("unchanged", "")]
+        assert "nothing changed" in store.ckpt("doctor", src, status=1).stdout
+
+
+def test_frozen_base_with_a_changing_adapter_is_sound(store, tmp_path):
+    def lora(step):
+        return {"base": noise(0, 64, 64), "adapter": noise(step, 2)}
+
+    for src in save_steps(store, tmp_path, lora):
+        assert findings(store, src) == []
+
+
+def test_step_saved_again_is_not_compared_with_itself(store):
+    for _ in range(2):
+        store.ckpt("put", "run", TORCH / "checkpoint-3")
+    assert findings(store, "run") == []
+
+
+def test_previous_on_disk_must_be_unambiguous(store, tmp_path):
+    for name in ("checkpoint-1", "checkpoint-2"):
+        shutil.copytree(TORCH / "checkpoint-3", tmp_path / name)
+    assert findings(store, tmp_path / "checkpoint-2/model.safetensors") == [("unchanged", "")]
+    shutil.copytree(TORCH / "checkpoint-3", tmp_path / "checkpoint-01")
+    assert findings(store, tmp_path / "checkpoint-2") == []

@@ -1,0 +1,59 @@
+"""The inspecting commands on what the installed JAX, Flax and Orbax write today."""
+
+import pickle
+
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from flax import serialization
+from inspection import findings, noise, raw, tensors
+from safetensors.numpy import load_file
+
+
+def save_orbax(tree, path, **options):
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(**options)) as checkpointer:
+        checkpointer.save(path, tree)
+
+
+WRITERS = {
+    "pickle": lambda tree, path: path.write_bytes(pickle.dumps(tree)),
+    "flax": lambda tree, path: path.write_bytes(serialization.to_bytes(tree)),
+    "orbax": save_orbax,
+    "orbax-zarr3": lambda tree, path: save_orbax(tree, path, use_zarr3=True),
+    "orbax-folders": lambda tree, path: save_orbax(tree, path, use_ocdbt=False),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_fresh_file_matches(store, tmp_path, seed, writer):
+    names = ["float32", "bfloat16", "float16", "int32", "uint8", "bool"]
+    arrays = {name: jnp.asarray(abs(noise(seed, 7, 5)) * 9).astype(name) for name in names}
+    arrays |= {"large": jnp.asarray(noise(seed, 700, 500)), "scalar": jnp.int32(3)}
+    path = tmp_path / "saved"
+    WRITERS[writer]({"params": arrays}, path)
+    store.ckpt("put", "run", path)
+    for src in (path, "run"):
+        shown = tensors(store, src)
+        for name, array in arrays.items():
+            tensor = shown[f"params.{name}"]
+            assert (tensor["dtype"], tensor["shape"]) == (array.dtype.name, list(array.shape))
+            assert raw(store, src, f"params.{name}") == np.asarray(array).tobytes()
+        assert findings(store, src) == []
+
+
+def test_orbax_checkpoint_with_thousands_of_arrays(store, tmp_path, seed):
+    tree = {
+        f"layer_{i}": {"kernel": noise([seed, i], 20, 16), "bias": noise([seed, i], 16)}
+        for i in range(1000)
+    }
+    flat = {f"{layer}.{name}": a for layer, arrays in tree.items() for name, a in arrays.items()}
+    path, out = tmp_path / "saved", tmp_path / "out.safetensors"
+    save_orbax(tree, path)
+    store.ckpt("put", "run", path)
+    for src in (path, "run"):
+        assert tensors(store, src).keys() == flat.keys()
+        assert "layer_{0..999} x1000" in store.ckpt("show", src).stdout
+        assert raw(store, src, "layer_777.kernel") == flat["layer_777.kernel"].tobytes()
+        store.ckpt("export", src, out, "--force")
+        np.testing.assert_equal(load_file(out), flat)
