@@ -11,7 +11,7 @@ from inspection import TORCH, noise, raw, value, write_pickle
 
 NARROW_FLOATS = [np.float16, ml_dtypes.bfloat16] + [
     getattr(ml_dtypes, f"float8_{name}")
-    for name in "e4m3fn e5m2 e4m3fnuz e5m2fnuz e4m3b11fnuz e4m3 e3m4 e8m0fnu".split()
+    for name in ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3b11fnuz", "e4m3", "e3m4", "e8m0fnu"]
 ]
 
 

@@ -17,7 +17,7 @@ FAULTS = {
 
 
 def key_in_file(sample, key):
-    """Pickled namedtuples and Julia structs carry no field names, so their fields go by position."""
+    """Pickled namedtuples and Julia structs name no fields, so these go by position."""
     if sample.endswith(".pickle"):
         fields = {"count": "0", "mu": "1", "nu": "2"}
         return re.sub(r"(?<=^0\.)(count|mu|nu)", lambda match: fields[match[0]], key)

@@ -10,7 +10,18 @@ import torch.distributed.checkpoint as dcp
 from inspection import differences, findings, only, raw, tensors
 from safetensors.torch import load_file, save_file
 
-DTYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int8 uint8 bool".split()
+DTYPES = [
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "int64",
+    "int8",
+    "uint8",
+    "bool",
+]
 
 
 def elements(tensor):

@@ -55,11 +55,6 @@ static bool was_reported(const struct source *source, const struct leaf *leaf)
 int check_coverage(struct checkup *checkup, struct error *err)
 {
 	const struct source *source = checkup->catalog.source;
-	/* Other nodes hold the rest of a stored tree. */
-	if (source->kind == LAYOUT_TREE &&
-	    (long long)json_array_size(json_object_get(source->info, "parts")) <
-		    field_integer(source->info, "ranks"))
-		return 0;
 	catalog_foreach(leaf, &checkup->catalog) {
 		if (!leaf->tensor ||
 		    tensor_read_check(source, &(struct tensor_read){ .tensor = leaf->tensor },

@@ -72,20 +72,36 @@ static void print_findings(const struct checkup *checkup)
 		in_group = 0;
 	}
 	if (count)
-		print_line("%s: %zu finding%s", checkup->catalog.source->name, count,
+		print_line("%s: %zu finding%s", checkup->call->operands[0], count,
 			   plural(count));
 	else
-		print_line("%s: no findings", checkup->catalog.source->name);
+		print_line("%s: no findings", checkup->call->operands[0]);
+}
+
+/* A stored checkpoint that cannot even be opened is what people bring to a doctor. */
+static int examine(struct checkup *checkup, struct error *err)
+{
+	int rc = catalog_open(checkup->call, checkup->call->operands[0], false, &checkup->catalog, err);
+	if (rc == -ENODATA || rc == ERROR_DAMAGED) {
+		struct finding unfinished = { "unfinished", "", NULL,
+					      "Gather the other nodes' parts, or resume from a "
+					      "checkpoint that `ckpt ls RUN` shows as complete." };
+		struct finding damaged = { "damaged", "", NULL,
+					   "`ckpt verify RUN` shows which checkpoints are sound." };
+		checkup_add(checkup, rc == -ENODATA ? unfinished : damaged, "%s", err->message);
+		return 0;
+	}
+	if (rc == 0)
+		rc = outline_build(&checkup->catalog, &checkup->root, err);
+	for (size_t i = 0; rc == 0 && i < sizeof checks / sizeof *checks; i++)
+		rc = checks[i](checkup, err);
+	return rc;
 }
 
 static int doctor_run(struct invocation *call, struct error *err)
 {
 	struct checkup checkup = { .call = call, .findings = json_array() };
-	int rc = catalog_open(call, call->operands[0], false, &checkup.catalog, err);
-	if (rc == 0)
-		rc = outline_build(&checkup.catalog, &checkup.root, err);
-	for (size_t i = 0; rc == 0 && i < sizeof checks / sizeof *checks; i++)
-		rc = checks[i](&checkup, err);
+	int rc = examine(&checkup, err);
 	if (rc == 0 && !checkup.findings)
 		rc = error_memory(err);
 

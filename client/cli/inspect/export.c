@@ -9,6 +9,15 @@
 
 #include <inttypes.h>
 
+/* With --only, the user has said what is wanted. */
+static int check_sizes(const struct catalog *catalog, struct error *err)
+{
+	catalog_foreach(leaf, catalog)
+		if (leaf->tensor && view_check_size(leaf->tensor, err) < 0)
+			return error_prefix(err, "%s", leaf->key);
+	return 0;
+}
+
 static int export_run(struct invocation *call, struct error *err)
 {
 	const char *path = call->operands[1];
@@ -19,6 +28,8 @@ static int export_run(struct invocation *call, struct error *err)
 	struct catalog catalog = { 0 };
 	struct get_result result = { 0 };
 	int rc = catalog_open(call, call->operands[0], true, &catalog, err);
+	if (rc == 0 && !options.only_count)
+		rc = check_sizes(&catalog, err);
 	if (rc == 0) {
 		struct progress_bar bar;
 		rc = get_safetensors(catalog.source, path, &options,
