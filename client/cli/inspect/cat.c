@@ -1,9 +1,9 @@
 /* ckpt cat: one value, a slice of a tensor, or its statistics. */
 #include "client/cli/inspect/array.h"
 #include "client/cli/inspect/catalog.h"
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/slice.h"
 #include "client/cli/inspect/stats.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
 #include "proto/key.h"
@@ -87,11 +87,11 @@ static int find_node(struct lookup *lookup, struct error *err)
 
 static json_t *about_json(const struct lookup *lookup, const struct tensor *tensor)
 {
-	json_t *json = json_pack("{so so ss}", "key", value_json_text(lookup->key), "file",
-				 value_json_text(lookup->file), "kind", value_kind(lookup->node));
+	json_t *json = json_pack("{so so ss}", "key", datum_json_text(lookup->key), "file",
+				 datum_json_text(lookup->file), "kind", datum_kind(lookup->node));
 	if (tensor) {
-		value_json_set(&json, "dtype", value_json_text(tensor->dtype));
-		value_json_set(&json, "shape", value_json_shape(tensor));
+		datum_json_set(&json, "dtype", datum_json_text(tensor->dtype));
+		datum_json_set(&json, "shape", datum_json_shape(tensor));
 	}
 	return json;
 }
@@ -124,7 +124,7 @@ static int cat_stats(struct invocation *call, const struct lookup *lookup, struc
 		return about ? stats_print(view, about, err) : error_memory(err);
 	}
 	struct buffer shape = { 0 };
-	value_shape_text(view.tensor, &shape);
+	datum_shape_text(view.tensor, &shape);
 	print_line("%s %s", view.tensor->dtype, buffer_text(&shape));
 	buffer_free(&shape);
 	return stats_print(view, NULL, err);
@@ -164,24 +164,24 @@ static int write_scalar(const struct lookup *lookup, struct error *err)
 		return print_bytes(node->text.bytes, node->text.size, err);
 	default:
 		return error_set(err, ERROR_INVALID, "\"%s\" (%s) has no raw form; leave out --raw",
-				 lookup->key, value_kind(node));
+				 lookup->key, datum_kind(node));
 	}
 }
 
 static void print_value(const struct node *node)
 {
 	struct buffer text = { 0 };
-	if (value_is_leaf(node) || node->kind == NODE_CODE) {
-		value_text(node, SIZE_MAX, &text);
+	if (datum_is_leaf(node) || node->kind == NODE_CODE) {
+		datum_text(node, SIZE_MAX, &text);
 		print_line("%s", buffer_text(&text));
 	}
 	uint32_t index = 0;
-	for (const struct node *child = value_is_leaf(node) ? NULL : node->children.first; child;
+	for (const struct node *child = datum_is_leaf(node) ? NULL : node->children.first; child;
 	     child = child->next) {
 		text.size = 0;
 		key_component(child, index++, &text);
 		buffer_printf(&text, ": ");
-		value_text(child, SIZE_MAX, &text);
+		datum_text(child, SIZE_MAX, &text);
 		print_line("%s", buffer_text(&text));
 	}
 	buffer_free(&text);
@@ -194,12 +194,12 @@ static int cat_value(struct invocation *call, const struct lookup *lookup, struc
 		if (option_given(call, tensor_options[i]))
 			return error_set(err, ERROR_INVALID,
 					 "--%s needs a tensor, and \"%s\" is none (%s)",
-					 tensor_options[i], lookup->key, value_kind(lookup->node));
+					 tensor_options[i], lookup->key, datum_kind(lookup->node));
 	if (option_given(call, "raw"))
 		return write_scalar(lookup, err);
 	if (call->json) {
 		json_t *json = about_json(lookup, NULL);
-		value_json_set(&json, "value", value_json(lookup->node));
+		datum_json_set(&json, "value", datum_json(lookup->node));
 		return print_json(json, err);
 	}
 	print_value(lookup->node);

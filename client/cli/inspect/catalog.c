@@ -1,7 +1,7 @@
 #include "client/cli/inspect/catalog.h"
 
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/ranking.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
 #include "proto/key.h"
@@ -65,7 +65,7 @@ static int collect_leaf(const struct key_visit *visit, void *context)
 	struct collection *collection = context;
 	struct arena *arena = &collection->catalog->arena;
 	const struct node *node = visit->node;
-	if (!value_is_leaf(node) && node->kind != NODE_CODE)
+	if (!datum_is_leaf(node) && node->kind != NODE_CODE)
 		return 0;
 	if (arena->total_bytes > KEY_BYTES_MAX)
 		return ERROR_UNSUPPORTED;
@@ -187,9 +187,9 @@ json_t *catalog_versions(const struct catalog *catalog)
 			if (!version->key || version->key->kind != NODE_STRING)
 				continue;
 			text.size = 0;
-			value_text(version, 80, &text);
-			value_json_set(&versions, version->key->text.bytes,
-				       value_json_text(version->kind == NODE_STRING
+			datum_text(version, 80, &text);
+			datum_json_set(&versions, version->key->text.bytes,
+				       datum_json_text(version->kind == NODE_STRING
 							       ? version->text.bytes
 							       : buffer_text(&text)));
 		}

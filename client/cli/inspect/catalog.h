@@ -4,7 +4,7 @@
 #include "client/cli/command.h"
 #include "client/cli/inspect/view.h"
 
-/* See value_is_leaf. A callable is a leaf too, and what it drags in follows it. */
+/* See datum_is_leaf. A callable is a leaf too, and what it drags in follows it. */
 struct leaf {
 	const char *key;  /* within its document */
 	const char *file; /* the document's name in a folder; NULL if there is nothing to choose */

@@ -1,8 +1,8 @@
 #include "client/cli/inspect/comparison.h"
 
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/pairing.h"
 #include "client/cli/inspect/ranking.h"
-#include "client/cli/inspect/value.h"
 #include "proto/limits.h"
 
 #include <stdlib.h>
@@ -19,16 +19,16 @@ struct comparison {
 
 static json_t *change_json(const struct leaf *before, const struct leaf *after, const char *change)
 {
-	return json_pack("{so so ss so so}", "key", value_json_text(after->key), "file",
-			 value_json_text(after->tree[0] ? after->file : NULL), "change", change,
-			 "before", value_json(before->node), "after", value_json(after->node));
+	return json_pack("{so so ss so so}", "key", datum_json_text(after->key), "file",
+			 datum_json_text(after->tree[0] ? after->file : NULL), "change", change,
+			 "before", datum_json(before->node), "after", datum_json(after->node));
 }
 
 static int compare_tensors(struct comparison *comparison, const struct leaf *before,
 			   const struct leaf *after, struct error *err)
 {
 	if (!view_same_shape(before->tensor, after->tensor)) {
-		value_json_append(&comparison->changed, change_json(before, after, "shape"));
+		datum_json_append(&comparison->changed, change_json(before, after, "shape"));
 		return 0;
 	}
 	struct catalog **catalogs = comparison->pairing.catalogs;
@@ -43,14 +43,14 @@ static int compare_tensors(struct comparison *comparison, const struct leaf *bef
 		return 0;
 	}
 	json_t *json = change_json(before, after, same_dtype ? "elements" : "dtype");
-	value_json_set(&json, "elements", json_integer((json_int_t)tensor_elements(after->tensor)));
-	value_json_set(&json, "changed_elements",
+	datum_json_set(&json, "elements", json_integer((json_int_t)tensor_elements(after->tensor)));
+	datum_json_set(&json, "changed_elements",
 		       json_integer((json_int_t)distance.changed_elements));
 	if (distance.measured) {
-		value_json_set(&json, "max_abs", json_metric(distance.max_abs));
-		value_json_set(&json, "relative", json_metric(distance.relative));
+		datum_json_set(&json, "max_abs", json_metric(distance.max_abs));
+		datum_json_set(&json, "relative", json_metric(distance.relative));
 	}
-	value_json_append(&comparison->changed, json);
+	datum_json_append(&comparison->changed, json);
 	return 0;
 }
 
@@ -59,10 +59,10 @@ static int compare_leaves(struct comparison *comparison, const struct leaf *befo
 {
 	if (before->tensor && after->tensor)
 		return compare_tensors(comparison, before, after, err);
-	if (!before->tensor && !after->tensor && value_equal(before->node, after->node))
+	if (!before->tensor && !after->tensor && datum_equal(before->node, after->node))
 		comparison->same_count++;
 	else
-		value_json_append(&comparison->changed,
+		datum_json_append(&comparison->changed,
 				  change_json(before, after,
 					      before->tensor || after->tensor ? "kind" : "value"));
 	return 0;
@@ -113,7 +113,7 @@ static json_t *unpaired_json(const struct pairing *pairing, enum side_index side
 	catalog_foreach(leaf, pairing->catalogs[side])
 		if (!pairing_partner(pairing, side, leaf) && !was_filled(leaf, &parents) &&
 		    (with_json || !document_is_json(leaf->document)))
-			value_json_append(&keys, value_json_text(leaf->key));
+			datum_json_append(&keys, datum_json_text(leaf->key));
 	ranking_free(&parents);
 	return keys;
 }
@@ -124,11 +124,11 @@ static json_t *renamed_json(const struct pairing *pairing)
 	json_t *renamed = json_array();
 	for (size_t i = 0; i < before->count; i++)
 		if (pairing->renamed[i])
-			value_json_append(
+			datum_json_append(
 				&renamed,
-				json_pack("{so so}", "from", value_json_text(before->leaves[i].key),
+				json_pack("{so so}", "from", datum_json_text(before->leaves[i].key),
 					  "to",
-					  value_json_text(pairing->partners[BEFORE][i]->key)));
+					  datum_json_text(pairing->partners[BEFORE][i]->key)));
 	return renamed;
 }
 
@@ -186,14 +186,14 @@ static int compare_companions(struct source *const sources[2], const struct rank
 				ranking_find(&names[!side], ranking_hash_text(name, 0));
 			bool same = true;
 			if (own.count && !other.count)
-				value_json_append(&lists[side], value_json_text(name));
+				datum_json_append(&lists[side], datum_json_text(name));
 			else if (own.count && side == BEFORE)
 				rc = compare_bytes(sources,
 						   (const struct file *[]){ own.ranks[0].item,
 									    other.ranks[0].item },
 						   &same, err);
 			if (!same)
-				value_json_append(&lists[2], value_json_text(name));
+				datum_json_append(&lists[2], datum_json_text(name));
 		}
 	}
 	return rc;
@@ -215,7 +215,7 @@ static int compare_files(struct source *const sources[2], json_t **report, struc
 	}
 	if (rc == 0)
 		rc = compare_companions(sources, names, lists, err);
-	value_json_set(report, "files",
+	datum_json_set(report, "files",
 		       json_pack("{so so so}", "added", lists[AFTER], "removed", lists[BEFORE],
 				 "changed", lists[2]));
 	ranking_free(&names[BEFORE]);
@@ -246,7 +246,7 @@ int comparison_make(struct catalog *before, struct catalog *after, json_t **repo
 	if (rc == 0)
 		rc = compare_files((struct source *[]){ before->source, after->source }, &json,
 				   err);
-	value_json_set(&json, "bytes_read",
+	datum_json_set(&json, "bytes_read",
 		       json_integer((json_int_t)(source_bytes_read(before->source) +
 						 source_bytes_read(after->source))));
 	if (rc == 0 && !json)

@@ -1,8 +1,8 @@
 /* ckpt diff: what was added, removed, renamed and changed between two checkpoints. */
 #include "client/cli/field.h"
 #include "client/cli/inspect/comparison.h"
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/pairing.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
 
@@ -57,7 +57,7 @@ static json_t *group_renames(json_t *renamed)
 		name.size = 0;
 		buffer_printf(&name, "%.*s*\n%.*s*", (int)from_size, from, (int)to_size, to);
 		if (groups && !json_object_get(groups, buffer_text(&name)))
-			value_json_set(&groups, buffer_text(&name), json_array());
+			datum_json_set(&groups, buffer_text(&name), json_array());
 		json_array_append(json_object_get(groups, buffer_text(&name)), rename);
 	}
 	buffer_free(&name);
@@ -96,11 +96,11 @@ static void spell_value(json_t *value, struct buffer *out)
 	struct arena arena = { 0 };
 	bool is_tensor = json_is_object(value) && json_object_size(value);
 	const struct node *node =
-		value_from_json(&arena, is_tensor ? json_object_get(value, "shape") : value);
+		datum_from_json(&arena, is_tensor ? json_object_get(value, "shape") : value);
 	if (is_tensor)
 		buffer_printf(out, "%s ", field_text(value, "dtype"));
 	if (node)
-		value_text(node, VALUE_BYTES_SHOWN, out);
+		datum_text(node, VALUE_BYTES_SHOWN, out);
 	arena_free(&arena);
 }
 

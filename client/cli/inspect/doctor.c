@@ -1,7 +1,7 @@
 /* ckpt doctor: runs the checks of check.h, and prints what they find. */
 #include "client/cli/field.h"
 #include "client/cli/inspect/check.h"
-#include "client/cli/inspect/value.h"
+#include "client/cli/inspect/datum.h"
 #include "client/cli/output.h"
 #include "client/cli/text.h"
 
@@ -27,12 +27,12 @@ void checkup_add(struct checkup *checkup, struct finding finding, const char *fo
 	struct buffer message = { 0 };
 	buffer_printf(&message, "%s%s%s", cause, finding.advice ? ". " : "",
 		      finding.advice ? finding.advice : "");
-	value_json_append(&checkup->findings, json_pack("{ss so so so so so}", "kind", finding.kind,
-							"key", value_json_text(finding.key), "file",
-							value_json_text(finding.file), "message",
-							value_json_text(buffer_text(&message)),
-							"cause", value_json_text(cause), "advice",
-							value_json_text(finding.advice)));
+	datum_json_append(&checkup->findings, json_pack("{ss so so so so so}", "kind", finding.kind,
+							"key", datum_json_text(finding.key), "file",
+							datum_json_text(finding.file), "message",
+							datum_json_text(buffer_text(&message)),
+							"cause", datum_json_text(cause), "advice",
+							datum_json_text(finding.advice)));
 	buffer_free(&message);
 }
 
@@ -72,8 +72,7 @@ static void print_findings(const struct checkup *checkup)
 		in_group = 0;
 	}
 	if (count)
-		print_line("%s: %zu finding%s", checkup->call->operands[0], count,
-			   plural(count));
+		print_line("%s: %zu finding%s", checkup->call->operands[0], count, plural(count));
 	else
 		print_line("%s: no findings", checkup->call->operands[0]);
 }
@@ -81,7 +80,8 @@ static void print_findings(const struct checkup *checkup)
 /* A stored checkpoint that cannot even be opened is what people bring to a doctor. */
 static int examine(struct checkup *checkup, struct error *err)
 {
-	int rc = catalog_open(checkup->call, checkup->call->operands[0], false, &checkup->catalog, err);
+	int rc = catalog_open(checkup->call, checkup->call->operands[0], false, &checkup->catalog,
+			      err);
 	if (rc == -ENODATA || rc == ERROR_DAMAGED) {
 		struct finding unfinished = { "unfinished", "", NULL,
 					      "Gather the other nodes' parts, or resume from a "

@@ -1,8 +1,8 @@
 /* ckpt du: the size that tensors imply against the size on disk. Reads no tensor. */
 #include "client/cli/field.h"
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/outline.h"
 #include "client/cli/inspect/ranking.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/request.h"
 #include "client/cli/table.h"
 #include "proto/quantity.h"
@@ -114,7 +114,7 @@ static int measure(struct usage *usage, struct error *err)
 
 static json_t *sizes_json(const char *label, const char *name, uint64_t implied, uint64_t disk)
 {
-	return json_pack("{so sI sI}", label, value_json_text(name), "implied_bytes",
+	return json_pack("{so sI sI}", label, datum_json_text(name), "implied_bytes",
 			 (json_int_t)implied, "disk_bytes", (json_int_t)disk);
 }
 
@@ -135,12 +135,12 @@ static json_t *subtree_json(const struct usage *usage, const struct row *row, in
 	buffer_printf(&name, "%s", row->name);
 	row_key(row, &key);
 	json_t *json = sizes_json("name", buffer_text(&name), row->implied_bytes, row->disk_bytes);
-	value_json_set(&json, "key", value_json_text(buffer_text(&key)));
-	value_json_set(&json, "tensors", json_integer((json_int_t)row->tensor_count));
+	datum_json_set(&json, "key", datum_json_text(buffer_text(&key)));
+	datum_json_set(&json, "tensors", json_integer((json_int_t)row->tensor_count));
 	if (row->node && row->node->kind == NODE_CODE)
-		value_json_set(&json, "callable", value_json_text(row->node->type));
+		datum_json_set(&json, "callable", datum_json_text(row->node->type));
 	if (row->first && depth < usage->depth_max)
-		value_json_set(&json, "subtrees", subtrees_json(usage, row, depth + 1));
+		datum_json_set(&json, "subtrees", subtrees_json(usage, row, depth + 1));
 	buffer_free(&name);
 	buffer_free(&key);
 	return json;
@@ -155,7 +155,7 @@ static json_t *subtrees_json(const struct usage *usage, const struct row *parent
 	json_t *json = ranking_sort(&sizes, &ignored) == 0 ? json_array() : NULL;
 	ranking_foreach(run, &sizes)
 		for (size_t i = 0; i < run.count; i++)
-			value_json_append(&json, subtree_json(usage, run.ranks[i].item, depth));
+			datum_json_append(&json, subtree_json(usage, run.ranks[i].item, depth));
 	ranking_free(&sizes);
 	return json;
 }
@@ -321,7 +321,7 @@ static int add_run(struct invocation *call, json_t *info, json_t **report, struc
 		if (rc < 0 || !json_equal(json_object_get(run, "run"), name) ||
 		    field_integer(run, "uid") != field_integer(info, "uid"))
 			continue;
-		value_json_set(report, "run",
+		datum_json_set(report, "run",
 			       json_pack("{sO sI sI sO}", "run", name, "logical_bytes",
 					 field_integer(run, "logical_bytes"), "stored_bytes",
 					 field_integer(run, "stored_bytes"), "checkpoints",
@@ -337,10 +337,10 @@ static int report_usage(struct invocation *call, const struct usage *usage, stru
 	const struct source *source = usage->catalog.source;
 	json_t *report =
 		sizes_json("source", source->name, usage->root->implied_bytes, usage->total_bytes);
-	value_json_set(&report, "subtrees", subtrees_json(usage, usage->root, 1));
-	value_json_set(&report, "dtypes", dtypes_json(usage));
+	datum_json_set(&report, "subtrees", subtrees_json(usage, usage->root, 1));
+	datum_json_set(&report, "dtypes", dtypes_json(usage));
 	if (source->info)
-		value_json_set(&report, "shared_bytes",
+		datum_json_set(&report, "shared_bytes",
 			       json_integer((json_int_t)usage->shared_bytes));
 
 	int rc = 0;

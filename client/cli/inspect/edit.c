@@ -2,8 +2,8 @@
  * their chunks with whatever the store already holds. The source is never changed. */
 #include "client/cli/field.h"
 #include "client/cli/inspect/catalog.h"
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/rewrite.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/request.h"
@@ -202,11 +202,11 @@ static int describe(const struct edit *edit, const char *run, int64_t step, json
 		return rc;
 	json_t *meta = json_object();
 	json_object_update(meta, json_object_get(source->info, "meta"));
-	value_json_set(&meta, "edited_from", value_json_text(source->name));
-	value_json_set(description, "meta", meta);
-	value_json_set(description, "versions", storable_versions(&edit->catalog));
+	datum_json_set(&meta, "edited_from", datum_json_text(source->name));
+	datum_json_set(description, "meta", meta);
+	datum_json_set(description, "versions", storable_versions(&edit->catalog));
 	if (field_present(source->info, "metrics"))
-		value_json_set(description, "metrics",
+		datum_json_set(description, "metrics",
 			       json_incref(json_object_get(source->info, "metrics")));
 	return *description ? 0 : error_memory(err);
 }

@@ -1,6 +1,6 @@
 /* ckpt export: any checkpoint as one safetensors file. */
 #include "client/cli/inspect/catalog.h"
-#include "client/cli/inspect/value.h"
+#include "client/cli/inspect/datum.h"
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/text.h"
@@ -49,7 +49,7 @@ static int export_run(struct invocation *call, struct error *err)
 				 " tensor%s, written as bytes",
 				 result.untyped_count, plural(result.untyped_count));
 	if (call->json)
-		return print_json(json_pack("{so sI sI}", "file", value_json_text(path), "tensors",
+		return print_json(json_pack("{so sI sI}", "file", datum_json_text(path), "tensors",
 					    (json_int_t)result.tensor_count, "bytes",
 					    (json_int_t)result.size_bytes),
 				  err);

@@ -1,7 +1,7 @@
 #include "client/cli/inspect/fold.h"
 
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/ranking.h"
-#include "client/cli/inspect/value.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -50,7 +50,7 @@ static void mark_differences(struct row *row, const struct row *other)
 {
 	if (row->leaf && other->leaf)
 		row->varies |= row->leaf->tensor ? row->leaf->tie != other->leaf->tie
-						 : !value_equal(row->node, other->node);
+						 : !datum_equal(row->node, other->node);
 	const struct row *beside = other->first;
 	row_foreach(child, row) {
 		if (!beside || strcmp(beside->name, child->name) != 0)

@@ -24,6 +24,6 @@ ckpt_SOURCES += \
 	client/cli/inspect/show.c \
 	client/cli/inspect/slice.c client/cli/inspect/slice.h \
 	client/cli/inspect/stats.c client/cli/inspect/stats.h \
-	client/cli/inspect/value.c client/cli/inspect/value.h \
+	client/cli/inspect/datum.c client/cli/inspect/datum.h \
 	client/cli/inspect/view.c client/cli/inspect/view.h
 ckpt_LDADD += $(XXHASH_LIBS)

@@ -1,8 +1,8 @@
 /* Dropping and setting. */
 #include "client/cli/inspect/rewrite.h"
 
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/element.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/inspect/view.h"
 #include "proto/key.h"
 
@@ -110,7 +110,7 @@ static int make_filled(struct assignment *assignment, const struct tensor *like,
 /* A tensor stays one, and so does a float. */
 static int replace(struct assignment *assignment, struct node *node)
 {
-	struct node *value = value_from_json(assignment->rewrite->arena, assignment->value);
+	struct node *value = datum_from_json(assignment->rewrite->arena, assignment->value);
 	if (!value)
 		return error_memory(assignment->err);
 	if (node->kind == NODE_TENSOR && is_number(value)) {
@@ -144,7 +144,7 @@ static int add(struct assignment *assignment, struct node *dict, const char *nam
 {
 	static const struct tensor step = { .dtype = "float32", .element_size = sizeof(float) };
 	struct node *key = node_new_string(assignment->rewrite->arena, name);
-	struct node *value = value_from_json(assignment->rewrite->arena, assignment->value);
+	struct node *value = datum_from_json(assignment->rewrite->arena, assignment->value);
 	if (!key || !value)
 		return error_memory(assignment->err);
 	bool is_slot =

@@ -1,6 +1,6 @@
 /* ckpt show: the tree of a checkpoint, from its metadata alone. */
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/fold.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
 #include "proto/quantity.h"
@@ -33,13 +33,13 @@ static const char *type_text(const struct row *row)
 	if (row->node->kind == NODE_TENSOR)
 		return row->node->tensor->dtype;
 	return row->node->type && row->node->kind != NODE_CODE ? class_name(row->node)
-							       : value_kind(row->node);
+							       : datum_kind(row->node);
 }
 
 static void describe_tensor(const struct row *row, struct buffer *out)
 {
 	const struct node *device = node_child(row->node->notes, "device");
-	value_shape_text(row->node->tensor, out);
+	datum_shape_text(row->node->tensor, out);
 	if (device && device->kind == NODE_STRING && strcmp(device->text.bytes, "cpu") != 0)
 		buffer_printf(out, " on %s", device->text.bytes);
 	if (row->leaf->tie)
@@ -60,7 +60,7 @@ static void add_line(struct listing *listing, const struct row *row, int indent)
 	if (row->leaf && row->leaf->tensor)
 		describe_tensor(row, text);
 	else if (row->leaf)
-		value_text(row->node, listing->all ? SIZE_MAX : VALUE_BYTES_SHOWN, text);
+		datum_text(row->node, listing->all ? SIZE_MAX : VALUE_BYTES_SHOWN, text);
 	if (row->varies)
 		buffer_printf(text, " (varies)");
 	table_text(&listing->table, buffer_text(text));
@@ -157,22 +157,22 @@ static int show_text(struct invocation *call, struct catalog *catalog, struct er
 
 static json_t *leaf_json(const struct leaf *leaf)
 {
-	json_t *json = json_pack("{so so}", "key", value_json_text(leaf->key), "file",
-				 value_json_text(leaf->file));
+	json_t *json = json_pack("{so so}", "key", datum_json_text(leaf->key), "file",
+				 datum_json_text(leaf->file));
 	if (!leaf->tensor) {
-		value_json_set(&json, "kind", json_string(value_kind(leaf->node)));
-		value_json_set(&json, "value", value_json(leaf->node));
+		datum_json_set(&json, "kind", json_string(datum_kind(leaf->node)));
+		datum_json_set(&json, "value", datum_json(leaf->node));
 		return json;
 	}
 	const struct node *device = node_child(leaf->node->notes, "device");
-	value_json_set(&json, "dtype", value_json_text(leaf->tensor->dtype));
-	value_json_set(&json, "shape", value_json_shape(leaf->tensor));
-	value_json_set(&json, "bytes",
+	datum_json_set(&json, "dtype", datum_json_text(leaf->tensor->dtype));
+	datum_json_set(&json, "shape", datum_json_shape(leaf->tensor));
+	datum_json_set(&json, "bytes",
 		       json_integer((json_int_t)bytes_add(0, tensor_bytes(leaf->tensor))));
 	if (leaf->tie)
-		value_json_set(&json, "tied_to", value_json_text(leaf->tie->key));
+		datum_json_set(&json, "tied_to", datum_json_text(leaf->tie->key));
 	if (device)
-		value_json_set(&json, "device", value_json(device));
+		datum_json_set(&json, "device", datum_json(device));
 	return json;
 }
 
@@ -181,16 +181,16 @@ static int show_json(const struct catalog *catalog, struct error *err)
 	const struct source *source = catalog->source;
 	json_t *tensors = json_array(), *values = json_array(), *documents = json_array();
 	catalog_foreach(leaf, catalog)
-		value_json_append(leaf->tensor ? &tensors : &values, leaf_json(leaf));
+		datum_json_append(leaf->tensor ? &tensors : &values, leaf_json(leaf));
 	for (uint32_t i = 0; i < source->document_count; i++) {
 		const struct document *document = &source->documents[i];
-		value_json_append(&documents,
+		datum_json_append(&documents,
 				  json_pack("{so ss}", "file",
-					    value_json_text(catalog_file_name(source, document)),
+					    datum_json_text(catalog_file_name(source, document)),
 					    "format", document->format));
 	}
 	return print_json(json_pack("{so so so so so sO? sI}", "source",
-				    value_json_text(source->name), "documents", documents,
+				    datum_json_text(source->name), "documents", documents,
 				    "versions", catalog_versions(catalog), "tensors", tensors,
 				    "values", values, "checkpoint", source->info, "bytes_read",
 				    (json_int_t)source_bytes_read(source)),

@@ -1,7 +1,7 @@
 #include "client/cli/inspect/stats.h"
 
+#include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/element.h"
-#include "client/cli/inspect/value.h"
 #include "client/cli/table.h"
 
 #include <inttypes.h>
@@ -101,19 +101,19 @@ static int print_as_json(const struct stats *stats, uint64_t count, json_t *json
 {
 	json_t *bins = json_array();
 	for (size_t i = 0; i < stats->bin_count; i++)
-		value_json_append(&bins,
+		datum_json_append(&bins,
 				  json_pack("{so so sI}", "from", json_metric(bin_edge(stats, i)),
 					    "to", json_metric(bin_edge(stats, i + 1)), "count",
 					    (json_int_t)stats->bins[i]));
-	value_json_set(&json, "count", json_integer((json_int_t)count));
-	value_json_set(&json, "nan", json_integer((json_int_t)stats->nans));
-	value_json_set(&json, "inf", json_integer((json_int_t)stats->infinities));
-	value_json_set(&json, "zeros", json_integer((json_int_t)stats->zeros));
-	value_json_set(&json, "min", finite_json(stats, stats->min));
-	value_json_set(&json, "max", finite_json(stats, stats->max));
-	value_json_set(&json, "mean", finite_json(stats, mean(stats)));
-	value_json_set(&json, "std", finite_json(stats, deviation(stats)));
-	value_json_set(&json, "histogram", bins);
+	datum_json_set(&json, "count", json_integer((json_int_t)count));
+	datum_json_set(&json, "nan", json_integer((json_int_t)stats->nans));
+	datum_json_set(&json, "inf", json_integer((json_int_t)stats->infinities));
+	datum_json_set(&json, "zeros", json_integer((json_int_t)stats->zeros));
+	datum_json_set(&json, "min", finite_json(stats, stats->min));
+	datum_json_set(&json, "max", finite_json(stats, stats->max));
+	datum_json_set(&json, "mean", finite_json(stats, mean(stats)));
+	datum_json_set(&json, "std", finite_json(stats, deviation(stats)));
+	datum_json_set(&json, "histogram", bins);
 	return print_json(json, err);
 }
 

@@ -5,31 +5,31 @@
 #include "proto/tree.h"
 
 /* "dict", "int", "tensor", ... */
-const char *value_kind(const struct node *node);
+const char *datum_kind(const struct node *node);
 
 /* As Python spells it; a tensor as "float32 [33, 16]". Cut off with "..." after about `limit`
  * bytes. */
-void value_text(const struct node *node, size_t limit, struct buffer *out);
-void value_shape_text(const struct tensor *tensor, struct buffer *out);
+void datum_text(const struct node *node, size_t limit, struct buffer *out);
+void datum_shape_text(const struct tensor *tensor, struct buffer *out);
 
 /* Whether a node is reported as one thing: a tensor, a scalar, something empty, or a sequence of
  * scalars alone. */
-bool value_is_leaf(const struct node *node);
+bool datum_is_leaf(const struct node *node);
 
 /* Of two leaves that are no tensors. A list equals a tuple of the same items. */
-bool value_equal(const struct node *a, const struct node *b);
+bool datum_equal(const struct node *a, const struct node *b);
 
 /* Each gives NULL when memory runs out. */
-json_t *value_json(const struct node *node);
-json_t *value_json_shape(const struct tensor *tensor);
-json_t *value_json_text(const char *text); /* null for NULL */
+json_t *datum_json(const struct node *node);
+json_t *datum_json_shape(const struct tensor *tensor);
+json_t *datum_json_text(const char *text); /* null for NULL */
 
 /* Appends an item, which it takes. If either is NULL or memory runs out, `*array` ends as NULL,
  * so that whoever builds a document checks once. */
-void value_json_append(json_t **array, json_t *item);
+void datum_json_append(json_t **array, json_t *item);
 
 /* Likewise for the members of an object. */
-void value_json_set(json_t **object, const char *name, json_t *item);
+void datum_json_set(json_t **object, const char *name, json_t *item);
 
 /* NULL when memory runs out. */
-struct node *value_from_json(struct arena *arena, json_t *json);
+struct node *datum_from_json(struct arena *arena, json_t *json);

@@ -1,4 +1,4 @@
-#include "client/cli/inspect/value.h"
+#include "client/cli/inspect/datum.h"
 
 #include "client/cli/inspect/element.h"
 #include "proto/key.h"
@@ -9,7 +9,7 @@
 
 #define SET_SEARCH_ITEMS_MAX 1024
 
-const char *value_kind(const struct node *node)
+const char *datum_kind(const struct node *node)
 {
 	static const char *const names[] = {
 		[NODE_NONE] = "none",	[NODE_BOOL] = "bool",	  [NODE_INT] = "int",
@@ -22,7 +22,7 @@ const char *value_kind(const struct node *node)
 	return names[node->kind];
 }
 
-void value_shape_text(const struct tensor *tensor, struct buffer *out)
+void datum_shape_text(const struct tensor *tensor, struct buffer *out)
 {
 	buffer_u8(out, '[');
 	for (uint32_t d = 0; d < tensor->dims; d++)
@@ -104,7 +104,7 @@ static void text_until(const struct node *node, size_t end, struct buffer *out)
 		break;
 	case NODE_TENSOR:
 		buffer_printf(out, "%s ", node->tensor->dtype);
-		value_shape_text(node->tensor, out);
+		datum_shape_text(node->tensor, out);
 		break;
 	case NODE_CODE:
 		buffer_printf(out, "<callable %s>", node->type ? node->type : "?");
@@ -117,7 +117,7 @@ static void text_until(const struct node *node, size_t end, struct buffer *out)
 	}
 }
 
-void value_text(const struct node *node, size_t limit, struct buffer *out)
+void datum_text(const struct node *node, size_t limit, struct buffer *out)
 {
 	text_until(node, limit > SIZE_MAX - out->size ? SIZE_MAX : out->size + limit, out);
 }
@@ -136,7 +136,7 @@ static bool is_container(const struct node *node)
 static bool set_holds(const struct node *set, const struct node *item)
 {
 	node_foreach(child, set)
-		if (value_equal(child, item))
+		if (datum_equal(child, item))
 			return true;
 	return false;
 }
@@ -148,14 +148,14 @@ static bool items_equal(const struct node *a, const struct node *b)
 	bool unordered = a->kind == NODE_SET && a->child_count <= SET_SEARCH_ITEMS_MAX;
 	const struct node *other = b->children.first;
 	node_foreach(item, a) {
-		if (!value_equal(item, other) && !(unordered && set_holds(b, item)))
+		if (!datum_equal(item, other) && !(unordered && set_holds(b, item)))
 			return false;
 		other = other->next;
 	}
 	return true;
 }
 
-bool value_is_leaf(const struct node *node)
+bool datum_is_leaf(const struct node *node)
 {
 	if (node_has_keys(node))
 		return node->child_count == 0;
@@ -165,7 +165,7 @@ bool value_is_leaf(const struct node *node)
 	return true;
 }
 
-bool value_equal(const struct node *a, const struct node *b)
+bool datum_equal(const struct node *a, const struct node *b)
 {
 	if (is_container(a) && is_container(b))
 		return items_equal(a, b);
@@ -192,7 +192,7 @@ bool value_equal(const struct node *a, const struct node *b)
 	}
 }
 
-void value_json_append(json_t **array, json_t *item)
+void datum_json_append(json_t **array, json_t *item)
 {
 	if (json_array_append_new(*array, item) < 0) {
 		json_decref(*array);
@@ -200,9 +200,9 @@ void value_json_append(json_t **array, json_t *item)
 	}
 }
 
-void value_json_set(json_t **object, const char *name, json_t *item)
+void datum_json_set(json_t **object, const char *name, json_t *item)
 {
-	json_t *key = value_json_text(name);
+	json_t *key = datum_json_text(name);
 	if (json_object_set_new(*object, json_string_value(key), item) < 0) {
 		json_decref(*object);
 		*object = NULL;
@@ -210,7 +210,7 @@ void value_json_set(json_t **object, const char *name, json_t *item)
 	json_decref(key);
 }
 
-json_t *value_json_text(const char *text)
+json_t *datum_json_text(const char *text)
 {
 	return text ? json_text(text) : json_null();
 }
@@ -222,11 +222,11 @@ static json_t *string_json(const struct node *node)
 	return json ? json : json_text(node->text.bytes);
 }
 
-json_t *value_json_shape(const struct tensor *tensor)
+json_t *datum_json_shape(const struct tensor *tensor)
 {
 	json_t *shape = json_array();
 	for (uint32_t d = 0; d < tensor->dims; d++)
-		value_json_append(&shape, json_integer((json_int_t)tensor->shape[d]));
+		datum_json_append(&shape, json_integer((json_int_t)tensor->shape[d]));
 	return shape;
 }
 
@@ -239,9 +239,9 @@ static json_t *children_json(const struct node *node)
 		name.size = 0;
 		key_component(child, index++, &name);
 		if (node_has_keys(node))
-			value_json_set(&json, buffer_text(&name), value_json(child));
+			datum_json_set(&json, buffer_text(&name), datum_json(child));
 		else
-			value_json_append(&json, value_json(child));
+			datum_json_append(&json, datum_json(child));
 	}
 	buffer_free(&name);
 	return json;
@@ -250,13 +250,13 @@ static json_t *children_json(const struct node *node)
 static json_t *spelled_json(const struct node *node)
 {
 	struct buffer text = { 0 };
-	value_text(node, SIZE_MAX, &text);
-	json_t *json = text.failed ? NULL : value_json_text(buffer_text(&text));
+	datum_text(node, SIZE_MAX, &text);
+	json_t *json = text.failed ? NULL : datum_json_text(buffer_text(&text));
 	buffer_free(&text);
 	return json;
 }
 
-json_t *value_json(const struct node *node)
+json_t *datum_json(const struct node *node)
 {
 	switch (node->kind) {
 	case NODE_NONE:
@@ -270,8 +270,8 @@ json_t *value_json(const struct node *node)
 	case NODE_STRING:
 		return string_json(node);
 	case NODE_TENSOR:
-		return json_pack("{so so}", "dtype", value_json_text(node->tensor->dtype), "shape",
-				 value_json_shape(node->tensor));
+		return json_pack("{so so}", "dtype", datum_json_text(node->tensor->dtype), "shape",
+				 datum_json_shape(node->tensor));
 	default:
 		return is_container(node) ? children_json(node) : spelled_json(node);
 	}
@@ -286,14 +286,14 @@ static struct node *container_from_json(struct arena *arena, json_t *json)
 	const char *name;
 	json_t *item;
 	json_array_foreach(json, index, item) {
-		struct node *child = value_from_json(arena, item);
+		struct node *child = datum_from_json(arena, item);
 		if (!child)
 			return NULL;
 		node_append(node, NULL, child);
 	}
 	json_object_foreach(json, name, item) {
 		struct node *key = node_new_string(arena, name);
-		struct node *child = value_from_json(arena, item);
+		struct node *child = datum_from_json(arena, item);
 		if (!key || !child)
 			return NULL;
 		node_append(node, key, child);
@@ -301,7 +301,7 @@ static struct node *container_from_json(struct arena *arena, json_t *json)
 	return node;
 }
 
-struct node *value_from_json(struct arena *arena, json_t *json)
+struct node *datum_from_json(struct arena *arena, json_t *json)
 {
 	if (json_is_array(json) || json_is_object(json))
 		return container_from_json(arena, json);
