@@ -1,4 +1,4 @@
-EXTRA_PROGRAMS = ckpt
+bin_PROGRAMS += ckpt
 ckpt_SOURCES = \
 	client/cli/arguments.c client/cli/arguments.h \
 	client/cli/command.h \
