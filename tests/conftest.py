@@ -6,6 +6,8 @@ import random
 import pytest
 from harness import BUILD, Store
 
+os.environ["CKPT_LIBRARY"] = str(BUILD / ".libs" / "libckpt.so")
+
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):

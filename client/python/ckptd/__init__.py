@@ -1,0 +1,43 @@
+"""Save and resume training through ckptd. No framework is imported until its objects are met."""
+
+from ._classes import Record, register
+from .errors import (
+    Busy,
+    Damaged,
+    Denied,
+    Error,
+    Invalid,
+    Mismatch,
+    NotFound,
+    Skipped,
+    StoreFull,
+    Timeout,
+    Unsupported,
+)
+from .info import Checkpoint
+from .preemption import Preemption
+from .rng import RNG
+from .run import Run, Save
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RNG",
+    "Busy",
+    "Checkpoint",
+    "Damaged",
+    "Denied",
+    "Error",
+    "Invalid",
+    "Mismatch",
+    "NotFound",
+    "Preemption",
+    "Record",
+    "Run",
+    "Save",
+    "Skipped",
+    "StoreFull",
+    "Timeout",
+    "Unsupported",
+    "register",
+]

@@ -1,0 +1,77 @@
+"""The four forms that a value of a state takes. Saving and matching both see values this way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+if TYPE_CHECKING:
+    from ._arrays import Arrays
+    from ._stored import Stored
+
+# Children with their keys; in a sequence, with their indexes.
+Items = list[tuple[Any, Any]]
+
+
+@dataclass(slots=True)
+class Scalar:
+    """None, a bool, a number, a string or bytes, perhaps standing for an instance of `type`."""
+
+    value: Any
+    type: str | None = None
+    rebuild: Callable[[Any], Any] | None = None
+
+
+@dataclass(slots=True)
+class Branch:
+    """A value with children."""
+
+    kind: int
+    type: str | None
+    items: Items
+    rebuild: Callable[[Items], Any] | None = None  # a new value like this one, of other items
+    assign: Callable[[Items], None] | None = None  # makes those this value's own items
+    notes: dict[str, Any] | None = None
+    grows: bool = False  # while it holds no arrays, its length is data and not structure
+    whole: bool = False  # restored as one value, not child by child
+    fixed: bool = False  # `rebuild` takes exactly these keys
+
+
+@dataclass(slots=True)
+class Stateful:
+    """An object that hands out its state, and is restored by being handed it back."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    # Given its state and the stored one, what the stored one has to look like.
+    expect: "Callable[[Any, Stored], Any] | None" = None
+    rigid: bool = False  # plain data and None in its state are structure too
+
+
+@dataclass(slots=True)
+class Open:
+    """In what an object expects: whatever is stored will do, and if nothing is, `value`."""
+
+    value: Any = None
+
+
+@dataclass(slots=True)
+class Unfit:
+    """In what an object expects: the stored value cannot take the place of `value`."""
+
+    value: Any
+    reason: str
+
+
+Form: TypeAlias = "Scalar | Branch | Stateful | Arrays"
+
+
+class Refusal(Exception):
+    """Why a value cannot be handled. Whoever knows its key turns this into Unsupported."""
+
+
+def class_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def values_of(items: Items) -> list[Any]:
+    return [value for _, value in items]

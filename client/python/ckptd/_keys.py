@@ -1,0 +1,35 @@
+"""Dotted keys, and the shell patterns that select them, as `ckpt` understands both."""
+
+import fnmatch
+import re
+from collections.abc import Iterable
+
+from .errors import Invalid
+
+KeyPath = tuple[object, ...]
+Globs = str | Iterable[str] | None
+
+
+def dotted(path: Iterable[object]) -> str:
+    return ".".join(map(str, path))
+
+
+def as_list(given: Globs) -> list[str]:
+    return [] if given is None else [given] if isinstance(given, str) else list(given)
+
+
+class Patterns:
+    """Matches a key if a pattern matches it or a key above it. `*` crosses dots."""
+
+    def __init__(self, globs: Globs) -> None:
+        self.globs = as_list(globs)
+        if not all(isinstance(glob, str) for glob in self.globs):
+            raise Invalid(f"patterns of keys must be strings, not {self.globs!r}")
+        choices = [fnmatch.translate(glob + tail) for glob in self.globs for tail in ("", ".*")]
+        self._regex = re.compile("|".join(choices)) if choices else None
+
+    def __bool__(self) -> bool:
+        return self._regex is not None
+
+    def match(self, path: Iterable[object]) -> bool:
+        return self._regex is not None and self._regex.match(dotted(path)) is not None

@@ -1,0 +1,94 @@
+"""The arguments of a Run and of a save, as libckpt takes them."""
+
+import datetime
+import operator
+from collections.abc import Iterable, Mapping
+from ctypes import c_char_p
+from typing import Any, SupportsFloat, SupportsIndex
+
+from ._client import timeout_field
+from ._keys import Globs, as_list
+from ._library import Metric, Pair, SaveOptions, c_array, c_text
+from .errors import Invalid
+
+Policy = list[tuple[str, str]]
+Metrics = Mapping[str, SupportsFloat] | None
+Meta = Mapping[str, object] | None
+
+
+def policy_rules(**options: Any) -> Policy:
+    """Each rule as `ckpt policy` takes it; libckpt checks them."""
+    return [
+        (name.replace("_", "-"), text)
+        for name, value in options.items()
+        if value is not None
+        for text in _rule_values(name, value)
+    ]
+
+
+def _rule_values(name: str, value: Any) -> list[str]:
+    if isinstance(value, datetime.timedelta):
+        value = value.total_seconds()
+    if name == "keep_within" and isinstance(value, int | float):
+        return [f"{value:.0f}s"]
+    if isinstance(value, Mapping):
+        return [f"{key}:{detail}" for key, detail in value.items()]
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [str(each) for each in value]
+    return [str(int(value) if isinstance(value, float) and value.is_integer() else value)]
+
+
+def step_number(step: SupportsIndex) -> int:
+    try:
+        number = operator.index(step)
+    except TypeError:
+        raise Invalid(f"a step is a whole number, not {type(step).__name__}") from None
+    if not 0 <= number < 2**63:
+        raise Invalid(f"a step is from 0 to 2**63 - 1, not {number}")
+    return number
+
+
+def which_text(which: SupportsIndex | str) -> str:
+    return which if isinstance(which, str) else str(step_number(which))
+
+
+def _metric(name: str, value: Any) -> Metric:
+    try:
+        number = float(value.item() if hasattr(value, "item") else value)
+    except (TypeError, ValueError, RuntimeError) as cause:
+        raise Invalid(f'the metric "{name}" is not one number: {cause}') from None
+    return Metric(c_text(name, "a metric's name"), number)
+
+
+def _pairs(pairs: Iterable[tuple[str, object]], what: str) -> Any:
+    return c_array(Pair, [Pair(c_text(k, what), c_text(str(v), what)) for k, v in pairs])
+
+
+def texts(given: Globs, what: str) -> Any:
+    return c_array(c_char_p, [c_text(text, what) for text in as_list(given)])
+
+
+def save_options(
+    metrics: Metrics,
+    meta: Meta,
+    tags: Globs,
+    versions: Mapping[str, str],
+    policy: Policy,
+    timeout: float | None,
+) -> SaveOptions:
+    options = SaveOptions(timeout_ms=timeout_field(timeout))
+    for field, count, array in (
+        (
+            "metrics",
+            "metric_count",
+            c_array(Metric, [_metric(*m) for m in (metrics or {}).items()]),
+        ),
+        ("meta", "meta_count", _pairs((meta or {}).items(), "metadata")),
+        ("versions", "version_count", _pairs(versions.items(), "a version")),
+        ("tags", "tag_count", texts(tags, "a tag")),
+        ("policy", "policy_count", _pairs(policy, "a policy rule")),
+    ):
+        if array:
+            setattr(options, field, array)
+            setattr(options, count, len(array))
+    return options

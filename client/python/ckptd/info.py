@@ -1,0 +1,52 @@
+"""What is known about a checkpoint without reading it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One entry of `ckpt ls RUN`."""
+
+    run: str
+    id: int
+    step: int
+    time: float  # seconds since 1970
+    host: str
+    kind: str  # "tree", or "files" if it was put
+    complete: bool
+    healthy: bool
+    damaged: bool
+    thinned: bool
+    nan_count: int
+    logical_bytes: int
+    metrics: dict[str, float]
+    meta: dict[str, str]
+    versions: dict[str, str]
+    tags: list[str]
+
+    def __str__(self) -> str:
+        return f"{self.run}@{self.step}"
+
+
+def parse_checkpoint(text: bytes) -> Checkpoint:
+    given: dict[str, Any] = json.loads(text)
+    return Checkpoint(
+        run=given["run"],
+        id=given["id"],
+        step=given["step"],
+        time=given["time"],
+        host=given.get("host", ""),
+        kind=given["kind"],
+        complete=given["complete"],
+        healthy=given["healthy"],
+        damaged=bool(given.get("damaged")),
+        thinned=bool(given.get("thinned")),
+        nan_count=given.get("nan_count", 0),
+        logical_bytes=given["logical_bytes"],
+        metrics={name: float(value) for name, value in given.get("metrics", {}).items()},
+        meta=given.get("meta", {}),
+        versions=given.get("versions", {}),
+        tags=given.get("tags", []),
+    )
