@@ -32,7 +32,7 @@ int api_options(const void *given, void *own, size_t own_size, struct error *err
 		return error_set(err, ERROR_INVALID,
 				 "a struct's `size` is %zu; set it to the struct's sizeof", size);
 
-	for (size_t at = own_size; at < size; at++)
+	for (size_t at = own_size; given && at < size; at++)
 		if (((const uint8_t *)given)[at])
 			return error_set(err, ERROR_UNSUPPORTED,
 					 "a struct sets a field that libckpt " PACKAGE_VERSION

@@ -44,7 +44,7 @@ int ckpt_list_open(ckpt_client *client, const char *run, ckpt_list **list)
 	struct error *err = api_error();
 	if (!list)
 		return error_set(err, ERROR_INVALID, "ckpt_list_open: `list` is NULL");
-	struct deadline deadline;
+	struct deadline deadline = DEADLINE_NEVER;
 	json_t *items = NULL;
 	int rc = settle(client, run, &deadline, err);
 	if (rc == 0)
@@ -81,7 +81,7 @@ static int change(ckpt_client *client, const char *op, const char *run, const ch
 		  const char *tag, const char *flag, bool value)
 {
 	struct error *err = api_error();
-	struct deadline deadline;
+	struct deadline deadline = DEADLINE_NEVER;
 	int rc = tag ? tag_check(tag, err) : 0;
 	if (rc == 0)
 		rc = settle(client, run, &deadline, err);

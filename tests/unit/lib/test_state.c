@@ -92,7 +92,7 @@ START_TEST(only_the_attached_elements_are_stored_and_ties_once)
 	ckpt_client *client = client_new();
 	ckpt_checkpoint *checkpoint = round_trip(client, state);
 	ck_assert_uint_eq(ckpt_checkpoint_info(checkpoint)->logical_bytes, 6 * 4 + 3);
-	int32_t got[6], expected[6] = { 2, 6, 10, 1, 5, 9 };
+	int32_t got[6] = { 0 }, expected[6] = { 2, 6, 10, 1, 5, 9 };
 	assert_ok(ckpt_read_tensor(checkpoint, "tied",
 				   INT32S(.dims = 2, .shape = SHAPE(2, 3), .data = got)));
 	ck_assert_mem_eq(got, expected, sizeof(got));
@@ -114,7 +114,7 @@ START_TEST(shard_keeps_its_place_in_the_whole)
 	ckpt_client *client = client_new();
 	ckpt_checkpoint *checkpoint = round_trip(client, state);
 	ck_assert_mem_eq(describe(checkpoint, "w").shape, SHAPE(8, 10), 16);
-	int32_t got[2];
+	int32_t got[2] = { 0 };
 	assert_ok(ckpt_read_tensor(
 		checkpoint, "w",
 		INT32S(.dims = 2, .shape = SHAPE(2, 1), .start = SHAPE(6, 5), .data = got)));
