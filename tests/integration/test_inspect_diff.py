@@ -32,6 +32,15 @@ def test_one_state_in_two_encodings_is_equal(store, a, b):
     assert "0 changed" in store.ckpt("diff", SAMPLES / a, SAMPLES / b).stdout
 
 
+def test_python_number_equals_the_array_that_orbax_made_of_it(store, tmp_path):
+    tree = {"a": {"x": np.arange(4096), "y": np.arange(1024)}, "b": np.ones(8), "c": 42}
+    orbax = SAMPLES / "jax/orbax_default"
+    store.ckpt("diff", orbax, write_pickle(tmp_path / "a.pkl", tree))
+    other = write_pickle(tmp_path / "b.pkl", tree | {"c": 43})
+    assert differences(store, orbax, other) == only(changed=["c"])
+    assert row(store.ckpt("show", orbax).stdout, "c", "int64", "42")
+
+
 def test_sharded_set_equals_its_export(store, tmp_path):
     store.ckpt("export", TORCH / "sharded_safetensors", tmp_path / "one.safetensors")
     report = store.json("diff", TORCH / "sharded_safetensors", tmp_path / "one.safetensors")
@@ -118,6 +127,8 @@ def test_trainer_folders_differ_only_where_training_moved(store):
     assert {"model.layers.1.mlp.up_proj.weight", "global_step"} <= set(found["changed"])
     assert not [key for key in found["changed"] if key.startswith("model.layers.0.")]
     assert not found["renamed"] and not found["removed"]
+    text = store.ckpt("diff", TORCH / "checkpoint-3", TORCH / "checkpoint-4", status=1).stdout
+    assert row(text, "optimizer.pt:", "state.0.step", "3.0", "->", "4.0")
 
 
 def test_files_without_a_tree_are_compared_too(store, tmp_path):

@@ -66,7 +66,7 @@ def test_function_is_a_finding_and_is_not_called(examine):
 
 def test_bound_method_is_blamed_with_its_bytes(store):
     (finding,) = store.json("doctor", TORCH / "scheduler_bound_method.pt", status=1)
-    assert "bound method" in finding["message"] and "10 tensors of 6.66 kB" in finding["message"]
+    assert "bound method" in finding["message"] and "10 tensors of 6.7 kB" in finding["message"]
 
 
 def test_device_tag_is_found(store, tmp_path):

@@ -34,7 +34,7 @@ def test_eighty_layers_and_their_optimizer_fit_on_a_screen(store, tmp_path):
 
 def test_folding_hides_no_layer_that_differs(store, tmp_path):
     model = llama(12) | {"model.layers.7.mlp.up_proj.weight": np.zeros((8, 5), np.float16)}
-    steps = {i: {"step": i // 3, "lr": 0.5} for i in range(4)}
+    steps = {i: {"step": i // 3, "lr": 0.5, "m": np.ones(2)} for i in range(4)}
     text = store.ckpt("show", write_pickle(tmp_path / "a.pkl", model | {"state": steps})).stdout
     assert row(text, "{0..6,8..11}", "x11") and "[8, 5]" in text
     assert "(varies)" in row(text, "step") and "(varies)" not in row(text, "lr")

@@ -10,6 +10,7 @@
 #include <sys/param.h>
 
 #define FILE_BLOCK_BYTES (4 * MIB)
+#define NUMBER_TEXT_BYTES_MAX 64
 
 struct comparison {
 	struct pairing pairing;
@@ -22,6 +23,48 @@ static json_t *change_json(const struct leaf *before, const struct leaf *after, 
 	return json_pack("{so so ss so so}", "key", datum_json_text(after->key), "file",
 			 datum_json_text(after->tree[0] ? after->file : NULL), "change", change,
 			 "before", datum_json(before->node), "after", datum_json(after->node));
+}
+
+/* Of a scalar, or of a tensor of one number; "" if it has none. */
+static const char *number_spelled(const struct comparison *comparison, enum side_index side,
+				  const struct leaf *leaf, struct buffer *out)
+{
+	struct view view = { comparison->pairing.catalogs[side]->source, leaf->tensor };
+	struct error ignored;
+	if (leaf->tensor)
+		view_scalar_text(view, out, &ignored);
+	else
+		datum_text(leaf->node, NUMBER_TEXT_BYTES_MAX, out);
+	return buffer_text(out);
+}
+
+static void add_numbers(const struct comparison *comparison, const struct leaf *before,
+			const struct leaf *after, json_t *change)
+{
+	struct buffer texts[2] = { 0 };
+	if (number_spelled(comparison, BEFORE, before, &texts[BEFORE])[0] &&
+	    number_spelled(comparison, AFTER, after, &texts[AFTER])[0])
+		for (int side = BEFORE; side <= AFTER; side++)
+			json_object_set_new(
+				json_object_get(change, side == BEFORE ? "before" : "after"),
+				"text", json_string(buffer_text(&texts[side])));
+	buffer_free(&texts[BEFORE]);
+	buffer_free(&texts[AFTER]);
+}
+
+/* Orbax stores Python's numbers as arrays, where other formats keep them as they are. */
+static bool same_python_number(const struct comparison *comparison, const struct leaf *before,
+			       const struct leaf *after)
+{
+	const struct node *array = before->tensor ? before->node : after->node;
+	if (!array->type || strncmp(array->type, "builtins.", strlen("builtins.")) != 0)
+		return false;
+	struct buffer a = { 0 }, b = { 0 };
+	bool same = strcmp(number_spelled(comparison, BEFORE, before, &a),
+			   number_spelled(comparison, AFTER, after, &b)) == 0;
+	buffer_free(&a);
+	buffer_free(&b);
+	return same;
 }
 
 static int compare_tensors(struct comparison *comparison, const struct leaf *before,
@@ -46,6 +89,7 @@ static int compare_tensors(struct comparison *comparison, const struct leaf *bef
 	datum_json_set(&json, "elements", json_integer((json_int_t)tensor_elements(after->tensor)));
 	datum_json_set(&json, "changed_elements",
 		       json_integer((json_int_t)distance.changed_elements));
+	add_numbers(comparison, before, after, json);
 	if (distance.measured) {
 		datum_json_set(&json, "max_abs", json_metric(distance.max_abs));
 		datum_json_set(&json, "relative", json_metric(distance.relative));
@@ -59,12 +103,13 @@ static int compare_leaves(struct comparison *comparison, const struct leaf *befo
 {
 	if (before->tensor && after->tensor)
 		return compare_tensors(comparison, before, after, err);
-	if (!before->tensor && !after->tensor && datum_equal(before->node, after->node))
+	bool mixed = before->tensor || after->tensor;
+	if (mixed ? same_python_number(comparison, before, after)
+		  : datum_equal(before->node, after->node))
 		comparison->same_count++;
 	else
 		datum_json_append(&comparison->changed,
-				  change_json(before, after,
-					      before->tensor || after->tensor ? "kind" : "value"));
+				  change_json(before, after, mixed ? "kind" : "value"));
 	return 0;
 }
 

@@ -129,14 +129,19 @@ static bool only_moved(const json_t *change)
 static void add_change(struct listing *listing, json_t *change)
 {
 	struct buffer *text = &listing->text;
-	if (only_moved(change))
+	json_t *before = json_object_get(change, "before"),
+	       *after = json_object_get(change, "after");
+	bool one_number = only_moved(change) && field_present(before, "text");
+	if (one_number)
+		buffer_printf(text, "%s -> %s", field_text(before, "text"),
+			      field_text(after, "text"));
+	else if (only_moved(change))
 		buffer_printf(text, "%lld of %lld elements",
 			      field_integer(change, "changed_elements"),
 			      field_integer(change, "elements"));
 	else
-		spell_both(json_object_get(change, "before"), json_object_get(change, "after"),
-			   text);
-	if (field_present(change, "max_abs"))
+		spell_both(before, after, text);
+	if (!one_number && field_present(change, "max_abs"))
 		buffer_printf(text, ", max %.3g, relative %.3g",
 			      json_metric_value(json_object_get(change, "max_abs")),
 			      json_metric_value(json_object_get(change, "relative")));

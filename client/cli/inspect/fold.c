@@ -51,6 +51,7 @@ static void mark_differences(struct row *row, const struct row *other)
 	if (row->leaf && other->leaf)
 		row->varies |= row->leaf->tensor ? row->leaf->tie != other->leaf->tie
 						 : !datum_equal(row->node, other->node);
+	row->varies |= other->varies;
 	const struct row *beside = other->first;
 	row_foreach(child, row) {
 		if (!beside || strcmp(beside->name, child->name) != 0)
@@ -91,8 +92,7 @@ static int fold_group(struct rank_run run, struct arena *arena, struct error *er
 	struct numbered number;
 	find_number(first->name, &number);
 	bool named = number.from || first->name[number.to];
-	bool scalar = first->leaf && !first->leaf->tensor;
-	if (run.count < (scalar ? SCALAR_GROUP_MIN : named ? NAMED_GROUP_MIN : 2))
+	if (run.count < (!first->tensor_count ? SCALAR_GROUP_MIN : named ? NAMED_GROUP_MIN : 2))
 		return 0;
 
 	uint64_t *numbers = arena_array(arena, run.count, sizeof *numbers);

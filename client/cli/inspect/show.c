@@ -1,4 +1,4 @@
-/* ckpt show: the tree of a checkpoint, from its metadata alone. */
+/* ckpt show: the tree of a checkpoint, from its metadata and its single numbers. */
 #include "client/cli/inspect/datum.h"
 #include "client/cli/inspect/fold.h"
 #include "client/cli/table.h"
@@ -12,6 +12,7 @@
 #define SCALAR_SIBLINGS_SHOWN 16
 
 struct listing {
+	struct source *source;
 	struct table table;
 	struct buffer text;
 	int64_t depth_max;
@@ -36,14 +37,29 @@ static const char *type_text(const struct row *row)
 							       : datum_kind(row->node);
 }
 
-static void describe_tensor(const struct row *row, struct buffer *out)
+static bool is_folded(const struct row *row)
 {
+	return row && (row->repeats > 1 || is_folded(row->parent));
+}
+
+/* A step is often a tensor without dimensions. If it cannot be read, doctor says why. */
+static void describe_tensor(struct source *source, const struct row *row, struct buffer *out)
+{
+	struct error ignored;
 	const struct node *device = node_child(row->node->notes, "device");
-	datum_shape_text(row->node->tensor, out);
+	if (row->node->tensor->dims || is_folded(row) ||
+	    view_scalar_text((struct view){ source, row->node->tensor }, out, &ignored) < 0)
+		datum_shape_text(row->node->tensor, out);
 	if (device && device->kind == NODE_STRING && strcmp(device->text.bytes, "cpu") != 0)
 		buffer_printf(out, " on %s", device->text.bytes);
 	if (row->leaf->tie)
 		buffer_printf(out, " tied to %s", row->leaf->tie->key);
+}
+
+/* A folder's configuration would push its weights off the screen. */
+static bool is_one_line(const struct listing *listing, const struct row *row)
+{
+	return !listing->all && row->is_tree && row->parent && document_is_json(row->document);
 }
 
 static void add_line(struct listing *listing, const struct row *row, int indent)
@@ -58,8 +74,8 @@ static void add_line(struct listing *listing, const struct row *row, int indent)
 
 	text->size = 0;
 	if (row->leaf && row->leaf->tensor)
-		describe_tensor(row, text);
-	else if (row->leaf)
+		describe_tensor(listing->source, row, text);
+	else if (row->leaf || is_one_line(listing, row))
 		datum_text(row->node, listing->all ? SIZE_MAX : VALUE_BYTES_SHOWN, text);
 	if (row->varies)
 		buffer_printf(text, " (varies)");
@@ -75,7 +91,7 @@ static void add_subtree(struct listing *listing, const struct row *row, int inde
 		buffer_printf(&listing->text, "%s.", row->name);
 	buffer_printf(&listing->text, "%s", row->parent ? row->name : "(root)");
 	add_line(listing, row, indent);
-	if (indent + 1 < listing->depth_max)
+	if (indent + 1 < listing->depth_max && !is_one_line(listing, row))
 		add_children(listing, row, indent + 1);
 }
 
@@ -132,7 +148,9 @@ static void print_heading(const struct catalog *catalog, const struct row *root)
 
 static int show_text(struct invocation *call, struct catalog *catalog, struct error *err)
 {
-	struct listing listing = { .depth_max = INT64_MAX, .all = option_given(call, "all") };
+	struct listing listing = { .source = catalog->source,
+				   .depth_max = INT64_MAX,
+				   .all = option_given(call, "all") };
 	struct row *root = NULL;
 	int rc = option_count(call, "depth", &listing.depth_max, err);
 	if (rc == 0)
@@ -216,9 +234,8 @@ const struct command show_command = {
 	.operands_min = 1,
 	.operands_max = 1,
 	.summary = "show a checkpoint's tree: keys, dtypes, shapes, scalars and versions",
-	.description =
-		"Reads only metadata. Layers that repeat are folded into one, and sizes below\n"
-		"a folded line are those of one layer.",
+	.description = "Layers that repeat are folded into one, and the sizes and values below a\n"
+		       "folded line are those of the first.",
 	.examples = "ckpt show gpt@best\n"
 		    "ckpt show ./checkpoint-500 --depth 2",
 	.options =

@@ -98,6 +98,20 @@ int view_check_size(const struct tensor *tensor, struct error *err)
 			 size_text(implied).text, size_text(held).text);
 }
 
+int view_scalar_text(struct view view, struct buffer *out, struct error *err)
+{
+	uint8_t element[CHUNK_ELEMENT_BYTES_MAX];
+	if (tensor_elements(view.tensor) != 1 || !element_dtype(view.tensor))
+		return error_set(err, ERROR_INVALID, "the tensor is not one number");
+	int rc = tensor_read_many(view.source,
+				  &(struct tensor_read){ .tensor = view.tensor, .out = element }, 1,
+				  err);
+	if (rc == 0)
+		element_text(element_dtype(view.tensor), element, view.tensor->element_size, false,
+			     out);
+	return rc;
+}
+
 struct content_pass {
 	XXH3_state_t state;
 	struct buffer first;

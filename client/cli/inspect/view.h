@@ -27,6 +27,9 @@ int view_digest(struct view view, XXH128_hash_t *digest, bool *known, struct err
 /* Refuses a tensor that repeats few bytes so often that a pass over it would not end soon. */
 int view_check_size(const struct tensor *tensor, struct error *err);
 
+/* Appends the element of a tensor that has just one, as Python prints it. */
+int view_scalar_text(struct view view, struct buffer *out, struct error *err);
+
 struct view_content {
 	XXH128_hash_t hash; /* of the dtype, the shape and the elements */
 	bool uniform;	    /* every element is the same */
