@@ -1,6 +1,7 @@
 /* Finds a checkpoint whose weights are all those of the one before. Counters, random states and the
  * optimizer's moments go on changing beside a stale model, so they do not count. */
 #include "client/cli/inspect/check.h"
+#include "client/cli/inspect/distance.h"
 #include "client/cli/inspect/element.h"
 #include "client/cli/inspect/pairing.h"
 #include "client/cli/inspect/previous.h"
@@ -42,17 +43,14 @@ static int count_unchanged(const struct pairing *pairing, bool (*selects)(const 
 		if (!selects(leaf))
 			continue;
 		const struct leaf *earlier = pairing_partner(pairing, AFTER, leaf);
-		bool same = earlier && earlier->tensor &&
-			    view_same_dtype(earlier->tensor, leaf->tensor) &&
-			    view_same_shape(earlier->tensor, leaf->tensor);
-		struct view_distance distance = { 0 };
-		if (same &&
-		    view_compare(
+		bool same = false;
+		if (earlier && earlier->tensor &&
+		    distance_is_zero(
 			    (struct view){ pairing->catalogs[BEFORE]->source, earlier->tensor },
-			    (struct view){ pairing->catalogs[AFTER]->source, leaf->tensor },
-			    &distance, err) < 0)
+			    (struct view){ pairing->catalogs[AFTER]->source, leaf->tensor }, &same,
+			    err) < 0)
 			return error_code(err);
-		if (!same || distance.changed_elements) {
+		if (!same) {
 			*count = 0;
 			return 0;
 		}

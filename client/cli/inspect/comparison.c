@@ -1,6 +1,7 @@
 #include "client/cli/inspect/comparison.h"
 
 #include "client/cli/inspect/datum.h"
+#include "client/cli/inspect/distance.h"
 #include "client/cli/inspect/pairing.h"
 #include "client/cli/inspect/ranking.h"
 #include "proto/limits.h"
@@ -75,10 +76,10 @@ static int compare_tensors(struct comparison *comparison, const struct leaf *bef
 		return 0;
 	}
 	struct catalog **catalogs = comparison->pairing.catalogs;
-	struct view_distance distance;
-	if (view_compare((struct view){ catalogs[BEFORE]->source, before->tensor },
-			 (struct view){ catalogs[AFTER]->source, after->tensor }, &distance,
-			 err) < 0)
+	struct distance distance;
+	if (distance_measure((struct view){ catalogs[BEFORE]->source, before->tensor },
+			     (struct view){ catalogs[AFTER]->source, after->tensor }, &distance,
+			     err) < 0)
 		return error_prefix(err, "compare %s", after->key);
 	bool same_dtype = view_same_dtype(before->tensor, after->tensor);
 	if (same_dtype && !distance.changed_elements) {

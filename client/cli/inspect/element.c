@@ -120,6 +120,28 @@ double element_number(const struct dtype *dtype, const uint8_t *bytes)
 	return dtype->class == DTYPE_COMPLEX ? magnitude(real, imaginary_part(dtype, bytes)) : real;
 }
 
+void element_numbers(const struct dtype *dtype, const uint8_t *bytes, size_t count, double *out)
+{
+	bool like_single = dtype->class == DTYPE_FLOAT && dtype->exponent_bits == 8;
+	float single;
+	if (like_single && dtype->size == sizeof single) {
+		for (size_t i = 0; i < count; i++) {
+			memcpy(&single, bytes + i * sizeof single, sizeof single);
+			out[i] = single;
+		}
+	} else if (like_single && dtype->size == 2) {
+		for (size_t i = 0; i < count; i++) {
+			uint32_t bits = (uint32_t)bytes[2 * i] << 16 | (uint32_t)bytes[2 * i + 1]
+									       << 24;
+			memcpy(&single, &bits, sizeof single);
+			out[i] = single;
+		}
+	} else {
+		for (size_t i = 0; i < count; i++)
+			out[i] = element_number(dtype, bytes + i * dtype->size);
+	}
+}
+
 double element_distance(const struct dtype *dtype_a, const uint8_t *a, const struct dtype *dtype_b,
 			const uint8_t *b)
 {

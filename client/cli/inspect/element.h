@@ -6,6 +6,9 @@
 #include "proto/dtype.h"
 #include "proto/tree.h"
 
+/* As many numbers as suit a buffer on the stack. */
+#define ELEMENT_BATCH ((size_t)1024)
+
 /* NULL if the elements are opaque: the name is not listed, or is listed with another size. */
 const struct dtype *element_dtype(const struct tensor *tensor);
 
@@ -14,6 +17,9 @@ bool element_is_inexact(const struct dtype *dtype);
 
 /* A complex number gives its magnitude. */
 double element_number(const struct dtype *dtype, const uint8_t *bytes);
+
+/* element_number of `count` elements, and much faster for the dtypes of weights. */
+void element_numbers(const struct dtype *dtype, const uint8_t *bytes, size_t count, double *out);
 
 /* Of the difference of two elements. */
 double element_distance(const struct dtype *dtype_a, const uint8_t *a, const struct dtype *dtype_b,

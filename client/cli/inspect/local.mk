@@ -8,7 +8,9 @@ ckpt_SOURCES += \
 	client/cli/inspect/check_progress.c \
 	client/cli/inspect/check_tree.c \
 	client/cli/inspect/comparison.c client/cli/inspect/comparison.h \
+	client/cli/inspect/datum.c client/cli/inspect/datum.h \
 	client/cli/inspect/diff.c \
+	client/cli/inspect/distance.c client/cli/inspect/distance.h \
 	client/cli/inspect/doctor.c \
 	client/cli/inspect/du.c \
 	client/cli/inspect/edit.c \
@@ -24,6 +26,5 @@ ckpt_SOURCES += \
 	client/cli/inspect/show.c \
 	client/cli/inspect/slice.c client/cli/inspect/slice.h \
 	client/cli/inspect/stats.c client/cli/inspect/stats.h \
-	client/cli/inspect/datum.c client/cli/inspect/datum.h \
 	client/cli/inspect/view.c client/cli/inspect/view.h
 ckpt_LDADD += $(XXHASH_LIBS)

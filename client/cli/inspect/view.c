@@ -6,11 +6,9 @@
 #include "proto/quantity.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
-#define BLOCK_BYTES (8 * MIB)
 #define REPEATED_BYTES_MAX (16 * GIB)
 
 bool view_same_shape(const struct tensor *a, const struct tensor *b)
@@ -160,9 +158,16 @@ static int nan_sink(void *context, const uint8_t *bytes, size_t size, struct err
 {
 	struct nan_pass *pass = context;
 	(void)err;
-	if (element_is_inexact(pass->dtype))
-		for (size_t at = 0; at < size; at += pass->dtype->size)
-			pass->count += isnan(element_number(pass->dtype, bytes + at)) != 0;
+	size_t left = element_is_inexact(pass->dtype) ? size / pass->dtype->size : 0;
+	double numbers[ELEMENT_BATCH];
+	for (size_t count; (count = MIN(left, ELEMENT_BATCH)); left -= count) {
+		uint64_t nans = 0;
+		element_numbers(pass->dtype, bytes, count, numbers);
+		for (size_t i = 0; i < count; i++)
+			nans += isnan(numbers[i]) != 0;
+		pass->count += nans;
+		bytes += count * pass->dtype->size;
+	}
 	return 0;
 }
 
@@ -207,103 +212,4 @@ int view_count_nan(struct view view, uint64_t *count, struct error *err)
 	if (rc == 0)
 		*count = pass.count;
 	return rc;
-}
-
-struct side {
-	struct view view;
-	const struct dtype *dtype;
-	uint8_t *block;
-	struct tensor_cursor cursor;
-};
-
-struct tally {
-	struct view_distance distance;
-	double difference_squares, first_squares;
-};
-
-static void tally_block(const struct side *a, const struct side *b, uint64_t count,
-			struct tally *tally)
-{
-	size_t size_a = a->view.tensor->element_size, size_b = b->view.tensor->element_size;
-	bool same_dtype = view_same_dtype(a->view.tensor, b->view.tensor);
-	struct view_distance *distance = &tally->distance;
-	for (uint64_t i = 0; i < count; i++) {
-		const uint8_t *x = a->block + i * size_a, *y = b->block + i * size_b;
-		double first = distance->measured ? element_number(a->dtype, x) : 0;
-		if (isfinite(first))
-			tally->first_squares += first * first;
-		if (same_dtype && memcmp(x, y, size_a) == 0)
-			continue;
-		if (!distance->measured) {
-			distance->changed_elements++;
-			continue;
-		}
-		double second = element_number(b->dtype, y);
-		bool alike = isnan(first) ? isnan(second) : isinf(first) && first == second;
-		double apart = alike ? 0 : element_distance(a->dtype, x, b->dtype, y);
-		distance->changed_elements += same_dtype || apart != 0;
-		tally->difference_squares += apart * apart;
-		if (apart > distance->max_abs || isnan(apart))
-			distance->max_abs = apart;
-	}
-}
-
-/* Reads the next `count` elements. */
-static int read_block(struct side *side, uint64_t count, struct error *err)
-{
-	size_t size;
-	return tensor_cursor_read(side->view.source, &side->cursor, side->block,
-				  count * side->view.tensor->element_size, &size, err);
-}
-
-static int measure(struct view view_a, struct view view_b, struct view_distance *distance,
-		   struct error *err)
-{
-	uint64_t widest = MAX(view_a.tensor->element_size, view_b.tensor->element_size);
-	uint64_t left = tensor_elements(view_a.tensor);
-	uint64_t room = MIN(left, BLOCK_BYTES / widest + 1);
-	struct tensor_read whole_a = { .tensor = view_a.tensor },
-			   whole_b = { .tensor = view_b.tensor };
-	struct side a = { view_a,
-			  element_dtype(view_a.tensor),
-			  malloc(room * widest),
-			  { .reads = &whole_a, .count = 1 } };
-	struct side b = { view_b,
-			  element_dtype(view_b.tensor),
-			  malloc(room * widest),
-			  { .reads = &whole_b, .count = 1 } };
-	struct tally tally = { .distance.measured = a.dtype && b.dtype };
-
-	int rc = a.block && b.block ? 0 : error_memory(err);
-	for (uint64_t count; rc == 0 && (count = MIN(left, room)); left -= count) {
-		rc = read_block(&a, count, err);
-		if (rc == 0)
-			rc = read_block(&b, count, err);
-		if (rc == 0)
-			tally_block(&a, &b, count, &tally);
-	}
-	free(a.block);
-	free(b.block);
-	if (tally.difference_squares != 0)
-		tally.distance.relative = sqrt(tally.difference_squares / tally.first_squares);
-	if (rc == 0)
-		*distance = tally.distance;
-	return rc;
-}
-
-int view_compare(struct view a, struct view b, struct view_distance *distance, struct error *err)
-{
-	XXH128_hash_t digest_a, digest_b;
-	bool known_a, known_b;
-	int rc = view_digest(a, &digest_a, &known_a, err);
-	if (rc == 0)
-		rc = view_digest(b, &digest_b, &known_b, err);
-	if (rc < 0)
-		return rc;
-	if (!tensor_bytes(a.tensor) || (known_a && known_b && XXH128_isEqual(digest_a, digest_b))) {
-		*distance = (struct view_distance){ .measured = true };
-		return 0;
-	}
-	rc = view_check_size(a.tensor, err);
-	return rc < 0 ? rc : measure(a, b, distance, err);
 }

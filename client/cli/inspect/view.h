@@ -39,13 +39,3 @@ int view_read_content(struct view view, struct view_content *content, struct err
 
 /* Counts in the pieces that are there. An element that is broadcast counts once. */
 int view_count_nan(struct view view, uint64_t *count, struct error *err);
-
-struct view_distance {
-	uint64_t changed_elements;
-	bool measured;	 /* false if a dtype is opaque */
-	double max_abs;	 /* the largest difference; NaN if only one of two elements is NaN */
-	double relative; /* the L2 norm of the difference over that of the first tensor */
-};
-
-/* Of two tensors of one shape. Reads neither if their digests are equal. */
-int view_compare(struct view a, struct view b, struct view_distance *distance, struct error *err);
