@@ -27,9 +27,10 @@ def test_nan_is_found_in_any_encoding_and_infinity_is_sound(examine):
     assert examine(tree | {"mask": np.float32([-np.inf, np.inf])}) == [("nan", k) for k in tree]
 
 
-def test_copy_is_a_duplicate_but_a_tie_or_a_constant_is_not(examine):
+def test_copy_is_a_duplicate_but_a_tie_a_constant_or_a_mask_is_not(examine):
     weight = noise(0, 64, 64)
     constants = {f"{v}_{i}": np.full((64, 64), v, np.float32) for v in (0, 1) for i in (0, 1)}
+    constants |= {f"mask_{i}": np.tri(64, dtype=np.float32) for i in (0, 1)}
     assert examine({"a": weight, "tied": weight, "other": noise(1, 64, 64)} | constants) == []
     assert examine({"a": weight, "b": weight.copy()}) == [("duplicate", "b")]
 

@@ -43,7 +43,7 @@ def test_folding_hides_no_layer_that_differs(store, tmp_path):
 def test_show_gives_kinds_scalars_ties_and_versions(store):
     text = store.ckpt("show", TORCH / "epoch=0-step=3.ckpt").stdout
     assert row(text, "global_step", "int", "3") and row(text, "state_dict", "OrderedDict")
-    assert "tied to state_dict.net.0.weight" in text and "lightning 2." in text
+    assert "tied to state_dict.net.0.weight" in text and "lightning_version 2." in text
     shown = store.json("show", TORCH / "train_state.pt")
     assert {"key": "step", "file": None, "kind": "int", "value": 3} in shown["values"]
     assert "tied_to" not in tensors(store, TORCH / "views.pt")["transposed"]

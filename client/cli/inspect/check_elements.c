@@ -69,14 +69,14 @@ static bool wastes_much(const struct checkup *checkup, struct rank_run copies)
 			 waste >= checkup->root->implied_bytes / DUPLICATE_WASTE_SHARE);
 }
 
-/* Tensors filled with one value, such as fresh biases and moments, are no copies of each other. */
+/* Fresh biases and moments, and the attention masks of each layer, are no copies of each other. */
 static int report_copies(struct checkup *checkup, struct rank_run copies, struct error *err)
 {
 	const struct leaf *first = copies.ranks[0].item;
 	struct view_content content;
 	int rc = view_read_content((struct view){ checkup->catalog.source, first->tensor },
 				   &content, err);
-	for (size_t i = 1; rc == 0 && !content.uniform && i < copies.count; i++) {
+	for (size_t i = 1; rc == 0 && !content.two_valued && i < copies.count; i++) {
 		const struct leaf *copy = copies.ranks[i].item;
 		checkup_add(
 			checkup,

@@ -112,25 +112,28 @@ int view_scalar_text(struct view view, struct buffer *out, struct error *err)
 
 struct content_pass {
 	XXH3_state_t state;
-	struct buffer first;
+	struct buffer values; /* the first three that differ */
 	size_t element_size;
-	bool uniform;
 };
+
+static bool is_two_valued(const struct content_pass *pass)
+{
+	return pass->values.size <= 2 * pass->element_size;
+}
 
 static int content_sink(void *context, const uint8_t *bytes, size_t size, struct error *err)
 {
 	struct content_pass *pass = context;
 	size_t step = pass->element_size;
-	if (!size)
-		return 0;
-	if (!pass->first.size)
-		buffer_put(&pass->first, bytes, step);
-	if (pass->first.failed)
-		return error_memory(err);
-	pass->uniform = pass->uniform && memcmp(pass->first.data, bytes, step) == 0 &&
-			memcmp(bytes, bytes + step, size - step) == 0;
+	for (size_t at = 0; at < size && is_two_valued(pass); at += step) {
+		bool seen = false;
+		for (size_t value = 0; !seen && value < pass->values.size; value += step)
+			seen = memcmp(pass->values.data + value, bytes + at, step) == 0;
+		if (!seen)
+			buffer_put(&pass->values, bytes + at, step);
+	}
 	XXH3_128bits_update(&pass->state, bytes, size);
-	return 0;
+	return pass->values.failed ? error_memory(err) : 0;
 }
 
 int view_read_content(struct view view, struct view_content *content, struct error *err)
@@ -138,14 +141,15 @@ int view_read_content(struct view view, struct view_content *content, struct err
 	int rc = view_check_size(view.tensor, err);
 	if (rc < 0)
 		return rc;
-	struct content_pass pass = { .element_size = view.tensor->element_size, .uniform = true };
+	struct content_pass pass = { .element_size = view.tensor->element_size };
 	XXH3_128bits_reset(&pass.state);
 	hash_number(&pass.state, view_form(view.tensor));
 	rc = tensor_stream(view.source, &(struct tensor_read){ .tensor = view.tensor },
 			   content_sink, &pass, err);
-	buffer_free(&pass.first);
 	if (rc == 0)
-		*content = (struct view_content){ XXH3_128bits_digest(&pass.state), pass.uniform };
+		*content = (struct view_content){ XXH3_128bits_digest(&pass.state),
+						  is_two_valued(&pass) };
+	buffer_free(&pass.values);
 	return rc;
 }
 

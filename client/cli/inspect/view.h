@@ -32,7 +32,7 @@ int view_scalar_text(struct view view, struct buffer *out, struct error *err);
 
 struct view_content {
 	XXH128_hash_t hash; /* of the dtype, the shape and the elements */
-	bool uniform;	    /* every element is the same */
+	bool two_valued;    /* a constant or a mask: no three elements differ */
 };
 
 int view_read_content(struct view view, struct view_content *content, struct error *err);
