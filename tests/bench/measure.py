@@ -130,6 +130,7 @@ class Bench:
 
     def __enter__(self):
         os.environ["PATH"] = f"{BUILD}{os.pathsep}{os.environ['PATH']}"
+        os.environ["CKPT_LIBRARY"] = str(BUILD / ".libs" / "libckpt.so")
         self.daemon = Daemon(self.folder / "store")
         return self
 

@@ -9,12 +9,12 @@ from peers import RIVALS, Ckptd, Dcp, Limit, Orbax, Safetensors, TorchSave
 from workloads import change, check_exact, pretrain_state, state_bytes, tiny_state
 
 
-def race(bench, peers, state, changing=None):
-    """Gives samples by measure and by peer. `changing` are the tensors that move between saves."""
+def race(bench, peers, state):
+    """Gives samples by measure and by peer."""
     samples = defaultdict(lambda: defaultdict(list))
     last = bench.repeats(5)
     for step in range(last + 1):
-        change(changing or state.values())
+        change(state.values())
         for peer in peers:
             gc.collect()
             os.sync()
@@ -50,6 +50,13 @@ def whole(bench):
     state = pretrain_state(bench)
     size = f"{state_bytes(state) / 1e6:.0f} MB"
     samples = race(bench, [kind(bench) for kind in [Ckptd, *RIVALS, Limit]], state)
+
+    warmed = Ckptd(bench, "warmed")
+    warmed.run.warm(state)
+    change(state.values())
+    seconds, _ = timed(warmed.save, 0, state)
+    samples["first stall"]["ckptd, after warm()"] = [seconds]
+    samples["first durable"]["ckptd, after warm()"] = [seconds + timed(warmed.close)[0]]
 
     stall = bench.table(f"Trainer blocked, {size}", "s", samples["stall"], chart=True)
     durable = bench.table(f"Until durable, {size}", "s", samples["durable"], chart=True)
