@@ -22,7 +22,7 @@ build() {
 		echo "$cflags" >"$folder/cflags"
 	fi
 	echo "Building in $folder"
-	"${MAKE[@]}" -C "$folder"
+	"${MAKE[@]}" --keep-going -C "$folder"
 }
 
 run_unit_tests() {
