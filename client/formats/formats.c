@@ -9,7 +9,9 @@
 
 /* Formats with a long signature come before those that could be mistaken for them. */
 static const struct reader *const readers[] = {
-	&safetensors_reader, &torch_zip_reader, &torch_legacy_reader, &pickle_reader, &json_reader,
+	&dcp_reader,	&orbax_reader,	   &safetensors_reader,	 &npy_reader,
+	&npz_reader,	&torch_zip_reader, &torch_legacy_reader, &bson_reader,
+	&pickle_reader, &msgpack_reader,   &json_reader,
 };
 
 #define READER_COUNT (sizeof(readers) / sizeof(readers[0]))

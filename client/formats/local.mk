@@ -1,16 +1,34 @@
 noinst_LTLIBRARIES += client/formats/libformats.la
 client_formats_libformats_la_LIBADD = $(JANSSON_LIBS) $(ZLIB_LIBS) $(ZSTD_LIBS)
 client_formats_libformats_la_SOURCES = \
+	client/formats/bson.c \
+	client/formats/bson_values.c \
+	client/formats/bson_values.h \
+	client/formats/crc32c.c \
+	client/formats/crc32c.h \
+	client/formats/dcp.c \
 	client/formats/decoder.c \
 	client/formats/decoder.h \
+	client/formats/flax_chunks.c \
+	client/formats/flax_chunks.h \
 	client/formats/formats.c \
 	client/formats/formats.h \
 	client/formats/impostor.c \
 	client/formats/json.c \
 	client/formats/json_tree.c \
 	client/formats/json_tree.h \
+	client/formats/keyspace.c \
+	client/formats/keyspace.h \
+	client/formats/msgpack.c \
+	client/formats/npy.c \
+	client/formats/npy.h \
+	client/formats/npz.c \
 	client/formats/numpy_dtype.c \
 	client/formats/numpy_dtype.h \
+	client/formats/ocdbt.c \
+	client/formats/orbax.c \
+	client/formats/path_tree.c \
+	client/formats/path_tree.h \
 	client/formats/pickle.c \
 	client/formats/pickle_machine.c \
 	client/formats/pickle_machine.h \
@@ -36,5 +54,8 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/unfinished.c \
 	client/formats/value.c \
 	client/formats/value.h \
+	client/formats/zarr.c \
+	client/formats/zarr.h \
+	client/formats/zarr_layout.c \
 	client/formats/zip.c \
 	client/formats/zip.h

@@ -40,6 +40,18 @@ static bool use_known(const char *name, struct element *element)
 	return known;
 }
 
+/* ml_dtypes gives a byte to each element of its types of up to 8 bits. */
+static bool is_narrow_number(const char *name)
+{
+	static const char *const prefixes[] = { "float8_", "float6_", "float4_" };
+
+	for (size_t i = 0; i < sizeof(prefixes) / sizeof(prefixes[0]); i++)
+		if (strncmp(name, prefixes[i], strlen(prefixes[i])) == 0)
+			return true;
+	name += *name == 'u';
+	return strcmp(name, "int4") == 0 || strcmp(name, "int2") == 0;
+}
+
 int numpy_dtype_parse(struct scan *scan, const char *text, struct element *element)
 {
 	char name[48], *unit;
@@ -49,6 +61,10 @@ int numpy_dtype_parse(struct scan *scan, const char *text, struct element *eleme
 		text++;
 	if (use_known(strcmp(text, "b1") == 0 ? "bool" : text, element))
 		return 1;
+	if (is_narrow_number(text)) {
+		*element = (struct element){ scan_printf(scan, "%.32s", text), 1, false };
+		return element->dtype ? 1 : scan_failure(scan);
+	}
 	if (!text[0] || text[1] < '1' || text[1] > '9')
 		return 0;
 

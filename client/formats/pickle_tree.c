@@ -231,25 +231,6 @@ bool pickle_bytes(const struct unpickler *unpickler, const struct value *value,
 	return true;
 }
 
-/* Only a pass over Latin-1 text tells how many bytes it stands for. */
-static int count_latin1(struct scan *scan, const struct storage *text, uint64_t *size)
-{
-	uint8_t block[STREAM_BUFFER_BYTES];
-
-	*size = 0;
-	for (uint64_t at = 0; at < text->stored_bytes; at += sizeof(block)) {
-		uint64_t left = text->stored_bytes - at;
-		size_t step = left < sizeof(block) ? left : sizeof(block);
-		int rc = storage_fetch(scan->files, text, at, block, step, scan->err);
-
-		if (rc < 0)
-			return rc;
-		for (size_t i = 0; i < step; i++)
-			*size += (block[i] & 0xc0) != 0x80;
-	}
-	return 0;
-}
-
 static struct node *build_bytes(struct unpickler *unpickler, struct value *call,
 				const struct storage *storage)
 {
@@ -260,7 +241,9 @@ static struct node *build_bytes(struct unpickler *unpickler, struct value *call,
 		return scan_text_tensor(scan, NODE_BYTES, storage,
 					scan_blob_at(scan, call->blob - 1)->size_bytes,
 					&call->blob);
-	if (!storage_is_plain(storage) && count_latin1(scan, storage, &size) < 0)
+
+	/* Only a pass over Latin-1 text tells how many bytes it stands for. */
+	if (!storage_is_plain(storage) && scan_measure(scan, storage, UINT64_MAX, &size) < 0)
 		return NULL;
 
 	struct node *node = scan_stored_text(scan, NODE_BYTES, storage, size);

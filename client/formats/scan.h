@@ -79,6 +79,9 @@ bool name_ends_with(const char *name, const char *suffix);
 /* The prefix of the folder that holds a file. */
 const char *scan_folder_of(struct scan *scan, uint32_t file);
 
+/* A folder's prefix without its slash. */
+const char *scan_folder_name(struct scan *scan, const char *folder);
+
 /* The regular file of that name in a folder, or NO_FILE. */
 uint32_t scan_find(const struct scan *scan, const char *folder, const char *name);
 
@@ -88,6 +91,9 @@ void scan_folder_range(const struct scan *scan, const char *folder, uint32_t *fi
 /* Reads exactly `size` decoded bytes. */
 int scan_read(struct scan *scan, const struct storage *from, uint64_t offset, void *out,
 	      size_t size);
+
+/* Counts the decoded bytes, and stops at `most`. */
+int scan_measure(struct scan *scan, const struct storage *from, uint64_t most, uint64_t *size);
 
 /* Appends all the decoded bytes, up to METADATA_BYTES_MAX. */
 int scan_load(struct scan *scan, const struct storage *from, struct buffer *out);
@@ -119,6 +125,7 @@ void scan_ascend(struct scan *scan);
 
 struct node *scan_node(struct scan *scan, enum node_kind kind, const char *type);
 struct node *scan_integer(struct scan *scan, enum node_kind kind, int64_t value);
+struct node *scan_unsigned(struct scan *scan, uint64_t number);
 struct node *scan_float(struct scan *scan, double value);
 struct node *scan_text(struct scan *scan, enum node_kind kind, const void *bytes, size_t size);
 struct node *scan_string(struct scan *scan, const char *text);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #define LOAD_STEP_BYTES (64 * KIB)
+#define MEASURE_STEP_BYTES (16 * KIB)
 
 const char *scan_name(const struct scan *scan, uint32_t file)
 {
@@ -36,6 +37,11 @@ const char *scan_folder_of(struct scan *scan, uint32_t file)
 	const char *name = scan_name(scan, file);
 
 	return scan_printf(scan, "%.*s", (int)(name_base(name) - name), name);
+}
+
+const char *scan_folder_name(struct scan *scan, const char *folder)
+{
+	return scan_printf(scan, "%.*s", *folder ? (int)strlen(folder) - 1 : 0, folder);
 }
 
 /* The first file whose name, cut to `size` bytes, is not before `name`; or, if `past`, is after. */
@@ -106,6 +112,20 @@ int scan_read(struct scan *scan, const struct storage *from, uint64_t offset, vo
 	}
 	return scan_fail(scan, FAULT_TRUNCATED, "the data ends early, at byte %ju",
 			 (uintmax_t)(from->offset + from->stored_bytes));
+}
+
+int scan_measure(struct scan *scan, const struct storage *from, uint64_t most, uint64_t *size)
+{
+	struct decoder *decoder = decoder_new(scan->files, from);
+	uint8_t block[MEASURE_STEP_BYTES];
+	size_t got = 1;
+	int rc = 0;
+
+	for (*size = 0; rc == 0 && got > 0 && *size < most; *size += got)
+		rc = decode(scan, decoder, *size, block,
+			    most - *size < sizeof(block) ? most - *size : sizeof(block), &got);
+	decoder_free(decoder);
+	return rc;
 }
 
 static int refuse_size(struct scan *scan, const struct storage *from)

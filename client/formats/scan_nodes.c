@@ -63,6 +63,15 @@ struct node *scan_integer(struct scan *scan, enum node_kind kind, int64_t value)
 	return node;
 }
 
+struct node *scan_unsigned(struct scan *scan, uint64_t number)
+{
+	if (number <= INT64_MAX)
+		return scan_integer(scan, NODE_INT, (int64_t)number);
+
+	const char *digits = scan_printf(scan, "%ju", (uintmax_t)number);
+	return digits ? scan_text(scan, NODE_BIGINT, digits, strlen(digits)) : NULL;
+}
+
 struct node *scan_float(struct scan *scan, double value)
 {
 	struct node *node = scan_node(scan, NODE_FLOAT, NULL);

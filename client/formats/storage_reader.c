@@ -62,22 +62,34 @@ static struct slot *slot_for(struct storage_reader *reader, uint32_t blob)
 	return oldest->decoder ? oldest : NULL;
 }
 
+/* Data that outlasts its blob was written for another shape or dtype. */
+static int decode_exactly(struct decoder *decoder, const struct blob *blob, uint64_t offset,
+			  void *out, size_t size, struct error *err)
+{
+	size_t got, surplus = 0;
+	uint8_t byte;
+
+	int rc = decoder_read(decoder, offset, out, size, &got, err);
+	if (rc == 0 && got == size && offset + size == blob->size_bytes)
+		rc = decoder_read(decoder, blob->size_bytes, &byte, 1, &surplus, err);
+	if (rc == 0 && (got < size || surplus > 0))
+		return error_set(err, ERROR_DAMAGED,
+				 "its data is %s than the %ju bytes that its shape and dtype need",
+				 surplus ? "longer" : "shorter", (uintmax_t)blob->size_bytes);
+	return rc;
+}
+
 static int read_encoded(struct storage_reader *reader, uint32_t index, uint64_t offset, void *out,
 			size_t size, struct error *err)
 {
 	const struct blob *blob = &reader->reading->blobs[index];
 	struct slot *slot = slot_for(reader, index);
-	size_t got;
 
 	if (!slot)
 		return error_memory(err);
 	slot->last_use = ++reader->uses;
 
-	int rc = decoder_read(slot->decoder, offset, out, size, &got, err);
-	if (rc == 0 && got < size)
-		rc = error_set(err, ERROR_DAMAGED,
-			       "its data ends before the %ju bytes of its shape",
-			       (uintmax_t)blob->size_bytes);
+	int rc = decode_exactly(slot->decoder, blob, offset, out, size, err);
 	if (rc < 0 || offset + size == blob->size_bytes)
 		slot_clear(slot);
 	if (rc < 0)

@@ -5,8 +5,9 @@
 #include <string.h>
 
 #define FIELDS_SEARCHED_MAX 32
-#define STRING_BYTES_LOADED_MAX 1024 /* any name; few arrays, which protocol 2 writes as strings   \
-				      */
+#define STRING_BYTES_LOADED_MAX                                                                    \
+	1024 /* any name; few arrays, which protocol 2 writes as strings                           \
+	      */
 
 void value_pool_open(struct value_pool *pool, struct scan *scan, const struct storage *span)
 {

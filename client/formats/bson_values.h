@@ -1,0 +1,12 @@
+/* The syntax of BSON, as inert values. Binary data stays in the file. */
+#pragma once
+
+#include "client/formats/value.h"
+
+/* BSON.jl's own nesting is up to this many times that of the tree it stands for. */
+#define BSON_NESTING_MAX (4 * NESTING_MAX)
+
+bool bson_type_is_known(uint8_t type);
+
+/* The document at the start of the pool's span, as a dict. */
+struct value *bson_values_read(struct value_pool *pool);
