@@ -24,7 +24,8 @@ struct entries {
 struct checkpoint {
 	struct scan *scan;
 	const char *folder, *metadata_name;
-	bool of_one_rank; /* so its shards need not fill their tensors */
+	bool of_one_rank;      /* so its shards need not fill their tensors */
+	uint64_t unread_bytes; /* of the folder: bounds the work that the metadata can ask for */
 	struct entries shards, paths;
 	struct path_tree tree;
 };
@@ -104,6 +105,9 @@ static int locate_shard(struct checkpoint *checkpoint, const struct value *info,
 		return scan_fail(scan, FAULT_TRUNCATED,
 				 "a shard ends at byte %ju, but the file has only %ju bytes",
 				 (uintmax_t)(offset + size), (uintmax_t)whole.stored_bytes);
+	if (size > checkpoint->unread_bytes)
+		return scan_fail(scan, FAULT_DAMAGED, "the metadata makes shards overlap");
+	checkpoint->unread_bytes -= size;
 	*span = storage_slice(&whole, offset, size);
 	return 0;
 }
@@ -225,7 +229,7 @@ static struct node *build_tensor(struct checkpoint *checkpoint, const char *name
 	return node && join_shards(checkpoint, name, shards, node->tensor) == 0 ? node : NULL;
 }
 
-/* Anything but a tensor is one archive. None stands for one that is lost. */
+/* Anything but a tensor is one archive. */
 static struct node *build_other(struct checkpoint *checkpoint, struct entries shards)
 {
 	struct node *node = NULL;
@@ -236,9 +240,7 @@ static struct node *build_other(struct checkpoint *checkpoint, struct entries sh
 	int rc = read_shard(checkpoint, shards.items, &node);
 	if (rc == 0)
 		return node;
-	return report_shard(checkpoint, shards.items, rc) == 0
-		       ? scan_node(checkpoint->scan, NODE_NONE, NULL)
-		       : NULL;
+	return report_shard(checkpoint, shards.items, rc) == 0 ? scan_lost(checkpoint->scan) : NULL;
 }
 
 /* The planner's data has the nesting that the dotted name was made from. */
@@ -299,8 +301,10 @@ static int add_values(struct checkpoint *checkpoint, struct value_pool *pool,
 }
 
 /* Other programs have a .metadata too. It is DCP's if there are shards beside it, or it says so. */
-static int claim_shards(struct scan *scan, uint32_t metadata, const char *folder)
+static int claim_shards(struct checkpoint *checkpoint, uint32_t metadata)
 {
+	struct scan *scan = checkpoint->scan;
+	const char *folder = checkpoint->folder;
 	struct storage whole = scan_whole_file(scan, metadata);
 	const char signature[] = "torch.distributed";
 	char head[64];
@@ -316,6 +320,7 @@ static int claim_shards(struct scan *scan, uint32_t metadata, const char *folder
 	for (uint32_t file = first; file < end; file++) {
 		const char *name = scan_name(scan, file) + strlen(folder);
 
+		checkpoint->unread_bytes += scan->files->files[file].size_bytes;
 		if (name_ends_with(name, ".distcp") && !strchr(name, '/'))
 			is_dcp = scan->claimed[file] = true;
 	}
@@ -336,8 +341,7 @@ static int read_dcp(struct scan *scan, uint32_t file, struct document *document)
 	struct stream in;
 	struct pickle pickle;
 
-	int rc = checkpoint.folder ? claim_shards(scan, file, checkpoint.folder)
-				   : scan_failure(scan);
+	int rc = checkpoint.folder ? claim_shards(&checkpoint, file) : scan_failure(scan);
 	if (rc <= 0)
 		return rc;
 	value_pool_open(&pool, scan, &whole);

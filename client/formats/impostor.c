@@ -82,6 +82,11 @@ int impostor_check(struct scan *scan, const struct probe *probe)
 	if ((promised || is_json || name_ends_with(probe->name, ".bin")) && is_web_page(probe))
 		return scan_fail(scan, FAULT_HTML,
 				 "this is an HTML or XML page, probably a server's error message");
+	if (name_ends_with(probe->name, ".distcp"))
+		return scan_fail(
+			scan, FAULT_MISSING_FILE,
+			"this is one file of a PyTorch DCP checkpoint, which can be read only "
+			"as a whole folder with its .metadata");
 	if (!promised && !is_json)
 		return 0;
 	if (probe->size_bytes == 0)

@@ -1,4 +1,4 @@
-/* See keyspace.h. ocdbt.c has the other way to fill one. */
+/* A keyspace is a sorted list of keys. A folder fills one here, and a database in ocdbt.c. */
 #include "client/formats/keyspace.h"
 
 #include <stdlib.h>

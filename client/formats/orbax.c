@@ -61,7 +61,7 @@ static int check_write_shape(struct scan *scan, const json_t *value, const struc
 				"the stored array is smaller than the metadata says");
 }
 
-/* A lost array costs only itself, and None stands for it. */
+/* A lost array costs only itself. */
 static struct node *build_array(struct checkpoint *checkpoint, const char *name,
 				const json_t *value)
 {
@@ -77,12 +77,12 @@ static struct node *build_array(struct checkpoint *checkpoint, const char *name,
 	    scan_report(scan, rc, checkpoint->metadata_name, name, false) < 0)
 		return NULL;
 	if (!node)
-		return scan_node(scan, NODE_NONE, NULL);
+		return scan_lost(scan);
 	if (strcmp(kind, "scalar") == 0)
 		node->type = scalar_type(node->tensor);
 	else
 		node->type = strcmp(kind, "np.ndarray") == 0 ? "numpy.ndarray" : "jax.Array";
-	if (*key_impl && scan_note(scan, node, "key_impl", scan_string(scan, key_impl)) < 0)
+	if (*key_impl && scan_note(scan, node, "prng_impl", scan_string(scan, key_impl)) < 0)
 		return NULL;
 	return node;
 }

@@ -1,4 +1,5 @@
-/* See path_tree.h. */
+/* Every container grows as a dict, since a sequence's items may come in any order. A search tree
+ * finds children, of which one dict may have 100,000. */
 #include "client/formats/path_tree.h"
 
 #include <search.h>

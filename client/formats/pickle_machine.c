@@ -515,8 +515,8 @@ int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle
 
 	*pickle = (struct pickle){ .persistent_ids = value_new(pool, VALUE_LIST) };
 	int rc = pickle->persistent_ids ? 0 : scan_failure(pool->scan);
-	for (uint32_t steps = 0; rc == 0 && !pickle->root; steps++)
-		rc = steps < PICKLE_OPCODES_MAX
+	while (rc == 0 && !pickle->root)
+		rc = pool->opcode_count++ < PICKLE_OPCODES_MAX
 			     ? step(&machine)
 			     : scan_fail(pool->scan, FAULT_TOO_LARGE,
 					 "its pickle has more than %u opcodes", PICKLE_OPCODES_MAX);

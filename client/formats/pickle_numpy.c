@@ -81,17 +81,21 @@ static int build_array(struct unpickler *unpickler, struct value *owner, struct 
 			    node);
 }
 
-/* An array of objects is their flat list; a 0-d one, as numpy.save makes of a dict, is its item. */
-static int build_objects(struct unpickler *unpickler, const struct shape *shape,
-			 struct value *items, struct node **node)
+/* A 0-d array of objects, as numpy.save makes of a dict, is its item. */
+static struct node *build_objects(struct unpickler *unpickler, struct value *shape,
+				  struct value *items)
 {
-	bool single = shape->dims == 0 && items->count == 1;
-	int rc = pickle_yield(unpickler, pickle_tree(unpickler, single ? items->items[0] : items),
-			      node);
+	struct scan *scan = unpickler->scan;
 
-	if (rc == 0 && !single)
-		(*node)->type = "numpy.ndarray";
-	return rc;
+	if (!value_item(shape, 0) && items->count == 1)
+		return pickle_tree(unpickler, items->items[0]);
+
+	struct node *node = scan_node(scan, NODE_OBJECT, "numpy.ndarray");
+	if (!node || scan_put(scan, node, "shape", pickle_tree(unpickler, shape)) < 0 ||
+	    scan_put(scan, node, "dtype", scan_string(scan, "object")) < 0 ||
+	    scan_put(scan, node, "items", pickle_tree(unpickler, items)) < 0)
+		return NULL;
+	return node;
 }
 
 /* The state is (version, shape, dtype, Fortran order, data). */
@@ -104,7 +108,8 @@ static int reconstruct(struct unpickler *unpickler, struct value *owner, const c
 	if (!value_shape(value_item(state, 1), &array.shape))
 		return 0;
 	if (value_is(data, VALUE_LIST))
-		return build_objects(unpickler, &array.shape, data, node);
+		return pickle_yield(unpickler, build_objects(unpickler, value_item(state, 1), data),
+				    node);
 	return build_array(unpickler, owner, &array, value_item(state, 2), data, node);
 }
 

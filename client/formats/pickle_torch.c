@@ -67,7 +67,8 @@ static int locate_embedded(struct unpickler *unpickler, struct value *call,
 
 	/* The same bytes can be named again and again, so parsing them again is paid for. */
 	if (again)
-		unpickler->pool->tree_debit += pool.arena.total_bytes + backing.size;
+		unpickler->pool->tree_debit +=
+			pool.arena.total_bytes + pool.opcode_count + backing.size;
 	else
 		unpickler->pool->tree_credit += backing.size;
 	storage->id.key = "0";

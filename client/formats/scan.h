@@ -12,7 +12,7 @@
 #define NESTING_MAX 200			/* leaves room below TREE_DEPTH_MAX to join documents */
 #define METADATA_BYTES_MAX (256 * MIB)	/* one header, directory or index, once decompressed */
 #define PARSED_BYTES_MAX (2 * GIB)	/* the memory of all trees; likewise of one pickle */
-#define TEXT_BYTES_ALWAYS 256		/* text this short is always loaded */
+#define TEXT_BYTES_ALWAYS KIB		/* text this short is always loaded */
 #define TEXT_BYTES_MAX MIB		/* longer text stays in its file, as a tensor */
 #define TEXT_BYTES_TOTAL_MAX (16 * MIB) /* and so does any, once this much has been loaded */
 #define PROBLEMS_MAX 1000
@@ -163,6 +163,9 @@ void shape_strides(const struct shape *shape, uint32_t element_size, bool column
 
 struct node *scan_tensor(struct scan *scan, const char *type, struct element element,
 			 const struct shape *shape, uint32_t piece_count);
+
+/* Stands for a value of which nothing can be read. */
+struct node *scan_lost(struct scan *scan);
 
 struct array {
 	const char *type;

@@ -293,6 +293,12 @@ struct node *scan_tensor(struct scan *scan, const char *type, struct element ele
 	return node;
 }
 
+struct node *scan_lost(struct scan *scan)
+{
+	return scan_tensor(scan, NULL, (struct element){ "lost", 1, false }, &(struct shape){ 0 },
+			   0);
+}
+
 static bool storage_can_hold(const struct storage *storage, uint64_t bytes)
 {
 	if (storage->encoding == STORAGE_LATIN1_IN_UTF8)

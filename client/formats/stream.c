@@ -1,4 +1,4 @@
-/* See stream.h. */
+/* A stream has one small buffer, which is refilled only when a value lies past its end. */
 #include "client/formats/stream.h"
 
 #include <string.h>

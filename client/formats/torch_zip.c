@@ -15,6 +15,9 @@ struct archive {
 
 static enum match recognize(const struct probe *probe)
 {
+	/* A file of DCP is many archives end to end. */
+	if (name_ends_with(probe->name, ".distcp"))
+		return MATCH_NO;
 	if (zip_begins_with_member(probe, "/" PICKLE_NAME))
 		return MATCH_YES;
 	return probe_starts_with(probe, "PK\3\4") ? MATCH_MAYBE : MATCH_NO;

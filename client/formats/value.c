@@ -1,13 +1,10 @@
-/* See value.h. */
+/* Makes and queries inert values, and holds their expansion into a tree to its budget. */
 #include "client/formats/value.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define FIELDS_SEARCHED_MAX 32
-#define STRING_BYTES_LOADED_MAX                                                                    \
-	1024 /* any name; few arrays, which protocol 2 writes as strings                           \
-	      */
 
 void value_pool_open(struct value_pool *pool, struct scan *scan, const struct storage *span)
 {
@@ -125,7 +122,7 @@ struct value *value_read_text(struct value_pool *pool, enum value_kind kind, str
 		return NULL;
 	value->text.offset = in->position;
 	value->text.size = size;
-	if (kind == VALUE_STRING && size <= STRING_BYTES_LOADED_MAX)
+	if (kind == VALUE_STRING && size <= TEXT_BYTES_ALWAYS)
 		return load_text(pool, value, stream_take(in, size));
 	return stream_skip(in, size, NULL) < 0 ? NULL : value;
 }

@@ -57,9 +57,10 @@ struct value_pool {
 	struct scan *scan;
 	struct storage span; /* plain; text offsets count from its start */
 	struct arena arena;
-	uint64_t tree_start;  /* the size of the reading when the pool was opened */
-	uint64_t tree_credit; /* text that went from the file straight into the tree */
-	uint64_t tree_debit;  /* repeated work that left nothing in the tree */
+	uint64_t opcode_count; /* of the pickles that filled it */
+	uint64_t tree_start;   /* the size of the reading when the pool was opened */
+	uint64_t tree_credit;  /* text that went from the file straight into the tree */
+	uint64_t tree_debit;   /* repeated work that left nothing in the tree */
 };
 
 void value_pool_open(struct value_pool *pool, struct scan *scan, const struct storage *span);

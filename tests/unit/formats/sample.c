@@ -1,4 +1,4 @@
-/* See sample.h. Checks in loops use REQUIRE, because each passing ck_assert costs a write. */
+/* Checks in loops use REQUIRE, because each passing ck_assert costs a write. */
 #include "tests/unit/formats/sample.h"
 #include "proto/key.h"
 #include "proto/limits.h"

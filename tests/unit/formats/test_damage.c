@@ -150,6 +150,7 @@ static const struct {
 	{ "pytorch_model.bin", "\n<!DOCTYPE html><title>404</title>", "html", "download it again" },
 	{ "model.pt", "{\"error\": \"Invalid credentials\"}", "damaged", "no known format" },
 	{ "model.ckpt", "\x89HDF\r\n", "unsupported", "HDF5" },
+	{ "__0_0.distcp", "PK\3\4", "missing-file", "whole folder" },
 	{ "config.json", "{\"a\": [1,", "truncated", "(JSON)" },
 };
 
@@ -255,6 +256,22 @@ START_TEST(a_large_chunk_of_the_wrong_size_fails_when_it_is_read)
 }
 END_TEST
 
+START_TEST(a_lost_value_is_never_read_as_something_else)
+{
+	struct sample *sample = sample_load(_i ? "jax/orbax_no_ocdbt" : "torch/dcp_2_ranks");
+
+	sample_remove(sample, _i ? "b/.zarray" : "__0_0.distcp");
+	if (!_i)
+		sample_remove(sample, "__1_0.distcp");
+
+	const struct node *lost = sample_node(sample, _i ? "b" : "step");
+	ck_assert_int_eq(lost->kind, NODE_TENSOR);
+	ck_assert_uint_eq(tensor_elements(lost->tensor), 1);
+	ck_assert_uint_eq(lost->tensor->piece_count, 0);
+	sample_free(sample);
+}
+END_TEST
+
 START_TEST(folders_of_unfinished_saves_are_called_unfinished)
 {
 	struct sample *trainer = sample_load("torch/checkpoint-3");
@@ -286,6 +303,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(tests, metadata_that_disagrees_with_the_data_is_named, 0, COUNT(edits));
 	tcase_add_loop_test(tests, a_cut_data_file_of_a_folder_is_called_truncated, 0, 2);
 	tcase_add_loop_test(tests, a_large_chunk_of_the_wrong_size_fails_when_it_is_read, 0, 2);
+	tcase_add_loop_test(tests, a_lost_value_is_never_read_as_something_else, 0, 2);
 	tcase_add_test(tests, folders_of_unfinished_saves_are_called_unfinished);
 	suite_add_tcase(suite, tests);
 	return suite;
