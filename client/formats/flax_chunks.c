@@ -2,6 +2,7 @@
  * inside a row becomes several pieces. */
 #include "client/formats/flax_chunks.h"
 
+#include <assert.h>
 #include <string.h>
 
 struct joining {
@@ -19,11 +20,13 @@ static uint64_t place_box(struct joining *join, const struct piece *chunk, uint6
 	const uint64_t *sizes = join->shape.sizes;
 	uint32_t axis = 0;
 
-	while (join->at % (uint64_t)join->strides[axis] != 0 ||
-	       (uint64_t)join->strides[axis] > left)
+	/* The last axis always fits, since `at` and `left` are whole elements. */
+	while (axis + 1 < join->shape.dims && (join->at % (uint64_t)join->strides[axis] != 0 ||
+					       (uint64_t)join->strides[axis] > left))
 		axis++;
 
 	uint64_t stride = (uint64_t)join->strides[axis];
+	assert(stride > 0);
 	uint64_t room = sizes[axis] - join->at / stride % sizes[axis];
 	uint64_t count = left / stride < room ? left / stride : room;
 	if (join->tensor) {

@@ -150,7 +150,7 @@ static struct node *read_array(struct stream *in, const char *type)
 
 static struct node *read_complex(struct stream *in)
 {
-	uint64_t count, real, imaginary;
+	uint64_t count, real = 0, imaginary = 0;
 
 	if (expect(in, FAMILY_ARRAY, 2, &count) < 0 ||
 	    expect(in, FAMILY_FLOAT, UINT64_MAX, &real) < 0 ||

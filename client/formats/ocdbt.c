@@ -40,8 +40,9 @@ static int damaged(const struct block *block, const char *cause)
 {
 	struct scan *scan = block->keyspace->scan;
 
-	return scan_fail(scan, FAULT_DAMAGED, "the OCDBT index in %s %s",
-			 scan_name(scan, block->file), cause);
+	(void)scan_fail(scan, FAULT_DAMAGED, "the OCDBT index in %s %s",
+			scan_name(scan, block->file), cause);
+	return ERROR_DAMAGED;
 }
 
 static void *allocate(const struct block *block, size_t count, size_t size)
@@ -134,7 +135,7 @@ static int read_strings(struct block *block, bool with_prefixes, struct strings 
 		rc = read_column(block, count, &added);
 	if (rc == 0 && with_prefixes)
 		rc = read_column(block, count, &strings->prefix_sizes);
-	if (rc < 0)
+	if (rc != 0)
 		return rc;
 	strings->count = count;
 	strings->texts = (const char **)allocate(block, count + 1, sizeof(void *));
@@ -270,8 +271,8 @@ static int read_node(const struct block *parent, struct reference reference, uin
 {
 	struct block block = { .keyspace = parent->keyspace, .key_prefix = key_prefix };
 	char name[FILE_NAME_BYTES_MAX + 1];
-	struct storage span;
-	struct strings keys;
+	struct storage span = { 0 };
+	struct strings keys = { 0 };
 
 	int rc = resolve(parent, reference, &span, name);
 	if (rc == 0)

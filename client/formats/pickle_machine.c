@@ -329,7 +329,7 @@ static int run_global(struct machine *machine, const struct operands *operands)
 	int rc = stream_until(machine->in, '\n', module, sizeof(module));
 	if (rc == 0)
 		rc = stream_until(machine->in, '\n', name, sizeof(name));
-	return rc < 0 ? rc : push_global(machine, module, name);
+	return rc != 0 ? rc : push_global(machine, module, name);
 }
 
 static int run_stack_global(struct machine *machine, const struct operands *operands)

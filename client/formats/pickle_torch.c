@@ -132,7 +132,7 @@ static int rebuild_tensor(struct unpickler *unpickler, const struct value *call,
 	const struct value *bits = pickle_argument(call, with_dtype ? 7 : 6);
 	struct shape shape, strides;
 	struct element element;
-	struct located storage;
+	struct located storage = { .id.element = ELEMENT_BYTE };
 	uint64_t offset;
 
 	if (!value_size(pickle_argument(call, 1), &offset) ||
@@ -157,7 +157,7 @@ static int rebuild_tensor(struct unpickler *unpickler, const struct value *call,
 
 static int rebuild_storage(struct unpickler *unpickler, struct value *value, struct node **node)
 {
-	struct located storage;
+	struct located storage = { .id.element = ELEMENT_BYTE };
 
 	int rc = locate(unpickler, value, NULL, &storage);
 	if (rc <= 0)

@@ -9,6 +9,11 @@
 #include <string.h>
 #include <sys/stat.h>
 
+/* The build gives the full path. */
+#ifndef SAMPLES_FOLDER
+#define SAMPLES_FOLDER "tests/data/samples"
+#endif
+
 #define REQUIRE(condition)                                                                         \
 	do {                                                                                       \
 		if (!(condition))                                                                  \
