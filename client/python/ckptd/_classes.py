@@ -86,7 +86,7 @@ def register(
     def form_of(value: T) -> Form:
         state = to_state(value)
         fields = state if type(state) is dict else {_BOXED: state}
-        return Branch(OBJECT, type_name, list(fields.items()), rebuild, grows=True)
+        return Branch(OBJECT, type_name, list(fields.items()), rebuild, grows=True, derived=True)
 
     _registered_forms[cls] = form_of
     _registered_names[type_name] = rebuild

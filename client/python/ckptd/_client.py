@@ -150,6 +150,7 @@ class Pending:
 
     def wait(self, timeout: float | None) -> None:
         self._client.check_wait(_wait(library().save_wait, self.handle.value or 0, timeout))
+        _release_abandoned()
 
 
 def _release_abandoned() -> None:

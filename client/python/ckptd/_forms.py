@@ -33,6 +33,7 @@ class Branch:
     notes: dict[str, Any] | None = None
     grows: bool = False  # while it holds no arrays, its length is data and not structure
     whole: bool = False  # restored as one value, not child by child
+    derived: bool = False  # its items may be copies, so filling them does not restore it
     fixed: bool = False  # `rebuild` takes exactly these keys
 
 

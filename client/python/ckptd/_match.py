@@ -184,7 +184,7 @@ class Matcher:
             self._note_unused(stored, (*path, stored.name))
         if mode.containers_in_place and form.assign:
             return _assigned(like, form, items)
-        same = mode.containers_in_place and all(_stays(child) for _, child in items)
+        same = mode.containers_in_place and not form.derived and all(_stays(v) for _, v in items)
         return Later(functools.partial(_rebuild, like, form, items, node, same), in_place=same)
 
     def _whole(self, like: Any, form: Branch, node: Stored, path: KeyPath, mode: _Mode) -> Any:
@@ -200,7 +200,7 @@ class Matcher:
                 return self._reader.value(node, path)
             try:
                 return self._reader.built(node, path, form.rebuild)
-            except (KeyError, TypeError, ValueError):  # no such member of an enum, say
+            except (LookupError, TypeError, ValueError):  # no such member of an enum, say
                 return self._differs(like, node, path)
         if mode.loose and (node.kind == NONE or self._is_data(like, path)):
             return self._take(node, path)

@@ -36,7 +36,7 @@ class Report:
 
     def _explain(self, kind: type[Kind], title: str, info: Checkpoint, way_out: str) -> Kind:
         rename = suggest_rename(self.missing, self.unused)
-        different = [f"{key}: {what}" for key, what in self.changed.items()]
+        different: list[str] = [f"{key}: {what}" for key, what in self.changed.items()]
         lines = [
             f"{title}:",
             *_section("missing from the checkpoint", self.missing),
