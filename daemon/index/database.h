@@ -1,0 +1,34 @@
+/* What index.c and txn.c share. */
+#pragma once
+
+#include "daemon/index/txn.h"
+
+#include <pthread.h>
+
+#define STATEMENT_SLOTS 256 /* well above the number of statements */
+
+struct index {
+	pthread_mutex_t lock; /* recursive */
+	int store_fd;
+	sqlite3 *db; /* NULL if not even a rebuild worked */
+	bool in_memory;
+	bool filling;
+	int (*fill)(void *context, struct error *err);
+	void *context;
+	struct {
+		const char *sql;
+		sqlite3_stmt *prepared;
+	} statements[STATEMENT_SLOTS];
+};
+
+/* Makes and fills a new database, in memory if it must. Needs the lock; fails while filling. */
+int database_replace(struct index *index, const char *reason, bool try_disk, struct error *err);
+
+/* The name of the VFS that checks every page. */
+const char *checked_vfs_register(void);
+
+#define CHECKED_PAGE_BYTES 4096
+#define CHECKED_RESERVE_BYTES 8
+
+extern const char index_schema[];
+#define INDEX_SCHEMA_VERSION 1

@@ -1,0 +1,230 @@
+/* The SQLite index of a store. It only mirrors files, so every change is made in a file first.
+ * When SQLite fails, a call makes a new index, has it filled from the files, and tries again; each
+ * call is therefore one bounded transaction that may be repeated. Any thread but the event loop's
+ * may call. A lookup that finds nothing gives ERROR_NOT_FOUND. */
+#pragma once
+
+#include "daemon/store/commit.h"
+#include "daemon/store/manifest.h"
+#include "daemon/store/pack.h"
+#include "daemon/store/run_file.h"
+#include "proto/retention.h"
+
+struct index;
+
+#define UID_ANY ((uid_t)-1)
+
+/* `fill` brings the index up to date with the files. It is called with the lock held whenever the
+ * index has been made anew, but not by index_open. With no room on the disk, the index is kept in
+ * memory. */
+int index_open(int store_fd, int (*fill)(void *context, struct error *err), void *context,
+	       struct index **index, struct error *err);
+void index_close(struct index *index);
+
+/* Throws the index away and fills a new one. */
+int index_rebuild(struct index *index, const char *reason, struct error *err);
+bool index_is_in_memory(struct index *index);
+uint64_t index_disk_bytes(struct index *index);
+
+/* Gives unused pages and the write-ahead log back to the disk. */
+int index_shrink(struct index *index, struct error *err);
+
+/* Every call takes this lock itself. Hold it around several to make them one step. */
+void index_lock(struct index *index);
+void index_unlock(struct index *index);
+
+/* Swaps the one number that the index keeps for its caller; it is 0 in a new index. */
+int index_swap_seal(struct index *index, int64_t seal, int64_t *previous, struct error *err);
+
+/* A file that the index mirrors, and its fs_status mark at that time. */
+struct indexed_file {
+	struct store_key key;
+	int64_t mark;
+};
+
+/* Here and below, a list that is asked for replaces what its buffer held. */
+
+/* Those of one shelf, in the order of store_list. */
+int index_files(struct index *index, enum shelf shelf, struct buffer *files, struct error *err);
+int index_highest_number(struct index *index, uint64_t *number, struct error *err);
+
+/* ---- Runs ---- */
+
+int index_run_put(struct index *index, const struct run *run, int64_t mark, struct error *err);
+int index_run_remove(struct index *index, uint64_t number, struct error *err);
+int index_run_get(struct index *index, uint64_t number, struct run *run, struct error *err);
+int index_run_find(struct index *index, uid_t uid, const char *name, struct run *run,
+		   struct error *err);
+
+/* u64 numbers in rising order. `uid` may be UID_ANY, and `name` NULL for any. */
+int index_run_numbers(struct index *index, uid_t uid, const char *name, uint64_t after,
+		      struct buffer *numbers, struct error *err);
+
+/* Notes an id that a failed save used up. */
+int index_run_pass_id(struct index *index, uid_t uid, const char *name, int64_t id,
+		      struct error *err);
+
+struct run_totals {
+	int64_t checkpoints;
+	int64_t logical_bytes;
+	int64_t stored_bytes; /* -1 if the run has changed since it was measured */
+	int64_t changes;      /* counts them */
+};
+
+int index_run_totals(struct index *index, uint64_t run, struct run_totals *totals,
+		     struct error *err);
+
+/* Keeps a measurement, unless the run has changed since `totals` was read. */
+int index_run_measured(struct index *index, uint64_t run, const struct run_totals *totals,
+		       struct error *err);
+
+/* ---- Checkpoints ---- */
+
+/* Each also notes which manifests are now cited; index_manifests_unsettled tells what to count. */
+int index_checkpoint_put(struct index *index, const struct commit *commit, int64_t mark,
+			 struct error *err);
+int index_checkpoint_remove(struct index *index, uint64_t run, int64_t id, struct error *err);
+
+int index_checkpoint_get(struct index *index, uint64_t run, int64_t id, struct commit *commit,
+			 struct error *err);
+
+struct checkpoint_query {
+	enum {
+		QUERY_LATEST,  /* the newest complete one */
+		QUERY_HEALTHY, /* the newest complete and healthy one */
+		QUERY_STEP,    /* the newest complete one of a step, or else the newest of it */
+		QUERY_TAG,     /* the one that was tagged last */
+		QUERY_UUID,
+	} by;
+	bool unthinned;
+	int64_t step;
+	const char *text;
+};
+
+int index_checkpoint_find(struct index *index, uint64_t run, struct checkpoint_query query,
+			  int64_t *id, struct error *err);
+
+/* Up to `limit` int64 ids above `after`, rising; with a negative limit, the last ones. */
+int index_checkpoint_ids(struct index *index, uint64_t run, int64_t after, int limit,
+			 struct buffer *ids, struct error *err);
+
+/* A struct retention_item for each checkpoint, by id, without `in_use`. */
+int index_retention_items(struct index *index, uint64_t run, bool with_metrics,
+			  struct buffer *items, struct error *err);
+void retention_items_free(struct buffer *items);
+
+/* A number higher than that of any checkpoint of the run with this tag. */
+int index_next_tag_number(struct index *index, uint64_t run, const char *tag, int64_t *number,
+			  struct error *err);
+
+/* ---- Manifests, and the references that they hold ---- */
+
+struct indexed_manifest {
+	uint64_t number;
+	uid_t uid;
+	bool cited;	  /* by a commit file */
+	uint64_t counted; /* how many of its first chunks have a reference from it */
+};
+
+/* Those whose references are not all counted, or not all released; cited ones first. */
+int index_manifests_unsettled(struct index *index, struct buffer *manifests, struct error *err);
+
+/* The cited ones of an owner or of UID_ANY; perhaps only those known to be damaged. */
+int index_manifests_cited(struct index *index, uid_t uid, bool only_damaged,
+			  struct buffer *manifests, struct error *err);
+
+/* Adds a reference to each of the next `count` chunks of a cited manifest, or takes one from each
+ * of the last counted chunks of another, and moves `counted`. ERROR_NOT_FOUND, with nothing done,
+ * if the index no longer agrees with `manifest`. */
+int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
+			 const struct manifest *file, const struct digest *chunks, size_t count,
+			 struct error *err);
+int index_manifest_set_damaged(struct index *index, uint64_t number, bool damaged,
+			       struct error *err);
+
+/* Only once it is not cited and holds no reference. */
+int index_manifest_remove(struct index *index, uint64_t number, struct error *err);
+
+/* A checkpoint whose references are not all known, so that nothing can be proved dead. */
+int index_find_uncounted(struct index *index, uint64_t *run, int64_t *id, struct error *err);
+
+/* ---- Chunks and packs ---- */
+
+/* A chunk has one row, for the record that is to be read. Others are dead bytes in their packs. */
+struct indexed_chunk {
+	struct digest digest;
+	int64_t references;
+	uint64_t pack; /* 0 if no record of it is known */
+	uint64_t offset;
+	uint32_t record_bytes;
+	uint32_t footprint;
+	bool damaged;
+	bool has_base;
+	struct digest base;
+	int64_t pack_mark;
+};
+
+int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
+		    struct indexed_chunk *chunk, struct error *err);
+
+enum adoption {
+	ADOPT_NEVER,
+	ADOPT_IF_BETTER, /* the chunk has no record, or this is whole and that is not, or damaged */
+	ADOPT_ALWAYS,
+};
+
+/* Notes a pack, and makes records of it the ones to read. `adoptions` has one entry a record; NULL
+ * means ADOPT_IF_BETTER for all. A pack may be added again to adopt more. */
+int index_pack_add(struct index *index, const struct pack_contents *contents,
+		   struct fs_status status, const enum adoption *adoptions, struct error *err);
+
+/* ERROR_BUSY if it holds a record that is to be read. */
+int index_pack_remove(struct index *index, uint64_t number, struct error *err);
+
+struct indexed_pack {
+	uint64_t number;
+	uint64_t file_bytes;
+	uint64_t live_bytes;
+	uint64_t dead_bytes;
+};
+
+/* The packs with dead bytes that can be proved so, the least live bytes first. */
+int index_packs_with_dead_bytes(struct index *index, struct buffer *packs, struct error *err);
+
+/* Forgets some chunks that have no reference, are no base and are not pinned. Start with a zeroed
+ * `sweep`, and call until `done`. */
+struct sweep {
+	bool (*is_pinned)(uid_t uid, const struct digest *digest, void *context);
+	void *context;
+	bool done;
+
+	int64_t after_uid;
+	struct digest after;
+	bool started, freed_a_base;
+};
+
+int index_sweep(struct index *index, struct sweep *sweep, struct error *err);
+
+/* Marks the chunk if this is the record that it is read from. */
+int index_chunk_set_damaged(struct index *index, uid_t uid, const struct indexed_chunk *chunk,
+			    bool damaged, struct error *err);
+
+/* The u64 offsets of a pack's marked records. */
+int index_pack_damage(struct index *index, uint64_t pack, struct buffer *offsets,
+		      struct error *err);
+
+/* Whether any chunk of the owner, or of UID_ANY, is marked or has no record. */
+int index_has_damage(struct index *index, uid_t uid, bool *any, struct error *err);
+
+/* ---- Totals, of one owner or of UID_ANY ---- */
+
+/* Of packs and manifests. */
+int index_stored_bytes(struct index *index, uid_t uid, uint64_t *bytes, struct error *err);
+
+struct store_totals {
+	int64_t runs, checkpoints, damaged;
+	int64_t logical_bytes, reclaimable_bytes;
+};
+
+int index_store_totals(struct index *index, uid_t uid, struct store_totals *totals,
+		       struct error *err);

@@ -1,0 +1,71 @@
+/* The index's tables. A change here needs a new INDEX_SCHEMA_VERSION and nothing else: an index of
+ * another version is rebuilt. */
+#include "daemon/index/database.h"
+
+const char index_schema[] =
+	"CREATE TABLE seal(value INTEGER NOT NULL);"
+	"INSERT INTO seal VALUES (0);"
+
+	"CREATE TABLE run(number INTEGER PRIMARY KEY, uid NOT NULL, name NOT NULL, last_id, policy,"
+	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, stored_bytes DEFAULT -1,"
+	"  changes DEFAULT 0);"
+	"CREATE INDEX run_name ON run(name, uid);"
+
+	"CREATE TABLE checkpoint(run, id, step, uuid, time, complete, nan, thinned, unreadable,"
+	"  logical_bytes, mark, metrics, file, PRIMARY KEY(run, id));"
+	"CREATE INDEX checkpoint_step ON checkpoint(run, step, complete, id);"
+	"CREATE INDEX checkpoint_uuid ON checkpoint(run, uuid);"
+	"CREATE INDEX checkpoint_unreadable ON checkpoint(run, id) WHERE unreadable;"
+	"CREATE TRIGGER checkpoint_added AFTER INSERT ON checkpoint BEGIN"
+	"  UPDATE run SET checkpoints = checkpoints + 1, last_id = max(last_id, new.id),"
+	"    logical_bytes = logical_bytes + new.logical_bytes, stored_bytes = -1,"
+	"    changes = changes + 1 WHERE number = new.run; END;"
+	"CREATE TRIGGER checkpoint_removed AFTER DELETE ON checkpoint BEGIN"
+	"  UPDATE run SET checkpoints = checkpoints - 1,"
+	"    logical_bytes = logical_bytes - old.logical_bytes, stored_bytes = -1,"
+	"    changes = changes + 1 WHERE number = old.run;"
+	"  DELETE FROM tag WHERE run = old.run AND id = old.id;"
+	"  UPDATE manifest SET cited = 0 WHERE run = old.run AND id = old.id; END;"
+
+	"CREATE TABLE tag(run, id, tag, number, PRIMARY KEY(run, id, tag)) WITHOUT ROWID;"
+	"CREATE INDEX tag_name ON tag(run, tag, number);"
+
+	/* `chunks` is -1 until the file has been read. */
+	"CREATE TABLE manifest(number INTEGER PRIMARY KEY, uid, run, id, cited,"
+	"  file_bytes DEFAULT 0, chunks DEFAULT -1, counted DEFAULT 0, damaged DEFAULT 0);"
+	"CREATE INDEX manifest_checkpoint ON manifest(run, id);"
+	"CREATE INDEX manifest_unsettled ON manifest(cited) WHERE NOT cited OR counted != chunks;"
+	"CREATE INDEX manifest_damaged ON manifest(uid) WHERE damaged;"
+
+	/* `capacity` is what live_bytes comes to when no record is dead. */
+	"CREATE TABLE pack(number INTEGER PRIMARY KEY, uid, file_bytes, capacity, whole, mark,"
+	"  live_bytes DEFAULT 0);"
+	"CREATE INDEX pack_dead ON pack(uid) WHERE live_bytes < capacity;"
+
+	/* `refs` counts the places in manifests. A chunk without a record is damaged, in pack 0. */
+	"CREATE TABLE chunk(uid, digest, refs, pack, offset, footprint, base, damaged,"
+	"  PRIMARY KEY(uid, digest)) WITHOUT ROWID;"
+	"CREATE INDEX chunk_unused ON chunk(uid, digest) WHERE refs = 0;"
+	"CREATE INDEX chunk_base ON chunk(uid, base) WHERE base IS NOT NULL;"
+	"CREATE INDEX chunk_damaged ON chunk(pack, uid) WHERE damaged;"
+	"CREATE TRIGGER chunk_added AFTER INSERT ON chunk BEGIN"
+	"  UPDATE pack SET live_bytes = live_bytes + new.footprint WHERE number = new.pack; END;"
+	"CREATE TRIGGER chunk_removed AFTER DELETE ON chunk BEGIN"
+	"  UPDATE pack SET live_bytes = live_bytes - old.footprint WHERE number = old.pack; END;"
+	"CREATE TRIGGER chunk_moved AFTER UPDATE OF pack ON chunk BEGIN"
+	"  UPDATE pack SET live_bytes = live_bytes - old.footprint WHERE number = old.pack;"
+	"  UPDATE pack SET live_bytes = live_bytes + new.footprint WHERE number = new.pack; END;"
+
+	"CREATE TABLE owner(uid INTEGER PRIMARY KEY, stored_bytes);"
+	"CREATE VIEW growth(uid, bytes) AS SELECT 0, 0;"
+	"CREATE TRIGGER grown INSTEAD OF INSERT ON growth BEGIN"
+	"  INSERT INTO owner VALUES (new.uid, new.bytes)"
+	"    ON CONFLICT DO UPDATE SET stored_bytes = stored_bytes + new.bytes; END;"
+	"CREATE TRIGGER pack_added AFTER INSERT ON pack BEGIN"
+	"  INSERT INTO growth VALUES (new.uid, new.file_bytes); END;"
+	"CREATE TRIGGER pack_removed AFTER DELETE ON pack BEGIN"
+	"  INSERT INTO growth VALUES (old.uid, -old.file_bytes); END;"
+	"CREATE TRIGGER manifest_sized AFTER UPDATE OF file_bytes ON manifest BEGIN"
+	"  INSERT INTO growth VALUES (new.uid, new.file_bytes - old.file_bytes); END;"
+	"CREATE TRIGGER manifest_removed AFTER DELETE ON manifest BEGIN"
+	"  INSERT INTO growth VALUES (old.uid, -old.file_bytes); END;";

@@ -1,0 +1,22 @@
+/* A private in-memory database for one user's SQL. It holds only what that user may see, and has
+ * nothing in common with the index, so a query can neither change the store nor hold it up.
+ * docs/queries.md describes its tables, which are a stable interface. */
+#pragma once
+
+#include "proto/error.h"
+
+#include <jansson.h>
+#include <stdatomic.h>
+
+struct snapshot;
+
+int snapshot_new(struct snapshot **snapshot, struct error *err);
+void snapshot_free(struct snapshot *snapshot);
+
+/* Each takes the description that the protocol gives, and leaves it as it is. */
+int snapshot_add_run(struct snapshot *snapshot, json_t *run, struct error *err);
+int snapshot_add_checkpoint(struct snapshot *snapshot, json_t *checkpoint, struct error *err);
+
+/* Gives {columns, rows} for one SELECT, within limits of time and memory. */
+int snapshot_query(struct snapshot *snapshot, const char *sql, const atomic_bool *cancelled,
+		   json_t **result, struct error *err);

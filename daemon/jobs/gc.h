@@ -1,0 +1,32 @@
+/* Garbage collection, beside saves and restores: forget the chunks that nothing uses, unlink the
+ * packs that are wholly dead, then rewrite the others one at a time. A new pack is durable before
+ * its old one goes, so a crash leaves at worst two records of a chunk. */
+#pragma once
+
+#include "daemon/jobs/service.h"
+
+enum gc_effort {
+	GC_ROUTINE,  /* rewrites a pack once a third of it is dead */
+	GC_THOROUGH, /* rewrites any that is worth the I/O at all */
+};
+
+struct gc_result {
+	uint64_t freed_bytes;
+	uint64_t packs_removed, packs_rewritten;
+	struct error warning; /* its code is 0 if all could be done */
+};
+
+int gc_run(struct service *service, const struct caller *caller, enum gc_effort effort,
+	   struct gc_result *result, struct error *err);
+
+/* Fails, naming the checkpoint in the way, while no chunk can be proved dead. */
+int gc_check_possible(struct service *service, const struct caller *caller, struct error *err);
+
+/* Copies the live records of a pack into a new one. Needs service->collecting. */
+int gc_rewrite_pack(struct service *service, struct worker *worker, uint64_t number,
+		    uint64_t *written_bytes, struct error *err);
+
+/* Makes a published pack's records the ones to read, each only if its chunk is still read from
+ * where `origins` (struct indexed_chunk) says. */
+int gc_adopt_moved(struct service *service, const struct pack_contents *contents,
+		   const struct buffer *origins, uint64_t *file_bytes, struct error *err);

@@ -1,0 +1,287 @@
+/* One run at a time, under service->changing, so that no reader or tag can come between a
+ * decision and its effect. */
+#include "daemon/jobs/prune.h"
+
+#include "daemon/jobs/catalog.h"
+#include "daemon/jobs/gc.h"
+#include "daemon/jobs/holds.h"
+#include "daemon/jobs/resolve.h"
+#include "daemon/jobs/save.h"
+#include "daemon/jobs/thin.h"
+#include "daemon/log.h"
+#include "proto/deadline.h"
+#include "proto/frame.h"
+#include "proto/quantity.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+struct verdict {
+	const char *override; /* why it goes although a rule keeps it */
+	bool thinned;
+	uint64_t freed_bytes;
+};
+
+struct pruning {
+	struct service *service;
+	const struct run *run;
+	const json_t *policy;
+	bool dry_run;
+	struct tally *tally; /* NULL if no one asks about bytes */
+
+	struct buffer list;
+	struct retention_item *items;
+	struct verdict *verdicts;
+	size_t count;
+	bool expired;
+	struct error warning;
+};
+
+static int load(struct pruning *pruning, struct error *err)
+{
+	struct service *service = pruning->service;
+	const struct run *run = pruning->run;
+	const json_t *own_best = json_object_get(resolve_policy(service, run), "keep_best");
+	bool with_metrics = own_best || json_object_get(pruning->policy, "keep_best");
+	int rc = index_retention_items(service->index, run->number, with_metrics, &pruning->list, err);
+	pruning->items = BUFFER_ITEMS(&pruning->list, struct retention_item);
+	pruning->count = BUFFER_COUNT(&pruning->list, struct retention_item);
+	pruning->verdicts = calloc(pruning->count + 1, sizeof(*pruning->verdicts));
+	if (rc < 0 || !pruning->verdicts)
+		return rc < 0 ? rc : error_memory(err);
+
+	service_lock(service);
+	for (size_t i = 0; i < pruning->count; i++) {
+		struct retention_item *item = &pruning->items[i];
+		item->in_use = pin_holder(service, run->number, item->id) ||
+			       (!item->complete && saves_use_checkpoint(service, run, item->id));
+	}
+	service_unlock(service);
+	rc = retention_decide(pruning->policy, clock_wall_s(), pruning->items, pruning->count, err);
+
+	/* A policy that is given for one prune does not take the best of the run's own. */
+	ptrdiff_t best = own_best ? retention_best(resolve_policy(service, run), pruning->items,
+						   pruning->count)
+				  : -1;
+	if (best >= 0) {
+		pruning->items[best].keep |= KEEP_BEST;
+		pruning->items[best].thin_rules = 0;
+	}
+	return rc;
+}
+
+static bool has_expired(const struct pruning *pruning)
+{
+	struct service *service = pruning->service;
+	double cutoff_s = clock_wall_s() - (double)service->config->expire_idle_runs_s;
+	bool idle = service->config->expire_idle_runs_s > 0 && pruning->count > 0;
+	for (size_t i = 0; i < pruning->count; i++)
+		idle &= pruning->items[i].time_s < cutoff_s &&
+			!(pruning->items[i].keep & (KEEP_TAGGED | KEEP_IN_USE));
+
+	struct error ignored;
+	service_lock(service);
+	idle = idle && !saves_use_checkpoint(service, pruning->run, 0) &&
+	       claim_check(service, pruning->run->uid, pruning->run->name, NULL, &ignored) == 0;
+	service_unlock(service);
+	return idle;
+}
+
+static int tally_deletion(struct pruning *pruning, size_t i, struct error *err)
+{
+	struct tally *tally = pruning->tally;
+	if (!tally)
+		return 0;
+	uint64_t before = tally->freed_bytes;
+	int rc = tally_checkpoint(tally, pruning->run->number, pruning->items[i].id, err);
+	pruning->verdicts[i].freed_bytes = tally->freed_bytes - before;
+	return rc;
+}
+
+/* A checkpoint that cannot be thinned, on a full disk say, must not keep others from going. */
+static void thin(struct pruning *pruning, size_t i, bool dry_run, struct tally *tally)
+{
+	struct thinning thinning = { json_object_get(pruning->policy, "thin"),
+				     pruning->items[i].thin_rules, dry_run, tally };
+	if (!pruning->items[i].keep || !thinning.chosen)
+		return;
+	uint64_t before = tally ? tally->freed_bytes : 0;
+	if (thin_checkpoint(pruning->service, pruning->run->number, pruning->items[i].id, thinning,
+			    &pruning->verdicts[i].thinned, &pruning->warning) < 0)
+		error_format_prefix(&pruning->warning, "step %" PRId64 " was not thinned",
+				    pruning->items[i].step);
+	if (tally)
+		pruning->verdicts[i].freed_bytes = tally->freed_bytes - before;
+}
+
+/* Going from the protected ones and then from the newest, keeps what fits. It counts what each
+ * checkpoint will hold once it is thinned. */
+static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct error *err)
+{
+	struct tally kept = { .service = pruning->service, .uid = pruning->run->uid };
+	int rc = 0;
+	for (size_t i = 0; rc == 0 && i < pruning->count; i++)
+		if (pruning->items[i].keep & KEEP_PROTECTED)
+			rc = tally_checkpoint(&kept, pruning->run->number, pruning->items[i].id, err);
+	if (kept.held_bytes > limit_bytes)
+		error_format(&pruning->warning, ERROR_FULL,
+			     "the cap of %s cannot be met: the checkpoints that are never pruned (newest, "
+			     "healthy, best, tagged, in use) take %s",
+			     size_text(limit_bytes).text, size_text(kept.held_bytes).text);
+
+	uint64_t thinned_bytes = 0;
+	for (size_t i = pruning->count; rc == 0 && i-- > 0;) {
+		struct retention_item *item = &pruning->items[i];
+		if (!item->keep || item->keep & KEEP_PROTECTED)
+			continue;
+		if (kept.held_bytes - thinned_bytes <= limit_bytes) {
+			struct tally dropped = { .service = kept.service, .uid = kept.uid };
+			thin(pruning, i, true, &dropped);
+			thinned_bytes += dropped.freed_bytes;
+			tally_free(&dropped);
+			rc = tally_checkpoint(&kept, pruning->run->number, item->id, err);
+		}
+		if (kept.held_bytes - thinned_bytes > limit_bytes) {
+			item->keep = 0;
+			pruning->verdicts[i] = (struct verdict){ .override = "over max-size" };
+		}
+	}
+	tally_free(&kept);
+	return rc;
+}
+
+static int decide(struct pruning *pruning, bool expire, struct error *err)
+{
+	int rc = load(pruning, err);
+	pruning->expired = rc == 0 && expire && has_expired(pruning);
+	for (size_t i = 0; pruning->expired && i < pruning->count; i++) {
+		pruning->items[i].keep = 0;
+		pruning->verdicts[i].override = "the run has expired";
+	}
+	json_int_t limit_bytes = json_integer_value(json_object_get(pruning->policy, "max_size"));
+	if (rc == 0 && limit_bytes > 0)
+		rc = apply_max_size(pruning, (uint64_t)limit_bytes, err);
+
+	/* Measured before anything changes, so that a dry run and a real one agree. */
+	for (size_t i = 0; rc == 0 && pruning->tally && i < pruning->count; i++) {
+		if (pruning->items[i].keep)
+			thin(pruning, i, true, pruning->tally);
+		else
+			rc = tally_deletion(pruning, i, err);
+	}
+	return rc;
+}
+
+static int apply(struct pruning *pruning, struct error *err)
+{
+	const struct run *run = pruning->run;
+	struct buffer ids = { 0 };
+	for (size_t i = 0; i < pruning->count; i++) {
+		const struct retention_item *item = &pruning->items[i];
+		if (item->keep)
+			continue;
+		buffer_put(&ids, &item->id, sizeof(item->id));
+		log_write(LOG_INFO, "pruning step %" PRId64 " (id %" PRId64 ") of run \"%s\" of %s",
+			  item->step, item->id, run->name, user_name(run->uid).text);
+	}
+	int rc = ids.failed ? error_memory(err)
+			    : catalog_delete(pruning->service, run->number, BUFFER_ITEMS(&ids, int64_t),
+					     BUFFER_COUNT(&ids, int64_t), err);
+	buffer_free(&ids);
+	if (rc == 0 && pruning->expired)
+		return catalog_delete_run(pruning->service, run->number, err);
+	for (size_t i = 0; rc == 0 && i < pruning->count; i++)
+		thin(pruning, i, false, NULL);
+	return rc;
+}
+
+static void pruning_free(struct pruning *pruning)
+{
+	retention_items_free(&pruning->list);
+	free(pruning->verdicts);
+}
+
+void prune_after_commit(struct service *service, const struct run *run)
+{
+	struct pruning pruning = { .service = service, .run = run, .policy = resolve_policy(service, run) };
+	if (json_object_size(pruning.policy) == 0)
+		return;
+	struct error err;
+	if (decide(&pruning, false, &err) < 0 || apply(&pruning, &err) < 0)
+		pruning.warning = err;
+	if (pruning.warning.code)
+		log_write(LOG_WARNING, "pruning run \"%s\": %s", run->name, pruning.warning.message);
+	pruning_free(&pruning);
+}
+
+static json_t *report(const struct pruning *pruning)
+{
+	json_t *checkpoints = json_array();
+	for (size_t i = 0; i < pruning->count; i++) {
+		const struct retention_item *item = &pruning->items[i];
+		const struct verdict *verdict = &pruning->verdicts[i];
+		const char *kept = verdict->thinned ? "thin" : "keep";
+		if (item->keep && !verdict->thinned && !pruning->dry_run)
+			continue;
+		json_array_append_new(
+			checkpoints,
+			json_pack("{s:I,s:I,s:s,s:o,s:I}", "id", (json_int_t)item->id, "step",
+				  (json_int_t)item->step, "action", item->keep ? kept : "delete",
+				  "reasons",
+				  verdict->override ? json_pack("[s]", verdict->override)
+						    : retention_reasons(item),
+				  "freed_bytes", (json_int_t)verdict->freed_bytes));
+	}
+	return json_pack("{s:s,s:o,s:b,s:o*,s:o}", "run", pruning->run->name, "owner",
+			 json_text(user_name(pruning->run->uid).text), "expired", pruning->expired,
+			 "warning", pruning->warning.code ? json_text(pruning->warning.message) : NULL,
+			 "checkpoints", checkpoints);
+}
+
+static int prune_run(struct service *service, uint64_t number, struct prune_request request,
+		     struct tally *tally, json_t *reports, struct error *err)
+{
+	struct run run = { 0 };
+	struct pruning pruning = { .service = service, .run = &run, .dry_run = request.dry_run, .tally = tally };
+	pthread_mutex_lock(&service->changing);
+	int rc = index_run_get(service->index, number, &run, err);
+	pruning.policy = request.policy ? request.policy : resolve_policy(service, &run);
+
+	/* Runs share chunks, and in a dry run the index does not see the earlier ones go. */
+	if (!request.dry_run || tally->uid != run.uid)
+		tally_free(tally);
+	tally->uid = run.uid;
+	if (rc == 0 && (rc = decide(&pruning, request.expire, err)) == 0 && !request.dry_run)
+		rc = apply(&pruning, err);
+	pthread_mutex_unlock(&service->changing);
+
+	if (rc == 0 && json_array_append_new(reports, report(&pruning)) < 0)
+		rc = error_memory(err);
+	if (rc < 0 && run.number)
+		error_format_prefix(err, "prune run \"%s\"", run.name);
+	pruning_free(&pruning);
+	run_free(&run);
+	return rc == ERROR_NOT_FOUND ? 0 : rc; /* it was removed meanwhile */
+}
+
+int prune_runs(struct service *service, const struct caller *caller, const struct buffer *runs,
+	       struct prune_request request, json_t **reply, struct error *err)
+{
+	struct tally tally = { .service = service };
+	struct gc_result collected = { 0 };
+	json_t *reports = json_array();
+	int rc = 0;
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++)
+		if ((rc = caller_check_present(caller, err)) == 0)
+			rc = prune_run(service, BUFFER_ITEMS(runs, uint64_t)[i], request, &tally, reports,
+				       err);
+	if (rc == 0 && !request.dry_run)
+		rc = gc_run(service, caller, GC_THOROUGH, &collected, err);
+	if (rc == 0)
+		*reply = json_pack("{s:O,s:I,s:o*}", "runs", reports, "freed_bytes",
+				   (json_int_t)tally.freed_bytes, "warning",
+				   collected.warning.code ? json_text(collected.warning.message) : NULL);
+	json_decref(reports);
+	tally_free(&tally);
+	return rc;
+}

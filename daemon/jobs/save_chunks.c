@@ -1,0 +1,226 @@
+/* A worker's turn at a save: it takes the next few MiB of the stream, and for each chunk copies it
+ * out of the window, counts its NaNs, hashes it, and if it is new encodes it into a pack, all while
+ * the chunk is in cache. */
+#include "daemon/codec/chunker.h"
+#include "daemon/codec/nan.h"
+#include "daemon/jobs/chunk.h"
+#include "daemon/jobs/save.h"
+
+#include <sys/param.h>
+
+#define TURN_BYTES (4 * MIB)
+#define TURN_CHUNKS 1024
+
+struct cut {
+	uint32_t blob;
+	uint32_t size;
+	uint32_t nan_count;
+	struct digest digest;
+};
+
+struct turn {
+	struct save *save;
+	struct worker *worker;
+	struct stretch stretch;
+	size_t first_chunk, count;
+	struct cut cuts[TURN_CHUNKS];
+	struct pack_writer *writer; /* taken when the first new chunk is met */
+	uint64_t trusted_pack;
+	uint64_t new_bytes;
+};
+
+static bool is_typed(const struct blob *blob)
+{
+	return blob->dtype[0] && blob->element_size <= CHUNK_ELEMENT_BYTES_MAX;
+}
+
+/* How many bytes must be in the window for the next chunk to be cut; 0 at the end. */
+static uint64_t next_need(struct save *save)
+{
+	if (save->taken == save->layout.stream_bytes)
+		return 0;
+	const struct blob *blob = &save->layout.blobs[save->blob];
+	for (; blob->stream_offset + blob->size_bytes <= save->taken; blob++)
+		save->blob++;
+	uint64_t left = blob->stream_offset + blob->size_bytes - save->taken;
+	return MIN(left, is_typed(blob) ? CHUNK_ELEMENTS * blob->element_size : CHUNKER_BYTES_MAX);
+}
+
+static bool can_cut(struct save *save)
+{
+	uint64_t need = next_need(save);
+	return save->rc == 0 && need > 0 && need <= save->filled - save->taken;
+}
+
+/* Boundaries are sought in the window itself: a client that writes there meanwhile only moves
+ * them. */
+static uint32_t cut_size(struct save *save)
+{
+	size_t need = next_need(save), first;
+	if (is_typed(&save->layout.blobs[save->blob]))
+		return (uint32_t)need;
+	const uint8_t *at = window_at(save->window, save->taken, need, &first);
+	return (uint32_t)chunker_cut(at, first, save->window->bytes, need - first);
+}
+
+static int take_turn(struct turn *turn, struct error *err)
+{
+	struct save *save = turn->save;
+	uint64_t budget = MIN(TURN_BYTES, MAX(MIB, save->window->size_bytes / 16));
+	pthread_mutex_lock(&save->lock);
+	turn->stretch.from = save->taken;
+	turn->first_chunk = BUFFER_COUNT(&save->chunks, struct manifest_chunk);
+	TAILQ_INSERT_TAIL(&save->in_window, &turn->stretch, link);
+	while (turn->count < TURN_CHUNKS && save->taken - turn->stretch.from < budget && can_cut(save)) {
+		uint32_t size = cut_size(save);
+		turn->cuts[turn->count++] = (struct cut){ .blob = save->blob, .size = size };
+		save->taken += size;
+	}
+	bool failed = !buffer_extend(&save->chunks, turn->count * sizeof(struct manifest_chunk));
+	if (can_cut(save))
+		pool_wake(save->service->pool, &save->task);
+	pthread_mutex_unlock(&save->lock);
+	return failed ? error_memory(err) : 0;
+}
+
+/* Notes what the turn found, and gives its stretch of the window back. */
+static void end_turn(struct turn *turn)
+{
+	struct save *save = turn->save;
+	pthread_mutex_lock(&save->lock);
+	uint64_t end = turn->stretch.from;
+	for (size_t i = 0; save->rc == 0 && i < turn->count; i++) {
+		const struct cut *cut = &turn->cuts[i];
+		end += cut->size;
+		BUFFER_ITEMS(&save->chunks, struct manifest_chunk)[turn->first_chunk + i] =
+			(struct manifest_chunk){ end, cut->digest };
+		save->nan_counts[cut->blob] += cut->nan_count;
+	}
+	save->new_bytes += turn->new_bytes;
+	TAILQ_REMOVE(&save->in_window, &turn->stretch, link);
+	pthread_cond_broadcast(&save->progress);
+	pthread_mutex_unlock(&save->lock);
+
+	save->settled_bytes += end - turn->stretch.from;
+	save->unindexed_bytes += turn->new_bytes;
+}
+
+/* A pack that has been touched since it was indexed is believed only as far as it decodes. */
+static bool is_intact(struct turn *turn, const struct indexed_chunk *chunk, size_t size)
+{
+	struct save *save = turn->save;
+	struct fs_status status;
+	struct error ignored;
+	if (chunk->pack == turn->trusted_pack ||
+	    (store_stat(&save->service->store, STORE_KEY(SHELF_PACKS, chunk->pack), &status,
+			&ignored) == 0 &&
+	     status.mark == chunk->pack_mark)) {
+		turn->trusted_pack = chunk->pack;
+		return true;
+	}
+	/* It has no base, so the spares are free. */
+	if (chunk_read(save->service, turn->worker, save->commit.uid, &chunk->digest, false,
+		       turn->worker->spare[0], size, &ignored) == 0)
+		return true;
+	save->found_damage = true;
+	return false;
+}
+
+/* 1 if the chunk has to be written. */
+static int pin_and_look_up(struct turn *turn, const struct cut *cut, struct error *err)
+{
+	/* Pinned before it is looked up, so that GC either sees the pin or has already taken it. */
+	struct save *save = turn->save;
+	bool added = false;
+	pthread_mutex_lock(&save->lock);
+	bool pinned = digest_map_add(&save->pinned, &cut->digest, &added);
+	pthread_mutex_unlock(&save->lock);
+	if (!added)
+		return pinned ? 0 : error_memory(err);
+
+	struct indexed_chunk chunk;
+	int rc = index_chunk_get(save->service->index, save->commit.uid, &cut->digest, &chunk, err);
+	if (rc < 0)
+		return rc == ERROR_NOT_FOUND ? 1 : rc;
+
+	/* Storing it whole again heals damage, and keeps the newest checkpoint free of bases. */
+	return chunk.damaged || chunk.has_base || !is_intact(turn, &chunk, cut->size);
+}
+
+static int take_writer(struct turn *turn, struct error *err)
+{
+	struct save *save = turn->save;
+	struct buffer *idle = &save->idle_writers;
+	pthread_mutex_lock(&save->lock);
+	if (idle->size > 0) {
+		idle->size -= sizeof(struct pack_writer *);
+		turn->writer = BUFFER_ITEMS(idle, struct pack_writer *)[BUFFER_COUNT(idle, struct pack_writer *)];
+	}
+	pthread_mutex_unlock(&save->lock);
+
+	int rc = turn->writer ? 0
+			      : pack_writer_new(&save->service->store, save->commit.uid, &turn->writer, err);
+	if (rc == 0)
+		pack_lend(turn->writer, turn->worker->block);
+	return rc;
+}
+
+static int return_writer(struct turn *turn, struct error *err)
+{
+	struct save *save = turn->save;
+	int rc = pack_take_back(turn->writer, err);
+	if (rc == 0 && pack_is_full(turn->writer, save->pack_bytes))
+		return save_seal(save, &turn->writer, 1, err);
+
+	pthread_mutex_lock(&save->lock);
+	buffer_put(&save->idle_writers, &turn->writer, sizeof(struct pack_writer *));
+	if (save->idle_writers.failed) {
+		pack_writer_free(turn->writer);
+		rc = error_memory(err);
+	}
+	pthread_mutex_unlock(&save->lock);
+	return rc;
+}
+
+static int store_chunk(struct turn *turn, struct cut *cut, uint64_t offset, struct error *err)
+{
+	const struct blob *blob = &turn->save->layout.blobs[cut->blob];
+	const struct dtype *dtype = dtype_find(blob->dtype);
+	if (dtype && dtype->size != blob->element_size)
+		dtype = NULL;
+
+	uint8_t *plain = turn->worker->plain;
+	window_read(turn->save->window, offset, plain, cut->size);
+	cut->nan_count = (uint32_t)nan_count(dtype, plain, cut->size);
+	cut->digest = digest_of(plain, cut->size);
+	int rc = pin_and_look_up(turn, cut, err);
+	if (rc <= 0 || (!turn->writer && (rc = take_writer(turn, err)) < 0))
+		return rc;
+
+	struct record record = { .plain_bytes = cut->size,
+				 .checksum = checksum_of(plain, cut->size),
+				 .digest = cut->digest };
+	record.body_bytes = (uint32_t)codec_encode(turn->worker->codec, dtype, plain, cut->size,
+						   pack_next_body(turn->writer, false), &record.codec);
+	turn->new_bytes += record_footprint(&record);
+	return pack_add(turn->writer, record, err);
+}
+
+void save_turn(struct task *task, struct worker *worker)
+{
+	struct turn turn = { .save = (struct save *)task, .worker = worker };
+	struct error err;
+	int rc = take_turn(&turn, &err);
+	uint64_t offset = turn.stretch.from;
+	for (size_t i = 0; rc == 0 && i < turn.count; offset += turn.cuts[i++].size)
+		rc = store_chunk(&turn, &turn.cuts[i], offset, &err);
+	if (rc < 0)
+		save_fail(turn.save, &err);
+
+	/* Before the write, so that the client refills the window while the disk works. */
+	end_turn(&turn);
+	if (rc < 0)
+		pack_writer_free(turn.writer);
+	else if (turn.writer && return_writer(&turn, &err) < 0)
+		save_fail(turn.save, &err);
+}

@@ -1,0 +1,14 @@
+/* Budgets of disk space: the store's size, the free-space floor, users' quotas, and the reserve. */
+#pragma once
+
+#include "daemon/jobs/service.h"
+
+/* ERROR_FULL, with the bytes needed and free, unless that much more fits beside what open saves
+ * have reserved. Hold the service's lock until the new save is on its list. */
+int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
+
+/* Packs are smaller in a small store, so that GC needs little room to rewrite one. */
+uint64_t space_pack_bytes(struct service *service);
+
+/* Sizes the reserve to what GC may need. */
+void space_restore_reserve(struct service *service);

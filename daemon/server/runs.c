@@ -1,0 +1,249 @@
+/* The requests that list, change and tend runs. */
+#include "daemon/jobs/amend.h"
+#include "daemon/jobs/describe.h"
+#include "daemon/jobs/gc.h"
+#include "daemon/jobs/prune.h"
+#include "daemon/jobs/resolve.h"
+#include "daemon/jobs/verify.h"
+#include "daemon/server/session.h"
+#include "proto/frame.h"
+#include "proto/policy.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static int unpack_reference(struct session *session, struct exchange *exchange,
+			    struct reference *reference, struct error *err)
+{
+	reference->which = NULL;
+	int rc = exchange_unpack(exchange, err, "{s?s}", "which", &reference->which);
+	if (rc == 0 &&
+	    (rc = session_name_run(session, exchange, &reference->uid, &reference->run, err)) == 0)
+		saves_settle(session->service, reference->uid, reference->run, true);
+	return rc;
+}
+
+/* Whose runs a request without `run` covers. */
+static int unpack_scope(struct session *session, struct exchange *exchange, uid_t *scope,
+			struct error *err)
+{
+	const char *owner = "*";
+	int rc = exchange_unpack(exchange, err, "{s?s}", "owner", &owner);
+	*scope = caller_scope(&session->caller);
+	if (rc < 0 || strcmp(owner, "*") == 0)
+		return rc;
+	return resolve_owner(session->service, &session->caller, owner, NULL, scope, err);
+}
+
+/* The numbers of the request's run, or of all that it covers; and the id of any `which`. */
+static int unpack_runs(struct session *session, struct exchange *exchange, struct buffer *runs,
+		       int64_t *id, struct error *err)
+{
+	struct service *service = session->service;
+	struct reference reference;
+	if (!json_object_get(exchange->request, "run")) {
+		int rc = unpack_scope(session, exchange, &reference.uid, err);
+		return rc < 0 ? rc : index_run_numbers(service->index, reference.uid, NULL, 0, runs, err);
+	}
+
+	struct run run = { 0 };
+	struct commit commit = { 0 };
+	int rc = unpack_reference(session, exchange, &reference, err);
+	if (rc == 0)
+		rc = resolve_run(service, reference.uid, reference.run, &run, err);
+	if (rc == 0 && reference.which)
+		rc = resolve_checkpoint(service, &run, reference.which, false, &commit, err);
+	*id = commit.id;
+	buffer_u64(runs, run.number);
+	commit_free(&commit);
+	run_free(&run);
+	return runs->failed ? error_memory(err) : rc;
+}
+
+static int serve_runs(struct session *session, struct exchange *exchange, struct error *err)
+{
+	json_int_t after = 0;
+	uid_t scope;
+	int rc = exchange_unpack(exchange, err, "{s?I}", "after", &after);
+	if (rc < 0 || (rc = unpack_scope(session, exchange, &scope, err)) < 0)
+		return rc;
+	return describe_runs(session->service, scope, (uint64_t)after, &exchange->reply, err);
+}
+
+static int serve_list(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference reference;
+	json_int_t after = 0;
+	int sizes = 0, settle = 0;
+	int rc = exchange_unpack(exchange, err, "{s?I,s?b,s?b}", "after", &after, "sizes", &sizes,
+				 "settle", &settle);
+	if (rc < 0 || (rc = unpack_reference(session, exchange, &reference, err)) < 0)
+		return rc;
+	if (settle)
+		saves_settle(session->service, reference.uid, reference.run, false);
+
+	struct run run = { 0 };
+	if ((rc = resolve_run(session->service, reference.uid, reference.run, &run, err)) == 0)
+		rc = describe_checkpoints(session->service, &run, after, sizes, &exchange->reply, err);
+	run_free(&run);
+	return rc;
+}
+
+static int serve_tag(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference reference;
+	const char *tag;
+	int delete = 0;
+	json_t *description = NULL;
+	int rc = exchange_unpack(exchange, err, "{s:s,s?b}", "tag", &tag, "delete", &delete);
+	if (rc < 0 || (rc = unpack_reference(session, exchange, &reference, err)) < 0)
+		return rc;
+
+	/* "latest" is the checkpoint whose save has just returned. */
+	saves_settle(session->service, reference.uid, reference.run, false);
+	rc = amend_tag(session->service, reference, tag, delete, &description, err);
+	exchange->reply = json_pack("{s:o}", "checkpoint", description);
+	return rc;
+}
+
+static int serve_remove(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference reference;
+	int force = 0;
+	json_t *description = NULL;
+	int rc = exchange_unpack(exchange, err, "{s?b}", "force", &force);
+	if (rc == 0 && (rc = unpack_reference(session, exchange, &reference, err)) == 0)
+		rc = amend_remove(session->service, reference, force, &description, err);
+	exchange->reply = json_pack("{s:o}", "checkpoint", description);
+	return rc;
+}
+
+static int serve_remove_run(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference reference;
+	int force = 0;
+	int64_t removed = 0;
+	int rc = exchange_unpack(exchange, err, "{s?b}", "force", &force);
+	if (rc == 0 && (rc = unpack_reference(session, exchange, &reference, err)) == 0)
+		rc = amend_remove_run(session->service, reference, force, &removed, err);
+	exchange->reply = json_pack("{s:I}", "removed", (json_int_t)removed);
+	return rc;
+}
+
+static int serve_next_id(struct session *session, struct exchange *exchange, struct error *err)
+{
+	const char *name;
+	uid_t uid;
+	int64_t id = 0;
+	int rc = session_name_run(session, exchange, &uid, &name, err);
+	if (rc < 0)
+		return rc;
+	service_lock(session->service);
+	rc = saves_next_id(session->service, uid, name, &id, err);
+	service_unlock(session->service);
+	exchange->reply = json_pack("{s:I}", "id", (json_int_t)id);
+	return rc;
+}
+
+static int serve_complete(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference reference;
+	const char *uuid;
+	json_int_t id;
+	int nan = 0;
+	int rc = exchange_unpack(exchange, err, "{s:I,s:s,s?b}", "id", &id, "uuid", &uuid, "nan", &nan);
+	if (rc < 0 || (rc = unpack_reference(session, exchange, &reference, err)) < 0)
+		return rc;
+	char which[32];
+	snprintf(which, sizeof(which), "id:%lld", id);
+	reference.which = which;
+	json_t *description = NULL;
+	rc = amend_complete(session->service, reference, uuid, nan, &description, err);
+	exchange->reply = json_pack("{s:o}", "checkpoint", description);
+	return rc;
+}
+
+static int serve_policy(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct service *service = session->service;
+	struct reference reference;
+	struct run run = { 0 };
+	json_t *given = json_object_get(exchange->request, "policy");
+	int rc = unpack_reference(session, exchange, &reference, err);
+	if (rc == 0 && given)
+		rc = amend_policy(service, reference, json_is_null(given) ? NULL : given, err);
+	if (rc == 0 && (rc = resolve_run(service, reference.uid, reference.run, &run, err)) == 0) {
+		json_t *policy = resolve_policy(service, &run);
+		const char *fallback = policy ? "default" : "none";
+		exchange->reply = json_pack("{s:o,s:s}", "policy", policy ? json_incref(policy) : json_object(),
+					    "source", run.policy ? "run" : fallback);
+	}
+	run_free(&run);
+	return rc;
+}
+
+static int serve_prune(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct prune_request request = { .policy = json_object_get(exchange->request, "policy") };
+	struct buffer runs = { 0 };
+	int64_t id;
+	int dry_run = 0;
+	int rc = exchange_unpack(exchange, err, "{s?b}", "dry_run", &dry_run);
+	request.dry_run = dry_run;
+	request.expire = !request.policy && !json_object_get(exchange->request, "run");
+	if (rc == 0 && request.policy)
+		rc = policy_check(request.policy, err);
+	if (rc == 0 && (rc = unpack_runs(session, exchange, &runs, &id, err)) == 0)
+		rc = prune_runs(session->service, &session->caller, &runs, request, &exchange->reply, err);
+	buffer_free(&runs);
+	return rc;
+}
+
+static int serve_gc(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct gc_result result;
+	int rc = gc_run(session->service, &session->caller, GC_THOROUGH, &result, err);
+	exchange->reply =
+		json_pack("{s:I,s:I,s:I,s:o*}", "freed_bytes", (json_int_t)result.freed_bytes,
+			  "packs_removed", (json_int_t)result.packs_removed, "packs_rewritten",
+			  (json_int_t)result.packs_rewritten, "warning",
+			  result.warning.code ? json_text(result.warning.message) : NULL);
+	return rc;
+}
+
+static int serve_verify(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct buffer runs = { 0 };
+	struct verify_request request = { .runs = &runs };
+	int background = 0;
+	int rc = exchange_unpack(exchange, err, "{s?b}", "background", &background);
+	request.background = background;
+	if (rc == 0 && (rc = unpack_runs(session, exchange, &runs, &request.id, err)) == 0)
+		rc = verify_runs(session->service, &session->caller, request, &exchange->reply, err);
+	buffer_free(&runs);
+	return rc;
+}
+
+static int serve_sql(struct session *session, struct exchange *exchange, struct error *err)
+{
+	const char *query;
+	int rc = exchange_unpack(exchange, err, "{s:s}", "query", &query);
+	return rc < 0 ? rc
+		      : describe_by_sql(session->service, &session->caller, query, &exchange->reply, err);
+}
+
+const struct handler run_handlers[] = {
+	{ "runs", serve_runs },
+	{ "list", serve_list },
+	{ "tag", serve_tag },
+	{ "remove", serve_remove },
+	{ "remove_run", serve_remove_run },
+	{ "next_id", serve_next_id },
+	{ "complete", serve_complete },
+	{ "policy", serve_policy },
+	{ "prune", serve_prune },
+	{ "gc", serve_gc },
+	{ "verify", serve_verify },
+	{ "sql", serve_sql },
+	{ 0 },
+};

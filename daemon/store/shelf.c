@@ -1,0 +1,159 @@
+/* The numbered files on a store's shelves: names, listing, drafts. */
+#include "daemon/log.h"
+#include "daemon/store/shelf.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+	const char *folder;
+	const char *suffix;
+} shelves[SHELVES] = {
+	[SHELF_PACKS] = { "packs", "pack" },	   [SHELF_MANIFESTS] = { "manifests", "manifest" },
+	[SHELF_COMMITS] = { "commits", "commit" }, [SHELF_RUNS] = { "runs", "run" },
+	[SHELF_DAMAGE] = { "damage", "damage" },   [SHELF_DRAFTS] = { "drafts", "draft" },
+};
+
+struct file_name {
+	char text[64];
+};
+
+static struct file_name name_of(struct store_key key)
+{
+	struct file_name name;
+	char id[24] = "";
+	if (key.shelf == SHELF_COMMITS)
+		snprintf(id, sizeof(id), "-%" PRId64, key.id);
+	snprintf(name.text, sizeof(name.text), "%016" PRIx64 "%s.%s", key.number, id,
+		 shelves[key.shelf].suffix);
+	return name;
+}
+
+const char *shelf_folder(enum shelf shelf)
+{
+	return shelves[shelf].folder;
+}
+
+static int fail(struct error *err, int rc, const char *action, struct store_key key)
+{
+	return error_errno(err, rc == -EDQUOT ? ERROR_FULL : rc, "%s %s/%s", action,
+			   shelf_folder(key.shelf), name_of(key).text);
+}
+
+void store_name_file(struct store *store, struct store_key key, struct error *err)
+{
+	if (error_prefix(err, "%s/%s", shelf_folder(key.shelf), name_of(key).text) ==
+	    ERROR_UNSUPPORTED)
+		store_halt(store, err);
+}
+
+int store_open_file(struct store *store, struct store_key key, struct error *err)
+{
+	int fd = fs_open(store->shelves[key.shelf], name_of(key).text, O_RDONLY);
+	return fd < 0 ? fail(err, fd, "open", key) : fd;
+}
+
+int store_stat(struct store *store, struct store_key key, struct fs_status *status,
+	       struct error *err)
+{
+	int rc = fs_stat(store->shelves[key.shelf], name_of(key).text, status);
+	return rc < 0 ? fail(err, rc, "stat", key) : 0;
+}
+
+int store_unlink(struct store *store, struct store_key key, struct error *err)
+{
+	int rc = fs_unlink(store->shelves[key.shelf], name_of(key).text);
+	return rc < 0 && rc != -ENOENT ? fail(err, rc, "remove", key) : 0;
+}
+
+int store_sync(struct store *store, enum shelf shelf, struct error *err)
+{
+	int rc = fs_sync(store->shelves[shelf]);
+	if (rc == 0)
+		return 0;
+	rc = error_errno(err, rc, "sync the folder %s", shelf_folder(shelf));
+	store_halt(store, err);
+	return rc;
+}
+
+int store_key_compare(const void *left, const void *right)
+{
+	const struct store_key *a = left, *b = right;
+	if (a->number != b->number)
+		return a->number < b->number ? -1 : 1;
+	return (a->id > b->id) - (a->id < b->id);
+}
+
+struct listing {
+	enum shelf shelf;
+	struct buffer *keys;
+};
+
+static void add_key(const char *name, void *context)
+{
+	struct listing *listing = context;
+	char *rest;
+	struct store_key key = STORE_KEY(listing->shelf, strtoull(name, &rest, 16));
+	if (*rest == '-')
+		key.id = strtoll(rest + 1, NULL, 10);
+	if (key.number < INT64_MAX / 2 && key.id >= 0 && strcmp(name, name_of(key).text) == 0)
+		buffer_put(listing->keys, &key, sizeof(key));
+}
+
+int store_list(struct store *store, enum shelf shelf, struct buffer *keys, struct error *err)
+{
+	int rc = fs_list(store->shelves[shelf], add_key, &(struct listing){ shelf, keys });
+	if (rc < 0)
+		return error_errno(err, rc, "list the folder %s", shelf_folder(shelf));
+	if (keys->failed)
+		return error_memory(err);
+	if (keys->size > 0)
+		qsort(keys->data, BUFFER_COUNT(keys, struct store_key), sizeof(struct store_key),
+		      store_key_compare);
+	return 0;
+}
+
+int draft_open(struct store *store, struct draft *draft, struct error *err)
+{
+	*draft = (struct draft){ -1, store_next_number(store) };
+	int rc = store_check_writable(store, err);
+	if (rc < 0)
+		return rc;
+	struct store_key key = STORE_KEY(SHELF_DRAFTS, draft->number);
+	int fd = fs_open(store->shelves[SHELF_DRAFTS], name_of(key).text,
+			 O_WRONLY | O_CREAT | O_EXCL);
+	if (fd < 0)
+		return fail(err, fd, "create", key);
+	draft->fd = fd;
+	return 0;
+}
+
+int draft_publish(struct store *store, struct draft *draft, struct store_key key, struct error *err)
+{
+	int rc = fs_sync(draft->fd);
+	if (rc < 0)
+		return fail(err, rc, "sync", key);
+
+	rc = fs_rename(store->shelves[SHELF_DRAFTS],
+		       name_of(STORE_KEY(SHELF_DRAFTS, draft->number)).text,
+		       store->shelves[key.shelf], name_of(key).text);
+	if (rc < 0)
+		return fail(err, rc, "rename to", key);
+	fs_close(draft->fd);
+	draft->fd = -1;
+	return 0;
+}
+
+void draft_discard(struct store *store, struct draft *draft)
+{
+	if (draft->fd < 0)
+		return;
+	struct error err;
+	if (store_unlink(store, STORE_KEY(SHELF_DRAFTS, draft->number), &err) < 0)
+		log_write(LOG_WARNING, "%s", err.message);
+	fs_close(draft->fd);
+	draft->fd = -1;
+}

@@ -1,0 +1,242 @@
+/* Opens a store: makes its folders, checks its format and takes its lock. An existing store opens
+ * without a free byte on its disk. */
+#include "daemon/log.h"
+#include "daemon/store/shelf.h"
+#include "daemon/store/stamp.h"
+#include "proto/deadline.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FORMAT_NAME "format"
+#define FORMAT_MAGIC "CKPTSTOR"
+#define LOCK_NAME "lock"
+#define PID_NAME "pid" /* a symbolic link, which needs no block of the disk */
+
+static int sync_parent(const char *path)
+{
+	int fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
+	int parent_fd = fd < 0 ? -errno : fs_open(fd, "..", O_RDONLY | O_DIRECTORY);
+	int rc = parent_fd < 0 ? parent_fd : fs_sync(parent_fd);
+	fs_close(parent_fd);
+	fs_close(fd);
+	return rc == -EACCES ? 0 : rc;
+}
+
+/* As mkdir -p, but durably. */
+static int make_path(char *path, mode_t mode)
+{
+	int rc = mkdir(path, mode) < 0 ? -errno : 0;
+	char *slash = strrchr(path, '/');
+	if (rc == -ENOENT && slash && slash != path) {
+		*slash = '\0';
+		rc = make_path(path, slash[1] ? 0777 : mode);
+		*slash = '/';
+		if (rc == 0 && mkdir(path, mode) < 0)
+			rc = -errno;
+	}
+	if (rc == 0)
+		return sync_parent(path);
+	return rc == -EEXIST ? 0 : rc;
+}
+
+static int open_folder(struct store *store, const char *path, bool allow_network, struct error *err)
+{
+	char *copy = strdup(path);
+	int rc = copy ? make_path(copy, 0700) : -ENOMEM;
+	free(copy);
+	if (rc < 0)
+		return error_errno(err, rc, "make its folder");
+	store->path = realpath(path, NULL);
+	store->fd = store->path ? fs_open(AT_FDCWD, store->path, O_RDONLY | O_DIRECTORY) : -errno;
+	if (store->fd < 0)
+		return error_errno(err, store->fd, "open its folder");
+
+	struct fs_space space;
+	if (!allow_network && fs_space(store->fd, &space) == 0 && space.on_network)
+		return error_set(err, ERROR_UNSUPPORTED,
+				 "it is on a network filesystem, where locks and syncs cannot be "
+				 "trusted. Keep the store on a local disk (set CKPT_STORE) and use "
+				 "the share as a remote; or insist, with \"allow_network_store = "
+				 "yes\" in the store's ckptd.conf");
+	return 0;
+}
+
+/* 1 if the file is sound, 0 if it needs writing. */
+static int read_format(struct store *store, struct error *err)
+{
+	uint8_t bytes[STAMP_BYTES];
+	int fd = fs_open(store->fd, FORMAT_NAME, O_RDONLY);
+	ssize_t size = fd < 0 ? fd : fs_read(fd, bytes, sizeof(bytes), 0);
+	fs_close(fd);
+	if (size == -ENOENT || size == 0)
+		return 0;
+	if (size < 0)
+		return error_errno(err, (int)size, "read " FORMAT_NAME);
+
+	struct cursor in = cursor_over(bytes, (size_t)size);
+	int rc = stamp_check(&in, FORMAT_MAGIC, err);
+	if (rc != ERROR_DAMAGED)
+		return rc < 0 ? rc : 1;
+
+	/* Every other file has a stamp too, so a store can do without this one. */
+	struct fs_status status;
+	if (fs_stat(store->fd, shelf_folder(SHELF_COMMITS), &status) == 0)
+		return 0;
+	return error_set(err, ERROR_INVALID,
+			 "it holds a file \"" FORMAT_NAME "\" that is not ckptd's; use another folder");
+}
+
+static int write_format(struct store *store, struct error *err)
+{
+	struct buffer stamp = { 0 };
+	stamp_put(&stamp, FORMAT_MAGIC);
+	int fd = stamp.failed ? -ENOMEM : fs_open(store->fd, FORMAT_NAME, O_WRONLY | O_CREAT);
+	int rc = fd < 0 ? fd : fs_write(fd, stamp.data, stamp.size, 0);
+	if (rc == 0)
+		rc = fs_sync(fd);
+	fs_close(fd);
+	buffer_free(&stamp);
+	return rc < 0 ? error_errno(err, rc, "write " FORMAT_NAME) : 0;
+}
+
+/* The kernel drops the lock with the process, so no restart ever needs an unlock. */
+static int take_lock(struct store *store, int64_t patience_ms, struct error *err)
+{
+	int fd = fs_open(store->fd, LOCK_NAME, O_RDWR | O_CREAT);
+	if (fd < 0)
+		return error_errno(err, fd, "open its lock");
+
+	char pid[24] = "";
+	for (struct deadline until = deadline_in(patience_ms); flock(fd, LOCK_EX | LOCK_NB) < 0;) {
+		int rc = -errno;
+		if (rc == -EWOULDBLOCK && !deadline_passed(until)) {
+			usleep(10000);
+			continue;
+		}
+		fs_close(fd);
+		if (rc != -EWOULDBLOCK)
+			return error_errno(err, rc, "take its lock");
+		bool known = readlinkat(store->fd, PID_NAME, pid, sizeof(pid) - 1) > 0;
+		return error_set(err, ERROR_BUSY,
+				 "another ckptd (process %s) is already serving it; `ckpt stop` ends "
+				 "that one",
+				 known ? pid : "unknown");
+	}
+	store->lock_fd = fd;
+
+	if (readlinkat(store->fd, PID_NAME, pid, sizeof(pid)) > 0)
+		unlinkat(store->fd, PID_NAME, 0);
+	snprintf(pid, sizeof(pid), "%d", getpid());
+	if (symlinkat(pid, store->fd, PID_NAME) < 0)
+		log_write(LOG_WARNING, "cannot note the daemon's process id: %m");
+	return 0;
+}
+
+static int open_shelves(struct store *store, struct error *err)
+{
+	for (enum shelf shelf = 0; shelf < SHELVES; shelf++) {
+		int fd = store->shelves[shelf] = fs_open_folder(store->fd, shelf_folder(shelf));
+		if (fd < 0)
+			return error_errno(err, fd, "open the folder %s", shelf_folder(shelf));
+	}
+	int rc = fs_sync(store->fd);
+	return rc < 0 ? error_errno(err, rc, "sync its folder") : 0;
+}
+
+static int remove_drafts(struct store *store, struct error *err)
+{
+	struct buffer keys = { 0 };
+	int rc = store_list(store, SHELF_DRAFTS, &keys, err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&keys, struct store_key); i++)
+		rc = store_unlink(store, BUFFER_ITEMS(&keys, struct store_key)[i], err);
+	buffer_free(&keys);
+	return rc;
+}
+
+static int open_store(struct store *store, const char *path, struct store_options options,
+		      struct error *err)
+{
+	int rc = open_folder(store, path, options.allow_network, err);
+	if (rc < 0)
+		return rc;
+
+	/* Before the lock, so that nothing in a newer store is touched. */
+	int sound = read_format(store, err);
+	if (sound < 0)
+		return sound;
+	if ((rc = take_lock(store, options.lock_patience_ms, err)) < 0)
+		return rc;
+	if (!sound && (rc = write_format(store, err)) < 0)
+		return rc;
+	rc = open_shelves(store, err);
+	return rc < 0 ? rc : remove_drafts(store, err);
+}
+
+int store_open(struct store *store, const char *path, struct store_options options,
+	       struct error *err)
+{
+	*store = (struct store){ .fd = -1, .lock_fd = -1 };
+	for (enum shelf shelf = 0; shelf < SHELVES; shelf++)
+		store->shelves[shelf] = -1;
+
+	/* Starting from the clock keeps the numbers of deleted files from coming back. */
+	store->last_number = (uint64_t)(clock_wall_s() * 1e6);
+
+	if (open_store(store, path, options, err) == 0)
+		return 0;
+	store_close(store);
+	return error_prefix(err, "store %s", path);
+}
+
+void store_close(struct store *store)
+{
+	for (enum shelf shelf = 0; shelf < SHELVES; shelf++)
+		fs_close(store->shelves[shelf]);
+	fs_close(store->lock_fd);
+	fs_close(store->fd);
+	free(store->path);
+	free(store->halt_reason);
+}
+
+bool store_exists(const struct store *store)
+{
+	struct stat lock;
+	return fstat(store->lock_fd, &lock) < 0 || lock.st_nlink > 0;
+}
+
+uint64_t store_next_number(struct store *store)
+{
+	return ++store->last_number;
+}
+
+void store_pass_number(struct store *store, uint64_t number)
+{
+	uint_fast64_t last = store->last_number;
+	while (last < number && !atomic_compare_exchange_weak(&store->last_number, &last, number))
+		continue;
+}
+
+void store_halt(struct store *store, const struct error *cause)
+{
+	char *none = NULL, *reason = strdup(cause->message);
+	ASSERT(reason);
+	if (atomic_compare_exchange_strong(&store->halt_reason, &none, reason))
+		log_write(LOG_ERR, "writes and GC are stopped: %s", reason);
+	else
+		free(reason);
+}
+
+int store_check_writable(const struct store *store, struct error *err)
+{
+	const char *reason = store->halt_reason;
+	if (reason)
+		return error_set(err, -EROFS, "the store is read-only until ckptd restarts: %s",
+				 reason);
+	return 0;
+}

@@ -1,0 +1,98 @@
+/* A store's folder: its lock, its shelves of numbered files, and how a file gets there. Any thread
+ * may call these. A file is written as a draft and renamed into place, so a crash leaves it whole
+ * or not there, and at worst a draft that the next start removes. */
+#pragma once
+
+#include "daemon/store/fs.h"
+#include "proto/buffer.h"
+#include "proto/error.h"
+
+#include <stdatomic.h>
+
+enum shelf {
+	SHELF_PACKS,
+	SHELF_MANIFESTS,
+	SHELF_COMMITS,
+	SHELF_RUNS,
+	SHELF_DAMAGE,
+	SHELF_DRAFTS,
+	SHELVES
+};
+
+/* Names one file. Only a commit has an id; its number is its run's. */
+struct store_key {
+	enum shelf shelf;
+	uint64_t number;
+	int64_t id;
+};
+
+#define STORE_KEY(shelf, number) ((struct store_key){ shelf, number, 0 })
+
+struct store {
+	char *path; /* absolute */
+	int fd;
+	int lock_fd;
+	int shelves[SHELVES];
+	atomic_uint_fast64_t last_number;
+	_Atomic(char *) halt_reason;
+};
+
+struct store_options {
+	bool allow_network;
+	int64_t lock_patience_ms;
+};
+
+/* Makes the store if it is not there. ERROR_BUSY if another daemon has it. */
+int store_open(struct store *store, const char *path, struct store_options options,
+	       struct error *err);
+void store_close(struct store *store);
+
+/* False once someone has removed the store from under the daemon. */
+bool store_exists(const struct store *store);
+
+/* A number that no file has had. */
+uint64_t store_next_number(struct store *store);
+void store_pass_number(struct store *store, uint64_t number);
+
+/* After a file of an unknown format, or a folder that would not sync, nothing can be proved dead
+ * or durable. Reads go on; writes and GC stop until the next start. */
+void store_halt(struct store *store, const struct error *cause);
+int store_check_writable(const struct store *store, struct error *err);
+
+/* Puts the file's name in front of the message, and halts if its format is unknown. */
+void store_name_file(struct store *store, struct store_key key, struct error *err);
+
+static inline int store_blame(struct store *store, struct store_key key, struct error *err)
+{
+	store_name_file(store, key, err);
+	return error_code(err);
+}
+
+/* Gives a descriptor. */
+int store_open_file(struct store *store, struct store_key key, struct error *err);
+int store_stat(struct store *store, struct store_key key, struct fs_status *status,
+	       struct error *err);
+
+/* A file that is not there is no failure. */
+int store_unlink(struct store *store, struct store_key key, struct error *err);
+
+/* Makes the shelf's renames and unlinks durable. */
+int store_sync(struct store *store, enum shelf shelf, struct error *err);
+
+/* Appends the shelf's struct store_key in rising order. Other names are left alone. */
+int store_list(struct store *store, enum shelf shelf, struct buffer *keys, struct error *err);
+int store_key_compare(const void *left, const void *right);
+
+struct draft {
+	int fd; /* -1 when there is none */
+	uint64_t number;
+};
+
+int draft_open(struct store *store, struct draft *draft, struct error *err);
+
+/* Syncs the draft, renames it and closes it. It is durable after store_sync. */
+int draft_publish(struct store *store, struct draft *draft, struct store_key key,
+		  struct error *err);
+
+/* Does nothing after draft_publish has succeeded. */
+void draft_discard(struct store *store, struct draft *draft);
