@@ -55,8 +55,8 @@ static int split(int count, char **words, struct arguments *arguments, struct bu
 		if (take_flag(words[i], arguments))
 			continue;
 		if (strncmp(words[i], "--", 2) != 0)
-			return error_set(err, ERROR_INVALID, "\"%s\" is not an option; see ckptd --help",
-					 words[i]);
+			return error_set(err, ERROR_INVALID,
+					 "\"%s\" is not an option; see ckptd --help", words[i]);
 		const char *equals = strchr(words[i], '=');
 		struct option option = { words[i] + 2, equals ? equals + 1 : "" };
 		if (!equals && config_keys_equal(option.name, "allow_network_store") &&
@@ -96,7 +96,9 @@ static int read_file(struct config *config, const char *file, struct error *err)
 		return file ? config_read(config, file, err) : 0;
 	struct buffer path = { 0 };
 	buffer_printf(&path, "%s/" STORE_CONFIG_NAME, config->store);
-	int rc = access(buffer_text(&path), F_OK) == 0 ? config_read(config, buffer_text(&path), err) : 0;
+	int rc = access(buffer_text(&path), F_OK) == 0
+			 ? config_read(config, buffer_text(&path), err)
+			 : 0;
 	buffer_free(&path);
 	return rc;
 }
@@ -118,7 +120,8 @@ int arguments_parse(int count, char **words, struct arguments *arguments, struct
 	    (rc = read_file(config, file, err)) == 0)
 		rc = apply(&options, arguments, config, &file, err);
 	if (rc == 0 && !config->store && arguments->action == ACTION_SERVE)
-		rc = error_set(err, ERROR_INVALID, "say which store with --store DIR; see ckptd --help");
+		rc = error_set(err, ERROR_INVALID,
+			       "say which store with --store DIR; see ckptd --help");
 out:
 	buffer_free(&options);
 	return rc;

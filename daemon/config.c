@@ -117,7 +117,8 @@ static int set_group(void *field, const char *value, struct error *err)
 {
 	const struct group *group = getgrnam(value);
 	int64_t number = GID_NONE;
-	if (!group && !is_none(value) && (count_parse(value, &number, err) < 0 || number >= GID_NONE))
+	if (!group && !is_none(value) &&
+	    (count_parse(value, &number, err) < 0 || number >= GID_NONE))
 		return error_set(err, ERROR_INVALID, "there is no group \"%s\"", value);
 	*(gid_t *)field = group ? group->gr_gid : (gid_t)number;
 	return 0;
@@ -148,8 +149,9 @@ static int set_policy(void *field, const char *value, struct error *err)
 	if (is_none(value))
 		return 0;
 	if (strncmp(value, "--", 2) != 0)
-		return error_set(err, ERROR_INVALID,
-				 "write it as options of `ckpt policy`: --keep-last 5 --keep-within 36h");
+		return error_set(
+			err, ERROR_INVALID,
+			"write it as options of `ckpt policy`: --keep-last 5 --keep-within 36h");
 
 	char *text = strdup(value);
 	*policy = json_object();
@@ -166,7 +168,10 @@ static int set_policy(void *field, const char *value, struct error *err)
 	return rc;
 }
 
-#define SETTING(key, field, set) { key, offsetof(struct config, field), set }
+#define SETTING(key, field, set)                                                                   \
+	{                                                                                          \
+		key, offsetof(struct config, field), set                                           \
+	}
 
 static const struct setting {
 	const char *key;

@@ -66,8 +66,8 @@ static int read_line(struct config *config, char *line, size_t number, struct bu
 	struct seen own = { trim(line), number };
 	for (size_t i = 0; i < BUFFER_COUNT(seen, struct seen); i++)
 		if (config_keys_equal(own.key, BUFFER_ITEMS(seen, struct seen)[i].key))
-			return error_set(err, ERROR_INVALID, "%s is already set on line %zu", own.key,
-					 BUFFER_ITEMS(seen, struct seen)[i].line);
+			return error_set(err, ERROR_INVALID, "%s is already set on line %zu",
+					 own.key, BUFFER_ITEMS(seen, struct seen)[i].line);
 	buffer_put(seen, &own, sizeof(own));
 	return config_set(config, own.key, unquote(trim(equals + 1)), err);
 }
@@ -104,10 +104,11 @@ int config_read(struct config *config, const char *path, struct error *err)
 	} else if (ferror(file)) {
 		rc = error_errno(err, -errno, "read %s", path);
 	} else if (size == CONFIG_BYTES_MAX || memchr(text, 0, size)) {
-		rc = error_set(err, ERROR_INVALID,
-			       "%s:1: this is not a short UTF-8 text file; if it is UTF-16, save it as "
-			       "UTF-8",
-			       path);
+		rc = error_set(
+			err, ERROR_INVALID,
+			"%s:1: this is not a short UTF-8 text file; if it is UTF-16, save it as "
+			"UTF-8",
+			path);
 	} else {
 		text[size] = '\0';
 		rc = read_lines(config, path, text, err);

@@ -61,7 +61,8 @@ static void log_to_store(const struct store *store)
 	struct stat file;
 	if (fstatat(store->fd, STORE_LOG_NAME, &file, 0) == 0 && file.st_size > LOG_BYTES_MAX)
 		renameat(store->fd, STORE_LOG_NAME, store->fd, STORE_LOG_NAME ".old");
-	int fd = openat(store->fd, STORE_LOG_NAME, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW, 0600);
+	int fd =
+		openat(store->fd, STORE_LOG_NAME, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW, 0600);
 	if (fd < 0)
 		return;
 	dup2(fd, STDERR_FILENO);
@@ -93,8 +94,8 @@ static int serve(struct arguments *arguments, const struct config *config, struc
 	struct buffer stoppers = { 0 };
 	struct service service;
 	int rc = listeners_inherit(&listeners, err);
-	if (rc < 0 ||
-	    (rc = service_open(&service, config, arguments->on_demand ? 0 : LOCK_PATIENCE_MS, err)) < 0)
+	if (rc < 0 || (rc = service_open(&service, config,
+					 arguments->on_demand ? 0 : LOCK_PATIENCE_MS, err)) < 0)
 		return rc;
 	if (arguments->on_demand)
 		log_to_store(&service.store);

@@ -43,7 +43,8 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 		txn_refuse(&txn, -ENOMEM, "out of memory");
 	while (txn_attempt(&txn)) {
 		remove_row(&txn, commit->run, commit->id);
-		txn_run(&txn, "INSERT INTO checkpoint VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+		txn_run(&txn,
+			"INSERT INTO checkpoint VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
 			SQL_ARGS(sql_int(commit->run), sql_int(commit->id), sql_int(commit->step),
 				 sql_text(commit->uuid), sql_real(commit->time_s),
 				 sql_int(commit->complete), sql_int(nan),
@@ -118,7 +119,8 @@ int index_checkpoint_find(struct index *index, uint64_t run, struct checkpoint_q
 
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
-		sqlite3_stmt *row = txn_first(&txn, queries[query.by], SQL_ARGS(sql_int(run), wanted));
+		sqlite3_stmt *row =
+			txn_first(&txn, queries[query.by], SQL_ARGS(sql_int(run), wanted));
 		if (row)
 			*id = sqlite3_column_int64(row, 0);
 	}
@@ -179,7 +181,8 @@ int index_next_tag_number(struct index *index, uint64_t run, const char *tag, in
 {
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
-		*number = 1 + txn_integer(&txn, "SELECT max(number) FROM tag WHERE run = ? AND tag = ?",
+		*number = 1 + txn_integer(&txn,
+					  "SELECT max(number) FROM tag WHERE run = ? AND tag = ?",
 					  SQL_ARGS(sql_int(run), sql_text(tag)));
 	return txn.rc;
 }

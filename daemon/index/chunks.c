@@ -80,7 +80,8 @@ int index_pack_add(struct index *index, const struct pack_contents *contents,
 		txn_run(&txn, "INSERT OR IGNORE INTO pack VALUES (?, ?, ?, ?, ?, ?, 0)",
 			SQL_ARGS(sql_int(contents->number), sql_int(contents->uid),
 				 sql_int(status.size_bytes), sql_int(capacity),
-				 sql_int(contents->whole), sql_int(contents->whole ? status.mark : 0)));
+				 sql_int(contents->whole),
+				 sql_int(contents->whole ? status.mark : 0)));
 		for (size_t i = 0; i < count; i++)
 			if (!adoptions || adoptions[i] != ADOPT_NEVER)
 				adopt(&txn, contents, &records[i],
@@ -164,7 +165,8 @@ int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
 			txn_refuse(&txn, -EAGAIN, "the index was rebuilt meanwhile");
 		count = txn.rc < 0 ? 0 : select_unused(&txn, sweep, chunks);
 		for (size_t i = 0; i < count; i++)
-			sweep->freed_a_base |= forget(&txn, sweep, &chunks[i]) && chunks[i].has_base;
+			sweep->freed_a_base |=
+				forget(&txn, sweep, &chunks[i]) && chunks[i].has_base;
 	}
 	if (txn.rc < 0)
 		return txn.rc == -EAGAIN ? 0 : txn.rc;

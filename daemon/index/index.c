@@ -114,7 +114,8 @@ static int replace(struct index *index, const char *reason, bool try_disk, bool 
 	if (try_disk && start_afresh(index, false, fill, err) == 0)
 		return 0;
 	log_write(LOG_WARNING, "the index cannot be written, and is kept in memory");
-	return start_afresh(index, true, fill, err) < 0 ? error_prefix(err, "rebuild the index") : 0;
+	return start_afresh(index, true, fill, err) < 0 ? error_prefix(err, "rebuild the index")
+							: 0;
 }
 
 int database_replace(struct index *index, const char *reason, bool try_disk, struct error *err)
@@ -144,7 +145,8 @@ int index_open(int store_fd, int (*fill)(void *context, struct error *err), void
 	made->context = context;
 
 	struct error cause;
-	if (connect_to(made, false, &cause) < 0 && replace(made, cause.message, true, false, err) < 0) {
+	if (connect_to(made, false, &cause) < 0 &&
+	    replace(made, cause.message, true, false, err) < 0) {
 		free(made);
 		return error_code(err);
 	}

@@ -35,9 +35,9 @@ int index_manifests_unsettled(struct index *index, struct buffer *manifests, str
 int index_manifests_cited(struct index *index, uid_t uid, bool only_damaged,
 			  struct buffer *manifests, struct error *err)
 {
-	const char *sql = only_damaged
-				  ? SELECT_MANIFEST "WHERE damaged AND cited AND uid BETWEEN ? AND ?"
-				  : SELECT_MANIFEST "WHERE cited AND uid BETWEEN ? AND ?";
+	const char *sql = only_damaged ? SELECT_MANIFEST
+				  "WHERE damaged AND cited AND uid BETWEEN ? AND ?"
+				       : SELECT_MANIFEST "WHERE cited AND uid BETWEEN ? AND ?";
 	return select_manifests(index, sql, SQL_ARGS(sql_uids(uid)), manifests, err);
 }
 
@@ -60,7 +60,8 @@ int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
 				      sql_int(manifest->counted), sql_int(manifest->cited))))
 			txn_refuse(&txn, ERROR_NOT_FOUND, "the index was rebuilt meanwhile");
 		for (size_t i = 0; txn.rc == 0 && i < count; i++)
-			txn_run(&txn, sql, SQL_ARGS(sql_int(manifest->uid), sql_digest(&chunks[i])));
+			txn_run(&txn, sql,
+				SQL_ARGS(sql_int(manifest->uid), sql_digest(&chunks[i])));
 	}
 	if (txn.rc == 0)
 		manifest->counted = counted;
@@ -72,7 +73,8 @@ int index_manifest_set_damaged(struct index *index, uint64_t number, bool damage
 {
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
-		txn_run(&txn, "UPDATE manifest SET damaged = ?1 WHERE number = ?2 AND damaged != ?1",
+		txn_run(&txn,
+			"UPDATE manifest SET damaged = ?1 WHERE number = ?2 AND damaged != ?1",
 			SQL_ARGS(sql_int(damaged), sql_int(number)));
 	return txn.rc;
 }
@@ -81,7 +83,8 @@ int index_manifest_remove(struct index *index, uint64_t number, struct error *er
 {
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
-		if (!txn_run(&txn, "DELETE FROM manifest WHERE number = ? AND NOT cited AND counted = 0",
+		if (!txn_run(&txn,
+			     "DELETE FROM manifest WHERE number = ? AND NOT cited AND counted = 0",
 			     SQL_ARGS(sql_int(number))))
 			txn_refuse(&txn, ERROR_NOT_FOUND, "the index was rebuilt meanwhile");
 	return txn.rc;

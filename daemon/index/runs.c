@@ -16,7 +16,8 @@ int index_run_put(struct index *index, const struct run *run, int64_t mark, stru
 		txn_run(&txn,
 			"INSERT INTO run(number, uid, name, last_id, policy, mark)"
 			" VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE"
-			" SET uid = ?2, name = ?3, last_id = max(last_id, ?4), policy = ?5, mark = ?6",
+			" SET uid = ?2, name = ?3, last_id = max(last_id, ?4), policy = ?5, mark = "
+			"?6",
 			SQL_ARGS(sql_int(run->number), sql_int(run->uid), sql_text(run->name),
 				 sql_int(run->last_id), sql_text(policy), sql_int(mark)));
 	free(policy);
@@ -57,7 +58,8 @@ static int select_run(struct index *index, const char *sql, const struct sql_val
 
 int index_run_get(struct index *index, uint64_t number, struct run *run, struct error *err)
 {
-	return select_run(index, SELECT_RUN "WHERE number = ?", SQL_ARGS(sql_int(number)), run, err);
+	return select_run(index, SELECT_RUN "WHERE number = ?", SQL_ARGS(sql_int(number)), run,
+			  err);
 }
 
 int index_run_find(struct index *index, uid_t uid, const char *name, struct run *run,

@@ -32,7 +32,8 @@ static const char schema[] =
 	" time REAL, uuid TEXT, kind TEXT, complete INTEGER, healthy INTEGER, damaged INTEGER,"
 	" nan_count INTEGER, superseded INTEGER, thinned INTEGER, ranks INTEGER,"
 	" logical_bytes INTEGER, host TEXT, meta TEXT);"
-	"CREATE TABLE metrics(run TEXT, owner TEXT, id INTEGER, step INTEGER, name TEXT, value REAL);"
+	"CREATE TABLE metrics(run TEXT, owner TEXT, id INTEGER, step INTEGER, name TEXT, value "
+	"REAL);"
 	"CREATE TABLE tags(run TEXT, owner TEXT, id INTEGER, step INTEGER, tag TEXT);";
 
 /* A parameter is named for the field of the description that fills it, or else for `extra`. */
@@ -110,9 +111,11 @@ static int insert(struct snapshot *snapshot, enum table table, const json_t *des
 	struct sql_value args[24] = { 0 };
 	for (int i = 0; i < sqlite3_bind_parameter_count(statement); i++) {
 		const char *name = sqlite3_bind_parameter_name(statement, i + 1);
-		args[i] = name[0] == '@' ? *extra++ : value_of(json_object_get(description, name + 1));
+		args[i] = name[0] == '@' ? *extra++
+					 : value_of(json_object_get(description, name + 1));
 	}
-	bool done = sql_bind(statement, args) == SQLITE_OK && sqlite3_step(statement) == SQLITE_DONE;
+	bool done =
+		sql_bind(statement, args) == SQLITE_OK && sqlite3_step(statement) == SQLITE_DONE;
 	int rc = done ? 0 : failed(snapshot, -ENOMEM, err);
 	sqlite3_reset(statement);
 	return rc;
@@ -152,7 +155,8 @@ static int authorize(void *context, int action, const char *first, const char *s
 {
 	(void)first, (void)database, (void)trigger;
 	struct snapshot *snapshot = context;
-	bool harmless = action == SQLITE_SELECT || action == SQLITE_READ || action == SQLITE_RECURSIVE;
+	bool harmless =
+		action == SQLITE_SELECT || action == SQLITE_READ || action == SQLITE_RECURSIVE;
 
 	/* These two hand out or take addresses in the daemon. */
 	if (action == SQLITE_FUNCTION)
@@ -231,9 +235,10 @@ static int prepare_query(struct snapshot *snapshot, const char *sql, sqlite3_stm
 		return failed(snapshot, ERROR_INVALID, err);
 	sqlite3_finalize(second);
 	if (!*statement || second || !sqlite3_stmt_readonly(*statement))
-		return error_set(err, ERROR_INVALID,
-				 "SQL: give one read-only SELECT, over runs, checkpoints, metrics and "
-				 "tags");
+		return error_set(
+			err, ERROR_INVALID,
+			"SQL: give one read-only SELECT, over runs, checkpoints, metrics and "
+			"tags");
 	return 0;
 }
 

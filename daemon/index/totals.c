@@ -22,8 +22,10 @@ int index_files(struct index *index, enum shelf shelf, struct buffer *files, str
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
 		files->size = 0;
-		for (sqlite3_stmt *row = txn_query(&txn, queries[shelf], NULL); txn_row(&txn, row);) {
-			struct indexed_file file = { { shelf, (uint64_t)sqlite3_column_int64(row, 0),
+		for (sqlite3_stmt *row = txn_query(&txn, queries[shelf], NULL);
+		     txn_row(&txn, row);) {
+			struct indexed_file file = { { shelf,
+						       (uint64_t)sqlite3_column_int64(row, 0),
 						       sqlite3_column_int64(row, 1) },
 						     sqlite3_column_int64(row, 2) };
 			txn_collect(&txn, files, &file, sizeof(file));

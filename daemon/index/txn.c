@@ -94,8 +94,8 @@ sqlite3_stmt *txn_query(struct txn *txn, const char *sql, const struct sql_value
 	sqlite3_stmt **prepared = &index->statements[slot].prepared;
 	index->statements[slot].sql = sql;
 	if (!*prepared)
-		note(txn, sqlite3_prepare_v3(index->db, sql, -1, SQLITE_PREPARE_PERSISTENT, prepared,
-					     NULL));
+		note(txn, sqlite3_prepare_v3(index->db, sql, -1, SQLITE_PREPARE_PERSISTENT,
+					     prepared, NULL));
 	if (txn->failure)
 		return NULL;
 	sqlite3_reset(*prepared);

@@ -30,7 +30,8 @@ static int change_begin(struct change *change, struct service *service, struct r
 	int rc = resolve_run(service, reference.uid, reference.run, &change->run, err);
 	if (rc < 0)
 		return rc;
-	return resolve_checkpoint(service, &change->run, reference.which, false, &change->commit, err);
+	return resolve_checkpoint(service, &change->run, reference.which, false, &change->commit,
+				  err);
 }
 
 static int change_write(struct change *change, struct error *err)
@@ -53,11 +54,13 @@ static int change_end(struct change *change, int rc, json_t **description)
 static int add_tag(struct change *change, const char *tag, struct error *err)
 {
 	int64_t number;
-	int rc = index_next_tag_number(change->service->index, change->run.number, tag, &number, err);
+	int rc = index_next_tag_number(change->service->index, change->run.number, tag, &number,
+				       err);
 	if (rc == 0 && json_object_set_new(change->commit.tags, tag, json_integer(number)) < 0)
 		return error_memory(err);
 	if (json_object_size(change->commit.tags) > TAGS_MAX)
-		return error_set(err, ERROR_INVALID, "a checkpoint can have up to %d tags", TAGS_MAX);
+		return error_set(err, ERROR_INVALID, "a checkpoint can have up to %d tags",
+				 TAGS_MAX);
 	return rc;
 }
 
@@ -72,8 +75,8 @@ int amend_tag(struct service *service, struct reference reference, const char *t
 	if (rc == 0 && !delete)
 		rc = add_tag(&change, tag, err);
 	else if (rc == 0 && json_object_del(change.commit.tags, tag) < 0)
-		rc = error_set(err, ERROR_NOT_FOUND, "%s@%" PRId64 " has no tag \"%s\"", reference.run,
-			       change.commit.step, tag);
+		rc = error_set(err, ERROR_NOT_FOUND, "%s@%" PRId64 " has no tag \"%s\"",
+			       reference.run, change.commit.step, tag);
 	return change_end(&change, rc < 0 ? rc : change_write(&change, err), description);
 }
 
@@ -86,7 +89,8 @@ int amend_complete(struct service *service, struct reference reference, const ch
 		rc = error_set(err, -EEXIST, "%s@%s belongs to another attempt", reference.run,
 			       reference.which);
 	bool nan_elsewhere = nan && commit_nan_count(&change.commit) == 0;
-	if (rc == 0 && (!change.commit.complete || (nan_elsewhere && !change.commit.nan_elsewhere))) {
+	if (rc == 0 &&
+	    (!change.commit.complete || (nan_elsewhere && !change.commit.nan_elsewhere))) {
 		change.commit.complete = true;
 		change.commit.nan_elsewhere |= nan_elsewhere;
 		if ((rc = change_write(&change, err)) == 0)
@@ -110,7 +114,8 @@ static int check_removable(struct service *service, const struct run *run,
 				 run->name, commit->step, pid);
 	if (tag)
 		return error_set(err, ERROR_BUSY,
-				 "%s@%" PRId64 " is tagged \"%s\"; delete the tag first, or use --force",
+				 "%s@%" PRId64
+				 " is tagged \"%s\"; delete the tag first, or use --force",
 				 run->name, commit->step, tag);
 	return 0;
 }
@@ -122,7 +127,8 @@ int amend_remove(struct service *service, struct reference reference, bool force
 	int rc = change_begin(&change, service, reference, err);
 	if (rc == 0 && !force)
 		rc = check_removable(service, &change.run, &change.commit, err);
-	if (rc == 0 && (rc = catalog_delete(service, change.run.number, &change.commit.id, 1, err)) == 0)
+	if (rc == 0 &&
+	    (rc = catalog_delete(service, change.run.number, &change.commit.id, 1, err)) == 0)
 		log_write(LOG_INFO, "removed step %" PRId64 " (id %" PRId64 ") of run \"%s\" of %s",
 			  change.commit.step, change.commit.id, reference.run,
 			  user_name(reference.uid).text);
@@ -140,8 +146,8 @@ static int check_run_removable(struct service *service, const struct run *run,
 
 	for (size_t i = 0; rc == 0 && !force && i < BUFFER_COUNT(ids, int64_t); i++) {
 		struct commit commit = { 0 };
-		rc = index_checkpoint_get(service->index, run->number, BUFFER_ITEMS(ids, int64_t)[i],
-					  &commit, err);
+		rc = index_checkpoint_get(service->index, run->number,
+					  BUFFER_ITEMS(ids, int64_t)[i], &commit, err);
 		if (rc == 0)
 			rc = check_removable(service, run, &commit, err);
 		commit_free(&commit);
@@ -179,8 +185,8 @@ int amend_policy(struct service *service, struct reference reference, json_t *po
 		return rc;
 	struct run run = { 0 };
 	pthread_mutex_lock(&service->changing);
-	rc = (policy ? catalog_find_or_make_run : resolve_run)(service, reference.uid, reference.run,
-							       &run, err);
+	rc = (policy ? catalog_find_or_make_run : resolve_run)(service, reference.uid,
+							       reference.run, &run, err);
 	if (rc == 0) {
 		json_decref(run.policy);
 		run.policy = json_incref(policy);

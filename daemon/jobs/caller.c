@@ -16,7 +16,8 @@ int caller_check_present(const struct caller *caller, struct error *err)
 
 struct user_name user_name(uid_t uid)
 {
-	/* A listing asks for the same user over and over, and the answer may come over a network. */
+	/* A listing asks for the same user over and over, and the answer may come over a network.
+	 */
 	static _Thread_local struct {
 		uid_t uid;
 		struct deadline until;

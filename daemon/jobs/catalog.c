@@ -67,7 +67,8 @@ int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, str
 	}
 
 	struct run_totals totals;
-	if (rc == 0 && (rc = index_run_totals(service->index, run, &totals, err)) == ERROR_NOT_FOUND)
+	if (rc == 0 &&
+	    (rc = index_run_totals(service->index, run, &totals, err)) == ERROR_NOT_FOUND)
 		rc = mirror_lost_run(service, &commit, err);
 	if (rc == 0)
 		rc = index_checkpoint_put(service->index, &commit, status.mark, err);
@@ -94,7 +95,8 @@ static int count_references(struct service *service, struct indexed_manifest *ma
 			digests[i] = chunk.digest;
 		}
 		if (rc == 0)
-			rc = index_manifest_count(service->index, manifest, file, digests, count, err);
+			rc = index_manifest_count(service->index, manifest, file, digests, count,
+						  err);
 		done = count == left;
 	}
 	manifest_close(file);
@@ -132,7 +134,8 @@ int catalog_settle(struct service *service, struct error *err)
 	struct buffer list = { 0 };
 	int rc = index_manifests_unsettled(service->index, &list, err);
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&list, struct indexed_manifest); i++) {
-		struct indexed_manifest *manifest = &BUFFER_ITEMS(&list, struct indexed_manifest)[i];
+		struct indexed_manifest *manifest =
+			&BUFFER_ITEMS(&list, struct indexed_manifest)[i];
 		if (manifest->cited)
 			rc = settle_cited(service, manifest, err);
 		else if (!service->store.halt_reason)
@@ -191,8 +194,8 @@ int catalog_write_commit(struct service *service, const struct commit *commit,
 	struct store *store = &service->store;
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < manifest_count; i++)
-		rc = draft_publish(store, &manifests[i], STORE_KEY(SHELF_MANIFESTS, manifests[i].number),
-				   err);
+		rc = draft_publish(store, &manifests[i],
+				   STORE_KEY(SHELF_MANIFESTS, manifests[i].number), err);
 	if (rc == 0 && manifest_count > 0)
 		rc = store_sync(store, SHELF_MANIFESTS, err);
 	if (rc == 0)

@@ -44,7 +44,8 @@ int chunk_is_damaged(struct service *service, uid_t uid, const struct digest *di
 
 /* `input` brings the base, and leaves with this link's plain bytes as the next one's. */
 static int decode_link(struct worker *worker, const struct indexed_chunk *link,
-		       struct codec_input *input, uint8_t *out, size_t wanted_size, struct error *err)
+		       struct codec_input *input, uint8_t *out, size_t wanted_size,
+		       struct error *err)
 {
 	struct record record;
 	int rc = pack_read_record(&worker->packs, link->pack, link->offset, link->record_bytes,
@@ -72,8 +73,8 @@ int chunk_decode(struct worker *worker, struct chain *chain, bool rehash, uint8_
 	struct codec_input input = { 0 };
 	for (size_t i = chain->count; i-- > 0;) {
 		chain->culprit = i;
-		int rc = decode_link(worker, &chain->links[i], &input, i ? worker->spare[i % 2] : out,
-				     i ? 0 : size, err);
+		int rc = decode_link(worker, &chain->links[i], &input,
+				     i ? worker->spare[i % 2] : out, i ? 0 : size, err);
 		if (rc < 0)
 			return rc;
 	}

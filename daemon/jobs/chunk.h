@@ -21,8 +21,9 @@ int chunk_locate(struct service *service, uid_t uid, const struct digest *digest
 int chunk_is_damaged(struct service *service, uid_t uid, const struct digest *digest, bool *damaged,
 		     struct error *err);
 
-/* Decodes `size` bytes (0: however many it has) into `out`, which is not a spare. Takes no lock. Every
- * link's checksum is checked; with `rehash`, the SHA-256 too. -ENOENT if GC has moved a record. */
+/* Decodes `size` bytes (0: however many it has) into `out`, which is not a spare. Takes no lock.
+ * Every link's checksum is checked; with `rehash`, the SHA-256 too. -ENOENT if GC has moved a
+ * record. */
 int chunk_decode(struct worker *worker, struct chain *chain, bool rehash, uint8_t *out, size_t size,
 		 struct error *err);
 
@@ -33,4 +34,5 @@ int chunk_read(struct service *service, struct worker *worker, uid_t uid,
 	       struct error *err);
 
 /* Sets or clears the mark of one record. */
-void chunk_mark(struct service *service, uid_t uid, const struct indexed_chunk *chunk, bool damaged);
+void chunk_mark(struct service *service, uid_t uid, const struct indexed_chunk *chunk,
+		bool damaged);

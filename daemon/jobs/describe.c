@@ -42,11 +42,12 @@ json_t *describe_checkpoint(const struct run *run, const struct commit *commit)
 		commit->complete, "healthy", commit_is_healthy(commit), "logical_bytes",
 		(json_int_t)commit_logical_bytes(commit), "metrics", "tags", keys_of(commit->tags),
 		"run", run->name, "owner", json_text(user_name(run->uid).text), "uid",
-		(json_int_t)run->uid, "uuid", commit->uuid, "time", commit->time_s, "host", "", "kind",
-		"tree", "damaged", commit->damaged, "nan_count", (json_int_t)commit_nan_count(commit),
-		"superseded", commit->superseded, "thinned", commit_is_thinned(commit), "thinned_by",
-		keys_of(commit->thin_globs), "ranks", (int)commit->ranks, "parts",
-		ranks_of(commit, false), "missing_ranks", ranks_of(commit, true), "meta", "versions");
+		(json_int_t)run->uid, "uuid", commit->uuid, "time", commit->time_s, "host", "",
+		"kind", "tree", "damaged", commit->damaged, "nan_count",
+		(json_int_t)commit_nan_count(commit), "superseded", commit->superseded, "thinned",
+		commit_is_thinned(commit), "thinned_by", keys_of(commit->thin_globs), "ranks",
+		(int)commit->ranks, "parts", ranks_of(commit, false), "missing_ranks",
+		ranks_of(commit, true), "meta", "versions");
 	json_object_update_existing(description, commit->facts);
 	return description;
 }
@@ -117,7 +118,8 @@ static int checkpoint_item(void *context, int64_t id, json_t **item, struct erro
 	if (rc == 0)
 		*item = describe_checkpoint(run, &commit);
 	if (rc == 0 && listing->sizes)
-		json_object_set_new(*item, "freed_bytes", json_integer((json_int_t)tally.freed_bytes));
+		json_object_set_new(*item, "freed_bytes",
+				    json_integer((json_int_t)tally.freed_bytes));
 	tally_free(&tally);
 	commit_free(&commit);
 	return rc;
@@ -127,9 +129,11 @@ int describe_checkpoints(struct service *service, const struct run *run, int64_t
 			 json_t **page, struct error *err)
 {
 	struct buffer ids = { 0 };
-	int rc = index_checkpoint_ids(service->index, run->number, after, PAGE_ITEMS + 1, &ids, err);
+	int rc =
+		index_checkpoint_ids(service->index, run->number, after, PAGE_ITEMS + 1, &ids, err);
 	if (rc == 0)
-		rc = fill_page(&ids, checkpoint_item, &(struct listing){ service, run, sizes }, page, err);
+		rc = fill_page(&ids, checkpoint_item, &(struct listing){ service, run, sizes },
+			       page, err);
 	buffer_free(&ids);
 	return rc;
 }
@@ -143,13 +147,14 @@ static int add_history(struct service *service, const struct run *run, json_t *i
 	int rc = index_checkpoint_ids(service->index, run->number, 0, -HISTORY_VALUES, &ids, err);
 	for (size_t i = BUFFER_COUNT(&ids, int64_t); rc == 0 && i-- > 0;) {
 		struct commit commit = { 0 };
-		rc = index_checkpoint_get(service->index, run->number, BUFFER_ITEMS(&ids, int64_t)[i],
-					  &commit, err);
+		rc = index_checkpoint_get(service->index, run->number,
+					  BUFFER_ITEMS(&ids, int64_t)[i], &commit, err);
 		const json_t *metrics = json_object_get(commit.facts, "metrics");
 		const char *metric = json_string_value(json_object_get(item, "metric"));
 		if (!metric && (metric = retention_metric(resolve_policy(service, run), metrics)))
 			json_object_set_new(item, "metric", json_string(metric));
-		if (metric && commit.complete && !commit.superseded && json_object_get(metrics, metric))
+		if (metric && commit.complete && !commit.superseded &&
+		    json_object_get(metrics, metric))
 			json_array_insert(history, 0, json_object_get(metrics, metric));
 		commit_free(&commit);
 		rc = rc == ERROR_NOT_FOUND ? 0 : rc;
@@ -158,16 +163,18 @@ static int add_history(struct service *service, const struct run *run, json_t *i
 	return rc;
 }
 
-static int add_newest(struct service *service, const struct run *run, json_t *item, struct error *err)
+static int add_newest(struct service *service, const struct run *run, json_t *item,
+		      struct error *err)
 {
 	struct commit commit = { 0 };
 	int64_t id;
 	int rc = index_checkpoint_find(service->index, run->number,
 				       (struct checkpoint_query){ .by = QUERY_LATEST }, &id, err);
-	if (rc == 0 && (rc = index_checkpoint_get(service->index, run->number, id, &commit, err)) == 0)
+	if (rc == 0 &&
+	    (rc = index_checkpoint_get(service->index, run->number, id, &commit, err)) == 0)
 		json_object_update_new(item, json_pack("{s:I,s:I,s:f}", "newest_id", (json_int_t)id,
-						       "newest_step", (json_int_t)commit.step, "time",
-						       commit.time_s));
+						       "newest_step", (json_int_t)commit.step,
+						       "time", commit.time_s));
 	commit_free(&commit);
 	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
@@ -185,11 +192,12 @@ static int run_item(void *context, int64_t number, json_t **item, struct error *
 				    : index_run_totals(service->index, run.number, &totals, err);
 	if (rc == 0) {
 		json_t *policy = resolve_policy(service, &run);
-		made = json_pack("{s:s,s:o,s:I,s:I,s:n,s:n,s:n,s:I,s:I,s:o,s:n,s:[]}", "run", run.name,
-				 "owner", json_text(user_name(run.uid).text), "uid", (json_int_t)run.uid,
-				 "checkpoints", (json_int_t)totals.checkpoints, "newest_id",
-				 "newest_step", "time", "logical_bytes", (json_int_t)totals.logical_bytes,
-				 "stored_bytes", (json_int_t)totals.stored_bytes, "policy",
+		made = json_pack("{s:s,s:o,s:I,s:I,s:n,s:n,s:n,s:I,s:I,s:o,s:n,s:[]}", "run",
+				 run.name, "owner", json_text(user_name(run.uid).text), "uid",
+				 (json_int_t)run.uid, "checkpoints", (json_int_t)totals.checkpoints,
+				 "newest_id", "newest_step", "time", "logical_bytes",
+				 (json_int_t)totals.logical_bytes, "stored_bytes",
+				 (json_int_t)totals.stored_bytes, "policy",
 				 policy ? json_incref(policy) : json_object(), "metric", "history");
 		if ((rc = add_newest(service, &run, made, err)) == 0 && listing->sizes)
 			rc = add_history(service, &run, made, err);
@@ -208,7 +216,8 @@ int describe_runs(struct service *service, uid_t scope, uint64_t after, json_t *
 	struct buffer numbers = { 0 };
 	int rc = index_run_numbers(service->index, scope, NULL, after, &numbers, err);
 	if (rc == 0)
-		rc = fill_page(&numbers, run_item, &(struct listing){ service, NULL, true }, page, err);
+		rc = fill_page(&numbers, run_item, &(struct listing){ service, NULL, true }, page,
+			       err);
 	buffer_free(&numbers);
 	return rc;
 }
@@ -225,10 +234,12 @@ static int snapshot_run(struct service *service, struct snapshot *snapshot, uint
 	    (rc = run_item(&listing, (int64_t)number, &item, err)) == 0 &&
 	    (rc = snapshot_add_run(snapshot, item, err)) == 0)
 		rc = index_checkpoint_ids(service->index, number, 0, INT32_MAX, &ids, err);
-	for (size_t i = 0; (rc == 0 || rc == ERROR_NOT_FOUND) && i < BUFFER_COUNT(&ids, int64_t); i++) {
+	for (size_t i = 0; (rc == 0 || rc == ERROR_NOT_FOUND) && i < BUFFER_COUNT(&ids, int64_t);
+	     i++) {
 		json_decref(item);
 		item = NULL;
-		if ((rc = checkpoint_item(&listing, BUFFER_ITEMS(&ids, int64_t)[i], &item, err)) == 0)
+		if ((rc = checkpoint_item(&listing, BUFFER_ITEMS(&ids, int64_t)[i], &item, err)) ==
+		    0)
 			rc = snapshot_add_checkpoint(snapshot, item, err);
 	}
 	json_decref(item);
@@ -244,7 +255,8 @@ int describe_by_sql(struct service *service, const struct caller *caller, const 
 	struct snapshot *snapshot = NULL;
 	int rc = snapshot_new(&snapshot, err);
 	if (rc == 0)
-		rc = index_run_numbers(service->index, caller_scope(caller), NULL, 0, &numbers, err);
+		rc = index_run_numbers(service->index, caller_scope(caller), NULL, 0, &numbers,
+				       err);
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&numbers, uint64_t); i++)
 		rc = snapshot_run(service, snapshot, BUFFER_ITEMS(&numbers, uint64_t)[i], err);
 	if (rc == 0)

@@ -25,9 +25,10 @@ static void *serve(void *argument)
 		struct errand *errand = TAILQ_FIRST(&errands->queue);
 		if (!errand) {
 			errands->idle_threads++;
-			wanted = !errands->closing && (deadline_wait(deadline_in(LINGER_MS),
-								     &errands->changed, &errands->lock) ||
-						       errands->threads == 1);
+			wanted = !errands->closing &&
+				 (deadline_wait(deadline_in(LINGER_MS), &errands->changed,
+						&errands->lock) ||
+				  errands->threads == 1);
 			errands->idle_threads--;
 			continue;
 		}

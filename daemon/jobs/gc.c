@@ -24,20 +24,23 @@ int gc_check_possible(struct service *service, const struct caller *caller, stru
 	struct run run = { 0 };
 	rc = index_run_get(service->index, number, &run, err);
 	if (rc == 0 && !caller->is_operator && caller->uid != run.uid)
-		rc = error_set(err, ERROR_DAMAGED,
-			       "no space is freed while another user's checkpoint cannot be read; tell "
-			       "an operator");
+		rc = error_set(
+			err, ERROR_DAMAGED,
+			"no space is freed while another user's checkpoint cannot be read; tell "
+			"an operator");
 	else if (rc == 0)
-		rc = error_set(err, ERROR_DAMAGED,
-			       "no space is freed while %s@id:%" PRId64 " (of %s) cannot be read, since "
-			       "it may use any chunk; mend its files and restart ckptd, or remove it "
-			       "with `ckpt rm --force`",
-			       run.name, id, user_name(run.uid).text);
+		rc = error_set(
+			err, ERROR_DAMAGED,
+			"no space is freed while %s@id:%" PRId64 " (of %s) cannot be read, since "
+			"it may use any chunk; mend its files and restart ckptd, or remove it "
+			"with `ckpt rm --force`",
+			run.name, id, user_name(run.uid).text);
 	run_free(&run);
 	return rc;
 }
 
-static int remove_orphan_manifests(struct service *service, const struct caller *caller, struct error *err)
+static int remove_orphan_manifests(struct service *service, const struct caller *caller,
+				   struct error *err)
 {
 	struct buffer listed = { 0 }, indexed = { 0 };
 	int rc = store_list(&service->store, SHELF_MANIFESTS, &listed, err);
@@ -141,8 +144,8 @@ static int rewrite(struct service *service, struct worker *worker, const struct 
 	return rc;
 }
 
-static int reclaim_packs(struct service *service, const struct caller *caller, enum gc_effort effort,
-			 struct gc_result *result, struct error *err)
+static int reclaim_packs(struct service *service, const struct caller *caller,
+			 enum gc_effort effort, struct gc_result *result, struct error *err)
 {
 	struct buffer packs = { 0 };
 	struct worker worker = { 0 };
@@ -152,16 +155,18 @@ static int reclaim_packs(struct service *service, const struct caller *caller, e
 		if (pack->live_bytes == 0) {
 			rc = remove_pack(service, pack, result, err);
 			result->packs_removed += rc == 0;
-		} else if (pack->dead_bytes * (effort == GC_THOROUGH ? 512 : 3) >= pack->file_bytes &&
+		} else if (pack->dead_bytes * (effort == GC_THOROUGH ? 512 : 3) >=
+				   pack->file_bytes &&
 			   (rc = caller_check_present(caller, err)) == 0) {
 			rc = rewrite(service, &worker, pack, result, err);
 		}
 
 		/* A damaged pack stays as it is until its chunks are healed or dropped. */
 		if (rc == ERROR_FULL && !result->warning.code)
-			error_format(&result->warning, rc,
-				     "some packs are partly dead, and the disk has no room to rewrite "
-				     "them; delete another checkpoint and collect again");
+			error_format(
+				&result->warning, rc,
+				"some packs are partly dead, and the disk has no room to rewrite "
+				"them; delete another checkpoint and collect again");
 		if (rc == ERROR_FULL || rc == ERROR_BUSY || rc == ERROR_DAMAGED || rc == -ENOENT)
 			rc = 0;
 	}

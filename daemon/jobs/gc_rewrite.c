@@ -28,10 +28,11 @@ int gc_adopt_moved(struct service *service, const struct pack_contents *contents
 
 	service_lock(service);
 	for (size_t i = 0; rc >= 0 && i < count; i++) {
-		const struct indexed_chunk *origin = &BUFFER_ITEMS(origins, struct indexed_chunk)[i];
+		const struct indexed_chunk *origin =
+			&BUFFER_ITEMS(origins, struct indexed_chunk)[i];
 		struct indexed_chunk now;
-		rc = is_read_from(service, contents->uid, &origin->digest, origin->pack, origin->offset,
-				  &now, err);
+		rc = is_read_from(service, contents->uid, &origin->digest, origin->pack,
+				  origin->offset, &now, err);
 		adoptions[i] = rc == 1 && !now.damaged ? ADOPT_ALWAYS : ADOPT_NEVER;
 	}
 	if (rc >= 0)
@@ -54,8 +55,8 @@ static int list_live(struct service *service, uint64_t number, uid_t *uid, struc
 	for (size_t i = 0; rc >= 0 && i < BUFFER_COUNT(&contents.records, struct record); i++) {
 		const struct record *record = &BUFFER_ITEMS(&contents.records, struct record)[i];
 		struct indexed_chunk chunk;
-		rc = is_read_from(service, contents.uid, &record->digest, number, record->offset, &chunk,
-				  err);
+		rc = is_read_from(service, contents.uid, &record->digest, number, record->offset,
+				  &chunk, err);
 		if (rc == 1 && chunk.damaged)
 			rc = error_set(err, ERROR_DAMAGED, "the pack holds a damaged record");
 		else if (rc == 1)
@@ -67,8 +68,8 @@ static int list_live(struct service *service, uint64_t number, uid_t *uid, struc
 	return live->failed ? error_memory(err) : MIN(rc, 0);
 }
 
-static int copy_records(struct worker *worker, const struct buffer *live, struct pack_writer *writer,
-			struct error *err)
+static int copy_records(struct worker *worker, const struct buffer *live,
+			struct pack_writer *writer, struct error *err)
 {
 	int rc = 0;
 	pack_lend(writer, worker->block);
@@ -76,8 +77,8 @@ static int copy_records(struct worker *worker, const struct buffer *live, struct
 		const struct indexed_chunk *chunk = &BUFFER_ITEMS(live, struct indexed_chunk)[i];
 		struct record record;
 		const uint8_t *body;
-		rc = pack_read_record(&worker->packs, chunk->pack, chunk->offset, chunk->record_bytes,
-				      &record, &body, err);
+		rc = pack_read_record(&worker->packs, chunk->pack, chunk->offset,
+				      chunk->record_bytes, &record, &body, err);
 		if (rc < 0)
 			break;
 		memcpy(pack_next_body(writer, chunk->has_base), body, record.body_bytes);

@@ -25,7 +25,8 @@ int health_review_manifest(struct service *service, uid_t uid, uint64_t number, 
 	if (rc == 0)
 		rc = manifest_read_contents(manifest, &contents, err);
 	if (rc == 0)
-		rc = manifest_each_chunk(manifest, review_chunk, &(struct review){ service, uid }, err);
+		rc = manifest_each_chunk(manifest, review_chunk, &(struct review){ service, uid },
+					 err);
 	buffer_free(&contents);
 	manifest_close(manifest);
 

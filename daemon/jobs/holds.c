@@ -10,12 +10,13 @@ int claim_check(struct service *service, uid_t uid, const char *run, const char 
 {
 	const struct claim *claim;
 	LIST_FOREACH(claim, &service->claims, link)
-		if (!claim->caller->gone && claim->caller->uid == uid && strcmp(claim->run, run) == 0 &&
-		    !(writer && strcmp(claim->writer, writer) == 0))
-			return error_set(err, ERROR_BUSY,
-					 "run \"%s\" is being written by process %d of user %s; stop "
-					 "that job, or use another name",
-					 run, claim->caller->pid, user_name(uid).text);
+		if (!claim->caller->gone && claim->caller->uid == uid &&
+		    strcmp(claim->run, run) == 0 && !(writer && strcmp(claim->writer, writer) == 0))
+			return error_set(
+				err, ERROR_BUSY,
+				"run \"%s\" is being written by process %d of user %s; stop "
+				"that job, or use another name",
+				run, claim->caller->pid, user_name(uid).text);
 	return 0;
 }
 

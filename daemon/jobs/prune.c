@@ -43,7 +43,8 @@ static int load(struct pruning *pruning, struct error *err)
 	const struct run *run = pruning->run;
 	const json_t *own_best = json_object_get(resolve_policy(service, run), "keep_best");
 	bool with_metrics = own_best || json_object_get(pruning->policy, "keep_best");
-	int rc = index_retention_items(service->index, run->number, with_metrics, &pruning->list, err);
+	int rc = index_retention_items(service->index, run->number, with_metrics, &pruning->list,
+				       err);
 	pruning->items = BUFFER_ITEMS(&pruning->list, struct retention_item);
 	pruning->count = BUFFER_COUNT(&pruning->list, struct retention_item);
 	pruning->verdicts = calloc(pruning->count + 1, sizeof(*pruning->verdicts));
@@ -122,10 +123,12 @@ static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct 
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < pruning->count; i++)
 		if (pruning->items[i].keep & KEEP_PROTECTED)
-			rc = tally_checkpoint(&kept, pruning->run->number, pruning->items[i].id, err);
+			rc = tally_checkpoint(&kept, pruning->run->number, pruning->items[i].id,
+					      err);
 	if (kept.held_bytes > limit_bytes)
 		error_format(&pruning->warning, ERROR_FULL,
-			     "the cap of %s cannot be met: the checkpoints that are never pruned (newest, "
+			     "the cap of %s cannot be met: the checkpoints that are never pruned "
+			     "(newest, "
 			     "healthy, best, tagged, in use) take %s",
 			     size_text(limit_bytes).text, size_text(kept.held_bytes).text);
 
@@ -185,7 +188,8 @@ static int apply(struct pruning *pruning, struct error *err)
 			  item->step, item->id, run->name, user_name(run->uid).text);
 	}
 	int rc = ids.failed ? error_memory(err)
-			    : catalog_delete(pruning->service, run->number, BUFFER_ITEMS(&ids, int64_t),
+			    : catalog_delete(pruning->service, run->number,
+					     BUFFER_ITEMS(&ids, int64_t),
 					     BUFFER_COUNT(&ids, int64_t), err);
 	buffer_free(&ids);
 	if (rc == 0 && pruning->expired)
@@ -203,14 +207,17 @@ static void pruning_free(struct pruning *pruning)
 
 void prune_after_commit(struct service *service, const struct run *run)
 {
-	struct pruning pruning = { .service = service, .run = run, .policy = resolve_policy(service, run) };
+	struct pruning pruning = { .service = service,
+				   .run = run,
+				   .policy = resolve_policy(service, run) };
 	if (json_object_size(pruning.policy) == 0)
 		return;
 	struct error err;
 	if (decide(&pruning, false, &err) < 0 || apply(&pruning, &err) < 0)
 		pruning.warning = err;
 	if (pruning.warning.code)
-		log_write(LOG_WARNING, "pruning run \"%s\": %s", run->name, pruning.warning.message);
+		log_write(LOG_WARNING, "pruning run \"%s\": %s", run->name,
+			  pruning.warning.message);
 	pruning_free(&pruning);
 }
 
@@ -223,18 +230,19 @@ static json_t *report(const struct pruning *pruning)
 		const char *kept = verdict->thinned ? "thin" : "keep";
 		if (item->keep && !verdict->thinned && !pruning->dry_run)
 			continue;
-		json_array_append_new(
-			checkpoints,
-			json_pack("{s:I,s:I,s:s,s:o,s:I}", "id", (json_int_t)item->id, "step",
-				  (json_int_t)item->step, "action", item->keep ? kept : "delete",
-				  "reasons",
-				  verdict->override ? json_pack("[s]", verdict->override)
-						    : retention_reasons(item),
-				  "freed_bytes", (json_int_t)verdict->freed_bytes));
+		json_array_append_new(checkpoints,
+				      json_pack("{s:I,s:I,s:s,s:o,s:I}", "id", (json_int_t)item->id,
+						"step", (json_int_t)item->step, "action",
+						item->keep ? kept : "delete", "reasons",
+						verdict->override
+							? json_pack("[s]", verdict->override)
+							: retention_reasons(item),
+						"freed_bytes", (json_int_t)verdict->freed_bytes));
 	}
 	return json_pack("{s:s,s:o,s:b,s:o*,s:o}", "run", pruning->run->name, "owner",
 			 json_text(user_name(pruning->run->uid).text), "expired", pruning->expired,
-			 "warning", pruning->warning.code ? json_text(pruning->warning.message) : NULL,
+			 "warning",
+			 pruning->warning.code ? json_text(pruning->warning.message) : NULL,
 			 "checkpoints", checkpoints);
 }
 
@@ -242,7 +250,9 @@ static int prune_run(struct service *service, uint64_t number, struct prune_requ
 		     struct tally *tally, json_t *reports, struct error *err)
 {
 	struct run run = { 0 };
-	struct pruning pruning = { .service = service, .run = &run, .dry_run = request.dry_run, .tally = tally };
+	struct pruning pruning = {
+		.service = service, .run = &run, .dry_run = request.dry_run, .tally = tally
+	};
 	pthread_mutex_lock(&service->changing);
 	int rc = index_run_get(service->index, number, &run, err);
 	pruning.policy = request.policy ? request.policy : resolve_policy(service, &run);
@@ -273,14 +283,15 @@ int prune_runs(struct service *service, const struct caller *caller, const struc
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++)
 		if ((rc = caller_check_present(caller, err)) == 0)
-			rc = prune_run(service, BUFFER_ITEMS(runs, uint64_t)[i], request, &tally, reports,
-				       err);
+			rc = prune_run(service, BUFFER_ITEMS(runs, uint64_t)[i], request, &tally,
+				       reports, err);
 	if (rc == 0 && !request.dry_run)
 		rc = gc_run(service, caller, GC_THOROUGH, &collected, err);
 	if (rc == 0)
 		*reply = json_pack("{s:O,s:I,s:o*}", "runs", reports, "freed_bytes",
 				   (json_int_t)tally.freed_bytes, "warning",
-				   collected.warning.code ? json_text(collected.warning.message) : NULL);
+				   collected.warning.code ? json_text(collected.warning.message)
+							  : NULL);
 	json_decref(reports);
 	tally_free(&tally);
 	return rc;

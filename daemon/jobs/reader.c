@@ -69,7 +69,8 @@ int reader_part(struct reader *reader, uint32_t rank, struct manifest **manifest
 	if (!reader->manifest || reader->manifest->number != part->manifest) {
 		manifest_close(reader->manifest);
 		reader->manifest = NULL;
-		if (manifest_open(&reader->service->store, part->manifest, &reader->manifest, err) < 0)
+		if (manifest_open(&reader->service->store, part->manifest, &reader->manifest, err) <
+		    0)
 			return reader_blame(reader, err);
 	}
 	*manifest = reader->manifest;
@@ -81,11 +82,12 @@ int reader_blame(struct reader *reader, struct error *err)
 	struct service *service = reader->service;
 	struct error later;
 	int rc = 0;
-	for (size_t i = 0; err->code == ERROR_DAMAGED && i < commit_part_count(&reader->commit); i++)
+	for (size_t i = 0; err->code == ERROR_DAMAGED && i < commit_part_count(&reader->commit);
+	     i++)
 		if (rc == 0)
 			rc = health_review_manifest(service, reader->run.uid,
-						    commit_part_at(&reader->commit, i)->manifest, NULL,
-						    &later);
+						    commit_part_at(&reader->commit, i)->manifest,
+						    NULL, &later);
 	if (rc == 0 && err->code == ERROR_DAMAGED && !reader->commit.damaged)
 		rc = health_review(service, reader->run.uid, HEALTH_ALL, &later);
 	if (rc < 0)
@@ -98,6 +100,7 @@ struct blob_name blob_name(const struct layout *layout, uint32_t blob)
 	for (uint32_t f = 0; f < layout->file_count; f++)
 		for (uint32_t i = 0; i < layout->files[f].extent_count; i++)
 			if (layout->files[f].extents[i].blob == blob)
-				return (struct blob_name){ layout->blobs[blob].key, layout->files[f].name };
+				return (struct blob_name){ layout->blobs[blob].key,
+							   layout->files[f].name };
 	return (struct blob_name){ layout->blobs[blob].key, "" };
 }

@@ -64,8 +64,9 @@ static int mirror_files(struct service *service, const struct buffer *list, stru
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(list, struct store_key); i++) {
 		struct store_key key = BUFFER_ITEMS(list, struct store_key)[i];
-		rc = key.shelf == SHELF_RUNS ? catalog_mirror_run(service, key.number, err)
-					     : catalog_mirror_commit(service, key.number, key.id, err);
+		rc = key.shelf == SHELF_RUNS
+			     ? catalog_mirror_run(service, key.number, err)
+			     : catalog_mirror_commit(service, key.number, key.id, err);
 	}
 	return rc;
 }

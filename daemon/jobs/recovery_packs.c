@@ -70,13 +70,15 @@ static int adopt_records(struct adopter *adopter, const struct pack_contents *co
 
 	struct buffer marks = { 0 };
 	if (damage_file_read(&service->store, contents->number, &marks, err) < 0)
-		log_write(LOG_WARNING, "%s; `ckpt verify` will find the damage again", err->message);
+		log_write(LOG_WARNING, "%s; `ckpt verify` will find the damage again",
+			  err->message);
 
 	struct fs_status status;
-	int rc = store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number), &status, err);
+	int rc =
+		store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number), &status, err);
 	for (size_t i = 0; rc == 0 && i < count; i++)
-		rc = choose(adopter, contents->uid, &records[i], is_listed(&marks, records[i].offset),
-			    &adoptions[i], undecided, err);
+		rc = choose(adopter, contents->uid, &records[i],
+			    is_listed(&marks, records[i].offset), &adoptions[i], undecided, err);
 	if (rc == 0)
 		rc = index_pack_add(service->index, contents, status, adoptions, err);
 
@@ -85,7 +87,8 @@ static int adopt_records(struct adopter *adopter, const struct pack_contents *co
 					       .pack = contents->number,
 					       .offset = records[i].offset };
 		if (is_listed(&marks, chunk.offset))
-			rc = index_chunk_set_damaged(service->index, contents->uid, &chunk, true, err);
+			rc = index_chunk_set_damaged(service->index, contents->uid, &chunk, true,
+						     err);
 	}
 	buffer_free(&marks);
 	free(adoptions);
@@ -103,8 +106,8 @@ static int adopt_pack(struct adopter *adopter, uint64_t number, bool *undecided,
 	if (rc < 0)
 		return rc;
 	if (!contents.whole && adopter->round == 0)
-		log_write(LOG_ERR, "pack %016" PRIx64 " is damaged; %zu records are salvaged", number,
-			  BUFFER_COUNT(&contents.records, struct record));
+		log_write(LOG_ERR, "pack %016" PRIx64 " is damaged; %zu records are salvaged",
+			  number, BUFFER_COUNT(&contents.records, struct record));
 	rc = adopt_records(adopter, &contents, undecided, err);
 	buffer_free(&contents.records);
 	return rc;

@@ -18,10 +18,11 @@ static int find_any_owner(struct service *service, const struct caller *caller, 
 		rc = index_run_numbers(service->index, UID_ANY, name, 0, &numbers, err);
 		if (rc == 0 && BUFFER_COUNT(&numbers, uint64_t) > 1)
 			rc = error_set(err, ERROR_INVALID,
-				       "several users have a run \"%s\"; say whose with --owner", name);
+				       "several users have a run \"%s\"; say whose with --owner",
+				       name);
 		else if (rc == 0 && numbers.size > 0 &&
-			 (rc = index_run_get(service->index, *BUFFER_ITEMS(&numbers, uint64_t), &run,
-					     err)) == 0)
+			 (rc = index_run_get(service->index, *BUFFER_ITEMS(&numbers, uint64_t),
+					     &run, err)) == 0)
 			*uid = run.uid;
 		run_free(&run);
 	}
@@ -36,11 +37,12 @@ int resolve_owner(struct service *service, const struct caller *caller, const ch
 	if (!owner)
 		return 0;
 	if (strcmp(owner, "*") == 0)
-		return caller->is_operator && name ? find_any_owner(service, caller, name, uid, err) : 0;
+		return caller->is_operator && name ? find_any_owner(service, caller, name, uid, err)
+						   : 0;
 	int rc = user_find(owner, uid, err);
 	if (rc == 0 && *uid != caller->uid && !caller->is_operator)
-		return error_set(err, ERROR_DENIED, "only root and operators may reach the runs of %s",
-				 owner);
+		return error_set(err, ERROR_DENIED,
+				 "only root and operators may reach the runs of %s", owner);
 	return rc;
 }
 
@@ -49,13 +51,14 @@ int resolve_run(struct service *service, uid_t uid, const char *name, struct run
 {
 	int rc = index_run_find(service->index, uid, name, run, err);
 	if (rc == ERROR_NOT_FOUND)
-		return error_set(err, rc, "there is no run \"%s\" in %s; `ckpt ls` lists the runs", name,
-				 service->store.path);
+		return error_set(err, rc, "there is no run \"%s\" in %s; `ckpt ls` lists the runs",
+				 name, service->store.path);
 	return rc;
 }
 
 /* "800, 1000 and 1200": the newest few. */
-static void list_steps(struct service *service, const struct run *run, bool by_id, struct buffer *out)
+static void list_steps(struct service *service, const struct run *run, bool by_id,
+		       struct buffer *out)
 {
 	struct buffer ids = { 0 };
 	struct error ignored;
@@ -66,11 +69,11 @@ static void list_steps(struct service *service, const struct run *run, bool by_i
 	for (size_t i = count > STEPS_SHOWN; i < count; i++) {
 		struct commit commit = { 0 };
 		const char *joint = i + 1 < count ? ", " : " and ";
-		if (index_checkpoint_get(service->index, run->number, BUFFER_ITEMS(&ids, int64_t)[i],
-					 &commit, &ignored) == 0 &&
+		if (index_checkpoint_get(service->index, run->number,
+					 BUFFER_ITEMS(&ids, int64_t)[i], &commit, &ignored) == 0 &&
 		    (by_id || !commit.superseded))
-			buffer_printf(out, "%s%s%" PRId64 "%s", out->size ? joint : "", by_id ? "id:" : "",
-				      by_id ? commit.id : commit.step,
+			buffer_printf(out, "%s%s%" PRId64 "%s", out->size ? joint : "",
+				      by_id ? "id:" : "", by_id ? commit.id : commit.step,
 				      commit.complete ? "" : " (incomplete)");
 		commit_free(&commit);
 	}
@@ -137,5 +140,6 @@ int resolve_checkpoint(struct service *service, const struct run *run, const cha
 		rc = index_checkpoint_find(service->index, run->number, query, &id, err);
 	if (rc == 0)
 		rc = index_checkpoint_get(service->index, run->number, id, commit, err);
-	return rc == ERROR_NOT_FOUND ? explain_absence(service, run, which, parsed, unthinned, err) : rc;
+	return rc == ERROR_NOT_FOUND ? explain_absence(service, run, which, parsed, unthinned, err)
+				     : rc;
 }

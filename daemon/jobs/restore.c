@@ -26,7 +26,7 @@ struct restore {
 	pthread_cond_t progress;
 	int rc;
 	struct error err;
-	uint64_t failed_offset; /* in the stream */
+	uint64_t failed_offset;	  /* in the stream */
 	uint64_t consumed, taken; /* of the transfer */
 	size_t range;		  /* the next to take from; it shrinks as it is taken */
 	struct stretches decoding;
@@ -63,7 +63,8 @@ static bool next_slice(struct restore *restore, struct slice *slice)
 		restore->range++;
 
 	struct error err;
-	if (manifest_chunk_holding(restore->reader->manifest, range->offset, &slice->chunk, &err) < 0) {
+	if (manifest_chunk_holding(restore->reader->manifest, range->offset, &slice->chunk, &err) <
+	    0) {
 		fail(restore, range->offset, &err);
 		return false;
 	}
@@ -99,16 +100,16 @@ static void take_turn(struct restore *restore, struct turn *turn)
 }
 
 /* The client can write over the bytes while they are checked, so a failure here proves nothing. */
-static bool decode_in_place(struct restore *restore, struct worker *worker, const struct slice *slice,
-			    uint64_t at)
+static bool decode_in_place(struct restore *restore, struct worker *worker,
+			    const struct slice *slice, uint64_t at)
 {
 	size_t room;
 	uint8_t *out = window_at(restore->window, at, slice->size, &room);
 	struct chain chain;
 	struct error ignored;
 	return room == slice->chunk.end - slice->chunk.start &&
-	       chunk_locate(restore->reader->service, restore->reader->run.uid, &slice->chunk.digest,
-			    &chain, &ignored) == 0 &&
+	       chunk_locate(restore->reader->service, restore->reader->run.uid,
+			    &slice->chunk.digest, &chain, &ignored) == 0 &&
 	       chunk_decode(worker, &chain, false, out, room, &ignored) == 0;
 }
 
@@ -147,7 +148,8 @@ static int sum_ranges(const struct buffer *ranges, uint64_t stream_bytes, uint64
 {
 	size_t count = BUFFER_COUNT(ranges, struct range);
 	if (count > READ_RANGES_MAX || ranges->size % sizeof(struct range) != 0)
-		return error_set(err, ERROR_INVALID, "a read takes up to %u ranges", READ_RANGES_MAX);
+		return error_set(err, ERROR_INVALID, "a read takes up to %u ranges",
+				 READ_RANGES_MAX);
 	*total = 0;
 	for (size_t i = 0; i < count; i++) {
 		const struct range *range = &BUFFER_ITEMS(ranges, struct range)[i];
@@ -232,7 +234,8 @@ int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, str
 	struct slice slice;
 	uint64_t done;
 	while ((done = stretches_done(&restore->decoding, restore->taken)) == restore->reported &&
-	       restore->rc == 0 && (!TAILQ_EMPTY(&restore->decoding) || next_slice(restore, &slice)))
+	       restore->rc == 0 &&
+	       (!TAILQ_EMPTY(&restore->decoding) || next_slice(restore, &slice)))
 		pthread_cond_wait(&restore->progress, &restore->lock);
 	int rc = restore->rc;
 	pthread_mutex_unlock(&restore->lock);

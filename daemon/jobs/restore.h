@@ -21,7 +21,8 @@ int reader_open(struct service *service, const struct caller *caller, const stru
 void reader_close(struct reader *reader);
 
 /* Ends any transfer, and gives the manifest of one part. */
-int reader_part(struct reader *reader, uint32_t rank, struct manifest **manifest, struct error *err);
+int reader_part(struct reader *reader, uint32_t rank, struct manifest **manifest,
+		struct error *err);
 
 /* Names the checkpoint in the message, and notes any damage. */
 int reader_blame(struct reader *reader, struct error *err);

@@ -82,8 +82,9 @@ static void explain_full_disk(struct save *save)
 	struct fs_space disk;
 	struct error cause = save->err;
 	if (save->rc == ERROR_FULL && fs_space(save->service->store.fd, &disk) == 0)
-		error_format(&save->err, ERROR_FULL, "%s; it needs %s and %s is free", cause.message,
-			     size_text(save->reserved_bytes).text, size_text(disk.free_bytes).text);
+		error_format(&save->err, ERROR_FULL, "%s; it needs %s and %s is free",
+			     cause.message, size_text(save->reserved_bytes).text,
+			     size_text(disk.free_bytes).text);
 }
 
 static void finish(void *context)
@@ -105,7 +106,8 @@ static void finish(void *context)
 	else
 		log_write(LOG_INFO, "saved step %" PRId64 " of run \"%s\" for %s: %s, %s new",
 			  save->commit.step, save->run, user_name(save->commit.uid).text,
-			  size_text(save->layout.stream_bytes).text, size_text(save->new_bytes).text);
+			  size_text(save->layout.stream_bytes).text,
+			  size_text(save->new_bytes).text);
 	service_want_upkeep(service);
 	set_phase(save, SAVE_ENDED);
 	save_release(save);
@@ -127,14 +129,16 @@ static int prepare(struct save *save, struct save_request request, struct error 
 		return rc;
 	if (save->encoded_layout.size > LAYOUT_BYTES_MAX)
 		return error_set(err, ERROR_INVALID, "the layout is over its limit of 224 MiB");
-	rc = layout_decode(save->encoded_layout.data, save->encoded_layout.size, false, &save->layout,
-			   err);
+	rc = layout_decode(save->encoded_layout.data, save->encoded_layout.size, false,
+			   &save->layout, err);
 	if (rc < 0)
 		return err->code = rc == ERROR_DAMAGED ? ERROR_INVALID : rc;
 
 	const char *kind = save->layout.kind == LAYOUT_TREE ? "tree" : "files";
-	save->nan_counts = arena_array(&save->layout.arena, save->layout.blob_count, sizeof(uint64_t));
-	if (!save->nan_counts || json_object_set_new(save->commit.facts, "kind", json_string(kind)) < 0)
+	save->nan_counts =
+		arena_array(&save->layout.arena, save->layout.blob_count, sizeof(uint64_t));
+	if (!save->nan_counts ||
+	    json_object_set_new(save->commit.facts, "kind", json_string(kind)) < 0)
 		return error_memory(err);
 	return 0;
 }
@@ -246,8 +250,10 @@ static int check_data(const struct save *save, struct save_data data, struct err
 		return error_set(err, ERROR_INVALID, "data came before the window");
 	if (data.filled < save->filled || data.filled > total ||
 	    data.filled - released > window->size_bytes || (data.last && data.filled < total))
-		return error_set(err, ERROR_INVALID, "\"filled\" is outside the window or the stream");
-	if (data.need > released && data.need + (data.filled < total ? CHUNK_BYTES_MAX : 0) > data.filled)
+		return error_set(err, ERROR_INVALID,
+				 "\"filled\" is outside the window or the stream");
+	if (data.need > released &&
+	    data.need + (data.filled < total ? CHUNK_BYTES_MAX : 0) > data.filled)
 		return error_set(err, ERROR_INVALID, "\"need\" is too close to \"filled\"");
 	if (data.body->size != (window->shared ? 0 : data.filled - save->filled))
 		return error_set(err, ERROR_INVALID, "the body is not the bytes that were added");
@@ -271,7 +277,8 @@ int save_feed(struct save *save, struct save_data data, uint64_t *released, stru
 		save->filled = data.filled;
 		pool_wake(save->service->pool, &save->task);
 	}
-	while ((*released = stretches_done(&save->in_window, save->taken)) < data.need && save->rc == 0)
+	while ((*released = stretches_done(&save->in_window, save->taken)) < data.need &&
+	       save->rc == 0)
 		pthread_cond_wait(&save->progress, &save->lock);
 	rc = save->rc;
 	pthread_mutex_unlock(&save->lock);

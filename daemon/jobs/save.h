@@ -40,7 +40,8 @@ struct save {
 	uint64_t reserved_bytes;
 	atomic_uint_fast64_t settled_bytes, unindexed_bytes;
 
-	const struct caller *caller; /* NULL once its connection is gone; under the service's lock */
+	const struct caller
+		*caller; /* NULL once its connection is gone; under the service's lock */
 
 	pthread_mutex_t lock; /* guards the rest */
 	pthread_cond_t progress;
@@ -62,8 +63,8 @@ struct save {
 };
 
 struct save_request {
-	json_t *checkpoint; /* as the protocol describes it */
-	const char *writer; /* NULL for a guest */
+	json_t *checkpoint;    /* as the protocol describes it */
+	const char *writer;    /* NULL for a guest */
 	struct buffer *layout; /* taken */
 	uint64_t most_window_bytes;
 	bool whole;
@@ -115,5 +116,6 @@ int save_seal(struct save *save, struct pack_writer **writers, size_t count, str
 /* Once every chunk is in a pack. */
 int save_commit(struct save *save, struct error *err);
 
-/* If this part of this UUID is stored, sets the save's result, id and step; else ERROR_NOT_FOUND. */
+/* If this part of this UUID is stored, sets the save's result, id and step; else ERROR_NOT_FOUND.
+ */
 int save_find_stored(struct save *save, struct error *err);

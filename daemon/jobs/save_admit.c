@@ -47,7 +47,8 @@ static int take_pairs(json_t *facts, const json_t *checkpoint, const char *field
 static int take_tags(struct commit *commit, const json_t *tags, struct error *err)
 {
 	if (tags && (!json_is_array(tags) || json_array_size(tags) > TAGS_MAX))
-		return error_set(err, ERROR_INVALID, "a checkpoint can have up to %d tags", TAGS_MAX);
+		return error_set(err, ERROR_INVALID, "a checkpoint can have up to %d tags",
+				 TAGS_MAX);
 	for (size_t i = 0; i < json_array_size(tags); i++) {
 		const char *tag = json_string_value(json_array_get(tags, i));
 		int rc = tag_check(tag, err);
@@ -71,10 +72,11 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 	json_t *tags = NULL, *policy = NULL;
 	json_error_t problem;
 	commit->time_s = clock_wall_s();
-	if (json_unpack_ex((json_t *)checkpoint, &problem, 0, "{s:s,s:s,s?I,s?I,s?I,s?I,s?I,s?F,s?s,s?o,s?o}",
-			   "run", &run, "uuid", &uuid, "step", &step, "id", &id, "after_id", &after_id,
-			   "rank", &rank, "ranks", &ranks, "time", &commit->time_s, "host", &host,
-			   "tags", &tags, "policy", &policy) < 0)
+	if (json_unpack_ex((json_t *)checkpoint, &problem, 0,
+			   "{s:s,s:s,s?I,s?I,s?I,s?I,s?I,s?F,s?s,s?o,s?o}", "run", &run, "uuid",
+			   &uuid, "step", &step, "id", &id, "after_id", &after_id, "rank", &rank,
+			   "ranks", &ranks, "time", &commit->time_s, "host", &host, "tags", &tags,
+			   "policy", &policy) < 0)
 		return error_set(err, ERROR_INVALID, "bad description of a save: %s", problem.text);
 	if (strlen(uuid) != UUID_LENGTH || strspn(uuid, "0123456789abcdefABCDEF-") != UUID_LENGTH)
 		return error_set(err, ERROR_INVALID, "\"%s\" is no UUID", uuid);
@@ -83,9 +85,11 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 		return error_set(err, ERROR_INVALID, "a step or an id must be from 0 to %" PRId64,
 				 NUMBER_MAX);
 	if (ranks < 1 || ranks > RANKS_MAX || rank < 0 || rank >= ranks)
-		return error_set(err, ERROR_INVALID, "there is no rank %lld of %lld; the limit is %d",
-				 rank, ranks, RANKS_MAX);
-	if ((rc = run_name_check(run, err)) < 0 || (policy && (rc = policy_check(policy, err)) < 0) ||
+		return error_set(err, ERROR_INVALID,
+				 "there is no rank %lld of %lld; the limit is %d", rank, ranks,
+				 RANKS_MAX);
+	if ((rc = run_name_check(run, err)) < 0 ||
+	    (policy && (rc = policy_check(policy, err)) < 0) ||
 	    (rc = take_pairs(commit->facts, checkpoint, "metrics", err)) < 0 ||
 	    (rc = take_pairs(commit->facts, checkpoint, "meta", err)) < 0 ||
 	    (rc = take_pairs(commit->facts, checkpoint, "versions", err)) < 0 ||
@@ -101,7 +105,8 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 	save->after_id = after_id;
 	save->rank = (uint32_t)rank;
 	save->policy = json_incref(policy);
-	if (json_object_update_new(commit->facts, json_pack("{s:s,s:s}", "run", run, "host", host)) < 0)
+	if (json_object_update_new(commit->facts,
+				   json_pack("{s:s,s:s}", "run", run, "host", host)) < 0)
 		return error_memory(err);
 	return 0;
 }
@@ -143,11 +148,12 @@ static int meet(struct neighbours *neighbours, const struct commit *other, bool 
 		neighbours->newest_step = other->step;
 	}
 	if (strcmp(other->uuid, own->uuid) != 0)
-		return other->id != own->id ? 0
-					    : error_set(err, -EEXIST,
-							"id %" PRId64 " belongs to another checkpoint, "
-							"of step %" PRId64,
-							own->id, other->step);
+		return other->id != own->id
+			       ? 0
+			       : error_set(err, -EEXIST,
+					   "id %" PRId64 " belongs to another checkpoint, "
+					   "of step %" PRId64,
+					   own->id, other->step);
 
 	/* Another rank's part of the same checkpoint. */
 	own->id = own->id ? own->id : other->id;
@@ -171,11 +177,13 @@ static int meet_stored(struct save *save, struct neighbours *neighbours, struct 
 	if (rc == 0)
 		rc = index_checkpoint_find(index, run.number, by_uuid, &ids[0], err);
 	if (run.number && (rc == 0 || rc == ERROR_NOT_FOUND))
-		rc = index_checkpoint_find(index, run.number, (struct checkpoint_query){ .by = QUERY_LATEST },
-					   &ids[1], err);
+		rc = index_checkpoint_find(index, run.number,
+					   (struct checkpoint_query){ .by = QUERY_LATEST }, &ids[1],
+					   err);
 	for (size_t i = 0; run.number && (rc == 0 || rc == ERROR_NOT_FOUND) && i < 3; i++) {
 		struct commit other = { 0 };
-		if (ids[i] && (rc = index_checkpoint_get(index, run.number, ids[i], &other, err)) == 0)
+		if (ids[i] &&
+		    (rc = index_checkpoint_get(index, run.number, ids[i], &other, err)) == 0)
 			rc = meet(neighbours, &other, other.complete, err);
 		commit_free(&other);
 	}
@@ -197,7 +205,8 @@ static int choose_id_and_step(struct save *save, struct error *err)
 
 	if (own->step < 0)
 		own->step = neighbours.newest_step + 1;
-	if (own->id == 0 && (rc = saves_next_id(save->service, own->uid, save->run, &own->id, err)) == 0)
+	if (own->id == 0 &&
+	    (rc = saves_next_id(save->service, own->uid, save->run, &own->id, err)) == 0)
 		own->id = MAX(own->id, save->after_id + 1);
 	return rc;
 }
@@ -239,8 +248,8 @@ int save_admit(struct save *save, const char *writer, struct error *err)
 	if (rc != ERROR_FULL)
 		return rc;
 
-	/* The run's last save may be about to end and let older ones go, and deleted checkpoints may
-	 * still hold space. */
+	/* The run's last save may be about to end and let older ones go, and deleted checkpoints
+	 * may still hold space. */
 	struct gc_result result;
 	struct error ignored;
 	saves_settle(save->service, save->commit.uid, save->run, false);

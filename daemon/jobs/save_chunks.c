@@ -71,7 +71,8 @@ static int take_turn(struct turn *turn, struct error *err)
 	turn->stretch.from = save->taken;
 	turn->first_chunk = BUFFER_COUNT(&save->chunks, struct manifest_chunk);
 	TAILQ_INSERT_TAIL(&save->in_window, &turn->stretch, link);
-	while (turn->count < TURN_CHUNKS && save->taken - turn->stretch.from < budget && can_cut(save)) {
+	while (turn->count < TURN_CHUNKS && save->taken - turn->stretch.from < budget &&
+	       can_cut(save)) {
 		uint32_t size = cut_size(save);
 		turn->cuts[turn->count++] = (struct cut){ .blob = save->blob, .size = size };
 		save->taken += size;
@@ -92,8 +93,8 @@ static void end_turn(struct turn *turn)
 	for (size_t i = 0; save->rc == 0 && i < turn->count; i++) {
 		const struct cut *cut = &turn->cuts[i];
 		end += cut->size;
-		BUFFER_ITEMS(&save->chunks, struct manifest_chunk)[turn->first_chunk + i] =
-			(struct manifest_chunk){ end, cut->digest };
+		BUFFER_ITEMS(&save->chunks, struct manifest_chunk)
+		[turn->first_chunk + i] = (struct manifest_chunk){ end, cut->digest };
 		save->nan_counts[cut->blob] += cut->nan_count;
 	}
 	save->new_bytes += turn->new_bytes;
@@ -154,12 +155,14 @@ static int take_writer(struct turn *turn, struct error *err)
 	pthread_mutex_lock(&save->lock);
 	if (idle->size > 0) {
 		idle->size -= sizeof(struct pack_writer *);
-		turn->writer = BUFFER_ITEMS(idle, struct pack_writer *)[BUFFER_COUNT(idle, struct pack_writer *)];
+		turn->writer = BUFFER_ITEMS(
+			idle, struct pack_writer *)[BUFFER_COUNT(idle, struct pack_writer *)];
 	}
 	pthread_mutex_unlock(&save->lock);
 
 	int rc = turn->writer ? 0
-			      : pack_writer_new(&save->service->store, save->commit.uid, &turn->writer, err);
+			      : pack_writer_new(&save->service->store, save->commit.uid,
+						&turn->writer, err);
 	if (rc == 0)
 		pack_lend(turn->writer, turn->worker->block);
 	return rc;
@@ -200,8 +203,9 @@ static int store_chunk(struct turn *turn, struct cut *cut, uint64_t offset, stru
 	struct record record = { .plain_bytes = cut->size,
 				 .checksum = checksum_of(plain, cut->size),
 				 .digest = cut->digest };
-	record.body_bytes = (uint32_t)codec_encode(turn->worker->codec, dtype, plain, cut->size,
-						   pack_next_body(turn->writer, false), &record.codec);
+	record.body_bytes =
+		(uint32_t)codec_encode(turn->worker->codec, dtype, plain, cut->size,
+				       pack_next_body(turn->writer, false), &record.codec);
 	turn->new_bytes += record_footprint(&record);
 	return pack_add(turn->writer, record, err);
 }

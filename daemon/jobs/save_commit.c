@@ -17,7 +17,8 @@ static int index_pack(struct save *save, const struct pack_contents *contents, s
 	struct service *service = save->service;
 	struct fs_status status;
 	service_lock(service);
-	int rc = store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number), &status, err);
+	int rc =
+		store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number), &status, err);
 	if (rc == 0)
 		rc = index_pack_add(service->index, contents, status, NULL, err);
 	if (rc == 0)
@@ -47,8 +48,9 @@ static int set_result(struct save *save, const struct run *run, int64_t id, stru
 	if (rc < 0)
 		return rc;
 	if (commit_find_part(&stored, save->rank)) {
-		save->result = json_pack("{s:o,s:I}", "checkpoint", describe_checkpoint(run, &stored),
-					 "new_bytes", (json_int_t)save->new_bytes);
+		save->result =
+			json_pack("{s:o,s:I}", "checkpoint", describe_checkpoint(run, &stored),
+				  "new_bytes", (json_int_t)save->new_bytes);
 		rc = save->result ? 0 : error_memory(err);
 	} else {
 		rc = error_set(err, ERROR_NOT_FOUND, "the part is not stored");
@@ -96,7 +98,8 @@ static int merge_facts(struct commit *commit, const struct save *save, struct er
 		json_t *stored = json_object_get(commit->facts, field);
 		int rc = 0;
 		if (json_is_object(stored))
-			rc = (save->rank == 0 ? json_object_update : json_object_update_missing)(stored, own);
+			rc = (save->rank == 0 ? json_object_update
+					      : json_object_update_missing)(stored, own);
 		else if (!stored || save->rank == 0)
 			rc = json_object_set_new(commit->facts, field, json_deep_copy(own));
 		if (rc < 0)
@@ -111,7 +114,8 @@ static int merge_tags(struct commit *commit, const struct save *save, struct err
 	json_t *unused;
 	json_object_foreach(save->commit.tags, tag, unused) {
 		int64_t number;
-		int rc = index_next_tag_number(save->service->index, commit->run, tag, &number, err);
+		int rc =
+			index_next_tag_number(save->service->index, commit->run, tag, &number, err);
 		if (rc < 0)
 			return rc;
 		if (json_object_set_new(commit->tags, tag, json_integer(number)) < 0)
@@ -127,7 +131,8 @@ static int load_commit(const struct save *save, uint64_t run, struct commit *com
 	const struct commit *own = &save->commit;
 	int rc = index_checkpoint_get(save->service->index, run, own->id, commit, err);
 	if (rc == 0 && strcmp(commit->uuid, own->uuid) != 0)
-		return error_set(err, -EEXIST, "id %" PRId64 " belongs to another checkpoint", own->id);
+		return error_set(err, -EEXIST, "id %" PRId64 " belongs to another checkpoint",
+				 own->id);
 	if (rc != ERROR_NOT_FOUND || (rc = commit_init(commit, run, own->id, err)) < 0)
 		return rc;
 	memcpy(commit->uuid, own->uuid, sizeof(commit->uuid));
@@ -148,7 +153,8 @@ static int add_part(struct save *save, const struct run *run, struct draft *mani
 	struct commit commit = { 0 };
 	int rc = load_commit(save, run->number, &commit, err);
 	if (rc == 0 && !commit_find_part(&commit, save->rank) &&
-	    (rc = merge_facts(&commit, save, err)) == 0 && (rc = merge_tags(&commit, save, err)) == 0 &&
+	    (rc = merge_facts(&commit, save, err)) == 0 &&
+	    (rc = merge_tags(&commit, save, err)) == 0 &&
 	    (rc = commit_add_part(&commit, part, err)) == 0)
 		rc = catalog_write_commit(save->service, &commit, manifest, 1, err);
 	commit_free(&commit);
@@ -165,8 +171,9 @@ static int review_health(struct save *save, uint64_t manifest, struct error *err
 	if (rc == 0 && (rc = index_has_damage(service->index, uid, &any, err)) == 0 && any)
 		rc = health_review_manifest(service, uid, manifest, &damaged, err);
 	if (rc == 0 && damaged)
-		return error_set(err, ERROR_DAMAGED,
-				 "it shares data that was found damaged meanwhile; saving again heals it");
+		return error_set(
+			err, ERROR_DAMAGED,
+			"it shares data that was found damaged meanwhile; saving again heals it");
 	return rc;
 }
 
@@ -199,8 +206,8 @@ int save_commit(struct save *save, struct error *err)
 	ASSERT(save->taken == save->layout.stream_bytes);
 	size_t writer_count = BUFFER_COUNT(&save->idle_writers, struct pack_writer *);
 	save->idle_writers.size = 0;
-	int rc = save_seal(save, BUFFER_ITEMS(&save->idle_writers, struct pack_writer *), writer_count,
-			   err);
+	int rc = save_seal(save, BUFFER_ITEMS(&save->idle_writers, struct pack_writer *),
+			   writer_count, err);
 
 	struct draft manifest = { .fd = -1 };
 	if (rc == 0 && (rc = write_manifest(save, &manifest, err)) == 0) {

@@ -57,8 +57,10 @@ int service_start(struct service *service, struct error *err)
 	int rc;
 	if ((rc = index_open(store->fd, fill_index, service, &service->index, err)) < 0 ||
 	    (rc = pool_new(store, config->workers, false, &service->pool, err)) < 0 ||
-	    (rc = pool_new(store, idle_threads, config->background_idle, &service->idle_pool, err)) < 0 ||
-	    (rc = recovery_start(service, err)) < 0 || (rc = errands_new(&service->errands, err)) < 0)
+	    (rc = pool_new(store, idle_threads, config->background_idle, &service->idle_pool,
+			   err)) < 0 ||
+	    (rc = recovery_start(service, err)) < 0 ||
+	    (rc = errands_new(&service->errands, err)) < 0)
 		return rc;
 	service_want_upkeep(service);
 	return 0;

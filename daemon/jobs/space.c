@@ -30,7 +30,8 @@ int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct 
 	uint64_t unwritten = 0, of_store = 0, of_user = 0, stored;
 	const struct save *save;
 	LIST_FOREACH(save, &service->saves, link) {
-		uint64_t left = save->reserved_bytes - MIN(save->reserved_bytes, save->settled_bytes);
+		uint64_t left =
+			save->reserved_bytes - MIN(save->reserved_bytes, save->settled_bytes);
 		unwritten += left;
 		of_store += left + save->unindexed_bytes;
 		of_user += save->commit.uid == uid ? left + save->unindexed_bytes : 0;
@@ -46,7 +47,8 @@ int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct 
 	if (rc == 0 && config->max_size_bytes &&
 	    (rc = index_stored_bytes(service->index, UID_ANY, &stored, err)) == 0)
 		rc = check_budget("the store", ", or raise max_size", config->max_size_bytes,
-				  stored + of_store + index_disk_bytes(service->index), need_bytes, err);
+				  stored + of_store + index_disk_bytes(service->index), need_bytes,
+				  err);
 
 	if (rc == 0 && config->user_quota_bytes &&
 	    (rc = index_stored_bytes(service->index, uid, &stored, err)) == 0)

@@ -42,7 +42,8 @@ static bool keep_child(struct node *child, void *context)
 {
 	struct pruning *pruning = context;
 	pruning->key.size = 0;
-	buffer_printf(&pruning->key, "%s%s", pruning->parent->key, pruning->parent->depth ? "." : "");
+	buffer_printf(&pruning->key, "%s%s", pruning->parent->key,
+		      pruning->parent->depth ? "." : "");
 	key_component(child, pruning->index++, &pruning->key);
 	if (!match(pruning->globs, buffer_text(&pruning->key), '.'))
 		return true;
@@ -92,7 +93,8 @@ static int keep_chunks(struct part *part, const struct blob *old, uint64_t new_o
 		int rc = manifest_chunk_holding(part->manifest, chunk.end, &chunk, err);
 		if (rc < 0)
 			return rc;
-		struct manifest_chunk kept = { chunk.end - old->stream_offset + new_offset, chunk.digest };
+		struct manifest_chunk kept = { chunk.end - old->stream_offset + new_offset,
+					       chunk.digest };
 		buffer_put(&part->chunks, &kept, sizeof(kept));
 	}
 	return part->chunks.failed ? error_memory(err) : 0;
@@ -102,7 +104,8 @@ static int drop_blobs(struct part *part, struct tally *tally, struct error *err)
 {
 	struct layout *layout = &part->layout;
 	uint32_t old_count = layout->blob_count;
-	struct blob *old = (void *)arena_copy(&layout->arena, layout->blobs, old_count * sizeof(*old));
+	struct blob *old =
+		(void *)arena_copy(&layout->arena, layout->blobs, old_count * sizeof(*old));
 	uint32_t *origins = arena_array(&layout->arena, old_count, sizeof(*origins));
 	int rc = old && origins ? layout_drop_unused(layout, origins, err) : error_memory(err);
 
@@ -146,7 +149,8 @@ static int thin_part(struct service *service, struct commit_part *entry, struct 
 	size_t matches = globs->matches;
 	int rc;
 	if ((rc = manifest_open(&service->store, entry->manifest, &part.manifest, err)) < 0 ||
-	    (rc = manifest_read_layout(part.manifest, true, &part.layout, &part.nan_counts, err)) < 0 ||
+	    (rc = manifest_read_layout(part.manifest, true, &part.layout, &part.nan_counts, err)) <
+		    0 ||
 	    (rc = drop_matches(&part.layout, globs, err)) < 0 || globs->matches == matches ||
 	    (rc = drop_blobs(&part, thinning.tally, err)) < 0 || thinning.dry_run)
 		goto out;
@@ -174,8 +178,8 @@ int thin_checkpoint(struct service *service, uint64_t run, int64_t id, struct th
 	struct globs globs = { 0 };
 	int rc = index_checkpoint_get(service->index, run, id, &commit, err);
 	for (size_t i = 0; rc == 0 && i < json_array_size(thinning.rules); i++) {
-		const char *pattern =
-			json_string_value(json_object_get(json_array_get(thinning.rules, i), "glob"));
+		const char *pattern = json_string_value(
+			json_object_get(json_array_get(thinning.rules, i), "glob"));
 		if (thinning.chosen & 1U << i && !json_object_get(commit.thin_globs, pattern))
 			globs.patterns[globs.count++] = pattern;
 	}

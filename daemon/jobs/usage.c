@@ -16,7 +16,8 @@ static int tally_chunk(const struct chunk_place *place, void *context, struct er
 
 	bool first = true;
 	uint32_t only = 0, *dropped = &only;
-	if (chunk.references > 1 && !(dropped = digest_map_add(&tally->dropped, &place->digest, &first)))
+	if (chunk.references > 1 &&
+	    !(dropped = digest_map_add(&tally->dropped, &place->digest, &first)))
 		return error_memory(err);
 	tally->held_bytes += first ? chunk.footprint : 0;
 	tally->freed_bytes += ++*dropped == chunk.references ? chunk.footprint : 0;
@@ -96,8 +97,8 @@ static int add_to_blob(const struct chunk_place *chunk, void *context, struct er
 	return usage->digests.failed ? error_memory(err) : tally_chunk(chunk, &usage->tally, err);
 }
 
-int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest, struct buffer *out,
-		   struct error *err)
+int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest,
+		   struct buffer *out, struct error *err)
 {
 	struct layout layout = { 0 };
 	struct blob_usage usage = { .tally = { .service = service, .uid = uid } };
@@ -105,8 +106,9 @@ int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest
 	for (uint32_t i = 0; rc == 0 && i < layout.blob_count; i++) {
 		const struct blob *blob = &layout.blobs[i];
 		usage.tally.held_bytes = usage.tally.freed_bytes = usage.digests.size = 0;
-		rc = each_in_range(manifest, blob->stream_offset, blob->stream_offset + blob->size_bytes,
-				   add_to_blob, &usage, err);
+		rc = each_in_range(manifest, blob->stream_offset,
+				   blob->stream_offset + blob->size_bytes, add_to_blob, &usage,
+				   err);
 
 		struct digest digest = digest_of(buffer_text(&usage.digests), usage.digests.size);
 		buffer_put(out, &digest, DIGEST_BYTES);

@@ -9,8 +9,8 @@
 struct tally {
 	struct service *service;
 	uid_t uid;
-	uint64_t held_bytes;  /* of every chunk that was met, each once */
-	uint64_t freed_bytes; /* of those that lost their last reference */
+	uint64_t held_bytes;	   /* of every chunk that was met, each once */
+	uint64_t freed_bytes;	   /* of those that lost their last reference */
 	struct digest_map dropped; /* references so far, of the chunks that have several */
 };
 
@@ -28,5 +28,5 @@ int usage_of_run(struct service *service, const struct run *run, struct run_tota
 		 struct error *err);
 
 /* Appends the body of the reply to "usage". */
-int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest, struct buffer *out,
-		   struct error *err);
+int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest,
+		   struct buffer *out, struct error *err);

@@ -46,8 +46,8 @@ static int report(struct verification *self, struct blob_name name, const char *
 {
 	json_t *entry = json_pack(
 		"{s:s,s:o,s:I,s:I,s:i,s:o,s:o?,s:o}", "run", self->run->name, "owner",
-		json_text(user_name(self->run->uid).text), "id", (json_int_t)self->commit->id, "step",
-		(json_int_t)self->commit->step, "rank", (int)self->rank, "key",
+		json_text(user_name(self->run->uid).text), "id", (json_int_t)self->commit->id,
+		"step", (json_int_t)self->commit->step, "rank", (int)self->rank, "key",
 		json_text(name.key[0] ? name.key : name.file), "file",
 		name.file[0] ? json_text(name.file) : NULL, "message", json_text(message));
 	return json_array_append_new(self->damaged, entry) < 0 ? error_memory(err) : 0;
@@ -72,8 +72,8 @@ static int conclude_check(struct verification *self, struct check *check, struct
 	struct error cause;
 	const struct chunk_place *place = &check->place;
 	if (check->rc < 0)
-		check->rc = chunk_read(self->service, &self->worker, self->uid, &place->digest, true,
-				       self->worker.plain, place->end - place->start, &cause);
+		check->rc = chunk_read(self->service, &self->worker, self->uid, &place->digest,
+				       true, self->worker.plain, place->end - place->start, &cause);
 	pack_reader_rest(&self->worker.packs);
 
 	bool added;
@@ -155,7 +155,8 @@ static int verify_checkpoint(struct verification *self, int64_t id, struct error
 	self->checkpoints += rc == 0;
 	self->rank = 0;
 	if (rc == 0 && commit.unreadable)
-		rc = report(self, (struct blob_name){ "", "" }, "its commit file cannot be read", err);
+		rc = report(self, (struct blob_name){ "", "" }, "its commit file cannot be read",
+			    err);
 	for (size_t i = 0; rc == 0 && i < commit_part_count(&commit); i++)
 		rc = verify_part(self, commit_part_at(&commit, i), err);
 	self->commit = NULL;
@@ -167,7 +168,8 @@ static int verify_checkpoint(struct verification *self, int64_t id, struct error
 	return rc == ERROR_NOT_FOUND ? 0 : rc; /* it was removed meanwhile */
 }
 
-static int verify_run(struct verification *self, uint64_t number, int64_t only_id, struct error *err)
+static int verify_run(struct verification *self, uint64_t number, int64_t only_id,
+		      struct error *err)
 {
 	struct run run = { 0 };
 	struct buffer ids = { 0 };

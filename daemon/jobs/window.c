@@ -34,7 +34,8 @@ static uint64_t available_bytes(struct service *service, uid_t uid, uint64_t own
 	uint64_t share = config->user_staging_bytes;
 	if (share == 0)
 		share = config->staging_bytes / (uid == service->self.uid ? 1 : 2);
-	uint64_t of_node = left_of(config->staging_bytes + own_bytes, windows_bytes(service, UID_ANY));
+	uint64_t of_node =
+		left_of(config->staging_bytes + own_bytes, windows_bytes(service, UID_ANY));
 	uint64_t of_user = left_of(share + own_bytes, windows_bytes(service, uid));
 	return MIN(of_node, of_user);
 }
@@ -54,8 +55,8 @@ static uint64_t choose_size(struct service *service, uid_t uid, struct window_wi
 	return wish.whole && size < wish.transfer_bytes ? 0 : size;
 }
 
-int window_grant(struct service *service, uid_t uid, struct window_wish wish, struct window **window,
-		 struct error *err)
+int window_grant(struct service *service, uid_t uid, struct window_wish wish,
+		 struct window **window, struct error *err)
 {
 	struct window *old = *window, *made = NULL;
 	uint64_t own_bytes = old ? old->size_bytes : 0;

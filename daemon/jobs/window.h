@@ -21,8 +21,8 @@ struct window_wish {
 };
 
 /* Leaves `*window` as it is if it will do, or else replaces it with a larger one. */
-int window_grant(struct service *service, uid_t uid, struct window_wish wish, struct window **window,
-		 struct error *err);
+int window_grant(struct service *service, uid_t uid, struct window_wish wish,
+		 struct window **window, struct error *err);
 
 /* Maps the client's memfd; with a negative descriptor, private memory. Does not take `fd`. */
 int window_attach(struct window *window, int fd, struct error *err);

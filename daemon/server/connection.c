@@ -85,8 +85,8 @@ static void begin_reply(struct connection *connection)
 
 static void refuse(struct connection *connection, const struct error *err)
 {
-	log_write(LOG_INFO, "closing the connection of process %d: %s", connection->session.caller.pid,
-		  err->message);
+	log_write(LOG_INFO, "closing the connection of process %d: %s",
+		  connection->session.caller.pid, err->message);
 	exchange_fail(&connection->exchange, err);
 	connection->exchange.closes = true;
 	begin_reply(connection);
@@ -100,12 +100,14 @@ static ssize_t receive(struct connection *connection, void *bytes, size_t size)
 		char room[CMSG_SPACE(sizeof(int))];
 	} control;
 	struct iovec run = { bytes, size };
-	struct msghdr message = {
-		.msg_iov = &run, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = CMSG_LEN(sizeof(int))
-	};
+	struct msghdr message = { .msg_iov = &run,
+				  .msg_iovlen = 1,
+				  .msg_control = &control,
+				  .msg_controllen = CMSG_LEN(sizeof(int)) };
 	ssize_t got = recvmsg(connection->fd, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
 	const struct cmsghdr *passed = got < 0 ? NULL : CMSG_FIRSTHDR(&message);
-	if (passed && passed->cmsg_type == SCM_RIGHTS && passed->cmsg_len == CMSG_LEN(sizeof(int))) {
+	if (passed && passed->cmsg_type == SCM_RIGHTS &&
+	    passed->cmsg_len == CMSG_LEN(sizeof(int))) {
 		int fd;
 		memcpy(&fd, CMSG_DATA(passed), sizeof(fd));
 		if (connection->exchange.fd < 0)
@@ -128,7 +130,8 @@ static int check_header(struct connection *connection, struct error *err)
 		if (other->session.caller.uid == connection->session.caller.uid)
 			total += other->header.body_bytes;
 	if (total > USER_FRAME_BYTES_MAX)
-		return error_set(err, ERROR_BUSY, "one user's frames in flight are limited to 2 GiB");
+		return error_set(err, ERROR_BUSY,
+				 "one user's frames in flight are limited to 2 GiB");
 	return 0;
 }
 
@@ -137,7 +140,8 @@ static ssize_t read_some(struct connection *connection)
 {
 	size_t got = connection->moved_bytes;
 	if (got < FRAME_HEADER_BYTES)
-		return receive(connection, connection->header_bytes + got, FRAME_HEADER_BYTES - got);
+		return receive(connection, connection->header_bytes + got,
+			       FRAME_HEADER_BYTES - got);
 
 	struct exchange *exchange = &connection->exchange;
 	bool in_text = exchange->text.size < connection->header.json_bytes;
@@ -154,7 +158,8 @@ static ssize_t read_some(struct connection *connection)
 
 static void read_request(struct connection *connection)
 {
-	for (size_t until = connection->moved_bytes + TURN_BYTES; connection->moved_bytes < until;) {
+	for (size_t until = connection->moved_bytes + TURN_BYTES;
+	     connection->moved_bytes < until;) {
 		ssize_t size = read_some(connection);
 		if (size <= 0) {
 			if (size == 0 || errno != EAGAIN)
@@ -164,11 +169,13 @@ static void read_request(struct connection *connection)
 		connection->moved_bytes += (size_t)size;
 
 		struct error err;
-		if (connection->moved_bytes == FRAME_HEADER_BYTES && check_header(connection, &err) < 0) {
+		if (connection->moved_bytes == FRAME_HEADER_BYTES &&
+		    check_header(connection, &err) < 0) {
 			refuse(connection, &err);
 			return;
 		}
-		if (connection->moved_bytes == (size_t)FRAME_HEADER_BYTES + connection->header.json_bytes +
+		if (connection->moved_bytes == (size_t)FRAME_HEADER_BYTES +
+						       connection->header.json_bytes +
 						       connection->header.body_bytes) {
 			connection->state = CONNECTION_SERVING;
 			connection->exchange.connections = connection->server->connection_count;
@@ -242,7 +249,8 @@ static int check_room(const struct server *server, const struct caller *caller, 
 		own += other->session.caller.uid == caller->uid;
 	if (own >= server->connections_max / 2 ||
 	    (!caller->is_operator && server->connection_count >= server->connections_max))
-		return error_set(err, ERROR_BUSY, "too many connections: the limit is %zu for each user",
+		return error_set(err, ERROR_BUSY,
+				 "too many connections: the limit is %zu for each user",
 				 server->connections_max / 2);
 	return 0;
 }

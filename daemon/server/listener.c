@@ -35,10 +35,12 @@ int listeners_inherit(struct listeners *listeners, struct error *err)
 	for (int fd = FIRST_INHERITED_FD; fd < FIRST_INHERITED_FD + count; fd++) {
 		/* Only a Unix socket says who the peer is. */
 		if (count > LISTENERS_MAX - 2 || socket_option(fd, SO_DOMAIN) != AF_UNIX ||
-		    socket_option(fd, SO_TYPE) != SOCK_STREAM || socket_option(fd, SO_ACCEPTCONN) != 1)
-			return error_set(err, ERROR_INVALID,
-					 "the service manager may pass only a few listening Unix stream "
-					 "sockets");
+		    socket_option(fd, SO_TYPE) != SOCK_STREAM ||
+		    socket_option(fd, SO_ACCEPTCONN) != 1)
+			return error_set(
+				err, ERROR_INVALID,
+				"the service manager may pass only a few listening Unix stream "
+				"sockets");
 		fcntl(fd, F_SETFL, O_NONBLOCK);
 		listeners->all[listeners->count++] = (struct listener){ .fd = fd };
 	}
@@ -48,9 +50,11 @@ int listeners_inherit(struct listeners *listeners, struct error *err)
 static int connect_once(const struct address *address, struct ucred *peer)
 {
 	int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-	int rc = fd < 0 || connect(fd, (const void *)&address->sockaddr, sizeof(address->sockaddr)) < 0
+	int rc = fd < 0 || connect(fd, (const void *)&address->sockaddr,
+				   sizeof(address->sockaddr)) < 0
 			 ? -errno
-			 : getsockopt(fd, SOL_SOCKET, SO_PEERCRED, peer, &(socklen_t){ sizeof(*peer) });
+			 : getsockopt(fd, SOL_SOCKET, SO_PEERCRED, peer,
+				      &(socklen_t){ sizeof(*peer) });
 	if (fd >= 0)
 		close(fd);
 	return rc;
@@ -124,7 +128,8 @@ void listeners_close(struct listeners *listeners)
 	for (; listeners->count > 0; listeners->count--) {
 		struct listener *listener = &listeners->all[listeners->count - 1];
 		struct stat file;
-		if (listener->path && lstat(listener->path, &file) == 0 && file.st_ino == listener->inode)
+		if (listener->path && lstat(listener->path, &file) == 0 &&
+		    file.st_ino == listener->inode)
 			unlink(listener->path);
 		if (listener->fd >= 0)
 			close(listener->fd);

@@ -43,7 +43,9 @@ static int unpack_runs(struct session *session, struct exchange *exchange, struc
 	struct reference reference;
 	if (!json_object_get(exchange->request, "run")) {
 		int rc = unpack_scope(session, exchange, &reference.uid, err);
-		return rc < 0 ? rc : index_run_numbers(service->index, reference.uid, NULL, 0, runs, err);
+		return rc < 0 ? rc
+			      : index_run_numbers(service->index, reference.uid, NULL, 0, runs,
+						  err);
 	}
 
 	struct run run = { 0 };
@@ -84,7 +86,8 @@ static int serve_list(struct session *session, struct exchange *exchange, struct
 
 	struct run run = { 0 };
 	if ((rc = resolve_run(session->service, reference.uid, reference.run, &run, err)) == 0)
-		rc = describe_checkpoints(session->service, &run, after, sizes, &exchange->reply, err);
+		rc = describe_checkpoints(session->service, &run, after, sizes, &exchange->reply,
+					  err);
 	run_free(&run);
 	return rc;
 }
@@ -151,7 +154,8 @@ static int serve_complete(struct session *session, struct exchange *exchange, st
 	const char *uuid;
 	json_int_t id;
 	int nan = 0;
-	int rc = exchange_unpack(exchange, err, "{s:I,s:s,s?b}", "id", &id, "uuid", &uuid, "nan", &nan);
+	int rc = exchange_unpack(exchange, err, "{s:I,s:s,s?b}", "id", &id, "uuid", &uuid, "nan",
+				 &nan);
 	if (rc < 0 || (rc = unpack_reference(session, exchange, &reference, err)) < 0)
 		return rc;
 	char which[32];
@@ -175,8 +179,9 @@ static int serve_policy(struct session *session, struct exchange *exchange, stru
 	if (rc == 0 && (rc = resolve_run(service, reference.uid, reference.run, &run, err)) == 0) {
 		json_t *policy = resolve_policy(service, &run);
 		const char *fallback = policy ? "default" : "none";
-		exchange->reply = json_pack("{s:o,s:s}", "policy", policy ? json_incref(policy) : json_object(),
-					    "source", run.policy ? "run" : fallback);
+		exchange->reply = json_pack("{s:o,s:s}", "policy",
+					    policy ? json_incref(policy) : json_object(), "source",
+					    run.policy ? "run" : fallback);
 	}
 	run_free(&run);
 	return rc;
@@ -194,7 +199,8 @@ static int serve_prune(struct session *session, struct exchange *exchange, struc
 	if (rc == 0 && request.policy)
 		rc = policy_check(request.policy, err);
 	if (rc == 0 && (rc = unpack_runs(session, exchange, &runs, &id, err)) == 0)
-		rc = prune_runs(session->service, &session->caller, &runs, request, &exchange->reply, err);
+		rc = prune_runs(session->service, &session->caller, &runs, request,
+				&exchange->reply, err);
 	buffer_free(&runs);
 	return rc;
 }
@@ -219,7 +225,8 @@ static int serve_verify(struct session *session, struct exchange *exchange, stru
 	int rc = exchange_unpack(exchange, err, "{s?b}", "background", &background);
 	request.background = background;
 	if (rc == 0 && (rc = unpack_runs(session, exchange, &runs, &request.id, err)) == 0)
-		rc = verify_runs(session->service, &session->caller, request, &exchange->reply, err);
+		rc = verify_runs(session->service, &session->caller, request, &exchange->reply,
+				 err);
 	buffer_free(&runs);
 	return rc;
 }
@@ -229,7 +236,8 @@ static int serve_sql(struct session *session, struct exchange *exchange, struct 
 	const char *query;
 	int rc = exchange_unpack(exchange, err, "{s:s}", "query", &query);
 	return rc < 0 ? rc
-		      : describe_by_sql(session->service, &session->caller, query, &exchange->reply, err);
+		      : describe_by_sql(session->service, &session->caller, query, &exchange->reply,
+					err);
 }
 
 const struct handler run_handlers[] = {

@@ -86,8 +86,9 @@ static void on_drain(evutil_socket_t fd, short what, void *context)
 	LIST_FOREACH(connection, &server->connections, link) {
 		bool quiet = clock_monotonic_ms() - connection->active_ms >= DRAIN_PATIENCE_MS;
 		connection->session.caller.gone = true;
-		if (connection->state == CONNECTION_READING ? !is_saving(connection)
-							    : connection->state == CONNECTION_WRITING && quiet)
+		if (connection->state == CONNECTION_READING
+			    ? !is_saving(connection)
+			    : connection->state == CONNECTION_WRITING && quiet)
 			connection_hang_up(connection);
 	}
 	if (server->connection_count == 0 && server->service->saves_open == 0)
@@ -115,8 +116,8 @@ static void on_signal(evutil_socket_t fd, short what, void *context)
 	struct signalfd_siginfo signal;
 	if (read(fd, &signal, sizeof(signal)) != sizeof(signal))
 		return;
-	log_write(LOG_INFO, "%s: finishing %u saves, then stopping", strsignal((int)signal.ssi_signo),
-		  server->service->saves_open);
+	log_write(LOG_INFO, "%s: finishing %u saves, then stopping",
+		  strsignal((int)signal.ssi_signo), server->service->saves_open);
 	server_drain(server);
 }
 

@@ -76,11 +76,13 @@ static int encode_reply(struct exchange *exchange, struct error *err)
 	struct buffer *frame = &exchange->frame;
 	buffer_free(frame);
 	if (!buffer_extend(frame, FRAME_HEADER_BYTES) ||
-	    json_dump_callback(exchange->reply, append_text, frame, JSON_COMPACT) < 0 || frame->failed)
+	    json_dump_callback(exchange->reply, append_text, frame, JSON_COMPACT) < 0 ||
+	    frame->failed)
 		return error_memory(err);
 	size_t json_bytes = frame->size - FRAME_HEADER_BYTES;
 	if (json_bytes > REPLY_JSON_BYTES_MAX || exchange->reply_body.size > FRAME_BODY_BYTES_MAX)
-		return error_set(err, -EMSGSIZE, "the answer is over the limit of 64 MiB; ask for less");
+		return error_set(err, -EMSGSIZE,
+				 "the answer is over the limit of 64 MiB; ask for less");
 	frame_header_encode(
 		(struct frame_header){ (uint32_t)json_bytes, (uint32_t)exchange->reply_body.size },
 		frame->data);
@@ -116,23 +118,26 @@ int session_name_run(struct session *session, struct exchange *exchange, uid_t *
 	int rc = exchange_unpack(exchange, err, "{s:s,s?s}", "run", name, "owner", &owner);
 	if (rc == 0)
 		rc = run_name_check(*name, err);
-	return rc < 0 ? rc : resolve_owner(session->service, &session->caller, owner, *name, uid, err);
+	return rc < 0 ? rc
+		      : resolve_owner(session->service, &session->caller, owner, *name, uid, err);
 }
 
 static int serve_hello(struct session *session, struct exchange *exchange, struct error *err)
 {
 	json_int_t version, features = 0;
-	int rc = exchange_unpack(exchange, err, "{s:I,s?I}", "version", &version, "features", &features);
+	int rc = exchange_unpack(exchange, err, "{s:I,s?I}", "version", &version, "features",
+				 &features);
 	if (rc < 0)
 		return rc;
 	if (version != PROTOCOL_VERSION || features & ~(json_int_t)PROTOCOL_FEATURES)
-		return error_set(err, ERROR_UNSUPPORTED,
-				 "the client needs protocol %lld with features %#llx, and this ckptd %s "
-				 "speaks protocol %d; upgrade or restart the daemon",
-				 version, (unsigned long long)features, PACKAGE_VERSION, PROTOCOL_VERSION);
+		return error_set(
+			err, ERROR_UNSUPPORTED,
+			"the client needs protocol %lld with features %#llx, and this ckptd %s "
+			"speaks protocol %d; upgrade or restart the daemon",
+			version, (unsigned long long)features, PACKAGE_VERSION, PROTOCOL_VERSION);
 	session->greeted = true;
-	exchange->reply = json_pack("{s:i,s:i,s:s,s:i,s:o}", "version", PROTOCOL_VERSION, "features",
-				    PROTOCOL_FEATURES, "daemon", PACKAGE_VERSION, "pid",
+	exchange->reply = json_pack("{s:i,s:i,s:s,s:i,s:o}", "version", PROTOCOL_VERSION,
+				    "features", PROTOCOL_FEATURES, "daemon", PACKAGE_VERSION, "pid",
 				    session->service->self.pid, "store",
 				    json_text(session->service->store.path));
 	return 0;
@@ -169,8 +174,9 @@ static int dispatch(struct session *session, struct exchange *exchange, struct e
 	const char *op = json_string_value(json_object_get(exchange->request, "op"));
 	exchange->closes = !op || !(session->greeted || strcmp(op, "hello") == 0);
 	if (exchange->closes)
-		return error_set(err, -EPROTO,
-				 "a request is a JSON object with an \"op\", and the first is \"hello\"");
+		return error_set(
+			err, -EPROTO,
+			"a request is a JSON object with an \"op\", and the first is \"hello\"");
 
 	const struct handler *const tables[] = { transfer_handlers, run_handlers, daemon_handlers };
 	for (size_t i = 0; i < sizeof(tables) / sizeof(const struct handler *); i++)

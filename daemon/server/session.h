@@ -19,7 +19,7 @@ struct session {
 struct exchange {
 	struct buffer text; /* the request's JSON */
 	struct buffer body;
-	int fd; /* that came with it, or -1 */
+	int fd;		    /* that came with it, or -1 */
 	size_t connections; /* that the daemon has */
 
 	json_t *request;
@@ -37,7 +37,8 @@ void exchange_reset(struct exchange *exchange);
 void exchange_fail(struct exchange *exchange, const struct error *err);
 
 /* Learns who the peer is. */
-int session_open(struct session *session, struct service *service, int socket_fd, struct error *err);
+int session_open(struct session *session, struct service *service, int socket_fd,
+		 struct error *err);
 
 /* These may wait. */
 void session_serve(struct session *session, struct exchange *exchange);

@@ -54,14 +54,15 @@ static int serve_save(struct session *session, struct exchange *exchange, struct
 	struct save_request request = { .layout = &exchange->body };
 	json_int_t most_bytes = INT64_MAX;
 	int whole = 0;
-	int rc = exchange_unpack(exchange, err, "{s:o,s?s,s?I,s?b}", "checkpoint", &request.checkpoint,
-				 "writer", &request.writer, "window", &most_bytes, "whole", &whole);
+	int rc = exchange_unpack(exchange, err, "{s:o,s?s,s?I,s?b}", "checkpoint",
+				 &request.checkpoint, "writer", &request.writer, "window",
+				 &most_bytes, "whole", &whole);
 	if (rc < 0 || (rc = end_transfers(session, err)) < 0)
 		return rc;
 	request.most_window_bytes = (uint64_t)most_bytes;
 	request.whole = whole;
-	rc = save_begin(session->service, &session->caller, request, &session->window, &session->save,
-			err);
+	rc = save_begin(session->service, &session->caller, request, &session->window,
+			&session->save, err);
 	if (rc < 0)
 		return rc;
 
@@ -110,7 +111,8 @@ static int serve_open(struct session *session, struct exchange *exchange, struct
 	const char *name, *which = NULL;
 	uid_t uid;
 	int unthinned = 0;
-	int rc = exchange_unpack(exchange, err, "{s?s,s?b}", "which", &which, "unthinned", &unthinned);
+	int rc = exchange_unpack(exchange, err, "{s?s,s?b}", "which", &which, "unthinned",
+				 &unthinned);
 	if (rc < 0 || (rc = session_name_run(session, exchange, &uid, &name, err)) < 0)
 		return rc;
 	reader_close(session->reader);
@@ -163,8 +165,8 @@ static int serve_usage(struct session *session, struct exchange *exchange, struc
 	int rc = open_part(session, exchange, &manifest, err);
 	if (rc < 0)
 		return rc;
-	if (usage_of_blobs(session->service, session->reader->run.uid, manifest, &exchange->reply_body,
-			   err) < 0)
+	if (usage_of_blobs(session->service, session->reader->run.uid, manifest,
+			   &exchange->reply_body, err) < 0)
 		return reader_blame(session->reader, err);
 	exchange->reply = json_object();
 	return 0;
@@ -190,7 +192,8 @@ static int serve_more(struct session *session, struct exchange *exchange, struct
 	uint64_t filled = 0;
 	int rc = exchange_unpack(exchange, err, "{s?I}", "consumed", &consumed);
 	if (rc == 0 && (rc = need(session->reader, "open", err)) == 0)
-		rc = restore_more(session->reader, (uint64_t)consumed, &filled, &exchange->reply_body, err);
+		rc = restore_more(session->reader, (uint64_t)consumed, &filled,
+				  &exchange->reply_body, err);
 	exchange->reply = json_pack("{s:I}", "filled", (json_int_t)filled);
 	return rc;
 }

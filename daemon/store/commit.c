@@ -101,10 +101,10 @@ json_t *commit_to_json(const struct commit *commit)
 	}
 	return json_pack("{s:I,s:s,s:I,s:f,s:i,s:b,s:b,s:O,s:O,s:O,s:o}", "uid",
 			 (json_int_t)commit->uid, "uuid", commit->uuid, "step",
-			 (json_int_t)commit->step, "time", commit->time_s, "ranks", (int)commit->ranks,
-			 "complete", commit->complete, "nan_elsewhere", commit->nan_elsewhere, "facts",
-			 commit->facts, "tags", commit->tags, "thin_globs", commit->thin_globs,
-			 "parts", parts);
+			 (json_int_t)commit->step, "time", commit->time_s, "ranks",
+			 (int)commit->ranks, "complete", commit->complete, "nan_elsewhere",
+			 commit->nan_elsewhere, "facts", commit->facts, "tags", commit->tags,
+			 "thin_globs", commit->thin_globs, "parts", parts);
 }
 
 static int parts_from_json(const json_t *parts, struct commit *commit, struct error *err)
@@ -132,10 +132,10 @@ int commit_from_json(json_t *object, uint64_t run, int64_t id, struct commit *co
 	int complete, nan_elsewhere;
 	const char *uuid;
 	json_t *facts, *tags, *thin_globs, *parts;
-	if (json_unpack(object, "{s:I,s:s,s:I,s:F,s:I,s:b,s:b,s:o,s:o,s:o,s:o}", "uid", &uid, "uuid",
-			&uuid, "step", &step, "time", &read.time_s, "ranks", &ranks, "complete",
-			&complete, "nan_elsewhere", &nan_elsewhere, "facts", &facts, "tags", &tags,
-			"thin_globs", &thin_globs, "parts", &parts) < 0 ||
+	if (json_unpack(object, "{s:I,s:s,s:I,s:F,s:I,s:b,s:b,s:o,s:o,s:o,s:o}", "uid", &uid,
+			"uuid", &uuid, "step", &step, "time", &read.time_s, "ranks", &ranks,
+			"complete", &complete, "nan_elsewhere", &nan_elsewhere, "facts", &facts,
+			"tags", &tags, "thin_globs", &thin_globs, "parts", &parts) < 0 ||
 	    ranks < 1 || ranks > RANKS_MAX || !json_is_object(facts) || !json_is_object(tags) ||
 	    !json_is_object(thin_globs) || !json_is_array(parts))
 		return error_set(err, ERROR_DAMAGED, "it describes no checkpoint");

@@ -26,9 +26,9 @@ struct commit {
 	bool complete;
 	bool nan_elsewhere; /* in a part on another node */
 
-	json_t *facts;	    /* {run, host, kind, metrics, meta, versions}, as they were saved */
-	json_t *tags;	    /* {TAG: N}; of checkpoints with one tag, the highest N was tagged last */
-	json_t *thin_globs; /* {GLOB: whether it dropped anything}, for each that was applied */
+	json_t *facts; /* {run, host, kind, metrics, meta, versions}, as they were saved */
+	json_t *tags;  /* {TAG: N}; of checkpoints with one tag, the highest N was tagged last */
+	json_t *thin_globs;  /* {GLOB: whether it dropped anything}, for each that was applied */
 	struct buffer parts; /* struct commit_part, by rank */
 
 	/* Known to the index, and not in the file. */

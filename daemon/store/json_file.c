@@ -35,7 +35,8 @@ int json_file_write(struct store *store, struct store_key key, json_t *object, s
 	int rc = !text || bytes.failed ? error_memory(err) : draft_open(store, &draft, err);
 	if (rc < 0)
 		goto out;
-	rc = bytes.size > JSON_FILE_BYTES_MAX ? -EFBIG : fs_write(draft.fd, bytes.data, bytes.size, 0);
+	rc = bytes.size > JSON_FILE_BYTES_MAX ? -EFBIG
+					      : fs_write(draft.fd, bytes.data, bytes.size, 0);
 	if (rc < 0) {
 		error_format_errno(err, rc, "write");
 		rc = store_blame(store, key, err);

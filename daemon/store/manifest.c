@@ -23,8 +23,9 @@ static void put_head(const struct manifest_draft *contents, struct buffer *out)
 	buffer_put(&plain, contents->nan_counts, contents->blob_count * sizeof(uint64_t));
 	buffer_extend(&packed, ZSTD_compressBound(plain.size));
 	out->failed |= plain.failed || packed.failed;
-	size_t size =
-		out->failed ? 0 : ZSTD_compress(packed.data, packed.size, plain.data, plain.size, 1);
+	size_t size = out->failed
+			      ? 0
+			      : ZSTD_compress(packed.data, packed.size, plain.data, plain.size, 1);
 	out->failed |= ZSTD_isError(size);
 
 	stamp_put(out, MAGIC);
@@ -56,9 +57,11 @@ int manifest_write(struct store *store, const struct manifest_draft *contents, s
 	put_head(contents, &out);
 	for (uint64_t first = 0, written = 0; rc == 0 && out.size + out.failed > 0;) {
 		while (first < contents->chunk_count && out.size < WRITE_BYTES) {
-			size_t from = out.size, count = chunks_in_block(contents->chunk_count, first);
+			size_t from = out.size,
+			       count = chunks_in_block(contents->chunk_count, first);
 			buffer_u64(&out, first ? contents->chunks[first - 1].end : 0);
-			buffer_put(&out, contents->chunks + first, count * sizeof(*contents->chunks));
+			buffer_put(&out, contents->chunks + first,
+				   count * sizeof(*contents->chunks));
 			checksum_put(&out, from);
 			first += count;
 		}
@@ -174,8 +177,9 @@ int manifest_read_layout(struct manifest *manifest, bool with_tree, struct layou
 	if (rc == 0 && layout->blob_count != manifest->blob_count)
 		rc = error_set(err, ERROR_DAMAGED, "a manifest disagrees with its layout");
 	if (rc == 0 && nan_counts) {
-		*nan_counts = (void *)arena_copy(&layout->arena, bytes.data + manifest->layout_bytes,
-						 bytes.size - manifest->layout_bytes);
+		*nan_counts =
+			(void *)arena_copy(&layout->arena, bytes.data + manifest->layout_bytes,
+					   bytes.size - manifest->layout_bytes);
 		rc = *nan_counts ? 0 : error_memory(err);
 	}
 	if (rc < 0)

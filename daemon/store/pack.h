@@ -8,8 +8,8 @@
 #include "daemon/store/store.h"
 
 #define PACK_MAGIC "CKPTPACK"
-#define PACK_BYTES_MAX (64 * MIB) /* a pack is full once it has passed this */
-#define PACK_RECORDS_MAX 16384 /* bounds the transaction that indexes it */
+#define PACK_BYTES_MAX (64 * MIB)		    /* a pack is full once it has passed this */
+#define PACK_RECORDS_MAX 16384			    /* bounds the transaction that indexes it */
 #define PACK_RECORDS_FULL (PACK_RECORDS_MAX - 1024) /* room for one more turn of a save */
 
 /* The header and the trailer are alike: stamp, u64 owner, u64 size of the table, checksum. */

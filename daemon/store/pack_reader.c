@@ -171,7 +171,8 @@ int pack_read_record(struct pack_reader *reader, uint64_t number, uint64_t offse
 		rc = error_set(err, ERROR_DAMAGED, "the file ends before byte %" PRIu64,
 			       offset + size);
 	else if (!record_decode(&in, record) || record_bytes(record) != size)
-		rc = error_set(err, ERROR_DAMAGED, "the header at byte %" PRIu64 " is wrong", offset);
+		rc = error_set(err, ERROR_DAMAGED, "the header at byte %" PRIu64 " is wrong",
+			       offset);
 	if (rc < 0)
 		return store_blame(reader->store, STORE_KEY(SHELF_PACKS, number), err);
 	record->offset = offset;

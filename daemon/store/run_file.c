@@ -15,9 +15,9 @@ void run_free(struct run *run)
 
 int run_file_write(struct store *store, const struct run *run, struct error *err)
 {
-	json_t *object = json_pack("{s:s,s:I,s:I,s:O*}", "run", run->name, "uid",
-				   (json_int_t)run->uid, "last_id", (json_int_t)run->last_id,
-				   "policy", run->policy);
+	json_t *object =
+		json_pack("{s:s,s:I,s:I,s:O*}", "run", run->name, "uid", (json_int_t)run->uid,
+			  "last_id", (json_int_t)run->last_id, "policy", run->policy);
 	return json_file_write(store, STORE_KEY(SHELF_RUNS, run->number), object, err);
 }
 

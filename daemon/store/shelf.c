@@ -1,6 +1,6 @@
 /* The numbered files on a store's shelves: names, listing, drafts. */
-#include "daemon/log.h"
 #include "daemon/store/shelf.h"
+#include "daemon/log.h"
 
 #include <fcntl.h>
 #include <inttypes.h>

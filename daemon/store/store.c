@@ -89,7 +89,8 @@ static int read_format(struct store *store, struct error *err)
 	if (fs_stat(store->fd, shelf_folder(SHELF_COMMITS), &status) == 0)
 		return 0;
 	return error_set(err, ERROR_INVALID,
-			 "it holds a file \"" FORMAT_NAME "\" that is not ckptd's; use another folder");
+			 "it holds a file \"" FORMAT_NAME
+			 "\" that is not ckptd's; use another folder");
 }
 
 static int write_format(struct store *store, struct error *err)
@@ -123,10 +124,11 @@ static int take_lock(struct store *store, int64_t patience_ms, struct error *err
 		if (rc != -EWOULDBLOCK)
 			return error_errno(err, rc, "take its lock");
 		bool known = readlinkat(store->fd, PID_NAME, pid, sizeof(pid) - 1) > 0;
-		return error_set(err, ERROR_BUSY,
-				 "another ckptd (process %s) is already serving it; `ckpt stop` ends "
-				 "that one",
-				 known ? pid : "unknown");
+		return error_set(
+			err, ERROR_BUSY,
+			"another ckptd (process %s) is already serving it; `ckpt stop` ends "
+			"that one",
+			known ? pid : "unknown");
 	}
 	store->lock_fd = fd;
 
