@@ -6,7 +6,7 @@ import functools
 import importlib
 import math
 import sys
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -89,8 +89,9 @@ class Landing(NamedTuple):
     in_place: bool = False  # `finish` gives the template itself
 
 
-class Arrays(ABC):
-    """One framework. An instance is also the form of that framework's plain arrays."""
+class Arrays:
+    """One framework. An instance is also the form of that framework's plain arrays. This is no
+    ABC, for whose instances `isinstance` is several times slower."""
 
     @abstractmethod
     def form_for(self, value: Any) -> Callable[[Any], Form] | None:

@@ -53,6 +53,7 @@ class Flattened:
             raise MemoryError
         self._skip = skip
         self._classifier = Classifier()
+        self._known = self._classifier.known
         self._packer = Packer()
         self._tensors: dict[bytes, Node] = {}  # equal descriptions are the same elements
         self._kept: list[object] = []
@@ -81,16 +82,16 @@ class Flattened:
             ) from None
 
     def node(self, value: Any) -> Node:
-        form = self._classifier.form(value)
-        if type(form) is Scalar:
+        form = (self._known.get(type(value)) or self._classifier.form)(value)
+        if isinstance(form, Arrays):
+            return self.tensor(form.source(value))
+        if isinstance(form, Scalar):
             return self._scalar(form.value, form.type and form.type.encode())
-        if type(form) is Branch:
+        if isinstance(form, Branch):
             return self._branch(value, form)
-        if type(form) is Stateful:
+        if isinstance(form, Stateful):
             return self._stateful(value, form)
-        if form is None:
-            return self._unknown(value)
-        return self.tensor(form.source(value))  # type: ignore[union-attr]
+        return self._unknown(value)
 
     def tensor(self, source: Source) -> Node:
         memory, type_name, notes = source

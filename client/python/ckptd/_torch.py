@@ -99,7 +99,15 @@ class _Torch(Arrays):
         return packed_form(tensor)
 
     def source(self, array: Any) -> Source:
-        is_parameter = type(array) is not Tensor and isinstance(array, Parameter)
+        if (  # nearly every tensor of a state on the CPU, in as few calls as can be
+            type(array) is Tensor
+            and array.is_cpu
+            and array.is_contiguous()
+            and not (array.requires_grad or array.is_conj() or array.is_neg())
+            and (address := array.data_ptr())
+        ):
+            layout = _layout(array.dtype, array.shape, None)
+            return (layout, address, None, array), b"torch.Tensor", None
         notes: dict[str, Any] | None = None
         if array.requires_grad:
             notes = {"requires_grad": True}
@@ -108,7 +116,8 @@ class _Torch(Arrays):
         memory = memory_of(array if is_direct(array) else _made_direct(array))
         if not memory[1] and array.numel():
             raise Refusal("its storage has been freed, or it has none")
-        return memory, b"torch.nn.Parameter" if is_parameter else b"torch.Tensor", notes
+        type_name = _PARAMETER.encode() if isinstance(array, Parameter) else b"torch.Tensor"
+        return memory, type_name, notes
 
     def spec(self, like: Any) -> tuple[str, Shape]:
         layout = _layout(like.dtype, like.shape, None)
