@@ -28,6 +28,10 @@ extern "C" {
 #define CKPT_BUSY (-EBUSY)
 #define CKPT_TIMEOUT (-ETIMEDOUT)
 #define CKPT_DENIED (-EPERM)
+#define CKPT_CONFLICT (-EEXIST)		 /* the id belongs to a checkpoint with another UUID */
+#define CKPT_PART_MISSING (-ENODATA)	 /* a rank's part is not where it was looked for */
+#define CKPT_NO_REMOTE (-ENXIO)		 /* no such bucket, or no folder to hold the remote */
+#define CKPT_UNREACHABLE (-EHOSTUNREACH) /* a remote does not answer, or keeps failing */
 
 #define CKPT_FOREVER (-1)   /* as a timeout_ms argument; there, 0 polls */
 #define CKPT_NEXT_STEP (-1) /* as a step: the newest checkpoint's plus one */
@@ -231,6 +235,14 @@ struct ckpt_open_options {
 	size_t size;
 	bool unthinned;	    /* "latest" and "healthy" pass over thinned checkpoints */
 	int64_t timeout_ms; /* for opening and all reads together */
+
+	/* Parts that the store lacks are read from this remote, committed there or not; it is not
+	 * touched if the store has them all. CKPT_PART_MISSING if a part is in neither. */
+	const char *remote;
+
+	/* `which` is looked up on `remote`, and every part is read from there. The daemon only
+	 * decodes, and stores nothing. */
+	bool remote_only;
 };
 
 /* Waits for the run's staged saves, then opens a checkpoint, which retention leaves alone until
@@ -288,6 +300,67 @@ struct ckpt_get_options {
 /* Writes the files that were put under `folder`; a tree, as safetensors and JSON. */
 int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
 	     const struct ckpt_get_options *options);
+
+/* ---- Remotes ----
+ *
+ * A `remote` is "s3://BUCKET/PREFIX" or a folder, which is made at the first push if its parent
+ * exists. A checkpoint is on a remote once all its parts are, and then its commit object. It keeps
+ * its id and UUID, and parts with different UUIDs never mix.
+ *
+ * These calls block until done, hold no state between them, and may run on many threads, processes
+ * and nodes at once; none delays a save. They retry what may pass, and end at their timeout or by
+ * ckpt_set_interrupt. CKPT_NOT_FOUND always means that the place answered and lacks the run or the
+ * checkpoint; a failing remote is CKPT_UNREACHABLE, CKPT_NO_REMOTE or CKPT_DENIED. Nothing pins a
+ * remote checkpoint: reading one that is pruned meanwhile gives -ESTALE. */
+
+struct ckpt_remote_options {
+	size_t size;
+	int64_t timeout_ms;
+
+	/* For ckpt_push_parts and ckpt_pull: only this rank's part. */
+	bool one_rank;
+	uint32_t rank;
+
+	/* For pushing and pulling: CKPT_CONFLICT unless `which` names this UUID. May be NULL. */
+	const char *uuid;
+};
+
+/* Uploads the parts that the store has of a checkpoint, which need not be complete if `which` is
+ * "id:N". Waits for the run's staged saves first, and pins the checkpoint meanwhile. Parts that
+ * the remote has are skipped. CKPT_CONFLICT if the remote has committed the id with another UUID;
+ * CKPT_PART_MISSING if the store lacks `rank`. `options` may be NULL, here and below. */
+int ckpt_push_parts(ckpt_client *client, const char *run, const char *which, const char *remote,
+		    const struct ckpt_remote_options *options);
+
+/* Writes the commit object, from the store's description of the checkpoint and the run's policy;
+ * sizes and health are summed over the remote's parts. The store needs only one of the parts.
+ * CKPT_PART_MISSING, naming the ranks, unless the remote has them all: that also happens if a
+ * prune swept them because a newer checkpoint was committed first. Again, it updates the tags. */
+int ckpt_push_commit(ckpt_client *client, const char *run, const char *which, const char *remote,
+		     const struct ckpt_remote_options *options);
+
+/* Both, under one pin; it uploads again what a prune sweeps meanwhile. */
+int ckpt_push(ckpt_client *client, const char *run, const char *which, const char *remote,
+	      const struct ckpt_remote_options *options);
+
+/* Copies the remote's checkpoint `which` into the store, and returns when it is durable. Parts
+ * that the store has are skipped. CKPT_CONFLICT if the store has the id with another UUID. `id`
+ * may be NULL. */
+int ckpt_pull(ckpt_client *client, const char *run, const char *which, const char *remote,
+	      const struct ckpt_remote_options *options, int64_t *id);
+
+/* The run's committed checkpoints, oldest first; CKPT_NOT_FOUND if it has none. Needs no daemon.
+ * `json` is as in a store, with "uuid" and "ranks". If the newest has lost a part, it is listed as
+ * "damaged" and not healthy, and cannot be opened. */
+int ckpt_remote_list(const char *remote, const char *run, const struct ckpt_remote_options *options,
+		     ckpt_list **list);
+
+/* Deletes what `policy` does not keep, and sweeps unfinished pushes that are older than the newest
+ * checkpoint. `policy` is as in ckpt_save_options, but nothing is thinned; with no rules it is the
+ * policy that the newest checkpoint was pushed with. Needs no daemon. CKPT_NOT_FOUND if the remote
+ * has nothing of the run. */
+int ckpt_remote_prune(const char *remote, const char *run, const struct ckpt_pair *policy,
+		      size_t policy_count, const struct ckpt_remote_options *options);
 
 #ifdef __cplusplus
 }
