@@ -23,7 +23,7 @@ static const struct family store_families[] = {
 	{ "stored_bytes", "stored_bytes", "Disk space that they take." },
 	{ "saved_bytes", "saved_bytes", "Disk space saved by sharing and compression." },
 	{ "reclaimable_bytes", "reclaimable_bytes", "Disk space that no checkpoint uses." },
-	{ "reserved_bytes", "reserved_bytes", "Disk space reserved for saves in flight." },
+	{ "reserved_bytes", "reserved_bytes", "Disk space held back for GC to work in." },
 	{ "free_bytes", "free_bytes", "Free disk space." },
 	{ "max_size_bytes", "max_size", "The store's size limit, or 0." },
 	{ "quota_bytes", "quota", "Each user's size limit, or 0." },

@@ -61,18 +61,20 @@ int request_client(struct invocation *call, ckpt_client **client, struct error *
 	return rc;
 }
 
+/* Without --owner, an operator who has no run of a name reaches the only one that there is. */
+static const char *owner_sought(const struct invocation *call)
+{
+	const char *owner = option_value(call, "owner");
+	return owner ? owner : "*";
+}
+
 /* Takes `request` on failure. */
 static int request_prepare(struct invocation *call, json_t *request, ckpt_client **client,
 			   struct error *err)
 {
-	const char *owner = option_value(call, "owner");
 	int rc = request ? request_client(call, client, err) : error_memory(err);
-	if (rc == 0 && owner && strcmp(field_text(request, "op"), "runs") != 0) {
-		if (!field_present(request, "run"))
-			rc = usage_error(call, err, "--owner goes with the name of a run");
-		else if (json_object_set_new(request, "owner", json_text(owner)) < 0)
-			rc = error_memory(err);
-	}
+	if (rc == 0 && json_object_set_new(request, "owner", json_text(owner_sought(call))) < 0)
+		rc = error_memory(err);
 	if (rc < 0)
 		json_decref(request);
 	return rc;
@@ -102,16 +104,7 @@ static bool user_is(const char *user, const char *name, long long uid)
 
 int request_runs(struct invocation *call, json_t **runs, struct error *err)
 {
-	const char *owner = option_value(call, "owner");
-	int rc = request_collect(call, json_pack("{ss}", "op", "runs"), runs, err);
-	if (rc < 0 || !owner)
-		return rc;
-	for (size_t i = json_array_size(*runs); i-- > 0;) {
-		const json_t *run = json_array_get(*runs, i);
-		if (!user_is(owner, field_text(run, "owner"), field_integer(run, "uid")))
-			json_array_remove(*runs, i);
-	}
-	return 0;
+	return request_collect(call, json_pack("{ss}", "op", "runs"), runs, err);
 }
 
 int request_check_own(const struct invocation *call, struct error *err)
@@ -147,7 +140,7 @@ int ref_parse(struct invocation *call, const char *text, struct source_ref *ref,
 	*ref = (struct source_ref){
 		.run = run,
 		.which = at ? at + 1 : NULL,
-		.owner = option_value(call, "owner"),
+		.owner = owner_sought(call),
 	};
 	return 0;
 }

@@ -36,7 +36,7 @@ static void space_print(const json_t *status)
 
 	label_print("Disk");
 	print(STYLE_PLAIN, "%s free", SIZE_OF(status, "free_bytes"));
-	size_note(status, "reserved_bytes", "", " reserved for saves");
+	size_note(status, "reserved_bytes", "", " held back for GC");
 	size_note(status, "max_size", "store limit ", "");
 	size_note(status, "quota", "quota ", " a user");
 	print_newline();

@@ -77,10 +77,10 @@ static int verify_run(struct invocation *call, struct error *err)
 	struct source_ref ref = { 0 };
 	json_t *reply;
 	if ((call->operands[0] && ref_parse(call, call->operands[0], &ref, err) < 0) ||
-	    request_call(
-		    call,
-		    json_pack("{ssss*ss*}", "op", "verify", "run", ref.run, "which", ref.which),
-		    &reply, err) < 0)
+	    request_call(call,
+			 json_pack("{ssss*ss*sb}", "op", "verify", "run", ref.run, "which",
+				   ref.which, "background", option_given(call, "background")),
+			 &reply, err) < 0)
 		return error_code(err);
 	bool found = json_array_size(json_object_get(reply, "damaged")) > 0;
 	int rc = call->json ? print_json(json_incref(reply), err) : verdict_print(reply, err);
@@ -98,6 +98,11 @@ const struct command verify_command = {
 	.examples = "ckpt verify\n"
 		    "ckpt verify gpt\n"
 		    "ckpt verify gpt@latest --json",
+	.options =
+		(const struct option_spec[]){
+			{ "background", NULL, "use only spare CPU and disk time", false },
+			{ 0 },
+		},
 	.run = verify_run,
 };
 

@@ -184,12 +184,26 @@ static struct slot *choose_slot(struct saver *saver, uint64_t stream_bytes, bool
 }
 
 struct claim {
+	const char *run; /* or NULL */
 	uint64_t stream_bytes;
 	bool first_only;
 	bool reports; /* an earlier failure, instead of claiming */
 	struct slot *slot;
 	uint64_t limit_bytes;
+	int64_t after_id;
 };
+
+/* A restarted daemon has forgotten the ids of saves that are yet to be sent again. */
+static int64_t highest_open_id(const struct saver *saver, const char *run)
+{
+	int64_t id = 0;
+	for (int i = 0; run && i < SLOT_COUNT; i++) {
+		const ckpt_save *save = saver->slots[i].watched;
+		if (save && strcmp(save->run, run) == 0)
+			id = MAX(id, save->id);
+	}
+	return id;
+}
 
 static int slot_occupy(struct slot *slot, struct claim *claim, struct error *err)
 {
@@ -197,6 +211,7 @@ static int slot_occupy(struct slot *slot, struct claim *claim, struct error *err
 	if (rc < 0)
 		return error_errno(err, -ENOMEM, "start a thread to watch the save");
 	slot->has_watcher = slot->busy = true;
+	claim->after_id = highest_open_id(slot->saver, claim->run);
 	claim->limit_bytes = slot_limit(slot->saver, slot);
 	slot->share_bytes = MAX(slot->share_bytes,
 				channel_window_bytes(claim->stream_bytes, claim->limit_bytes));
@@ -243,7 +258,9 @@ int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *
 		 struct deadline deadline, struct error *err)
 {
 	struct transfer *transfer = &save->transfer;
-	struct claim claim = { .stream_bytes = transfer->stream_bytes, .reports = true };
+	struct claim claim = { .run = save->run,
+			       .stream_bytes = transfer->stream_bytes,
+			       .reports = true };
 	for (;; claim.first_only = true) {
 		int rc = slot_claim(saver, &claim, deadline, err);
 		if (rc < 0)
@@ -254,6 +271,8 @@ int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *
 		struct channel *channel = &claim.slot->channel;
 		transfer->whole = claim.slot != &saver->slots[0];
 		transfer->limit_bytes = claim.limit_bytes;
+		json_object_set_new(transfer->description, "after_id",
+				    json_integer(claim.after_id));
 		rc = save_stage(save, channel, input, deadline, err);
 		bool refused = rc == -EAGAIN && transfer->whole;
 		if (refused) {

@@ -40,8 +40,7 @@ void save_fail(struct save *save, const struct error *err)
 	pthread_mutex_lock(&save->lock);
 	if (save->rc == 0) {
 		save->err = *err;
-		save->rc = error_prefix(&save->err, "step %" PRId64 " of run \"%s\" was not saved",
-					save->commit.step, save->run);
+		save->rc = error_code(err);
 	}
 	pthread_cond_broadcast(&save->progress);
 	pthread_mutex_unlock(&save->lock);
@@ -102,7 +101,8 @@ static void finish(void *context)
 	explain_full_disk(save);
 
 	if (save->rc < 0)
-		log_write(LOG_WARNING, "%s", save->err.message);
+		log_write(LOG_WARNING, "step %" PRId64 " of run \"%s\" was not saved: %s",
+			  save->commit.step, save->run, save->err.message);
 	else
 		log_write(LOG_INFO, "saved step %" PRId64 " of run \"%s\" for %s: %s, %s new",
 			  save->commit.step, save->run, user_name(save->commit.uid).text,
