@@ -1,5 +1,7 @@
 """Runs the built ckpt and ckptd. CKPT_BUILD names the build folder."""
 
+import ctypes
+import errno
 import fcntl
 import json
 import os
@@ -15,6 +17,8 @@ SAMPLES = ROOT / "tests" / "data" / "samples"
 
 # Only a hang waits this long.
 PATIENCE_S = 120
+
+SYS_PIDFD_OPEN = 434
 
 
 def wait_until(condition, what):
@@ -32,12 +36,13 @@ def folder_bytes(path):
 
 def end_process(pid, signal_number):
     """Signals a process, which need not be a child, and waits for its end."""
-    try:
-        descriptor = os.pidfd_open(pid)
-    except ProcessLookupError:
+    # Some builds of Python, conda's among them, lack os.pidfd_open.
+    descriptor = ctypes.CDLL(None, use_errno=True).syscall(SYS_PIDFD_OPEN, pid, 0)
+    if descriptor < 0:
+        assert ctypes.get_errno() == errno.ESRCH, os.strerror(ctypes.get_errno())
         return
     try:
-        signal.pidfd_send_signal(descriptor, signal_number)
+        os.kill(pid, signal_number)
         assert select.select([descriptor], [], [], PATIENCE_S)[0], f"process {pid} did not end"
     except ProcessLookupError:
         pass
