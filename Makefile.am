@@ -14,7 +14,7 @@ noinst_LTLIBRARIES =
 dist_man_MANS =
 CLEANFILES =
 EXTRA_DIST = .ci .clang-format .clang-tidy pyproject.toml setup docs client/python \
-	tests/conftest.py tests/harness.py tests/no_skips.py tests/requirements.txt \
+	$(srcdir)/tests/*.py tests/requirements.txt \
 	tests/bench tests/data tests/install tests/integration tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
 
