@@ -148,7 +148,7 @@ int ref_parse(struct invocation *call, const char *text, struct source_ref *ref,
 int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err)
 {
 	struct source_ref ref;
-	ckpt_client *client;
+	ckpt_client *client = NULL;
 	int rc = ref_parse(call, text, &ref, err);
 	if (rc == 0)
 		rc = request_client(call, &client, err);
