@@ -55,7 +55,8 @@ int manifest_write(struct store *store, const struct manifest_draft *contents, s
 
 	struct buffer out = { 0 };
 	put_head(contents, &out);
-	for (uint64_t first = 0, written = 0; rc == 0 && out.size + out.failed > 0;) {
+	for (uint64_t first = 0, written = 0;
+	     rc == 0 && (written == 0 || first < contents->chunk_count);) {
 		while (first < contents->chunk_count && out.size < WRITE_BYTES) {
 			size_t from = out.size,
 			       count = chunks_in_block(contents->chunk_count, first);

@@ -181,6 +181,25 @@ START_TEST(tensors_of_mixed_sizes_and_layouts_come_back)
 }
 END_TEST
 
+START_TEST(hundred_thousand_tensors_come_back)
+{
+	ckpt_state *state = ckpt_state_new();
+	ckpt_node *list = ckpt_new_node(state, CKPT_LIST, NULL);
+	for (int i = 0; i < 100000; i++)
+		ckpt_attach(state, list, NULL,
+			    ckpt_new_tensor(state, NULL, INT32S(.data = &numbers[i % 12])));
+	ckpt_state_set_root(state, list);
+
+	ckpt_client *client = client_new();
+	ckpt_checkpoint *checkpoint = round_trip(client, state);
+	int32_t last = -1;
+	assert_ok(ckpt_read_tensor(checkpoint, "99999", INT32S(.data = &last)));
+	ck_assert_int_eq(last, 99999 % 12);
+	ckpt_close(checkpoint);
+	ckpt_client_close(client);
+}
+END_TEST
+
 START_TEST(bad_tensor_is_refused_by_its_path)
 {
 	const struct {
@@ -295,6 +314,7 @@ Suite *test_suite(void)
 	tcase_add_test(tests, shard_keeps_its_place_in_the_whole);
 	tcase_add_test(tests, state_may_grow_between_saves);
 	tcase_add_test(tests, tensors_of_mixed_sizes_and_layouts_come_back);
+	tcase_add_test(tests, hundred_thousand_tensors_come_back);
 	tcase_add_test(tests, bad_tensor_is_refused_by_its_path);
 	tcase_add_test(tests, name_added_twice_is_refused);
 	tcase_add_test(tests, whatever_is_no_tree_is_refused);
