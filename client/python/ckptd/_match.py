@@ -149,7 +149,7 @@ class Matcher:
             raise refused(path, refusal) from None
         matched, differences = self._leaves_matched, len(self.report)
         mode = _Mode(True, False, children_loose=not form.rigid)
-        if form.rigid and not state and isinstance(expected, dict):
+        if form.rigid and not state and node.children:  # an empty dict would take anything
             self._note_unused(node, path)
             return _kept(like)
         restored = self._match(expected, node, path, mode)
