@@ -65,6 +65,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/jobs/status.c \
 	daemon/jobs/thin.c \
 	daemon/jobs/thin.h \
+	daemon/jobs/transit.c \
+	daemon/jobs/transit.h \
 	daemon/jobs/usage.c \
 	daemon/jobs/usage.h \
 	daemon/jobs/verify.c \
@@ -76,6 +78,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/server/connection.c \
 	daemon/server/listener.c \
 	daemon/server/listener.h \
+	daemon/server/records.c \
 	daemon/server/runs.c \
 	daemon/server/server.c \
 	daemon/server/server.h \

@@ -7,6 +7,7 @@ proto_libproto_la_SOURCES = \
 	proto/arena.h \
 	proto/buffer.c \
 	proto/buffer.h \
+	proto/chunk_entry.h \
 	proto/cursor.c \
 	proto/cursor.h \
 	proto/deadline.c \

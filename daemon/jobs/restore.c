@@ -198,23 +198,7 @@ static int name_failure(struct restore *restore, struct error *err)
 	struct reader *reader = restore->reader;
 	pool_drain(reader->service->pool, &restore->task);
 	*err = restore->err;
-
-	struct layout layout = { 0 };
-	struct error ignored;
-	if (restore->rc == ERROR_NOT_FOUND)
-		error_format(err, ERROR_NOT_FOUND, "it was removed while it was being read");
-	if (restore->rc == ERROR_DAMAGED &&
-	    manifest_read_layout(reader->manifest, false, &layout, NULL, &ignored) == 0) {
-		struct blob_name name =
-			blob_name(&layout, layout_blob_at(&layout, restore->failed_offset));
-		if (name.key[0] || !name.file[0])
-			error_format_prefix(err, "tensor \"%s\"%s%s is damaged", name.key,
-					    name.file[0] ? " of " : "", name.file);
-		else
-			error_format_prefix(err, "the file %s is damaged", name.file);
-	}
-	layout_free(&layout);
-	return reader_blame(reader, err);
+	return reader_blame_at(reader, restore->failed_offset, err);
 }
 
 int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, struct buffer *body,

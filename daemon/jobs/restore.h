@@ -27,6 +27,9 @@ int reader_part(struct reader *reader, uint32_t rank, struct manifest **manifest
 /* Names the checkpoint in the message, and notes any damage. */
 int reader_blame(struct reader *reader, struct error *err);
 
+/* Likewise, and names the tensor or file at that byte of the part last asked for. */
+int reader_blame_at(struct reader *reader, uint64_t stream_offset, struct error *err);
+
 /* `ranges` holds pairs of u64 offset and size, and is taken. */
 int restore_begin(struct reader *reader, const struct caller *caller, uint32_t rank,
 		  struct buffer *ranges, uint64_t most_window_bytes, struct window **window,

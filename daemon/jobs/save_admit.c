@@ -60,6 +60,20 @@ static int take_tags(struct commit *commit, const json_t *tags, struct error *er
 	return 0;
 }
 
+/* A pulled checkpoint that was thinned must not pass for a whole one. */
+static int take_thin_globs(struct commit *commit, const json_t *globs, struct error *err)
+{
+	for (size_t i = 0; i < json_array_size(globs); i++) {
+		const char *glob = json_string_value(json_array_get(globs, i));
+		if (!glob)
+			return error_set(err, ERROR_INVALID,
+					 "thinned_by must be a list of patterns");
+		if (json_object_set_new(commit->thin_globs, glob, json_true()) < 0)
+			return error_memory(err);
+	}
+	return 0;
+}
+
 int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 {
 	struct commit *commit = &save->commit;
@@ -93,6 +107,7 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 	    (rc = take_pairs(commit->facts, checkpoint, "metrics", err)) < 0 ||
 	    (rc = take_pairs(commit->facts, checkpoint, "meta", err)) < 0 ||
 	    (rc = take_pairs(commit->facts, checkpoint, "versions", err)) < 0 ||
+	    (rc = take_thin_globs(commit, json_object_get(checkpoint, "thinned_by"), err)) < 0 ||
 	    (rc = take_tags(commit, tags, err)) < 0)
 		return rc;
 

@@ -105,6 +105,8 @@ static int merge_facts(struct commit *commit, const struct save *save, struct er
 		if (rc < 0)
 			return error_memory(err);
 	}
+	if (json_object_update(commit->thin_globs, save->commit.thin_globs) < 0)
+		return error_memory(err);
 	return 0;
 }
 

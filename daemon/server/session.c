@@ -178,7 +178,8 @@ static int dispatch(struct session *session, struct exchange *exchange, struct e
 			err, -EPROTO,
 			"a request is a JSON object with an \"op\", and the first is \"hello\"");
 
-	const struct handler *const tables[] = { transfer_handlers, run_handlers, daemon_handlers };
+	const struct handler *const tables[] = { transfer_handlers, record_handlers, run_handlers,
+						 daemon_handlers };
 	for (size_t i = 0; i < sizeof(tables) / sizeof(const struct handler *); i++)
 		for (const struct handler *handler = tables[i]; handler->op; handler++)
 			if (strcmp(op, handler->op) == 0)

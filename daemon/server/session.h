@@ -52,7 +52,7 @@ struct handler {
 };
 
 /* Each ends with a zeroed entry. */
-extern const struct handler transfer_handlers[], run_handlers[];
+extern const struct handler transfer_handlers[], record_handlers[], run_handlers[];
 
 /* json_unpack of the request, with an error that names the field. */
 int exchange_unpack(struct exchange *exchange, struct error *err, const char *format, ...);
@@ -60,3 +60,10 @@ int exchange_unpack(struct exchange *exchange, struct error *err, const char *fo
 /* The request's `run` and `owner`. */
 int session_name_run(struct session *session, struct exchange *exchange, uid_t *uid,
 		     const char **name, struct error *err);
+
+/* The request's `rank`, of the open checkpoint. */
+int session_name_rank(struct session *session, struct exchange *exchange, uint32_t *rank,
+		      struct error *err);
+
+/* The window is about to serve something else. */
+int session_end_transfers(struct session *session, struct error *err);

@@ -9,8 +9,7 @@ static int reply_with_window(struct session *session, struct exchange *exchange)
 	return 0;
 }
 
-/* The window is about to serve something else. */
-static int end_transfers(struct session *session, struct error *err)
+int session_end_transfers(struct session *session, struct error *err)
 {
 	enum save_phase phase = session->save ? save_phase(session->save) : SAVE_ENDED;
 	if (phase != SAVE_RECEIVING && phase != SAVE_ENDED)
@@ -29,7 +28,7 @@ static int serve_reserve(struct session *session, struct exchange *exchange, str
 {
 	json_int_t size;
 	int rc = exchange_unpack(exchange, err, "{s:I}", "size", &size);
-	if (rc < 0 || (rc = end_transfers(session, err)) < 0)
+	if (rc < 0 || (rc = session_end_transfers(session, err)) < 0)
 		return rc;
 	struct window_wish wish = { (uint64_t)size, (uint64_t)size, false };
 	rc = window_grant(session->service, session->caller.uid, wish, &session->window, err);
@@ -57,7 +56,7 @@ static int serve_save(struct session *session, struct exchange *exchange, struct
 	int rc = exchange_unpack(exchange, err, "{s:o,s?s,s?I,s?b}", "checkpoint",
 				 &request.checkpoint, "writer", &request.writer, "window",
 				 &most_bytes, "whole", &whole);
-	if (rc < 0 || (rc = end_transfers(session, err)) < 0)
+	if (rc < 0 || (rc = session_end_transfers(session, err)) < 0)
 		return rc;
 	request.most_window_bytes = (uint64_t)most_bytes;
 	request.whole = whole;
@@ -130,8 +129,8 @@ static int serve_open(struct session *session, struct exchange *exchange, struct
 	return rc;
 }
 
-static int unpack_rank(struct session *session, struct exchange *exchange, uint32_t *rank,
-		       struct error *err)
+int session_name_rank(struct session *session, struct exchange *exchange, uint32_t *rank,
+		      struct error *err)
 {
 	json_int_t number = 0;
 	int rc = exchange_unpack(exchange, err, "{s?I}", "rank", &number);
@@ -143,7 +142,7 @@ static int open_part(struct session *session, struct exchange *exchange, struct 
 		     struct error *err)
 {
 	uint32_t rank;
-	int rc = unpack_rank(session, exchange, &rank, err);
+	int rc = session_name_rank(session, exchange, &rank, err);
 	return rc < 0 ? rc : reader_part(session->reader, rank, manifest, err);
 }
 
@@ -178,8 +177,8 @@ static int serve_read(struct session *session, struct exchange *exchange, struct
 	json_int_t most_bytes = INT64_MAX;
 	int rc;
 	if ((rc = exchange_unpack(exchange, err, "{s?I}", "window", &most_bytes)) < 0 ||
-	    (rc = unpack_rank(session, exchange, &rank, err)) < 0 ||
-	    (rc = end_transfers(session, err)) < 0 ||
+	    (rc = session_name_rank(session, exchange, &rank, err)) < 0 ||
+	    (rc = session_end_transfers(session, err)) < 0 ||
 	    (rc = restore_begin(session->reader, &session->caller, rank, &exchange->body,
 				(uint64_t)most_bytes, &session->window, err)) < 0)
 		return rc;
