@@ -83,7 +83,8 @@ def test_device_tag_is_found(store, tmp_path):
 )
 def test_lost_shard_is_named(store, tmp_path, sample, lost):
     copy = shutil.copytree(TORCH / sample, tmp_path / "copy", ignore=lambda *_: [lost])
-    assert lost in store.ckpt("doctor", copy, status=1).stdout
+    (finding,) = store.json("doctor", copy, status=1)
+    assert finding["kind"] == "missing-file" and lost in finding["message"]
     assert lost in store.ckpt("export", copy, tmp_path / "out.safetensors", status=2).stderr
 
 

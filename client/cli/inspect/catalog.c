@@ -130,7 +130,7 @@ int catalog_read(struct source *source, struct catalog *catalog, struct error *e
 	return rc < 0 ? rc : find_ties(catalog, err);
 }
 
-static bool loses_data(const struct problem *problem)
+bool problem_loses_data(const struct problem *problem)
 {
 	if (strcmp(problem->kind, "unsupported") == 0)
 		return false;
@@ -144,7 +144,7 @@ int catalog_check(const struct source *source, const char *file, struct error *e
 		const struct problem *problem = &source->problems[i];
 		if (file && strcmp(file, problem->file) != 0)
 			continue;
-		if (loses_data(problem) || !catalog_holds_state(source))
+		if (problem_loses_data(problem) || !catalog_holds_state(source))
 			return error_set(err, ERROR_DAMAGED, "%s", problem->message);
 		print_diagnostic("warning: %s", problem->message);
 	}

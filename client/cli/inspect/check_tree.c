@@ -44,10 +44,12 @@ int check_files(struct checkup *checkup, struct error *err)
 	return 0;
 }
 
+/* A lost or damaged file leaves a hole in every tensor that it had a shard of. */
 static bool was_reported(const struct source *source, const struct leaf *leaf)
 {
 	for (uint32_t i = 0; i < source->problem_count; i++)
-		if (strcmp(source->problems[i].key, leaf->key) == 0)
+		if (strcmp(source->problems[i].key, leaf->key) == 0 ||
+		    problem_loses_data(&source->problems[i]))
 			return true;
 	return false;
 }

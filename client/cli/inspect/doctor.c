@@ -42,6 +42,7 @@ static bool alike(const json_t *a, const json_t *b)
 	       json_equal(json_object_get(a, "advice"), json_object_get(b, "advice"));
 }
 
+/* A reader's message, which has its advice inside, names its own file and key. */
 static void print_cause(const json_t *finding)
 {
 	const char *file = field_text(finding, "file"), *key = field_text(finding, "key");
@@ -49,7 +50,7 @@ static void print_cause(const json_t *finding)
 	print(STYLE_RED, "%s: ", field_text(finding, "kind"));
 	if (file[0] && !strstr(cause, file))
 		print(STYLE_BOLD, "%s: ", file);
-	if (key[0])
+	if (key[0] && field_present(finding, "advice"))
 		print(STYLE_BOLD, "%s: ", key);
 	print_line("%s", cause);
 }
