@@ -33,3 +33,5 @@ include client/cli/inspect/local.mk
 
 bashcompletiondir = $(datadir)/bash-completion/completions
 dist_bashcompletion_DATA = client/cli/completion/ckpt
+dist_man_MANS += docs/man/ckpt.1
+EXTRA_DIST += tests/command_line.py tests/terminal.py

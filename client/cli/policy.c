@@ -66,6 +66,18 @@ static void describe(const char *run, const json_t *reply, bool changed)
 			"It applies from the next save or ckpt prune; prune --dry-run shows how.");
 }
 
+/* A policy may come before a run's first save, so a misspelt name is no error, but is shown. */
+static void warn_if_empty(struct invocation *call, const char *run)
+{
+	struct error ignored;
+	json_t *page;
+	if (request_call(call, json_pack("{ssss}", "op", "list", "run", run), &page, &ignored) < 0)
+		return;
+	if (json_array_size(json_object_get(page, "items")) == 0)
+		print_diagnostic("note: the run \"%s\" has no checkpoints yet", run);
+	json_decref(page);
+}
+
 static int policy_run(struct invocation *call, struct error *err)
 {
 	const char *run = call->operands[0];
@@ -78,6 +90,8 @@ static int policy_run(struct invocation *call, struct error *err)
 			      &reply, err);
 	if (rc < 0)
 		return rc;
+	if (changed)
+		warn_if_empty(call, run);
 	if (call->json)
 		return print_json(reply, err);
 	describe(run, reply, changed);

@@ -56,9 +56,10 @@ static int client_start(struct invocation *call, struct error *err)
 int request_client(struct invocation *call, ckpt_client **client, struct error *err)
 {
 	int rc = call->client ? 0 : client_start(call, err);
-	if (rc == 0)
-		*client = call->client;
-	return rc;
+	if (rc < 0)
+		return rc;
+	*client = call->client;
+	return 0;
 }
 
 /* Without --owner, an operator who has no run of a name reaches the only one that there is. */
@@ -148,12 +149,9 @@ int ref_parse(struct invocation *call, const char *text, struct source_ref *ref,
 int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err)
 {
 	struct source_ref ref;
-	ckpt_client *client = NULL;
-	int rc = ref_parse(call, text, &ref, err);
-	if (rc == 0)
-		rc = request_client(call, &client, err);
-	if (rc < 0)
-		return rc;
+	ckpt_client *client;
+	if (ref_parse(call, text, &ref, err) < 0 || request_client(call, &client, err) < 0)
+		return error_code(err);
 	return source_open_stored(client, &ref, client_deadline(client, 0), source, err);
 }
 

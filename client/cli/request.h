@@ -8,7 +8,7 @@
 /* The command's client, which main closes. Reaches no daemon yet. */
 int request_client(struct invocation *call, ckpt_client **client, struct error *err);
 
-/* client_call and client_collect, with --owner added to the request. */
+/* client_call and client_collect, with the owner added to the request. */
 int request_call(struct invocation *call, json_t *request, json_t **reply, struct error *err);
 int request_collect(struct invocation *call, json_t *request, json_t **items, struct error *err);
 

@@ -5,7 +5,7 @@
 #include "client/cli/text.h"
 #include "proto/name.h"
 
-static const char space_note[] = "To free the space now, run: ckpt gc";
+static const char space_note[] = "Space comes back in the background; ckpt gc frees it all now.";
 
 static int run_remove(struct invocation *call, const char *run, struct error *err)
 {
@@ -90,7 +90,7 @@ const struct command rm_command = {
 	.operands_max = SIZE_MAX,
 	.summary = "delete checkpoints, or with --run a whole run",
 	.description =
-		"Works on a full disk. The space comes back with ckpt gc or ckpt prune; what\n"
+		"Works on a full disk. Space comes back in the background, or with ckpt gc; what\n"
 		"other checkpoints share stays. ckpt ls RUN shows what each would free.",
 	.examples = "ckpt rm gpt@500 gpt@600\n"
 		    "ckpt rm gpt@release --force\n"
