@@ -80,7 +80,7 @@ def _optimizer_expects(optimizer: Optimizer, state: Any, stored: Stored) -> Any:
         there = [len(each or ()) for each in indexes]
         return Unfit(state, f"groups of {there} parameters in the checkpoint, of {counts} here")
 
-    by_index = {entry.name: entry for entry in entries.children}
+    by_index = {str(entry.name): entry for entry in entries.children}  # DCP makes keys text
     expected = state | {"state": {}, "param_groups": []}
     for live, packed, saved, group_indexes in zip(
         optimizer.param_groups, state["param_groups"], groups.children, indexes, strict=True
@@ -88,14 +88,12 @@ def _optimizer_expects(optimizer: Optimizer, state: Any, stored: Stored) -> Any:
         expected["param_groups"].append(_group_expects(packed, saved))
         samples: dict[Any, dict[str, Any] | None] = {}
         for parameter, index in zip(live["params"], group_indexes, strict=True):
-            if index in by_index:
+            if entry := by_index.get(str(index)):
                 kind = (parameter.dim(), parameter.dtype)
                 if kind not in samples:
                     samples[kind] = _sample_state(optimizer, live, saved, *kind)
                 own = optimizer.state.get(parameter, {})
-                expected["state"][index] = _entry_expects(
-                    parameter, own, samples[kind], by_index[index]
-                )
+                expected["state"][index] = _entry_expects(parameter, own, samples[kind], entry)
     return expected
 
 
