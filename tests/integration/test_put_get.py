@@ -54,7 +54,8 @@ def read_safetensors(path):
     start = 8 + struct.unpack_from("<Q", data)[0]
     header = json.loads(data[8:start])
     del header["__metadata__"]
-    return {name: data[start:][slice(*entry["data_offsets"])] for name, entry in header.items()}
+    body = data[start:]
+    return {name: body[slice(*entry["data_offsets"])] for name, entry in header.items()}
 
 
 def write_pytorch(path, tensors):
