@@ -1,0 +1,212 @@
+"""GC gives space back without taking what is in use, and a full store loses nothing."""
+
+import errno
+import os
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from harness import BUILD, PATIENCE_S, Store, folder_bytes, wait_until
+from series import MIB, files, get, noise, put, steps, weights
+from wire import Refused, Wire
+
+
+def test_gc_returns_the_dead_part_of_a_pack(store):
+    base = noise("base", MIB)
+    put(store, "run", weights(base=base, head=noise(1, MIB // 4)), "--step", 1)
+    put(store, "run", second := weights(base=base, head=noise(2, MIB // 4)), "--step", 2)
+    before = folder_bytes(store.path / "packs")
+    store.ckpt("rm", "run@1")
+    store.ckpt("gc")
+    assert before - folder_bytes(store.path / "packs") >= MIB // 4
+    store.stop()
+    assert get(store, "run") == second
+
+
+def test_gc_keeps_the_chunks_that_a_paused_writer_counted_on(store):
+    store.start()
+    data = noise(1, 12 * MIB)
+    with Wire(store) as wire:
+        wire.save("old", data)
+        wire.begin("new", len(data))
+        wire.send(data[: 10 * MIB], need=6 * MIB)
+        store.ckpt("rm", "--run", "old")
+        store.ckpt("gc")
+        wire.send(data[10 * MIB :], last=True)
+        assert wire.call("wait")["new_bytes"] <= 6 * MIB
+    store.ckpt("gc")
+    store.stop()
+    assert get(store, "new") == data
+
+
+def test_a_checkpoint_that_is_being_read_is_not_taken(store):
+    store.start()
+    for step in (1, 2):
+        put(store, "run", noise(step, 1000), "--step", step)
+    with Wire(store) as reader:
+        reader.call("open", run="run", which="1")
+        store.ckpt("prune", "run", "--keep-last", 1)
+        assert "being read" in store.ckpt("rm", "run@1", status=2).stderr
+        assert steps(store, "run") == [1, 2]
+    store.ckpt("prune", "run", "--keep-last", 1)
+    assert steps(store, "run") == [2]
+
+
+def test_gc_runs_beside_saves_and_restores(store):
+    """Tensors keep coming back just as their last user goes, and packs move under readers."""
+    tensors = [noise(i, MIB // 2) for i in range(5)]
+
+    def train(run):
+        store.ckpt("policy", run, "--keep-last", 1)
+        for step in range(15):
+            data = weights(a=tensors[step % 5], b=tensors[step * 2 % 5], c=noise(run, 400))
+            put(store, run, data)
+            assert get(store, run) == data
+
+    with ThreadPoolExecutor() as threads:
+        trainers = [threads.submit(train, run) for run in ("a", "b", "c")]
+        while not all(trainer.done() for trainer in trainers):
+            store.ckpt("gc")
+        for trainer in trainers:
+            trainer.result()
+    store.ckpt("verify")
+
+
+@pytest.mark.parametrize("limit", ["--max-size", "--user-quota"])
+def test_a_full_store_says_what_is_needed_and_a_retry_works(store, limit):
+    store.start(limit, "10MB")
+    put(store, "run", old := noise(1, 6_000_000), "--step", 1)
+    put(store, "small", b"data")
+    failure = put(store, "run", new := noise(2, 6_000_000), "--step", 2, status=2).stderr
+    assert "needs 6.1 MB" in failure and "is free" in failure
+    assert get(store, "run") == old
+    store.ckpt("rm", "run@1")
+    put(store, "run", new, "--step", 2)
+    assert get(store, "run") == new
+
+
+def test_space_is_reserved_when_a_save_is_admitted(store):
+    store.start("--max-size", "10MB")
+    with Wire(store) as first, Wire(store) as second:
+        first.begin("first", 6_000_000)
+        with pytest.raises(Refused) as refusal:
+            second.begin("second", 6_000_000)
+        assert refusal.value.code == errno.ENOSPC
+        first.close()
+        wait_until(lambda: not store.json("status")["saves"], "the first is abandoned")
+        assert second.begin("second", 6_000_000)["id"] == 1
+
+
+def test_the_free_space_floor_holds(store):
+    store.start("--min-free", "1000TB")
+    assert "min_free" in put(store, "run", b"data", status=2).stderr
+
+
+class SmallStore(Store):
+    """A store on a filesystem of 48 MiB, which is mounted in a namespace of its own."""
+
+    def __init__(self, folder, kind):
+        self.mount = folder / "disk"
+        self.mount.mkdir()
+        script = 'mount -t tmpfs -o size=48m none "$1"'
+        if kind == "ext4":
+            script = 'mkfs.ext4 -q -m 0 -b 4096 "$1.img" 48M && mount -o loop "$1.img" "$1"'
+        user = [] if os.geteuid() == 0 else ["--map-root-user"]
+        command = ["unshare", "--mount", *user, "sh", "-c", f"({script}) >&2 && echo && cat"]
+        self.holder = subprocess.Popen(
+            [*command, "sh", self.mount], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        )
+        if not self.holder.stdout.readline():
+            pytest.skip(f"this user cannot mount {kind}")
+        self.enter = ["nsenter", "--target", str(self.holder.pid), "--mount"]
+        self.enter += ["--user", "--preserve-credentials"] if user else []
+        self.outside = Path(f"/proc/{self.holder.pid}/root{self.mount}")
+        super().__init__(self.outside / "store")
+
+    def ckpt(self, *args, status=0):
+        env = self.env | {"CKPT_STORE": str(self.mount / "store")}
+        command = [*self.enter, BUILD / "ckpt", *map(str, args)]
+        done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=PATIENCE_S)
+        assert done.returncode == status, f"{args}: {done.returncode}\n{done.stderr}"
+        return done
+
+    def free_bytes(self):
+        return os.statvfs(self.outside).f_bavail * os.statvfs(self.outside).f_frsize
+
+    def fill(self):
+        """Leaves no free block."""
+        with open(self.outside / "filler", "ab", buffering=0) as filler:
+            for size in (MIB, 4096, 4096, 1):
+                try:
+                    while filler.write(bytes(size)):
+                        continue
+                except OSError as error:
+                    assert error.errno == errno.ENOSPC
+                os.fsync(filler.fileno())
+        assert self.free_bytes() == 0
+
+    def close(self):
+        super().close()
+        self.holder.communicate()
+
+
+@pytest.fixture(params=["tmpfs", "ext4"])
+def small(request, tmp_path):
+    made = SmallStore(tmp_path, request.param)
+    yield made
+    made.close()
+
+
+def state(step):
+    return weights(base=noise("base", 3 * MIB), head=noise(step, 2 * MIB))
+
+
+@pytest.mark.parametrize("daemon", ["stopped", "killed", "running", "without its index"])
+def test_on_a_full_disk_start_list_restore_delete_and_gc_work(small, daemon):
+    for step in (1, 2, 3):
+        put(small, "run", state(step), "--step", step)
+    small.ckpt("gc")
+    if daemon == "killed":
+        small.kill()
+    elif daemon != "running":
+        small.stop()
+    if daemon == "without its index":
+        (small.path / "index.db").unlink()
+    small.fill()
+
+    assert steps(small, "run") == [1, 2, 3]
+    assert get(small, "run@1") == state(1)
+    failure = put(small, "run", state(4), status=2).stderr
+    assert "needs" in failure and "is free" in failure
+
+    small.fill()
+    small.ckpt("rm", "run@1")
+    small.ckpt("prune", "run", "--keep-last", 1)
+    small.ckpt("gc")
+    assert folder_bytes(small.path / "packs") < 5.1 * MIB
+    assert small.free_bytes() >= 3 * MIB
+    put(small, "run", new := weights(head=noise(4, MIB)), "--step", 4)
+
+    small.stop()
+    assert (get(small, "run@3"), get(small, "run@4")) == (state(3), new)
+
+
+def test_a_disk_that_fills_during_a_save_costs_only_that_save(small):
+    put(small, "run", state(1), "--step", 1)
+    small.socket = Path(f"/proc/self/fd/{(folder := os.open(small.path, os.O_RDONLY))}/socket")
+    with Wire(small) as wire:
+        wire.begin("run", 4 * MIB, step=2)
+        small.fill()
+        with pytest.raises(Refused, match="needs .* is free") as refusal:
+            wire.send(noise(2, 4 * MIB), last=True)
+            wire.call("wait")
+        assert refusal.value.code == errno.ENOSPC
+        assert get(small, "run") == state(1)
+        assert files(small, "drafts") == []
+
+        (small.outside / "filler").unlink()
+        os.fsync(folder)
+        assert wire.save("run", noise(2, 4 * MIB), step=2)["complete"]
+    os.close(folder)
+    assert small.json("verify")["damaged"] == []
