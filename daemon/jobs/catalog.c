@@ -9,11 +9,6 @@
 
 #define COUNT_BATCH 2048
 
-static bool is_unreadable(int rc)
-{
-	return rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED || rc == -EIO;
-}
-
 /* Stands in for a run file that is lost. Its policy is unknown, so it keeps everything. */
 static int mirror_lost_run(struct service *service, const struct commit *commit, struct error *err)
 {
@@ -36,11 +31,11 @@ int catalog_mirror_run(struct service *service, uint64_t run, struct error *err)
 	int rc = store_stat(&service->store, STORE_KEY(SHELF_RUNS, run), &status, err);
 	if (rc == 0)
 		rc = run_file_read(&service->store, run, &read, err);
-	if (is_unreadable(rc))
+	if (store_is_unreadable(rc))
 		log_write(LOG_ERR, "%s", err->message);
 	if (rc == 0)
 		rc = index_run_put(service->index, &read, status.mark, err);
-	else if (rc == -ENOENT || is_unreadable(rc))
+	else if (rc == -ENOENT || store_is_unreadable(rc))
 		rc = index_run_remove(service->index, run, err);
 	run_free(&read);
 	return rc;
@@ -57,7 +52,7 @@ int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, str
 		rc = commit_read(&service->store, run, id, &commit, err);
 
 	/* It is listed as damaged, so that it can be deleted, and is read again at each start. */
-	if (is_unreadable(rc)) {
+	if (store_is_unreadable(rc)) {
 		log_write(LOG_ERR, "%s", err->message);
 		rc = commit_init(&commit, run, id, err);
 		commit.uid = service->self.uid;
@@ -107,7 +102,7 @@ static int settle_cited(struct service *service, struct indexed_manifest *manife
 			struct error *err)
 {
 	int rc = count_references(service, manifest, err);
-	if (!is_unreadable(rc))
+	if (!store_is_unreadable(rc))
 		return rc;
 	return index_manifest_set_damaged(service->index, manifest->number, true, err);
 }
@@ -116,7 +111,7 @@ static int settle_uncited(struct service *service, struct indexed_manifest *mani
 			  struct error *err)
 {
 	int rc = manifest->counted ? count_references(service, manifest, err) : 0;
-	if (is_unreadable(rc)) {
+	if (store_is_unreadable(rc)) {
 		/* Which references it held can now be learnt only from all the others. */
 		struct error cause = *err;
 		rc = index_rebuild(service->index, cause.message, err);

@@ -120,7 +120,7 @@ int chunk_read(struct service *service, struct worker *worker, uid_t uid,
 		absent_pack = chain.links[chain.culprit].pack;
 	} while (rc == -ENOENT);
 
-	if (rc != ERROR_DAMAGED && rc != -EIO && rc != -EUCLEAN)
+	if (!store_is_unreadable(rc))
 		return rc;
 	if (!chain.links[chain.culprit].damaged) {
 		log_write(LOG_ERR, "damage: %s", err->message);

@@ -16,8 +16,7 @@ static int review_chunk(const struct chunk_place *chunk, void *context, struct e
 	return rc == 0 && damaged ? error_set(err, ERROR_DAMAGED, "a chunk is damaged") : rc;
 }
 
-int health_review_manifest(struct service *service, uid_t uid, uint64_t number, bool *damaged,
-			   struct error *err)
+int health_review_manifest(struct service *service, uid_t uid, uint64_t number, struct error *err)
 {
 	struct manifest *manifest = NULL;
 	struct buffer contents = { 0 };
@@ -30,9 +29,7 @@ int health_review_manifest(struct service *service, uid_t uid, uint64_t number, 
 	buffer_free(&contents);
 	manifest_close(manifest);
 
-	bool unsound = rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED || rc == -EIO;
-	if (damaged)
-		*damaged = unsound;
+	bool unsound = store_is_unreadable(rc);
 	if (rc < 0 && !unsound)
 		return rc == ERROR_NOT_FOUND ? 0 : rc; /* it was deleted meanwhile */
 	return index_manifest_set_damaged(service->index, number, unsound, err);
@@ -49,7 +46,7 @@ int health_review(struct service *service, uid_t uid, enum health_scope scope, s
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&manifests, struct indexed_manifest); i++) {
 		const struct indexed_manifest *manifest =
 			&BUFFER_ITEMS(&manifests, struct indexed_manifest)[i];
-		rc = health_review_manifest(service, manifest->uid, manifest->number, NULL, err);
+		rc = health_review_manifest(service, manifest->uid, manifest->number, err);
 	}
 	buffer_free(&manifests);
 	return rc;

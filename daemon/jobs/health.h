@@ -11,6 +11,5 @@ enum health_scope {
 /* Of one owner or of UID_ANY. Reads manifests, and no chunk. */
 int health_review(struct service *service, uid_t uid, enum health_scope scope, struct error *err);
 
-/* Of one manifest. `damaged` may be NULL. */
-int health_review_manifest(struct service *service, uid_t uid, uint64_t number, bool *damaged,
-			   struct error *err);
+/* Of one manifest. */
+int health_review_manifest(struct service *service, uid_t uid, uint64_t number, struct error *err);

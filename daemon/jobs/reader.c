@@ -87,7 +87,7 @@ int reader_blame(struct reader *reader, struct error *err)
 		if (rc == 0)
 			rc = health_review_manifest(service, reader->run.uid,
 						    commit_part_at(&reader->commit, i)->manifest,
-						    NULL, &later);
+						    &later);
 	if (rc == 0 && err->code == ERROR_DAMAGED && !reader->commit.damaged)
 		rc = health_review(service, reader->run.uid, HEALTH_ALL, &later);
 	if (rc < 0)

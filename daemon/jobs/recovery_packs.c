@@ -99,7 +99,7 @@ static int adopt_pack(struct adopter *adopter, uint64_t number, bool *undecided,
 {
 	struct pack_contents contents;
 	int rc = pack_read_contents(&adopter->service->store, number, &contents, err);
-	if (rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED || rc == -EIO) {
+	if (store_is_unreadable(rc)) {
 		log_write(LOG_ERR, "%s; the file is left as it is", err->message);
 		return 0;
 	}

@@ -163,19 +163,26 @@ static int add_part(struct save *save, const struct run *run, struct draft *mani
 	return rc;
 }
 
-/* The save may have healed older checkpoints, or have shared a chunk that has since been marked. */
-static int review_health(struct save *save, uint64_t manifest, struct error *err)
+/* The save may have healed older checkpoints. It is itself damaged if its manifest did not read
+ * back, or if it shares a chunk that has been marked since. */
+static int review_health(struct save *save, const struct run *run, uint64_t manifest,
+			 struct error *err)
 {
 	struct service *service = save->service;
-	uid_t uid = save->commit.uid;
-	bool any, damaged = false;
-	int rc = health_review(service, uid, save->found_damage ? HEALTH_ALL : HEALTH_DAMAGED, err);
-	if (rc == 0 && (rc = index_has_damage(service->index, uid, &any, err)) == 0 && any)
-		rc = health_review_manifest(service, uid, manifest, &damaged, err);
-	if (rc == 0 && damaged)
-		return error_set(
+	struct commit stored = { 0 };
+	bool any;
+	int rc = health_review(service, run->uid, save->found_damage ? HEALTH_ALL : HEALTH_DAMAGED,
+			       err);
+	if (rc == 0 && (rc = index_has_damage(service->index, run->uid, &any, err)) == 0 && any)
+		rc = health_review_manifest(service, run->uid, manifest, err);
+	if (rc == 0)
+		rc = index_checkpoint_get(service->index, run->number, save->commit.id, &stored,
+					  err);
+	if (rc == 0 && stored.damaged)
+		rc = error_set(
 			err, ERROR_DAMAGED,
-			"it shares data that was found damaged meanwhile; saving again heals it");
+			"it was found damaged as it was stored; run `ckpt verify`, and save again");
+	commit_free(&stored);
 	return rc;
 }
 
@@ -195,7 +202,7 @@ static int publish(struct save *save, struct draft *manifest, struct error *err)
 	}
 	if ((rc = catalog_write_run(service, &run, err)) == 0 &&
 	    (rc = add_part(save, &run, manifest, err)) == 0 &&
-	    (manifest->fd >= 0 || (rc = review_health(save, manifest->number, err)) == 0) &&
+	    (manifest->fd >= 0 || (rc = review_health(save, &run, manifest->number, err)) == 0) &&
 	    (rc = set_result(save, &run, save->commit.id, err)) == 0)
 		prune_after_commit(service, &run);
 	run_free(&run);

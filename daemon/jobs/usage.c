@@ -54,7 +54,7 @@ static int tally_part(struct tally *tally, const struct commit_part *part, struc
 		rc = manifest_each_chunk(manifest, tally_chunk, tally, err);
 	}
 	manifest_close(manifest);
-	return rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED || rc == -EIO ? 0 : rc;
+	return store_is_unreadable(rc) ? 0 : rc;
 }
 
 int tally_checkpoint(struct tally *tally, uint64_t run, int64_t id, struct error *err)

@@ -131,7 +131,7 @@ static int verify_part(struct verification *self, const struct commit_part *part
 		rc = run_batch(self, err);
 	layout_free(&self->layout);
 	manifest_close(manifest);
-	if (rc != ERROR_DAMAGED && rc != ERROR_UNSUPPORTED && rc != -EIO)
+	if (!store_is_unreadable(rc))
 		return rc;
 
 	struct error cause = *err;

@@ -59,6 +59,12 @@ void store_pass_number(struct store *store, uint64_t number);
 void store_halt(struct store *store, const struct error *cause);
 int store_check_writable(const struct store *store, struct error *err);
 
+/* Whether a failure to read a file is the file's own, and not a lack of memory or descriptors. */
+static inline bool store_is_unreadable(int rc)
+{
+	return rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED || rc == -EIO || rc == -EUCLEAN;
+}
+
 /* Puts the file's name in front of the message, and halts if its format is unknown. */
 void store_name_file(struct store *store, struct store_key key, struct error *err);
 

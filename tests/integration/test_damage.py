@@ -181,7 +181,7 @@ def test_a_checkpoint_whose_manifest_was_lost_can_be_deleted(history):
     history.ckpt("rm", "run@3")
     history.ckpt("gc")
     assert damaged(history) == []
-    assert len(files(history, "packs")) == 2
+    assert not any(noise(3, MIB // 4)[:32] in pack.read_bytes() for pack in files(history, "packs"))
 
 
 def restamp(path, version):

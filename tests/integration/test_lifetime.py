@@ -1,8 +1,6 @@
 """A daemon starts when needed, stops cleanly, and may be killed at any moment."""
 
-import os
 import random
-import select
 import shutil
 import signal
 import subprocess
@@ -10,7 +8,7 @@ import time
 import uuid
 
 import pytest
-from harness import BUILD, PATIENCE_S, Store, wait_until
+from harness import BUILD, PATIENCE_S, Store, end_process, wait_until
 from series import MIB, files, get, noise, put, steps, weights
 from wire import Refused, Wire
 
@@ -100,10 +98,9 @@ def test_a_daemon_started_on_demand_exits_when_idle_or_when_its_store_is_removed
 
     (store.path / "ckptd.conf").unlink()
     assert get(store, "run") == b"data"
-    descriptor = os.pidfd_open(store.pid)
+    pid = store.pid
     shutil.rmtree(store.path)
-    assert select.select([descriptor], [], [], PATIENCE_S)[0]
-    os.close(descriptor)
+    end_process(pid, 0)  # no signal: it only waits
 
 
 def test_a_store_works_at_any_depth(tmp_path):
