@@ -67,7 +67,7 @@ static bool is_protected(const json_t *policy, const struct retention_item *item
 	const struct retention_item *item = &items[index];
 	const json_t *rule = json_array_get(json_object_get(policy, "keep_best"), 0);
 	double sign = rule && json_string_value(json_object_get(rule, "mode"))[1] == 'a' ? -1 : 1;
-	double own, other;
+	double own = 0, other;
 	bool newest = item->complete, healthy = newest && item->healthy;
 	bool best = rule && can_be_best(item, &own);
 	for (size_t i = 0; i < count; i++) {
