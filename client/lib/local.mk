@@ -67,7 +67,7 @@ nodist_pkgconfig_DATA = ckpt.pc
 ckpt.pc: client/lib/ckpt.pc.in Makefile
 	$(AM_V_GEN)$(SED) -e 's|[@]prefix@|$(prefix)|' -e 's|[@]libdir@|$(libdir)|' \
 		-e 's|[@]includedir@|$(includedir)|' -e 's|[@]VERSION@|$(VERSION)|' \
-		$(srcdir)/client/lib/ckpt.pc.in >$@
+		-e 's|dir=$(prefix)/|dir=$${prefix}/|' $(srcdir)/client/lib/ckpt.pc.in >$@
 
 CLEANFILES += ckpt.pc
 dist_man_MANS += docs/man/libckpt.3
