@@ -58,7 +58,8 @@ bool ckpt_set_interrupt(bool (*check)(void));
 
 struct ckpt_client_options {
 	size_t size;
-	const char *socket; /* with neither socket nor store: CKPT_SOCKET, CKPT_STORE, the default */
+	const char
+		*socket; /* with neither socket nor store: CKPT_SOCKET, CKPT_STORE, the default */
 	const char *store;
 	const char *daemon_program; /* default: ckptd beside this program or library, or on PATH */
 	uint64_t staging_bytes;	    /* the most shared memory to use; 0: what the daemon grants */
@@ -259,9 +260,9 @@ int ckpt_find(ckpt_checkpoint *checkpoint, const char *key, const ckpt_node **no
 struct ckpt_node_info {
 	size_t size;
 	enum ckpt_kind kind;
-	const char *type;		      /* or NULL */
+	const char *type;		     /* or NULL */
 	const ckpt_node *key, *next, *notes; /* its key, next sibling and dict of notes, or NULL */
-	const ckpt_node *first;		      /* child */
+	const ckpt_node *first;		     /* child */
 	size_t child_count;
 	int64_t integer;
 	double real, imaginary;
