@@ -25,7 +25,7 @@ def test_demo_restores_its_series_and_its_suggestions_work(demo, tmp_path):
     assert "byte for byte" in done.stdout and "% saved" in done.stdout
     # diff exits with 1 when it finds a change.
     script = done.stdout.partition("Try next:")[2].replace("ckpt diff", "! ckpt diff")
-    tried = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, cwd=tmp_path)
+    tried = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, cwd=BUILD)
     assert (tried.returncode, tried.stderr) == (0, "")
 
 
