@@ -23,6 +23,22 @@ static int unpack_reference(struct session *session, struct exchange *exchange,
 	return rc;
 }
 
+/* A guess at the owner is good enough to read a run, but not to lose any of it. */
+static int check_owner_is_meant(struct session *session, struct exchange *exchange,
+				struct error *err)
+{
+	const char *owner = json_string_value(json_object_get(exchange->request, "owner")), *name;
+	if (!owner || strcmp(owner, "*") != 0 || !json_object_get(exchange->request, "run"))
+		return 0;
+	uid_t uid;
+	int rc = session_name_run(session, exchange, &uid, &name, err);
+	if (rc == 0 && uid != session->caller.uid)
+		return error_set(err, ERROR_INVALID,
+				 "run \"%s\" belongs to another user; to change it, add --owner %s",
+				 name, user_name(uid).text);
+	return rc;
+}
+
 /* Whose runs a request without `run` covers. */
 static int unpack_scope(struct session *session, struct exchange *exchange, uid_t *scope,
 			struct error *err)
@@ -115,7 +131,8 @@ static int serve_remove(struct session *session, struct exchange *exchange, stru
 	int force = 0;
 	json_t *description = NULL;
 	int rc = exchange_unpack(exchange, err, "{s?b}", "force", &force);
-	if (rc == 0 && (rc = unpack_reference(session, exchange, &reference, err)) == 0)
+	if (rc == 0 && (rc = check_owner_is_meant(session, exchange, err)) == 0 &&
+	    (rc = unpack_reference(session, exchange, &reference, err)) == 0)
 		rc = amend_remove(session->service, reference, force, &description, err);
 	exchange->reply = json_pack("{s:o}", "checkpoint", description);
 	return rc;
@@ -127,7 +144,8 @@ static int serve_remove_run(struct session *session, struct exchange *exchange, 
 	int force = 0;
 	int64_t removed = 0;
 	int rc = exchange_unpack(exchange, err, "{s?b}", "force", &force);
-	if (rc == 0 && (rc = unpack_reference(session, exchange, &reference, err)) == 0)
+	if (rc == 0 && (rc = check_owner_is_meant(session, exchange, err)) == 0 &&
+	    (rc = unpack_reference(session, exchange, &reference, err)) == 0)
 		rc = amend_remove_run(session->service, reference, force, &removed, err);
 	exchange->reply = json_pack("{s:I}", "removed", (json_int_t)removed);
 	return rc;
@@ -174,7 +192,7 @@ static int serve_policy(struct session *session, struct exchange *exchange, stru
 	struct run run = { 0 };
 	json_t *given = json_object_get(exchange->request, "policy");
 	int rc = unpack_reference(session, exchange, &reference, err);
-	if (rc == 0 && given)
+	if (rc == 0 && given && (rc = check_owner_is_meant(session, exchange, err)) == 0)
 		rc = amend_policy(service, reference, json_is_null(given) ? NULL : given, err);
 	if (rc == 0 && (rc = resolve_run(service, reference.uid, reference.run, &run, err)) == 0) {
 		json_t *policy = resolve_policy(service, &run);
@@ -198,6 +216,8 @@ static int serve_prune(struct session *session, struct exchange *exchange, struc
 	request.expire = !request.policy && !json_object_get(exchange->request, "run");
 	if (rc == 0 && request.policy)
 		rc = policy_check(request.policy, err);
+	if (rc == 0 && request.policy && !dry_run)
+		rc = check_owner_is_meant(session, exchange, err);
 	if (rc == 0 && (rc = unpack_runs(session, exchange, &runs, &id, err)) == 0)
 		rc = prune_runs(session->service, &session->caller, &runs, request,
 				&exchange->reply, err);

@@ -1,0 +1,52 @@
+"""Retention that needs a tree, or a clock that is set back."""
+
+import time
+
+from harness import SAMPLES
+from wire import Wire
+
+DAY_S = 86400
+
+
+def keys(store, ref):
+    return [tensor["key"] for tensor in store.json("show", ref)["tensors"]]
+
+
+def test_thinning_a_tree_drops_keys_and_keeps_the_rest_exact(store):
+    source = SAMPLES / "torch" / "train_state.pt"
+    for step in (1, 2, 3):
+        store.ckpt("edit", source, "--into", "run", "--set", f"epoch={step}", "--step", step)
+    store.ckpt("tag", "run@1", "whole")
+    everything = keys(store, "run@2")
+
+    store.ckpt("prune", "run", "--thin", "optimizer:1", "--thin", "absent:1")
+    store.stop()
+    (store.path / "index.db").unlink()
+    assert [entry["thinned_by"] for entry in store.json("ls", "run")] == [[], ["optimizer"], []]
+    assert keys(store, "run@whole") == everything
+    assert keys(store, "run@2") == [key for key in everything if not key.startswith("optimizer")]
+    for key in keys(store, "run@2"):
+        stored = store.ckpt("cat", "run@2", key, "--raw", text=False).stdout
+        assert stored == store.ckpt("cat", source, key, "--raw", text=False).stdout
+    store.ckpt("verify")
+
+
+def test_idle_runs_expire_only_when_the_operator_asks(store):
+    def runs():
+        store.ckpt("prune")
+        return sorted(run["run"] for run in store.json("ls"))
+
+    store.start()
+    with Wire(store) as wire:
+        for name, age_days in {"idle": 40, "tagged": 40, "held": 40, "recent": 20}.items():
+            wire.save(name, b"data", time=time.time() - age_days * DAY_S)
+    store.ckpt("tag", "tagged", "paper")
+    assert runs() == ["held", "idle", "recent", "tagged"]
+
+    store.stop()
+    store.start("--expire-idle-runs", "30d")
+    with Wire(store) as trainer:
+        trainer.save("held", b"data", writer="job", time=time.time() - 39 * DAY_S)
+        store.ckpt("prune", "idle")
+        assert len(store.json("ls")) == 4
+        assert runs() == ["held", "recent", "tagged"]
