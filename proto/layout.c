@@ -72,7 +72,6 @@ static void encode_file(const struct file *file, struct buffer *out)
 	encode_text(out, file->name);
 	buffer_u8(out, file->kind);
 	buffer_varint(out, file->mode);
-	encode_text(out, file->target);
 	buffer_varint(out, file->extent_count);
 	for (uint32_t i = 0; i < file->extent_count; i++) {
 		buffer_varint(out, file->extents[i].blob);
@@ -163,12 +162,11 @@ static int decode_file(struct cursor *in, struct layout *layout, struct file *fi
 	file->name = decode_text(in, &layout->arena, NULL);
 	uint8_t kind = cursor_u8(in);
 	uint64_t mode = cursor_varint(in);
-	file->target = decode_text(in, &layout->arena, NULL);
 	file->extent_count = decode_count(in, 3, UINT32_MAX);
 	file->extents = arena_array(&layout->arena, file->extent_count, sizeof(struct extent));
-	if (!file->name || !file->target || !file->extents)
+	if (!file->name || !file->extents)
 		return error_memory(err);
-	if (in->overrun || kind > FILE_LINK || mode > 0777 || !file_name_is_safe(file->name))
+	if (in->overrun || kind > FILE_FOLDER || mode > 0777 || !file_name_is_safe(file->name))
 		return malformed(err, "file name, kind or mode");
 	file->kind = kind;
 	file->mode = (uint32_t)mode;
@@ -190,7 +188,7 @@ static int decode_file(struct cursor *in, struct layout *layout, struct file *fi
 
 static int decode_files(struct cursor *in, struct layout *layout, struct error *err)
 {
-	layout->file_count = decode_count(in, 5, FILES_MAX);
+	layout->file_count = decode_count(in, 4, FILES_MAX);
 	layout->files = arena_array(&layout->arena, layout->file_count, sizeof(struct file));
 	if (!layout->files)
 		return error_memory(err);

@@ -25,7 +25,6 @@ struct extent {
 enum file_kind {
 	FILE_REGULAR = 0,
 	FILE_FOLDER = 1,
-	FILE_LINK = 2,
 };
 
 /* A recipe: the file is its extents end to end. */
@@ -33,7 +32,6 @@ struct file {
 	const char *name; /* relative, with '/', and no empty, "." or ".." component */
 	enum file_kind kind;
 	uint32_t mode;	     /* permission bits */
-	const char *target;  /* of a link; else "" */
 	uint64_t size_bytes; /* the sum of the extents */
 	uint32_t extent_count;
 	struct extent *extents;

@@ -34,7 +34,7 @@ def file_layout(name, size):
     """One file that is one blob of plain bytes."""
     blob = sized("") + varint(1) + varint(size) + sized("")
     extents = varint(1) + varint(0) + varint(0) + varint(size)
-    return b"\1\1" + blob + b"\1" + sized(name) + b"\0" + varint(0o644) + sized("") + extents
+    return b"\1\1" + blob + b"\1" + sized(name) + b"\0" + varint(0o644) + extents
 
 
 class Wire:

@@ -102,7 +102,6 @@ static int entry_add(struct walk *walk, const char *name, const struct stat *sta
 		.file = { .name = arena_string(&walk->inventory->arena, name),
 			  .kind = folder ? FILE_FOLDER : FILE_REGULAR,
 			  .mode = status->st_mode & ACCESSPERMS,
-			  .target = "",
 			  .size_bytes = folder ? 0 : (uint64_t)status->st_size },
 		.stamp = stamp_of(status),
 		.parent = parent,
