@@ -19,6 +19,7 @@ BENCHMARKS = {
     "frozen": ("speed:frozen", (), "a save in which 90% is unchanged"),
     "tiny": ("speed:tiny", (), "100,000 tiny tensors"),
     "scale": ("speed:scale", (), "ten times the bytes, and ten times the tensors"),
+    "gpu": ("gpu:stall", (), "the stall with the state on a GPU, if there is one"),
     "training": ("training:slowdown", (), "a training loop that saves often"),
     **{
         f"size-{name}": ("history:sizes", (name,), f"space taken by {what}")

@@ -7,7 +7,7 @@ import platform
 import re
 import threading
 import time
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 
@@ -112,7 +112,7 @@ def describe_machine(folder):
         "memory_bytes": psutil.virtual_memory().total,
         "kernel": platform.release(),
         "filesystem": max(mounts, key=lambda mount: len(mount.mountpoint)).fstype,
-        "versions": {name: version(name) for name in PACKAGES},
+        "versions": {d.name: d.version for name in PACKAGES for d in distributions(name=name)},
     }
 
 
