@@ -22,6 +22,7 @@ include proto/local.mk
 include daemon/codec/local.mk
 include daemon/local.mk
 include client/formats/local.mk
+include client/remote/local.mk
 include client/lib/local.mk
 include client/cli/local.mk
 include systemd/local.mk

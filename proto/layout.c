@@ -302,3 +302,23 @@ int layout_drop_unused(struct layout *layout, uint32_t *origins, struct error *e
 	free(numbers);
 	return layout_place(layout, err);
 }
+
+struct blob_name blob_name(const struct layout *layout, uint32_t blob)
+{
+	for (uint32_t f = 0; f < layout->file_count; f++)
+		for (uint32_t i = 0; i < layout->files[f].extent_count; i++)
+			if (layout->files[f].extents[i].blob == blob)
+				return (struct blob_name){ layout->blobs[blob].key,
+							   layout->files[f].name };
+	return (struct blob_name){ layout->blobs[blob].key, "" };
+}
+
+void layout_blame(const struct layout *layout, uint64_t stream_offset, struct error *err)
+{
+	struct blob_name name = blob_name(layout, layout_blob_at(layout, stream_offset));
+	if (name.key[0] || !name.file[0])
+		error_format_prefix(err, "tensor \"%s\"%s%s is damaged", name.key,
+				    name.file[0] ? " of " : "", name.file);
+	else
+		error_format_prefix(err, "the file %s is damaged", name.file);
+}

@@ -75,3 +75,14 @@ int layout_decode(const void *bytes, size_t size, bool with_tree, struct layout 
 int layout_drop_unused(struct layout *layout, uint32_t *origins, struct error *err);
 
 bool file_name_is_safe(const char *name);
+
+/* What a user would call a blob. Either may be "". */
+struct blob_name {
+	const char *key;
+	const char *file;
+};
+
+struct blob_name blob_name(const struct layout *layout, uint32_t blob);
+
+/* Puts the tensor or file that has a damaged byte of the stream in front of the message. */
+void layout_blame(const struct layout *layout, uint64_t stream_offset, struct error *err);

@@ -16,6 +16,7 @@ proto_libproto_la_SOURCES = \
 	proto/dtype.h \
 	proto/error.c \
 	proto/error.h \
+	proto/field.h \
 	proto/frame.c \
 	proto/frame.h \
 	proto/key.c \
@@ -31,6 +32,8 @@ proto_libproto_la_SOURCES = \
 	proto/quantity.h \
 	proto/retention.c \
 	proto/retention.h \
+	proto/thread.c \
+	proto/thread.h \
 	proto/tree.c \
 	proto/tree.h \
 	proto/tree_codec.c

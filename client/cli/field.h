@@ -1,43 +1,12 @@
-/* Fields of the daemon's replies. One that is missing, or of another type, is "", 0 or false. */
+/* Fields of the daemon's replies. */
 #pragma once
 
 #include "proto/deadline.h"
-
-#include <jansson.h>
-#include <stdbool.h>
-#include <stdint.h>
-
-static inline const char *field_text(const json_t *object, const char *name)
-{
-	const char *text = json_string_value(json_object_get(object, name));
-	return text ? text : "";
-}
-
-static inline long long field_integer(const json_t *object, const char *name)
-{
-	return json_integer_value(json_object_get(object, name));
-}
-
-static inline double field_number(const json_t *object, const char *name)
-{
-	return json_number_value(json_object_get(object, name));
-}
-
-static inline bool field_flag(const json_t *object, const char *name)
-{
-	return json_is_true(json_object_get(object, name));
-}
+#include "proto/field.h"
 
 /* Seconds since the "time" of a run or a checkpoint; 0 if a clock put that in the future. */
 static inline double field_age_s(const json_t *object)
 {
 	double age_s = clock_wall_s() - field_number(object, "time");
 	return age_s > 0 ? age_s : 0;
-}
-
-/* Whether it is there and not null. */
-static inline bool field_present(const json_t *object, const char *name)
-{
-	const json_t *value = json_object_get(object, name);
-	return value && !json_is_null(value);
 }

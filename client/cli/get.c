@@ -69,6 +69,8 @@ const struct command get_command = {
 		(const struct option_spec[]){
 			{ "only", "GLOB", "just these files, or keys of a tree", true },
 			{ "force", NULL, "replace files that exist", false },
+			{ "remote", "REMOTE", "read REF straight from there, storing nothing",
+			  false },
 			{ 0 },
 		},
 	.run = get_run,

@@ -16,6 +16,7 @@ ckpt_SOURCES = \
 	client/cli/progress_bar.c client/cli/progress_bar.h \
 	client/cli/prometheus.c client/cli/prometheus.h \
 	client/cli/prune.c \
+	client/cli/push.c \
 	client/cli/put.c \
 	client/cli/request.c client/cli/request.h \
 	client/cli/rm.c \
@@ -27,8 +28,8 @@ ckpt_SOURCES = \
 	client/cli/tag.c \
 	client/cli/text.c client/cli/text.h \
 	client/cli/upkeep.c
-ckpt_LDADD = client/lib/libclient.la client/formats/libformats.la proto/libproto.la \
-	$(JANSSON_LIBS) -lm
+ckpt_LDADD = client/lib/libclient.la client/formats/libformats.la client/remote/libremote.la \
+	proto/libproto.la $(JANSSON_LIBS) -lm
 include client/cli/inspect/local.mk
 
 bashcompletiondir = $(datadir)/bash-completion/completions

@@ -4,6 +4,7 @@
 #include "client/cli/output.h"
 #include "client/cli/request.h"
 #include "client/cli/selection.h"
+#include "client/remote/lookup.h"
 #include "proto/name.h"
 
 #include <string.h>
@@ -22,18 +23,36 @@ static void names_print(const json_t *items, const char *run)
 	}
 }
 
+static int items_fetch_remote(struct invocation *call, const char *name, json_t **items,
+			      struct error *err)
+{
+	struct remote *remote;
+	struct remote_run run;
+	int rc = request_remote(call, &remote, err);
+	if (rc < 0)
+		return rc;
+	if (!name)
+		rc = lookup_runs(remote, items, err);
+	else if ((rc = remote_run_init(&run, remote, name, err)) == 0)
+		rc = lookup_checkpoints(&run, items, err);
+	remote_close(remote);
+	return rc;
+}
+
 static int items_fetch(struct invocation *call, const char *run, json_t **items, struct error *err)
 {
 	if (run && run_name_check(run, err) < 0)
 		return error_code(err);
+	if (!run && (option_given(call, "tag") || option_given(call, "healthy") ||
+		     option_given(call, "metric")))
+		return usage_error(call, err, "--tag, --healthy and --metric go with a RUN");
+	if (option_given(call, "remote"))
+		return items_fetch_remote(call, run, items, err);
 	if (run)
 		return request_collect(call,
 				       json_pack("{sssssb}", "op", "list", "run", run, "sizes",
 						 !option_given(call, "quick")),
 				       items, err);
-	if (option_given(call, "tag") || option_given(call, "healthy") ||
-	    option_given(call, "metric"))
-		return usage_error(call, err, "--tag, --healthy and --metric go with a RUN");
 	return request_runs(call, items, err);
 }
 
@@ -50,6 +69,8 @@ static int items_print(const struct invocation *call, const char *run, json_t *i
 	else if (terminal_columns(stdout) > 0)
 		print_line(had_any ? "Nothing matches."
 			   : run   ? "This run has no checkpoints."
+			   : option_given(call, "remote")
+				   ? "No runs there yet. Copy one with: ckpt push REF REMOTE"
 				   : "No runs yet. Store a checkpoint with: ckpt put RUN PATH");
 	return 0;
 }
@@ -98,6 +119,8 @@ const struct command ls_command = {
 			{ "names", NULL, "print just names, one a line, for other commands",
 			  false },
 			{ "quick", NULL, "leave out FREES, which reads every manifest", false },
+			{ "remote", "REMOTE", "list what is in s3://BUCKET/PREFIX or a folder",
+			  false },
 			{ 0 },
 		},
 	.run = ls_run,

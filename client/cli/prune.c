@@ -4,6 +4,7 @@
 #include "client/cli/request.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
+#include "client/remote/sweep.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
 
@@ -80,6 +81,24 @@ static void warnings_print(const json_t *reply)
 		print_diagnostic("warning: %s", field_text(reply, "warning"));
 }
 
+/* Takes the plan's policy. */
+static int prune_request(struct invocation *call, struct sweep_plan plan, json_t **reply,
+			 struct error *err)
+{
+	if (!option_given(call, "remote"))
+		return request_call(call,
+				    json_pack("{ssss*so*sb}", "op", "prune", "run", plan.run,
+					      "policy", plan.policy, "dry_run", plan.dry_run),
+				    reply, err);
+	struct remote *remote = NULL;
+	int rc = request_remote(call, &remote, err);
+	if (rc == 0)
+		rc = sweep_remote(remote, plan, reply, err);
+	remote_close(remote);
+	json_decref(plan.policy);
+	return rc;
+}
+
 static int prune_run(struct invocation *call, struct error *err)
 {
 	const char *run = call->operands[0];
@@ -87,10 +106,7 @@ static int prune_run(struct invocation *call, struct error *err)
 	json_t *policy, *reply;
 	if ((run && run_name_check(run, err) < 0) || policy_from_options(call, &policy, err) < 0)
 		return error_code(err);
-	int rc = request_call(call,
-			      json_pack("{ssss*so*sb}", "op", "prune", "run", run, "policy", policy,
-					"dry_run", dry_run),
-			      &reply, err);
+	int rc = prune_request(call, (struct sweep_plan){ run, policy, dry_run }, &reply, err);
 	if (rc < 0)
 		return rc;
 	if (call->json)
@@ -118,6 +134,8 @@ const struct command prune_command = {
 		(const struct option_spec[]){
 			{ "dry-run", NULL, "say what would stay or go, and why", false },
 			{ "verbose", NULL, "say what went, even if not on a terminal", false },
+			{ "remote", "REMOTE", "prune s3://BUCKET/PREFIX or a folder, not the store",
+			  false },
 			{ 0 },
 		},
 	.takes_policy = true,

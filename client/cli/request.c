@@ -121,6 +121,15 @@ int request_check_own(const struct invocation *call, struct error *err)
 		"a checkpoint belongs to whoever saves it; run this as %s, without --owner", owner);
 }
 
+int request_remote(struct invocation *call, struct remote **remote, struct error *err)
+{
+	ckpt_client *client;
+	if (options_exclusive(call, "remote", "owner", err) < 0 ||
+	    request_client(call, &client, err) < 0)
+		return error_code(err);
+	return remote_open(option_value(call, "remote"), client_deadline(client, 0), remote, err);
+}
+
 int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err)
 {
 	const char *at = strchr(text, '@');
@@ -141,6 +150,8 @@ int ref_parse(struct invocation *call, const char *text, struct source_ref *ref,
 	*ref = (struct source_ref){
 		.run = run,
 		.which = at ? at + 1 : NULL,
+		.remote = option_value(call, "remote"),
+		.remote_only = option_given(call, "remote"),
 		.owner = owner_sought(call),
 	};
 	return 0;

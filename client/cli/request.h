@@ -4,6 +4,7 @@
 
 #include "client/cli/command.h"
 #include "client/lib/source.h"
+#include "client/remote/remote.h"
 
 /* The command's client, which main closes. Reaches no daemon yet. */
 int request_client(struct invocation *call, ckpt_client **client, struct error *err);
@@ -25,3 +26,6 @@ int src_open(struct invocation *call, const char *text, struct source **source, 
 
 /* Fails if --owner names someone else: for commands that save, since a save is its sender's. */
 int request_check_own(const struct invocation *call, struct error *err);
+
+/* The remote that --remote names, under --timeout. Reaches no daemon. */
+int request_remote(struct invocation *call, struct remote **remote, struct error *err);

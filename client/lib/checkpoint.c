@@ -37,7 +37,13 @@ int ckpt_open(ckpt_client *client, const char *run, const char *which,
 	if (!made)
 		return error_memory(err);
 
-	struct source_ref ref = { .run = run, .which = which, .unthinned = own.unthinned };
+	struct source_ref ref = {
+		.run = run,
+		.which = which,
+		.unthinned = own.unthinned,
+		.remote = own.remote,
+		.remote_only = own.remote_only,
+	};
 	rc = source_open_stored(client, &ref, client_deadline(client, own.timeout_ms),
 				&made->source, err);
 	if (rc == 0)

@@ -9,3 +9,6 @@
 /* Everything that `info` points at is in `arena`. */
 int info_from_json(const json_t *json, struct arena *arena, struct ckpt_info *info,
 		   struct error *err);
+
+/* Of an array of descriptions. */
+int list_from_json(const json_t *items, ckpt_list **list, struct error *err);

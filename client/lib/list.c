@@ -22,7 +22,7 @@ static int settle(ckpt_client *client, const char *run, struct deadline *deadlin
 	return rc < 0 ? rc : save_settle(client, run, *deadline, err);
 }
 
-static int list_new(const json_t *items, ckpt_list **list, struct error *err)
+int list_from_json(const json_t *items, ckpt_list **list, struct error *err)
 {
 	ckpt_list *made = calloc(1, sizeof(*made));
 	if (!made)
@@ -53,7 +53,7 @@ int ckpt_list_open(ckpt_client *client, const char *run, ckpt_list **list)
 			json_pack("{s:s, s:s, s:b}", "op", "list", "run", run, "settle", true),
 			deadline, &items, err);
 	if (rc == 0)
-		rc = list_new(items, list, err);
+		rc = list_from_json(items, list, err);
 	json_decref(items);
 	return rc;
 }

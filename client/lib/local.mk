@@ -52,12 +52,20 @@ client_lib_libclient_la_SOURCES += \
 	client/lib/target.c client/lib/target.h \
 	client/lib/tree_json.c client/lib/tree_json.h
 
+# Remotes.
+client_lib_libclient_la_SOURCES += \
+	client/lib/courier.c client/lib/courier.h \
+	client/lib/fetch.c client/lib/fetch.h \
+	client/lib/lane.c client/lib/lane.h \
+	client/lib/parts_remote.c client/lib/pull.c client/lib/push.c
+
 include_HEADERS = client/lib/ckpt.h
 
 # nodelete: the library's threads and fork handlers must outlive a dlclose.
 lib_LTLIBRARIES += libckpt.la
 libckpt_la_SOURCES =
-libckpt_la_LIBADD = client/lib/libclient.la client/formats/libformats.la proto/libproto.la
+libckpt_la_LIBADD = client/lib/libclient.la client/formats/libformats.la \
+	client/remote/libremote.la proto/libproto.la
 libckpt_la_LDFLAGS = -version-info 0:0:0 -Wl,-z,nodelete \
 	-Wl,--version-script=$(srcdir)/client/lib/libckpt.map
 EXTRA_libckpt_la_DEPENDENCIES = client/lib/libckpt.map

@@ -3,7 +3,6 @@
 #include "client/lib/parallel.h"
 
 #include <sched.h>
-#include <signal.h>
 #include <stdatomic.h>
 
 #define THREADS_DEFAULT_MAX 8
@@ -15,16 +14,6 @@ struct batch {
 	void (*work)(void *context, size_t index);
 	void *context;
 };
-
-int thread_start(pthread_t *thread, void *(*run)(void *context), void *context)
-{
-	sigset_t all, before;
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &before);
-	int rc = pthread_create(thread, NULL, run, context);
-	pthread_sigmask(SIG_SETMASK, &before, NULL);
-	return -rc;
-}
 
 uint32_t parallel_default_threads(void)
 {

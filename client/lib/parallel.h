@@ -1,7 +1,8 @@
 /* Runs the pieces of a copy on several threads, the caller's among them. Safe across fork. */
 #pragma once
 
-#include <pthread.h>
+#include "proto/thread.h"
+
 #include <stddef.h>
 #include <stdint.h>
 
@@ -11,7 +12,3 @@ void parallel_for(uint32_t threads, size_t count, void (*work)(void *context, si
 
 /* The cores that this process may use, up to the number that saturates memory. */
 uint32_t parallel_default_threads(void);
-
-/* A thread with every signal blocked, so that the program's handlers run on the program's own
- * threads. Gives 0 or a negative errno. */
-int thread_start(pthread_t *thread, void *(*run)(void *context), void *context);

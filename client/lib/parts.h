@@ -34,8 +34,13 @@ struct parts {
 	uint64_t bytes_read;
 };
 
-/* Pins a checkpoint on a connection of its own, and finds it again if the daemon restarts. */
+/* Pins a checkpoint on a connection of its own, and finds it again if the daemon restarts. Only
+ * if `ref` has a remote may the store lack parts. */
 int parts_open_daemon(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
+		      struct parts **parts, struct error *err);
+
+/* For a `ref` with a remote. */
+int parts_open_remote(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
 		      struct parts **parts, struct error *err);
 
 /* Takes `parts`, also on failure. */

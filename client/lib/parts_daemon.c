@@ -6,6 +6,7 @@
 #include "client/lib/save.h"
 #include "client/lib/scatter.h"
 #include "client/lib/window.h"
+#include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/name.h"
 
@@ -32,17 +33,6 @@ struct session {
 	struct window window;
 	bool attached; /* the window, to this connection */
 };
-
-static const char *info_text(const json_t *info, const char *name)
-{
-	const char *text = json_string_value(json_object_get(info, name));
-	return text ? text : "";
-}
-
-static json_int_t info_number(const json_t *info, const char *name)
-{
-	return json_integer_value(json_object_get(info, name));
-}
 
 static int checkpoint_pin(struct session *session, const struct source_ref *ref, json_t **info,
 			  struct error *err)
@@ -80,8 +70,8 @@ static int session_connect_again(struct session *session, struct error *err)
 /* Thinning keeps a checkpoint's UUID, but moves its blobs. */
 static bool same_checkpoint(const json_t *a, const json_t *b)
 {
-	return strcmp(info_text(a, "uuid"), info_text(b, "uuid")) == 0 &&
-	       info_number(a, "logical_bytes") == info_number(b, "logical_bytes") &&
+	return strcmp(field_text(a, "uuid"), field_text(b, "uuid")) == 0 &&
+	       field_integer(a, "logical_bytes") == field_integer(b, "logical_bytes") &&
 	       json_array_size(json_object_get(a, "thinned_by")) ==
 		       json_array_size(json_object_get(b, "thinned_by"));
 }
@@ -90,9 +80,9 @@ static int session_reopen(struct session *session, struct error *err)
 {
 	const json_t *old = session->parts.info;
 	char which[32], owner[32];
-	snprintf(which, sizeof(which), "id:%" JSON_INTEGER_FORMAT, info_number(old, "id"));
-	snprintf(owner, sizeof(owner), "%" JSON_INTEGER_FORMAT, info_number(old, "uid"));
-	struct source_ref ref = { .run = info_text(old, "run"), .which = which, .owner = owner };
+	snprintf(which, sizeof(which), "id:%" JSON_INTEGER_FORMAT, field_integer(old, "id"));
+	snprintf(owner, sizeof(owner), "%" JSON_INTEGER_FORMAT, field_integer(old, "uid"));
+	struct source_ref ref = { .run = field_text(old, "run"), .which = which, .owner = owner };
 
 	json_t *info = NULL;
 	int rc = session_connect_again(session, err);
@@ -157,7 +147,7 @@ static int layout_take(const struct fetch *fetch, struct layout *layout, struct 
 		       struct error *err)
 {
 	struct cursor in = cursor_over(fetch->body.data, fetch->body.size);
-	size_t size = (size_t)info_number(fetch->reply, "layout_bytes");
+	size_t size = (size_t)field_integer(fetch->reply, "layout_bytes");
 	const uint8_t *bytes = cursor_take(&in, size);
 	if (!bytes)
 		return reply_malformed(fetch->op, err);
@@ -253,7 +243,7 @@ static int restore_begin(struct session *session, struct restore *restore, uint6
 		connection_call(session->connection, request, session->deadline, &reply, NULL, err);
 	if (rc < 0)
 		return rc;
-	json_int_t granted = info_number(reply, "window");
+	json_int_t granted = field_integer(reply, "window");
 	json_decref(reply);
 	if (granted <= 0)
 		return reply_malformed("read", err);
@@ -271,7 +261,7 @@ static int restore_more(struct session *session, struct restore *restore, uint64
 				 session->deadline, &reply, &restore->body, err);
 	if (rc < 0)
 		return rc;
-	uint64_t filled = (uint64_t)info_number(reply, "filled"), fresh = filled - *consumed;
+	uint64_t filled = (uint64_t)field_integer(reply, "filled"), fresh = filled - *consumed;
 	json_decref(reply);
 
 	const struct window *window = &session->window;
@@ -335,9 +325,9 @@ static const struct parts_ops session_ops = {
 	.close = session_close,
 };
 
-static int ranks_check(struct parts *parts, struct error *err)
+static int ranks_check(struct parts *parts, bool may_lack, struct error *err)
 {
-	json_int_t ranks = info_number(parts->info, "ranks");
+	json_int_t ranks = field_integer(parts->info, "ranks");
 	if (ranks < 1 || ranks > RANKS_MAX)
 		return reply_malformed("open", err);
 	parts->count = (uint32_t)ranks;
@@ -348,12 +338,12 @@ static int ranks_check(struct parts *parts, struct error *err)
 	while (rank < json_array_size(here) &&
 	       json_integer_value(json_array_get(here, rank)) == (json_int_t)rank)
 		rank++;
-	if (json_array_size(here) >= parts->count)
+	if (may_lack || json_array_size(here) >= parts->count)
 		return 0;
 	return error_set(err, -ENODATA,
 			 "%s@%" JSON_INTEGER_FORMAT " lacks the part of rank %zu: this store holds "
 			 "%zu of its %" PRIu32 " parts",
-			 info_text(parts->info, "run"), info_number(parts->info, "step"), rank,
+			 field_text(parts->info, "run"), field_integer(parts->info, "step"), rank,
 			 json_array_size(here), parts->count);
 }
 
@@ -377,7 +367,7 @@ static int session_open(struct session *session, ckpt_client *client, const stru
 		if (rc == 0)
 			rc = checkpoint_pin(session, ref, &session->parts.info, err);
 	}
-	return rc < 0 ? rc : ranks_check(&session->parts, err);
+	return rc < 0 ? rc : ranks_check(&session->parts, ref->remote != NULL, err);
 }
 
 int parts_open_daemon(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,

@@ -34,6 +34,8 @@ struct source_ref {
 	const char *which; /* NULL: latest */
 	const char *owner; /* a user's name or number; NULL: the caller */
 	bool unthinned;
+	const char *remote; /* has the parts that the store lacks; may be NULL */
+	bool remote_only;   /* the store is not asked at all */
 };
 
 /* Pins the checkpoint until source_close. `deadline` holds for every later call too. A part that

@@ -400,7 +400,9 @@ int source_open_stored(ckpt_client *client, const struct source_ref *ref, struct
 		       struct source **source, struct error *err)
 {
 	struct parts *parts;
-	int rc = parts_open_daemon(client, ref, deadline, &parts, err);
+	int rc = ref->remote || ref->remote_only
+			 ? parts_open_remote(client, ref, deadline, &parts, err)
+			 : parts_open_daemon(client, ref, deadline, &parts, err);
 	if (rc == 0)
 		rc = source_open_parts(parts, source, err);
 	if (rc == 0)

@@ -102,24 +102,8 @@ int reader_blame_at(struct reader *reader, uint64_t stream_offset, struct error 
 	if (err->code == ERROR_NOT_FOUND)
 		error_format(err, ERROR_NOT_FOUND, "it was removed while it was being read");
 	if (err->code == ERROR_DAMAGED &&
-	    manifest_read_layout(reader->manifest, false, &layout, NULL, &ignored) == 0) {
-		struct blob_name name = blob_name(&layout, layout_blob_at(&layout, stream_offset));
-		if (name.key[0] || !name.file[0])
-			error_format_prefix(err, "tensor \"%s\"%s%s is damaged", name.key,
-					    name.file[0] ? " of " : "", name.file);
-		else
-			error_format_prefix(err, "the file %s is damaged", name.file);
-	}
+	    manifest_read_layout(reader->manifest, false, &layout, NULL, &ignored) == 0)
+		layout_blame(&layout, stream_offset, err);
 	layout_free(&layout);
 	return reader_blame(reader, err);
-}
-
-struct blob_name blob_name(const struct layout *layout, uint32_t blob)
-{
-	for (uint32_t f = 0; f < layout->file_count; f++)
-		for (uint32_t i = 0; i < layout->files[f].extent_count; i++)
-			if (layout->files[f].extents[i].blob == blob)
-				return (struct blob_name){ layout->blobs[blob].key,
-							   layout->files[f].name };
-	return (struct blob_name){ layout->blobs[blob].key, "" };
 }

@@ -39,11 +39,3 @@ int restore_begin(struct reader *reader, const struct caller *caller, uint32_t r
 int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, struct buffer *body,
 		 struct error *err);
 void restore_end(struct restore *restore);
-
-/* What a user would call a blob. Either may be "". */
-struct blob_name {
-	const char *key;
-	const char *file;
-};
-
-struct blob_name blob_name(const struct layout *layout, uint32_t blob);

@@ -1,0 +1,210 @@
+/* Pulls a checkpoint: each part is an ordinary save, under the id and UUID that it had. */
+#include "client/lib/courier.h"
+#include "client/lib/fetch.h"
+#include "client/lib/save.h"
+#include "client/remote/lookup.h"
+#include "proto/field.h"
+#include "proto/name.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+struct pull {
+	const struct courier_order *order;
+	ckpt_client *client;
+	struct remote_run run;
+	json_t *commit, *checkpoint; /* on the remote */
+	json_t *description;	     /* for the saves */
+	json_t *local;		     /* what the store has of it, or NULL */
+	uint64_t done_bytes;
+
+	struct fetch fetch;
+	struct part_object part;
+	struct span left; /* fetched, and not yet handed over */
+};
+
+static int stream_fill(void *context, uint64_t offset, uint8_t *out, uint64_t size,
+		       struct error *err)
+{
+	struct pull *pull = context;
+	int rc = 0;
+	if (offset == 0) {
+		struct stream_read all = { .size_bytes = pull->part.stream_bytes };
+		pull->left.size = 0;
+		rc = fetch_begin(&pull->fetch, &pull->part, &all, 1, err);
+	}
+	for (uint64_t done = 0, at; rc == 0 && done < size;) {
+		if (pull->left.size == 0 &&
+		    (rc = fetch_next(&pull->fetch, &at, &pull->left, err)) < 0)
+			break;
+		size_t taken = MIN(size - done, pull->left.size);
+		memcpy(out + done, pull->left.bytes, taken);
+		pull->left = (struct span){ pull->left.bytes + taken, pull->left.size - taken };
+		done += taken;
+	}
+	const struct progress *progress = &pull->order->progress;
+	if (rc == 0 && progress->report)
+		progress->report(progress->context, pull->done_bytes + offset + size,
+				 (uint64_t)field_integer(pull->checkpoint, "logical_bytes"));
+	return rc;
+}
+
+static int part_pull(struct pull *pull, uint32_t rank, struct error *err)
+{
+	const json_t *named = json_array_get(json_object_get(pull->commit, "parts"), rank);
+	pull->part = (struct part_object){ 0 };
+	part_name_parse(field_text(named, "name"), &pull->part.name);
+	struct layout layout = { 0 };
+	struct save_input input = {
+		.layout = &layout, .fill = stream_fill, .context = pull, .one_shot = true
+	};
+	int rc = json_object_set_new(pull->description, "rank", json_integer(rank)) < 0
+			 ? error_memory(err)
+			 : part_object_read_header(&pull->run, &pull->part, err);
+	if (rc == 0 && (rc = fetch_layout(&pull->run, &pull->part, &layout, NULL, err)) == 0)
+		rc = save_start(pull->client, pull->description, &input, pull->run.remote->deadline,
+				NULL, err);
+	pull->done_bytes += layout.stream_bytes;
+	fetch_end(&pull->fetch);
+	layout_free(&layout);
+	part_object_free(&pull->part);
+	return rc;
+}
+
+static int local_look(struct pull *pull, struct error *err)
+{
+	char which[32];
+	snprintf(which, sizeof(which), "id:%lld", field_integer(pull->checkpoint, "id"));
+	struct lane lane = { .client = pull->client, .deadline = pull->run.remote->deadline };
+	int rc =
+		lane_pin(&lane, &(struct source_ref){ .run = pull->run.name, .which = which }, err);
+	json_decref(pull->local);
+	pull->local = json_incref(lane.checkpoint);
+	lane_close(&lane);
+	if (rc < 0)
+		return rc == ERROR_NOT_FOUND ? 0 : rc;
+	if (strcmp(field_text(pull->local, "uuid"), field_text(pull->checkpoint, "uuid")) != 0)
+		return error_set(
+			err, ERROR_CONFLICT,
+			"%s@%s in the store belongs to another checkpoint, of step %lld: two "
+			"histories share the run's name; pull into another store, or remove "
+			"that one",
+			pull->run.name, which, field_integer(pull->local, "step"));
+	if (field_flag(pull->local, "damaged"))
+		return error_set(
+			err, ERROR_DAMAGED,
+			"the store's own copy is damaged; run `ckpt rm %s@%s`, and pull again",
+			pull->run.name, which);
+	return 0;
+}
+
+static int description_make(struct pull *pull, struct error *err)
+{
+	json_t *tags = json_copy(json_object_get(pull->checkpoint, "tags"));
+	pull->description = json_copy(pull->checkpoint);
+	if (json_object_set_new(pull->description, "tags", tags) < 0)
+		return error_memory(err);
+	/* The daemon would make it the run's, and a remote must not choose what a store deletes. */
+	json_object_del(pull->description, "policy");
+	for (size_t i = 0; i < pull->order->tag_count; i++) {
+		int rc = tag_check(pull->order->tags[i], err);
+		if (rc < 0)
+			return rc;
+		if (json_array_append_new(tags, json_string(pull->order->tags[i])) < 0)
+			return error_memory(err);
+	}
+	return 0;
+}
+
+/* Takes `fields`. */
+static int local_change(const struct pull *pull, const char *op, json_t *fields, struct error *err)
+{
+	char which[32];
+	snprintf(which, sizeof(which), "id:%lld", field_integer(pull->checkpoint, "id"));
+	json_t *request =
+		json_pack("{s:s,s:s,s:s}", "op", op, "run", pull->run.name, "which", which);
+	if (json_object_update_new(request, fields) < 0) {
+		json_decref(request);
+		return error_memory(err);
+	}
+	return client_call(pull->client, request, pull->run.remote->deadline, NULL, err);
+}
+
+static bool array_has(const json_t *array, const json_t *value)
+{
+	for (size_t i = 0; i < json_array_size(array); i++)
+		if (json_equal(json_array_get(array, i), value))
+			return true;
+	return false;
+}
+
+/* What no save has brought: tags for parts that were there, and the word that the rest exists. */
+static int local_amend(const struct pull *pull, struct error *err)
+{
+	size_t index;
+	json_t *tag;
+	int rc = 0;
+	json_array_foreach(json_object_get(pull->description, "tags"), index, tag)
+		if (rc == 0 && !array_has(json_object_get(pull->local, "tags"), tag))
+			rc = local_change(pull, "tag", json_pack("{s:O}", "tag", tag), err);
+	if (rc < 0 || field_flag(pull->local, "complete"))
+		return rc;
+	return local_change(pull, "complete",
+			    json_pack("{s:I,s:s,s:b}", "id", field_integer(pull->checkpoint, "id"),
+				      "uuid", field_text(pull->checkpoint, "uuid"), "nan",
+				      field_integer(pull->checkpoint, "nan_count") > 0),
+			    err);
+}
+
+static int local_check_kept(const struct pull *pull, uint32_t rank, struct error *err)
+{
+	if (checkpoint_has_part(pull->local, rank))
+		return 0;
+	return error_set(
+		err, ERROR_BUSY,
+		"the policy of run \"%s\" deleted step %lld as soon as it arrived; pull it "
+		"with --tag to keep it",
+		pull->run.name, field_integer(pull->checkpoint, "step"));
+}
+
+static int pull_run(struct pull *pull, struct error *err)
+{
+	const struct courier_order *order = pull->order;
+	int rc = lookup_commit(&pull->run, order->ref.which, false, &pull->commit, err);
+	pull->checkpoint = json_object_get(pull->commit, "checkpoint");
+	if (rc < 0 || (rc = courier_check(order, pull->checkpoint, err)) < 0 ||
+	    (rc = description_make(pull, err)) < 0 || (rc = local_look(pull, err)) < 0)
+		return rc;
+
+	uint32_t ranks = (uint32_t)field_integer(pull->checkpoint, "ranks");
+	for (uint32_t rank = 0; rc == 0 && rank < ranks; rank++)
+		if (courier_wants(order, rank) && !checkpoint_has_part(pull->local, rank) &&
+		    (rc = part_pull(pull, rank, err)) == 0 && (rc = local_look(pull, err)) == 0)
+			rc = local_check_kept(pull, rank, err);
+	if (rc == 0 && (rc = local_amend(pull, err)) == 0 && (rc = local_look(pull, err)) == 0)
+		rc = local_check_kept(pull, order->options.one_rank ? order->options.rank : 0, err);
+	return rc;
+}
+
+int courier_pull(ckpt_client *client, const struct courier_order *order, json_t **result,
+		 struct error *err)
+{
+	struct pull pull = { .order = order, .client = client };
+	struct remote *remote = NULL;
+	int rc;
+	if ((rc = remote_open(order->ref.remote, client_deadline(client, order->options.timeout_ms),
+			      &remote, err)) == 0 &&
+	    (rc = remote_run_init(&pull.run, remote, order->ref.run, err)) == 0) {
+		fetch_open(&pull.fetch, client, &pull.run);
+		rc = pull_run(&pull, err);
+		if (rc == 0)
+			rc = courier_result(pull.local, pull.fetch.downloaded_bytes, result, err);
+		fetch_close(&pull.fetch);
+	}
+	json_decref(pull.commit);
+	json_decref(pull.description);
+	json_decref(pull.local);
+	remote_close(remote);
+	return rc;
+}

@@ -1,0 +1,169 @@
+/* Answers from a survey. */
+#include "client/remote/lookup.h"
+
+#include "client/remote/survey.h"
+#include "proto/field.h"
+#include "proto/name.h"
+
+#include <string.h>
+
+#define HISTORY_VALUES 32
+#define STEPS_SHOWN 8
+
+static json_t *listed(const struct survey *survey)
+{
+	json_t *checkpoints = json_array();
+	for (size_t i = 0; i < survey->count; i++)
+		if (field_flag(survey_checkpoint(survey, i), "complete") &&
+		    json_array_append(checkpoints, survey_checkpoint(survey, i)) < 0) {
+			json_decref(checkpoints);
+			return NULL;
+		}
+	return checkpoints;
+}
+
+static int run_add(const struct remote_run *run, struct survey *survey, void *runs,
+		   struct error *err)
+{
+	json_t *checkpoints = listed(survey), *history = json_array(), *checkpoint;
+	const json_t *newest = survey_checkpoint(survey, survey->count - 1);
+	json_t *policy = survey_policy(survey);
+	const char *metric = retention_metric(policy, json_object_get(newest, "metrics"));
+	long long logical_bytes = 0, stored_bytes = 0;
+	size_t index, count = json_array_size(checkpoints);
+	json_array_foreach(checkpoints, index, checkpoint) {
+		logical_bytes += field_integer(checkpoint, "logical_bytes");
+		stored_bytes += field_integer(checkpoint, "freed_bytes");
+		if (metric && count - index <= HISTORY_VALUES)
+			json_array_append(
+				history,
+				json_object_get(json_object_get(checkpoint, "metrics"), metric));
+	}
+	json_decref(checkpoints);
+	json_t *item = json_pack(
+		"{s:s,s:s,s:I,s:I,s:I,s:O?,s:I,s:I,s:O?,s:s?,s:o}", "run", run->name, "owner",
+		field_text(newest, "owner"), "checkpoints", (json_int_t)count, "newest_id",
+		field_integer(newest, "id"), "newest_step", field_integer(newest, "step"), "time",
+		json_object_get(newest, "time"), "logical_bytes", logical_bytes, "stored_bytes",
+		stored_bytes, "policy", policy, "metric", metric, "history", history);
+	return json_array_append_new(runs, item) < 0 ? error_memory(err) : 0;
+}
+
+int lookup_runs(struct remote *remote, json_t **runs, struct error *err)
+{
+	json_t *made = json_array();
+	int rc = made ? survey_each_run(remote, run_add, made, err) : error_memory(err);
+	if (rc < 0)
+		json_decref(made);
+	else
+		*runs = made;
+	return rc;
+}
+
+int lookup_checkpoints(const struct remote_run *run, json_t **checkpoints, struct error *err)
+{
+	struct survey survey;
+	int rc = survey_take(run, &survey, err);
+	if (rc == 0 && survey.count == 0)
+		rc = survey_absent(run, err);
+	if (rc == 0 && !(*checkpoints = listed(&survey)))
+		rc = error_memory(err);
+	survey_free(&survey);
+	return rc;
+}
+
+static bool has_tag(const json_t *checkpoint, const char *tag)
+{
+	size_t index;
+	json_t *own;
+	json_array_foreach(json_object_get(checkpoint, "tags"), index, own)
+		if (json_is_string(own) && strcmp(json_string_value(own), tag) == 0)
+			return true;
+	return false;
+}
+
+static bool matches(const json_t *checkpoint, const char *text, struct which which, bool unthinned)
+{
+	if (!field_flag(checkpoint, "complete"))
+		return false;
+	if (which.kind == WHICH_STEP || which.kind == WHICH_ID)
+		return field_integer(checkpoint, which.kind == WHICH_ID ? "id" : "step") ==
+		       which.number;
+	if (which.kind == WHICH_TAG)
+		return has_tag(checkpoint, text);
+	return !(unthinned && field_flag(checkpoint, "thinned")) &&
+	       (which.kind == WHICH_LATEST || field_flag(checkpoint, "healthy"));
+}
+
+static ptrdiff_t choose(const struct survey *survey, const char *text, struct which which,
+			bool unthinned)
+{
+	if (which.kind == WHICH_BEST)
+		return retention_best(survey_policy(survey), survey->items, survey->count);
+	ptrdiff_t index = (ptrdiff_t)survey->count - 1;
+	while (index >= 0 && !matches(survey_checkpoint(survey, index), text, which, unthinned))
+		index--;
+	return index;
+}
+
+static int explain_absence(const struct remote_run *run, const struct survey *survey,
+			   const char *text, struct which which, struct error *err)
+{
+	json_t *checkpoints = listed(survey);
+	struct buffer steps = { 0 };
+	size_t count = json_array_size(checkpoints);
+	bool by_id = which.kind == WHICH_ID;
+	if (count > STEPS_SHOWN)
+		buffer_printf(&steps, "...");
+	for (size_t i = count > STEPS_SHOWN ? count - STEPS_SHOWN : 0; i < count; i++)
+		buffer_printf(&steps, "%s%s%lld",
+			      !steps.size     ? ""
+			      : i + 1 < count ? ", "
+					      : " and ",
+			      by_id ? "id:" : "",
+			      field_integer(json_array_get(checkpoints, i), by_id ? "id" : "step"));
+	error_format(err, ERROR_NOT_FOUND, "%s has no %s@%s; it has %s", run->remote->address,
+		     run->name, text, buffer_text(&steps));
+	buffer_free(&steps);
+	json_decref(checkpoints);
+	return error_code(err);
+}
+
+static int commit_check_whole(const struct remote_run *run, const json_t *commit, struct error *err)
+{
+	const json_t *checkpoint = json_object_get(commit, "checkpoint");
+	const json_t *missing = json_array_get(json_object_get(checkpoint, "missing_ranks"), 0);
+	if (field_present(commit, "problem"))
+		return error_set(err, ERROR_DAMAGED, "%s", field_text(commit, "problem"));
+	if (!field_flag(checkpoint, "damaged"))
+		return 0;
+	if (missing)
+		error_format(err, ERROR_DAMAGED, "the part of rank %lld is gone",
+			     json_integer_value(missing));
+	else
+		error_format(err, ERROR_DAMAGED, "a part has the wrong size");
+	return error_prefix(err, "%s@%lld in %s is damaged; push it again, or take %s@healthy",
+			    run->name, field_integer(checkpoint, "step"), run->remote->address,
+			    run->name);
+}
+
+int lookup_commit(const struct remote_run *run, const char *which, bool unthinned, json_t **commit,
+		  struct error *err)
+{
+	struct which parsed;
+	struct survey survey;
+	which = which ? which : "latest";
+	int rc;
+	if ((rc = which_parse(which, &parsed, err)) < 0 ||
+	    (rc = survey_take(run, &survey, err)) < 0)
+		return rc;
+	ptrdiff_t index = choose(&survey, which, parsed, unthinned);
+	if (survey.count == 0)
+		rc = survey_absent(run, err);
+	else if (index < 0)
+		rc = explain_absence(run, &survey, which, parsed, err);
+	else if ((rc = commit_check_whole(run, json_array_get(survey.commits, index), err)) == 0)
+		*commit = json_incref(json_array_get(survey.commits, index));
+	survey_free(&survey);
+	return rc;
+}

@@ -1,0 +1,75 @@
+/* Chooses the backend that an address names. */
+#include "client/remote/remote.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+
+static int backend_new(const char *address, struct remote **remote, struct error *err)
+{
+	if (!address || !*address)
+		return error_set(err, ERROR_INVALID,
+				 "the remote is empty; give s3://BUCKET/PREFIX or a folder");
+	/*S3*/
+	if (strncmp(address, "file:///", 8) == 0)
+		return remote_folder_new(address + 7, remote, err);
+
+	/* Only the scheme is shown, since a URL may hold a password. */
+	size_t scheme = strcspn(address, ":/");
+	if (strncmp(address + scheme, "://", 3) == 0 || strncasecmp(address, "s3:", 3) == 0)
+		return error_set(err, ERROR_INVALID,
+				 "this \"%.*s:\" address is no remote; give s3://BUCKET/PREFIX, "
+				 "with AWS_ENDPOINT_URL for another provider, or a folder",
+				 (int)scheme, address);
+	return remote_folder_new(address, remote, err);
+}
+
+int remote_open(const char *address, struct deadline deadline, struct remote **remote,
+		struct error *err)
+{
+	struct remote *made;
+	int rc = backend_new(address, &made, err);
+	if (rc < 0)
+		return rc;
+	made->deadline = deadline;
+	made->address = strdup(address);
+	if (!made->address) {
+		remote_close(made);
+		return error_memory(err);
+	}
+	*remote = made;
+	return 0;
+}
+
+void remote_close(struct remote *remote)
+{
+	if (!remote)
+		return;
+	free(remote->address);
+	remote->ops->close(remote);
+}
+
+int remote_list(struct remote *remote, enum listing_of kind, const char *folder, const char *prefix,
+		json_t **entries, struct error *err)
+{
+	json_t *made = json_object();
+	int rc = made ? remote->ops->list(remote, kind, folder, prefix, made, err)
+		      : error_memory(err);
+	if (rc < 0)
+		json_decref(made);
+	else
+		*entries = made;
+	return rc;
+}
+
+int remote_timeout(const struct remote *remote, struct error *err)
+{
+	return error_set(err, ERROR_TIMEOUT, "timed out waiting for %s", remote->address);
+}
+
+int remote_nonce(uint64_t *nonce, struct error *err)
+{
+	if (getrandom(nonce, sizeof(*nonce), 0) != sizeof(*nonce))
+		return error_errno(err, -EIO, "get random bytes");
+	return 0;
+}

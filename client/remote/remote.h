@@ -1,0 +1,101 @@
+/* A remote as a plain store of objects: an S3 prefix or a folder. Keys are relative and made of
+ * letters, digits and "-._~/". An object appears whole or not at all, and once a call has returned,
+ * every other sees its effect. Any number of threads may share one remote. */
+#pragma once
+
+#include "proto/deadline.h"
+#include "proto/error.h"
+
+#include <jansson.h>
+#include <stddef.h>
+
+#define ERROR_CONFLICT (-EEXIST)
+#define ERROR_PART_MISSING (-ENODATA)
+#define ERROR_NO_REMOTE (-ENXIO)
+#define ERROR_UNREACHABLE (-EHOSTUNREACH)
+
+#define REMOTE_LANES 6	      /* large transfers at once */
+#define REMOTE_SMALL_LANES 16 /* small requests at once */
+#define REMOTE_KEY_BYTES 256
+
+/* What a listing is of, and what its JSON object maps. */
+enum listing_of {
+	LIST_OBJECTS,	 /* name: size */
+	LIST_FOLDERS,	 /* name: 0 */
+	LIST_UNFINISHED, /* a token for `abandon`: the name that the object would have had */
+};
+
+struct span {
+	const uint8_t *bytes;
+	size_t size;
+};
+
+struct upload {
+	uint64_t size_bytes;
+	bool exclusive; /* ERROR_CONFLICT if the key is taken, where the remote can tell */
+
+	/* Gives 1 to `most` bytes from `offset` on, valid until that lane's next call. Each lane
+	 * below REMOTE_LANES is one thread's, and any bytes may be asked for again. */
+	int (*view)(void *context, uint32_t lane, uint64_t offset, uint64_t most, struct span *span,
+		    struct error *err);
+	void (*sent)(void *context, uint64_t size_bytes); /* from any lane; may be NULL */
+	void *context;
+};
+
+struct download {
+	uint64_t offset;
+	size_t most_bytes; /* above 0 */
+	uint8_t *out;
+	size_t size_bytes; /* the result: less than most_bytes only where the object ends */
+};
+
+struct remote;
+
+struct remote_ops {
+	/* Adds the entries directly in `folder`, which is "" or ends in '/', that start with
+	 * `prefix`. A folder that does not exist has none. */
+	int (*list)(struct remote *remote, enum listing_of kind, const char *folder,
+		    const char *prefix, json_t *entries, struct error *err);
+
+	/* -ENOENT if there is no such object. */
+	int (*get)(struct remote *remote, const char *key, struct download *download,
+		   struct error *err);
+
+	/* Durable on success. -ESTALE if someone abandoned the upload meanwhile. */
+	int (*put)(struct remote *remote, const char *key, const struct upload *upload,
+		   struct error *err);
+
+	/* These succeed if there is nothing to remove. */
+	int (*remove)(struct remote *remote, const char *key, struct error *err);
+	int (*abandon)(struct remote *remote, const char *key, const char *token,
+		       struct error *err);
+
+	/* Makes durable what a writer that died may have left merely visible. May be NULL. */
+	int (*settle)(struct remote *remote, const char *folder, struct error *err);
+	void (*close)(struct remote *remote);
+};
+
+struct remote {
+	const struct remote_ops *ops;
+	char *address;		  /* as the user gave it, for messages */
+	struct deadline deadline; /* of every call */
+};
+
+/* Reads settings, and reaches nothing yet. */
+int remote_open(const char *address, struct deadline deadline, struct remote **remote,
+		struct error *err);
+void remote_close(struct remote *remote);
+
+/* The `list` operation into a new object. */
+int remote_list(struct remote *remote, enum listing_of kind, const char *folder, const char *prefix,
+		json_t **entries, struct error *err);
+
+int remote_timeout(const struct remote *remote, struct error *err);
+
+/* For names that no other writer picks. */
+int remote_nonce(uint64_t *nonce, struct error *err);
+
+/* ---- For remote_open ---- */
+
+int remote_folder_new(const char *path, struct remote **remote, struct error *err);
+int remote_s3_new(const char *bucket_and_prefix, struct remote **remote, struct error *err);

@@ -1,0 +1,276 @@
+/* Reads a run's commits, and holds them against its parts. */
+#include "client/remote/survey.h"
+
+#include "client/remote/crew.h"
+#include "proto/field.h"
+#include "proto/frame.h"
+#include "proto/limits.h"
+#include "proto/policy.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define SURVEY_TRIES 8
+
+static bool commit_is_sound(const json_t *commit, int64_t id)
+{
+	const json_t *checkpoint = json_object_get(commit, "checkpoint");
+	const json_t *parts = json_object_get(commit, "parts");
+	size_t ranks = json_array_size(parts);
+	if (field_integer(checkpoint, "id") != id || !*field_text(checkpoint, "run") || ranks < 1 ||
+	    ranks > RANKS_MAX || field_integer(checkpoint, "ranks") != (long long)ranks)
+		return false;
+	for (size_t rank = 0; rank < ranks; rank++) {
+		struct part_name name;
+		if (!part_name_parse(field_text(json_array_get(parts, rank), "name"), &name) ||
+		    name.id != id || name.rank != rank ||
+		    strcmp(name.uuid, field_text(checkpoint, "uuid")) != 0)
+			return false;
+	}
+	return true;
+}
+
+int commit_object_read(const struct remote_run *run, int64_t id, json_t **commit, struct error *err)
+{
+	struct object_key key = commit_object_key(run, id);
+	json_t *read;
+	int rc = document_read(run->remote, key.text, COMMIT_MAGIC, &read, err);
+	if (rc < 0)
+		return rc;
+	const char *name = field_text(json_object_get(read, "checkpoint"), "run");
+	if (!commit_is_sound(read, id))
+		rc = error_set(err, ERROR_DAMAGED, "%s in %s does not describe that checkpoint",
+			       key.text, run->remote->address);
+	else if (run->name && strcmp(name, run->name) != 0)
+		rc = error_set(err, ERROR_INVALID,
+			       "%s in %s belongs to run \"%s\": the folder was renamed, or the "
+			       "filesystem ignores case",
+			       key.text, run->remote->address, name);
+	if (rc < 0)
+		json_decref(read);
+	else
+		*commit = read;
+	return rc;
+}
+
+struct reading {
+	const struct remote_run *run;
+	struct entry {
+		int64_t id;
+		json_t *commit; /* stays NULL if it was deleted meanwhile */
+	} * entries;
+};
+
+static int entry_read(void *context, uint32_t lane, size_t index, struct error *err)
+{
+	(void)lane;
+	struct reading *reading = context;
+	struct entry *entry = &reading->entries[index];
+	int rc = commit_object_read(reading->run, entry->id, &entry->commit, err);
+	if (rc != ERROR_DAMAGED)
+		return rc == -ENOENT ? 0 : rc;
+	entry->commit = json_pack("{s:{s:I,s:i,s:b,s:b,s:b,s:i,s:{},s:[]},s:o}", "checkpoint", "id",
+				  (json_int_t)entry->id, "step", -1, "complete", true, "healthy",
+				  false, "damaged", true, "logical_bytes", 0, "metrics", "tags",
+				  "problem", json_text(err->message));
+	return entry->commit ? 0 : error_memory(err);
+}
+
+static int entry_compare(const void *left, const void *right)
+{
+	const struct entry *a = left, *b = right;
+	return (a->id > b->id) - (a->id < b->id);
+}
+
+/* `newest_id` is that of the listing, whether or not it could still be read. */
+static int commits_read(const struct remote_run *run, json_t *commits, int64_t *newest_id,
+			struct error *err)
+{
+	json_t *names, *size;
+	int rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_COMMITS, 0, &names, err);
+	if (rc < 0)
+		return rc;
+	struct reading reading = { run, calloc(json_object_size(names) + 1, sizeof(struct entry)) };
+	size_t count = 0;
+	const char *name;
+	json_object_foreach(names, name, size) {
+		int64_t id = object_name_id(name, ".commit");
+		if (reading.entries && id && strchr(name, '.') == strrchr(name, '.'))
+			reading.entries[count++].id = id;
+	}
+	json_decref(names);
+	if (!reading.entries)
+		return error_memory(err);
+
+	qsort(reading.entries, count, sizeof(struct entry), entry_compare);
+	*newest_id = count ? reading.entries[count - 1].id : 0;
+	rc = crew_run(REMOTE_SMALL_LANES, count, entry_read, &reading, run->remote->deadline, err);
+	for (size_t i = 0; i < count; i++)
+		if (reading.entries[i].commit &&
+		    json_array_append_new(commits, reading.entries[i].commit) < 0)
+			rc = error_memory(err);
+	free(reading.entries);
+	return rc;
+}
+
+/* A push that raced a prune can leave an older commit without its parts, and that was never a
+ * checkpoint. Nothing sweeps the newest, so there a missing part is a loss that must be seen. */
+static int commit_assess(json_t *commit, const json_t *objects, bool is_newest, struct error *err)
+{
+	json_t *checkpoint = json_object_get(commit, "checkpoint"), *part;
+	json_t *present = json_array(), *missing = json_array();
+	long long stored_bytes = 0;
+	bool cut = false;
+	size_t rank;
+	json_array_foreach(json_object_get(commit, "parts"), rank, part) {
+		const json_t *size = json_object_get(objects, field_text(part, "name"));
+		cut |= size && json_integer_value(size) != field_integer(part, "bytes");
+		stored_bytes += json_integer_value(size);
+		json_array_append_new(size ? present : missing, json_integer((json_int_t)rank));
+	}
+	bool whole = json_array_size(missing) == 0;
+	bool damaged = field_present(commit, "problem") || cut || (!whole && is_newest);
+	json_t *state = json_pack("{s:b,s:b,s:b,s:o,s:o,s:I}", "complete", whole || is_newest,
+				  "damaged", damaged, "healthy",
+				  whole && !damaged && field_flag(checkpoint, "healthy"), "parts",
+				  present, "missing_ranks", missing, "freed_bytes", stored_bytes);
+	return json_object_update_new(checkpoint, state) < 0 ? error_memory(err) : 0;
+}
+
+static struct retention_item item_of(const json_t *checkpoint)
+{
+	/* What is damaged neither counts as a copy nor is deleted behind its owner's back. */
+	bool damaged = field_flag(checkpoint, "damaged");
+	return (struct retention_item){
+		.id = field_integer(checkpoint, "id"),
+		.step = field_integer(checkpoint, "step"),
+		.time_s = field_number(checkpoint, "time"),
+		.complete = field_flag(checkpoint, "complete") && !damaged,
+		.healthy = field_flag(checkpoint, "healthy"),
+		.tagged = json_array_size(json_object_get(checkpoint, "tags")) > 0,
+		.in_use = damaged,
+		.metrics = json_object_get(checkpoint, "metrics"),
+	};
+}
+
+static int survey_assess(struct survey *survey, struct error *err)
+{
+	survey->count = json_array_size(survey->commits);
+	survey->items = calloc(survey->count + 1, sizeof(*survey->items));
+	int rc = survey->items ? 0 : error_memory(err);
+	for (size_t i = 0; rc == 0 && i < survey->count; i++) {
+		rc = commit_assess(json_array_get(survey->commits, i), survey->objects,
+				   i + 1 == survey->count, err);
+		survey->items[i] = item_of(survey_checkpoint(survey, i));
+	}
+	if (rc == 0)
+		rc = retention_decide(NULL, 0, survey->items, survey->count, err);
+	for (size_t i = 0; rc == 0 && i < survey->count; i++)
+		if (json_object_set_new(survey_checkpoint(survey, i), "superseded",
+					json_boolean(survey->items[i].superseded)) < 0)
+			rc = error_memory(err);
+	return rc;
+}
+
+/* If the newest that was listed is not whole, a newer one may have come and had it pruned. It is
+ * believed only once a second listing ends in the same id. */
+int survey_take(const struct remote_run *run, struct survey *survey, struct error *err)
+{
+	int64_t newest_id = 0, earlier_id = 0;
+	for (int tries = 0; tries < SURVEY_TRIES; tries++, earlier_id = newest_id) {
+		*survey = (struct survey){ .commits = json_array() };
+		int rc = survey->commits ? commits_read(run, survey->commits, &newest_id, err)
+					 : error_memory(err);
+		if (rc == 0)
+			rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_PARTS, 0, &survey->objects,
+					err);
+		if (rc == 0)
+			rc = survey_assess(survey, err);
+		const struct retention_item *newest =
+			rc == 0 && survey->count ? &survey->items[survey->count - 1] : NULL;
+		if (rc == 0 && (newest_id == 0 || (newest && newest->id == newest_id &&
+						   (newest->complete || newest_id == earlier_id))))
+			return 0;
+		survey_free(survey);
+		if (rc < 0)
+			return rc;
+	}
+	return error_set(err, ERROR_BUSY,
+			 "%s in %s changes faster than it can be listed; try again", run->folder,
+			 run->remote->address);
+}
+
+void survey_free(struct survey *survey)
+{
+	json_decref(survey->commits);
+	json_decref(survey->objects);
+	free(survey->items);
+	*survey = (struct survey){ 0 };
+}
+
+static const json_t *newest_readable(const struct survey *survey)
+{
+	for (size_t i = survey->count; i-- > 0;)
+		if (!field_present(json_array_get(survey->commits, i), "problem"))
+			return json_array_get(survey->commits, i);
+	return NULL;
+}
+
+const char *survey_run_name(const struct survey *survey)
+{
+	const json_t *commit = newest_readable(survey);
+	return commit ? field_text(json_object_get(commit, "checkpoint"), "run") : NULL;
+}
+
+json_t *survey_policy(const struct survey *survey)
+{
+	json_t *policy = json_object_get(newest_readable(survey), "policy");
+	struct error ignored;
+	return policy && policy_check(policy, &ignored) == 0 ? policy : NULL;
+}
+
+int survey_absent(const struct remote_run *run, struct error *err)
+{
+	return error_set(err, ERROR_NOT_FOUND,
+			 "there is no run \"%s\" in %s; `ckpt ls --remote` lists the runs",
+			 run->name, run->remote->address);
+}
+
+static int name_compare(const void *left, const void *right)
+{
+	return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+int survey_each_run(struct remote *remote,
+		    int (*visit)(const struct remote_run *run, struct survey *survey, void *context,
+				 struct error *err),
+		    void *context, struct error *err)
+{
+	json_t *folders, *unused;
+	int rc = remote_list(remote, LIST_FOLDERS, "", "", &folders, err);
+	if (rc < 0)
+		return rc;
+	const char **names = calloc(json_object_size(folders) + 1, sizeof(*names)), *name;
+	size_t count = 0;
+	if (names) {
+		json_object_foreach(folders, name, unused)
+			names[count++] = name;
+		qsort(names, count, sizeof(*names), name_compare);
+	} else {
+		rc = error_memory(err);
+	}
+	for (size_t i = 0; rc == 0 && i < count; i++) {
+		struct remote_run run;
+		struct survey survey = { 0 };
+		if (remote_run_in_folder(&run, remote, names[i]) &&
+		    (rc = survey_take(&run, &survey, err)) == 0 && survey.count > 0) {
+			run.name = survey_run_name(&survey);
+			if (run.name)
+				rc = visit(&run, &survey, context, err);
+		}
+		survey_free(&survey);
+	}
+	free(names);
+	json_decref(folders);
+	return rc;
+}

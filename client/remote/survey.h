@@ -1,0 +1,45 @@
+/* What a remote holds of a run. A checkpoint counts only if its commit object and every part that
+ * it names are there, so no race or crash can make a listing promise what is missing.
+ *
+ * A commit is the JSON {checkpoint: CHECKPOINT, policy, parts: [{name, bytes}]}. */
+#pragma once
+
+#include "client/remote/objects.h"
+#include "proto/retention.h"
+
+#define COMMIT_MAGIC "CKPTCOMM"
+
+/* -ENOENT if there is none. */
+int commit_object_read(const struct remote_run *run, int64_t id, json_t **commit,
+		       struct error *err);
+
+struct survey {
+	/* By id. One that cannot be read is {checkpoint, problem}. Each checkpoint is described as
+	 * it stands: incomplete if it lacks a part, unless it is the newest, which is then damaged.
+	 */
+	json_t *commits;
+	struct retention_item *items; /* one for each commit */
+	size_t count;
+	json_t *objects; /* on the shelf of parts, listed after the commits were read */
+};
+
+int survey_take(const struct remote_run *run, struct survey *survey, struct error *err);
+void survey_free(struct survey *survey);
+
+static inline json_t *survey_checkpoint(const struct survey *survey, size_t index)
+{
+	return json_object_get(json_array_get(survey->commits, index), "checkpoint");
+}
+
+/* The run's name as its commits have it, or NULL; and the policy of the newest, or NULL. */
+const char *survey_run_name(const struct survey *survey);
+json_t *survey_policy(const struct survey *survey);
+
+/* ERROR_NOT_FOUND, saying that the remote lacks the run. */
+int survey_absent(const struct remote_run *run, struct error *err);
+
+/* Calls `visit` for each run that has a commit, in order of folder. */
+int survey_each_run(struct remote *remote,
+		    int (*visit)(const struct remote_run *run, struct survey *survey, void *context,
+				 struct error *err),
+		    void *context, struct error *err);

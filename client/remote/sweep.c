@@ -1,0 +1,327 @@
+/* Deletes the commits that a policy drops, then whatever no commit names. */
+#include "client/remote/sweep.h"
+
+#include "client/remote/attempt.h"
+#include "client/remote/crew.h"
+#include "client/remote/survey.h"
+#include "proto/field.h"
+
+#include <stdio.h>
+#include <string.h>
+
+struct sweep {
+	struct sweep_plan plan;
+	json_t *runs; /* of the report */
+	long long freed_bytes;
+
+	/* Of the run at hand. */
+	const struct remote_run *run;
+	struct survey *survey;
+	const json_t *newest; /* whole checkpoint, or NULL */
+};
+
+static long long stored_bytes(const struct survey *survey, size_t index)
+{
+	return field_integer(survey_checkpoint(survey, index), "freed_bytes");
+}
+
+/* False if the run stays above the cap. */
+static bool cap_size(struct survey *survey, long long most_bytes)
+{
+	long long total = 0;
+	for (size_t i = 0; i < survey->count; i++)
+		total += survey->items[i].keep ? stored_bytes(survey, i) : 0;
+	for (size_t i = 0; i < survey->count && total > most_bytes; i++) {
+		struct retention_item *item = &survey->items[i];
+		if (item->keep && !(item->keep & KEEP_PROTECTED)) {
+			item->keep = 0;
+			total -= stored_bytes(survey, i);
+		}
+	}
+	return total <= most_bytes;
+}
+
+static int decide(struct sweep *sweep, const char **warning, struct error *err)
+{
+	struct survey *survey = sweep->survey;
+	const json_t *policy = sweep->plan.policy ? sweep->plan.policy : survey_policy(survey);
+	int rc = retention_decide(policy, clock_wall_s(), survey->items, survey->count, err);
+	for (size_t i = 0; i < survey->count; i++)
+		if (survey->items[i].complete)
+			sweep->newest = survey_checkpoint(survey, i);
+	if (json_array_size(json_object_get(sweep->plan.policy, "thin")) > 0)
+		*warning = "nothing is thinned on a remote, where a part is one object";
+	if (field_integer(policy, "max_size") > 0 &&
+	    !cap_size(survey, field_integer(policy, "max_size")))
+		*warning = "the checkpoints that must stay are larger than max-size";
+	return rc;
+}
+
+/* A push may have tagged or mended it since the survey. */
+static int commit_delete(const struct sweep *sweep, const json_t *surveyed, bool *deleted,
+			 struct error *err)
+{
+	const struct remote_run *run = sweep->run;
+	const json_t *checkpoint = json_object_get(surveyed, "checkpoint");
+	int64_t id = field_integer(checkpoint, "id");
+	json_t *now = NULL;
+	int rc = commit_object_read(run, id, &now, err);
+	*deleted = rc == -ENOENT || rc == ERROR_DAMAGED ||
+		   (json_equal(json_object_get(now, "parts"), json_object_get(surveyed, "parts")) &&
+		    json_equal(json_object_get(json_object_get(now, "checkpoint"), "tags"),
+			       json_object_get(checkpoint, "tags")));
+	json_decref(now);
+	if (!*deleted)
+		return rc;
+	return run->remote->ops->remove(run->remote, commit_object_key(run, id).text, err);
+}
+
+static void spare_parts(json_t *objects, const json_t *commit)
+{
+	size_t rank;
+	json_t *part;
+	json_array_foreach(json_object_get(commit, "parts"), rank, part)
+		json_object_del(objects, field_text(part, "name"));
+}
+
+/* Leaves in survey->objects what no remaining commit names. */
+static int commits_prune(struct sweep *sweep, json_t *rows, struct error *err)
+{
+	struct survey *survey = sweep->survey;
+	for (size_t i = 0; i < survey->count; i++) {
+		const struct retention_item *item = &survey->items[i];
+		const json_t *commit = json_array_get(survey->commits, i);
+		bool deleted = !item->keep;
+		int rc = deleted && !sweep->plan.dry_run
+				 ? commit_delete(sweep, commit, &deleted, err)
+				 : 0;
+		if (rc < 0)
+			return rc;
+		if (!deleted)
+			spare_parts(survey->objects, commit);
+		if (!deleted && !sweep->plan.dry_run)
+			continue;
+		json_t *row =
+			json_pack("{s:I,s:I,s:s,s:o,s:I}", "id", (json_int_t)item->id, "step",
+				  (json_int_t)item->step, "action", deleted ? "delete" : "keep",
+				  "reasons", retention_reasons(item), "freed_bytes",
+				  deleted ? stored_bytes(survey, i) : 0);
+		if (json_array_append_new(rows, row) < 0)
+			return error_memory(err);
+	}
+	return 0;
+}
+
+/* Whether a newer checkpoint is complete, or another attempt has taken the name's id. */
+static bool is_overtaken(const struct sweep *sweep, const char *text)
+{
+	int64_t id = object_name_id(text, NULL), newest_id = field_integer(sweep->newest, "id");
+	struct part_name name;
+	return id > 0 &&
+	       (id < newest_id || (id == newest_id && part_name_parse(text, &name) &&
+				   strcmp(name.uuid, field_text(sweep->newest, "uuid")) != 0));
+}
+
+struct removal {
+	const struct remote_run *run;
+	const char **names;
+};
+
+static int part_remove(void *context, uint32_t lane, size_t index, struct error *err)
+{
+	(void)lane;
+	const struct removal *removal = context;
+	struct remote *remote = removal->run->remote;
+	return remote->ops->remove(
+		remote, object_key(removal->run, SHELF_OF_PARTS, removal->names[index]).text, err);
+}
+
+static int parts_remove(const struct remote_run *run, json_t *parts, struct error *err)
+{
+	struct buffer names = { 0 };
+	const char *name;
+	json_t *size;
+	json_object_foreach(parts, name, size)
+		buffer_put(&names, (const void *)&name, sizeof(name));
+	struct removal removal = { run, BUFFER_ITEMS(&names, const char *) };
+	int rc = names.failed ? error_memory(err)
+			      : crew_run(REMOTE_SMALL_LANES, json_object_size(parts), part_remove,
+					 &removal, run->remote->deadline, err);
+	buffer_free(&names);
+	return rc;
+}
+
+/* Takes out of `parts` those that have been committed after all. */
+static int parts_reprieve(const struct remote_run *run, int64_t id, json_t *parts,
+			  struct error *err)
+{
+	json_t *commit = NULL;
+	int rc = commit_object_read(run, id, &commit, err);
+	spare_parts(parts, commit);
+	json_decref(commit);
+	if (rc == ERROR_DAMAGED)
+		json_object_clear(parts);
+	return rc == -ENOENT || rc == ERROR_DAMAGED ? 0 : rc;
+}
+
+/* A full disk has no room for the notice, and must still be pruned. A push that then loses the race
+ * is not listed either. */
+static int parts_sweep(const struct remote_run *run, int64_t id, json_t *parts, struct error *err)
+{
+	uint64_t nonce;
+	int rc = remote_nonce(&nonce, err);
+	if (rc < 0)
+		return rc;
+	struct remote *remote = run->remote;
+	struct object_key key = object_key(run, SHELF_OF_PARTS, notice_name(id, nonce).text);
+	json_t *notice = json_pack("{s:O}", "parts", parts);
+	rc = document_write(remote, key.text, NOTICE_MAGIC, notice, false, err);
+	json_decref(notice);
+	if (rc == 0 || rc == ERROR_FULL)
+		rc = parts_reprieve(run, id, parts, err);
+	if (rc == 0)
+		rc = parts_remove(run, parts, err);
+
+	/* Another prune took the notice for an unfinished upload, and is sweeping here too. */
+	if (rc == -ESTALE)
+		return json_object_clear(parts);
+	return rc < 0 ? rc : remote->ops->remove(remote, key.text, err);
+}
+
+/* {ID: {NAME: size}} of the parts that can go. */
+static json_t *orphans_group(const struct sweep *sweep)
+{
+	json_t *groups = json_object(), *size;
+	const char *name;
+	json_object_foreach(sweep->survey->objects, name, size) {
+		struct part_name part;
+		if (!part_name_parse(name, &part) || !is_overtaken(sweep, name))
+			continue;
+		char id[32];
+		snprintf(id, sizeof(id), "%.*s", (int)strcspn(name, ".") + 1, name);
+		if (!json_object_get(groups, id))
+			json_object_set_new(groups, id, json_object());
+		if (json_object_set(json_object_get(groups, id), name, size) < 0) {
+			json_decref(groups);
+			return NULL;
+		}
+	}
+	return groups;
+}
+
+static int orphans_sweep(struct sweep *sweep, struct error *err)
+{
+	json_t *groups = orphans_group(sweep), *parts, *size;
+	int rc = groups ? 0 : error_memory(err);
+	const char *id, *name;
+	json_object_foreach(groups, id, parts) {
+		if (rc == 0 && !sweep->plan.dry_run)
+			rc = parts_sweep(sweep->run, object_name_id(id, NULL), parts, err);
+		json_object_foreach(parts, name, size)
+			sweep->freed_bytes += json_integer_value(size);
+	}
+	json_decref(groups);
+	return rc;
+}
+
+/* Its sweeper may be dead or only slow, so a notice stays as long as any part that it names. */
+static int notice_sweep(const struct remote_run *run, const char *name, struct error *err)
+{
+	struct object_key key = object_key(run, SHELF_OF_PARTS, name);
+	json_t *notice = NULL, *objects = NULL, *size;
+	int rc = document_read(run->remote, key.text, NOTICE_MAGIC, &notice, err);
+	if (rc == 0 || rc == ERROR_DAMAGED)
+		rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_PARTS, object_name_id(name, NULL),
+				&objects, err);
+	bool needed = false;
+	const char *part;
+	json_object_foreach(json_object_get(notice, "parts"), part, size)
+		needed |= json_object_get(objects, part) != NULL;
+	if (rc == 0 && !needed)
+		rc = run->remote->ops->remove(run->remote, key.text, err);
+	json_decref(notice);
+	json_decref(objects);
+	return rc == -ENOENT ? 0 : rc;
+}
+
+static int uploads_sweep(const struct sweep *sweep, const char *shelf, struct error *err)
+{
+	const struct remote_run *run = sweep->run;
+	json_t *uploads = NULL, *value;
+	int rc = shelf_list(run, LIST_UNFINISHED, shelf, 0, &uploads, err);
+	const char *token;
+	json_object_foreach(uploads, token, value) {
+		const char *name = json_string_value(value);
+		if (rc == 0 && is_overtaken(sweep, name))
+			rc = run->remote->ops->abandon(
+				run->remote, object_key(run, shelf, name).text, token, err);
+	}
+	json_decref(uploads);
+	return rc;
+}
+
+static int leftovers_sweep(const struct sweep *sweep, const char **warning, struct error *err)
+{
+	const char *name;
+	json_t *size;
+	int rc = 0;
+	json_object_foreach(sweep->survey->objects, name, size)
+		if (rc == 0 && object_name_id(name, ".sweep"))
+			rc = notice_sweep(sweep->run, name, err);
+	if (rc == 0 && (rc = uploads_sweep(sweep, SHELF_OF_PARTS, err)) == 0)
+		rc = uploads_sweep(sweep, SHELF_OF_COMMITS, err);
+
+	/* Many buckets grant what checkpoints need, but not the listing of uploads. */
+	if (rc != ERROR_DENIED && rc != ERROR_UNSUPPORTED)
+		return rc;
+	*warning = "the remote does not allow sweeping unfinished uploads; have a lifecycle rule "
+		   "abort them";
+	return 0;
+}
+
+static int run_sweep(const struct remote_run *run, struct survey *survey, void *context,
+		     struct error *err)
+{
+	struct sweep *sweep = context;
+	sweep->run = run;
+	sweep->survey = survey;
+	sweep->newest = NULL;
+	const char *warning = NULL;
+	json_t *rows = json_array();
+	int rc = rows ? decide(sweep, &warning, err) : error_memory(err);
+	if (rc == 0 && (rc = commits_prune(sweep, rows, err)) == 0 &&
+	    (rc = orphans_sweep(sweep, err)) == 0 && !sweep->plan.dry_run)
+		rc = leftovers_sweep(sweep, &warning, err);
+	json_t *entry = json_pack("{s:s,s:s,s:b,s:s*,s:o}", "run", run->name, "owner",
+				  field_text(sweep->newest, "owner"), "expired", false, "warning",
+				  warning, "checkpoints", rows);
+	return json_array_append_new(sweep->runs, entry) < 0 && rc == 0 ? error_memory(err) : rc;
+}
+
+static int named_run_sweep(struct remote *remote, struct sweep *sweep, struct error *err)
+{
+	struct remote_run run;
+	struct survey survey;
+	int rc;
+	if ((rc = remote_run_init(&run, remote, sweep->plan.run, err)) < 0 ||
+	    (rc = survey_take(&run, &survey, err)) < 0)
+		return rc;
+	rc = survey.count || json_object_size(survey.objects) ? run_sweep(&run, &survey, sweep, err)
+							      : survey_absent(&run, err);
+	survey_free(&survey);
+	return rc;
+}
+
+int sweep_remote(struct remote *remote, struct sweep_plan plan, json_t **report, struct error *err)
+{
+	struct sweep sweep = { .plan = plan, .runs = json_array() };
+	if (!sweep.runs)
+		return error_memory(err);
+	int rc = plan.run ? named_run_sweep(remote, &sweep, err)
+			  : survey_each_run(remote, run_sweep, &sweep, err);
+	if (rc == 0 && !(*report = json_pack("{s:O,s:I}", "runs", sweep.runs, "freed_bytes",
+					     sweep.freed_bytes)))
+		rc = error_memory(err);
+	json_decref(sweep.runs);
+	return rc;
+}
