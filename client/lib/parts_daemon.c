@@ -88,7 +88,6 @@ static int session_reopen(struct session *session, struct error *err)
 	int rc = session_connect_again(session, err);
 	if (rc == 0)
 		rc = checkpoint_pin(session, &ref, &info, err);
-	/* Not ERROR_NOT_FOUND, which a trainer would take for a fresh run. */
 	if (rc == ERROR_NOT_FOUND || (rc == 0 && !same_checkpoint(old, info)))
 		rc = error_set(err, -ESTALE,
 			       "%s@%s was removed or thinned while the daemon restarted; open it "
@@ -119,6 +118,9 @@ static int session_run(struct session *session,
 		if (session->parts.bytes_read > read_before)
 			tries = 0;
 	}
+	/* It was there when it was opened, and a trainer would take "not found" for a fresh run. */
+	if (rc == ERROR_NOT_FOUND)
+		rc = err->code = -ESTALE;
 	return rc;
 }
 

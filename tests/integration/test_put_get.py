@@ -64,7 +64,7 @@ def write_pytorch(path, tensors):
     def text(value):
         return b"X" + struct.pack("<I", len(value)) + value.encode()
 
-    pickled = b"\x80\x02}("
+    pickled = bytearray(b"\x80\x02}(")
     for index, (name, data) in enumerate(tensors.items()):
         count = b"J" + struct.pack("<i", len(data) // 4)
         storage = b"(" + text("storage") + b"ctorch\nIntStorage\n" + text(str(index))
@@ -332,7 +332,7 @@ def test_a_damaged_tensor_is_named_and_no_file_appears(store, tmp_path, seed):
     store.stop()
     pack = max((store.path / "packs").rglob("*"), key=lambda path: path.stat().st_size)
     data = bytearray(pack.read_bytes())
-    data[3 * MIB // 2] ^= 1
+    data[len(data) // 2] ^= 1
     pack.chmod(0o600)
     pack.write_bytes(data)
 

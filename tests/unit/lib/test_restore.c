@@ -177,6 +177,20 @@ START_TEST(another_checkpoint_under_the_same_id_is_never_read)
 	ckpt_close(checkpoint);
 }
 
+START_TEST(a_checkpoint_removed_while_open_is_not_taken_for_a_fresh_run)
+{
+	ckpt_client *client = client_new();
+	ckpt_checkpoint *checkpoint = small_checkpoint();
+	assert_ok(ckpt_remove(client, "run", NULL, true));
+	assert_ok(client_call(client, json_pack("{s:s}", "op", "gc"), DEADLINE_NEVER, NULL,
+			      api_error()));
+	float got[6];
+	struct ckpt_tensor array = floats(got, matrix_shape);
+	assert_fails(ckpt_read_tensor(checkpoint, "model.weight", &array), -ESTALE, "removed");
+	ckpt_close(checkpoint);
+	ckpt_client_close(client);
+}
+
 START_TEST(a_child_cannot_read_its_parents_checkpoint_nor_disturb_it)
 {
 	ckpt_checkpoint *checkpoint = small_checkpoint();
@@ -254,6 +268,7 @@ Suite *test_suite(void)
 	tcase_add_test(tests, a_mismatch_is_named_before_anything_is_written);
 	tcase_add_loop_test(tests, a_read_goes_on_after_the_daemon_is_killed_in_the_middle, 0, 2);
 	tcase_add_loop_test(tests, another_checkpoint_under_the_same_id_is_never_read, 0, 2);
+	tcase_add_test(tests, a_checkpoint_removed_while_open_is_not_taken_for_a_fresh_run);
 	tcase_add_test(tests, a_child_cannot_read_its_parents_checkpoint_nor_disturb_it);
 	tcase_add_test(tests, a_missing_part_is_named_and_all_parts_join);
 	return suite;
