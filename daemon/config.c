@@ -41,6 +41,7 @@ void config_init(struct config *config)
 		/* A worker waits for its own direct I/O, so two more keep every core busy. */
 		.workers = (uint64_t)(cores < DEFAULT_CORES_MAX ? cores : DEFAULT_CORES_MAX) + 2,
 		.background_idle = true,
+		.compaction = true,
 		.operators = GID_NONE,
 	};
 }
@@ -187,6 +188,7 @@ static const struct setting {
 	SETTING("user_staging", user_staging_bytes, set_size),
 	SETTING("workers", workers, set_workers),
 	SETTING("background_priority", background_idle, set_priority),
+	SETTING("compaction", compaction, set_switch),
 	SETTING("operators", operators, set_group),
 	SETTING("default_policy", default_policy, set_policy),
 	SETTING("expire_idle_runs", expire_idle_runs_s, set_duration),

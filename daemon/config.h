@@ -21,6 +21,7 @@ struct config {
 	uint64_t user_staging_bytes; /* 0: half of staging, for all but the daemon's own user */
 	uint64_t workers;
 	bool background_idle;
+	bool compaction;
 	gid_t operators;
 	json_t *default_policy;
 	uint64_t expire_idle_runs_s;

@@ -10,6 +10,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/index/checkpoints.c \
 	daemon/index/chunks.c \
 	daemon/index/database.h \
+	daemon/index/history.c \
 	daemon/index/index.c \
 	daemon/index/index.h \
 	daemon/index/manifests.c \
@@ -28,6 +29,15 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/jobs/catalog.h \
 	daemon/jobs/chunk.c \
 	daemon/jobs/chunk.h \
+	daemon/jobs/compact.c \
+	daemon/jobs/compact.h \
+	daemon/jobs/compact_encode.c \
+	daemon/jobs/compact_guard.c \
+	daemon/jobs/compact_match.c \
+	daemon/jobs/compact_recode.c \
+	daemon/jobs/compact_release.c \
+	daemon/jobs/compact_series.c \
+	daemon/jobs/compact_work.h \
 	daemon/jobs/describe.c \
 	daemon/jobs/describe.h \
 	daemon/jobs/digest_map.c \
@@ -41,6 +51,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/jobs/health.h \
 	daemon/jobs/holds.c \
 	daemon/jobs/holds.h \
+	daemon/jobs/lineage.c \
+	daemon/jobs/lineage.h \
 	daemon/jobs/pool.c \
 	daemon/jobs/pool.h \
 	daemon/jobs/prune.c \

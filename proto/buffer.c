@@ -107,3 +107,11 @@ const char *buffer_text(struct buffer *buffer)
 	buffer->size--;
 	return (const char *)buffer->data;
 }
+
+bool buffer_has_u64(const struct buffer *buffer, uint64_t value)
+{
+	for (size_t i = 0; buffer && i < BUFFER_COUNT(buffer, uint64_t); i++)
+		if (BUFFER_ITEMS(buffer, uint64_t)[i] == value)
+			return true;
+	return false;
+}

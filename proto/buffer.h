@@ -32,6 +32,9 @@ void buffer_printf(struct buffer *buffer, const char *format, ...)
 /* The contents as a C string, valid until the next write; "" after a failure. */
 const char *buffer_text(struct buffer *buffer);
 
+/* Whether an array of u64, which may be NULL, has the value. */
+bool buffer_has_u64(const struct buffer *buffer, uint64_t value);
+
 /* A buffer doubles as an array of one type: BUFFER_COUNT(&list, struct item). */
 #define BUFFER_COUNT(buffer, type) ((buffer)->size / sizeof(type))
 #define BUFFER_ITEMS(buffer, type) ((type *)(void *)(buffer)->data)

@@ -1,8 +1,9 @@
-/* ckpt gc, verify and stop: one request each, about the store as a whole. */
+/* ckpt gc, compact, verify and stop: one request each, about the store as a whole. */
 #include "client/cli/field.h"
 #include "client/cli/request.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
+#include "proto/name.h"
 #include "proto/quantity.h"
 
 static int gc_run(struct invocation *call, struct error *err)
@@ -34,6 +35,52 @@ const struct command gc_command = {
 	.description = "Deletes no checkpoint, and is safe beside saves and restores.",
 	.examples = "ckpt rm gpt@500 && ckpt gc",
 	.run = gc_run,
+};
+
+static int compact_run(struct invocation *call, struct error *err)
+{
+	const char *run = call->operands[0];
+	json_t *reply;
+	if ((run && run_name_check(run, err) < 0) ||
+	    request_call(call,
+			 json_pack("{ssss*sb}", "op", "compact", "run", run, "all",
+				   option_given(call, "all")),
+			 &reply, err) < 0)
+		return error_code(err);
+	int rc = 0;
+	long long chunks = field_integer(reply, "deltas") + field_integer(reply, "roundings") +
+			   field_integer(reply, "wholes");
+	if (call->json)
+		rc = print_json(json_incref(reply), err);
+	else if (chunks > 0)
+		print_line("Stored %lld chunk%s anew and freed %s.", chunks, plural(chunks),
+			   size_text(field_integer(reply, "freed_bytes")).text);
+	else if (!field_present(reply, "warning"))
+		print_line("Nothing more to compact.");
+	if (field_present(reply, "warning"))
+		print_diagnostic("warning: %s", field_text(reply, "warning"));
+	json_decref(reply);
+	return rc;
+}
+
+const struct command compact_command = {
+	.name = "compact",
+	.operands = "[RUN]",
+	.operands_max = 1,
+	.summary = "store older checkpoints as differences from newer ones",
+	.description =
+		"The daemon does this by itself when it is idle; this does it now, at full speed.\n"
+		"Without RUN, every run that you can see. It loses no bit, and is safe beside\n"
+		"saves and restores. A run's two newest checkpoints stay whole, so that damage\n"
+		"to one cannot spoil the other.",
+	.examples = "ckpt compact\n"
+		    "ckpt compact gpt --all",
+	.options =
+		(const struct option_spec[]){
+			{ "all", NULL, "the two newest too: for a run that has ended", false },
+			{ 0 },
+		},
+	.run = compact_run,
 };
 
 static int damage_print(const json_t *damaged, struct error *err)

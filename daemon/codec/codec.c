@@ -98,6 +98,14 @@ size_t codec_encode_rounded(const struct dtype *dtype, const uint8_t *master, si
 	return 1;
 }
 
+const struct dtype *codec_dtype_of(const struct codec_input *input)
+{
+	struct cursor in = cursor_over(input->bytes, input->size);
+	if (input->kind == CODEC_ROUNDED)
+		return dtype_find(cursor_u8(&in) == ROUND_BFLOAT16 ? "bfloat16" : "float16");
+	return input->kind == CODEC_DELTA ? split_dtype(&in) : NULL;
+}
+
 static bool decode_rounded(struct codec *codec, const struct codec_input *input, uint8_t *plain,
 			   size_t size)
 {

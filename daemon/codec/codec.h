@@ -62,6 +62,10 @@ struct codec_input {
 	size_t base_size;
 };
 
+/* A type to encode the chunk of a CODEC_DELTA or CODEC_ROUNDED with again: its own, or one that
+ * encodes alike. NULL if the input does not tell. Needs no base. */
+const struct dtype *codec_dtype_of(const struct codec_input *input);
+
 /* Writes exactly `plain_size` bytes, or gives ERROR_DAMAGED. `plain` overlaps no input. */
 int codec_decode(struct codec *codec, const struct codec_input *input, uint8_t *plain,
 		 size_t plain_size, struct error *err);

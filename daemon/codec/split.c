@@ -53,6 +53,21 @@ static bool read_header(struct cursor *in, size_t size, struct split *split)
 	return true;
 }
 
+const struct dtype *split_dtype(struct cursor *in)
+{
+	struct split split;
+	const struct dtype *dtype = NULL;
+	if (!read_header(in, CHUNK_BYTES_MAX, &split))
+		return NULL;
+	for (size_t i = 0; (dtype = dtype_at(i)); i++) {
+		struct lanes lanes = lanes_of(dtype);
+		if (lanes.order == split.lanes.order && lanes.is_float == split.lanes.is_float &&
+		    (!split.is_scaled || dtype->mantissa_bits == split.scale.mantissa_bits))
+			break;
+	}
+	return dtype;
+}
+
 bool split_read(struct codec *codec, struct cursor *in, uint8_t *plain, size_t size,
 		struct split *split, const uint8_t *planes[LANE_BYTES_MAX])
 {

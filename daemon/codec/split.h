@@ -46,6 +46,9 @@ size_t split_write(struct codec *codec, const struct split *split, const uint8_t
 bool split_read(struct codec *codec, struct cursor *in, uint8_t *plain, size_t size,
 		struct split *split, const uint8_t *planes[LANE_BYTES_MAX]);
 
+/* The first listed type that has the lanes of what split_write wrote, or NULL. */
+const struct dtype *split_dtype(struct cursor *in);
+
 /* Joins the tile that starts at lane `at`, and returns where in `plain` it lies. */
 size_t split_join(const struct codec *codec, const struct split *split,
 		  const uint8_t *const planes[LANE_BYTES_MAX], size_t at, bool rotate,

@@ -44,7 +44,7 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 	while (txn_attempt(&txn)) {
 		remove_row(&txn, commit->run, commit->id);
 		txn_run(&txn,
-			"INSERT INTO checkpoint VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+			"INSERT INTO checkpoint VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
 			SQL_ARGS(sql_int(commit->run), sql_int(commit->id), sql_int(commit->step),
 				 sql_text(commit->uuid), sql_real(commit->time_s),
 				 sql_int(commit->complete), sql_int(nan),
@@ -62,8 +62,10 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 int index_checkpoint_remove(struct index *index, uint64_t run, int64_t id, struct error *err)
 {
 	struct txn txn = TXN(index, err);
-	while (txn_attempt(&txn))
+	while (txn_attempt(&txn)) {
 		remove_row(&txn, run, id);
+		history_note_removal(&txn, run, id);
+	}
 	return txn.rc;
 }
 

@@ -5,7 +5,7 @@
 
 #define SWEEP_BATCH 1024
 
-static bool read_digest(sqlite3_stmt *row, int column, struct digest *digest)
+bool sql_read_digest(sqlite3_stmt *row, int column, struct digest *digest)
 {
 	const void *bytes = sqlite3_column_blob(row, column);
 	if (sqlite3_column_bytes(row, column) != DIGEST_BYTES)
@@ -21,7 +21,7 @@ int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
 	while (txn_attempt(&txn)) {
 		sqlite3_stmt *row =
 			txn_first(&txn,
-				  "SELECT refs, pack, offset, footprint, damaged, base, mark"
+				  "SELECT refs, pack, offset, footprint, damaged, base, mark, tried"
 				  " FROM chunk c LEFT JOIN pack ON number = pack"
 				  " WHERE c.uid = ? AND digest = ?",
 				  SQL_ARGS(sql_int(uid), sql_digest(digest)));
@@ -35,8 +35,9 @@ int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
 			.footprint = (uint32_t)sqlite3_column_int64(row, 3),
 			.damaged = sqlite3_column_int(row, 4),
 			.pack_mark = sqlite3_column_int64(row, 6),
+			.tried = (uint32_t)sqlite3_column_int64(row, 7),
 		};
-		found.has_base = read_digest(row, 5, &found.base);
+		found.has_base = sql_read_digest(row, 5, &found.base);
 		if (found.pack)
 			found.record_bytes =
 				found.footprint - (uint32_t)record_header_bytes(found.has_base);
@@ -50,7 +51,7 @@ static void adopt(struct txn *txn, const struct pack_contents *contents,
 {
 	const struct digest *base = codec_needs_base(record->codec) ? &record->base : NULL;
 	txn_run(txn,
-		"INSERT INTO chunk VALUES (?1, ?2, 0, ?3, ?4, ?5, ?6, 0) ON CONFLICT DO UPDATE"
+		"INSERT INTO chunk VALUES (?1, ?2, 0, ?3, ?4, ?5, ?6, 0, 0) ON CONFLICT DO UPDATE"
 		" SET pack = ?3, offset = ?4, footprint = ?5, base = ?6, damaged = 0"
 		" WHERE ?7 OR pack = 0 OR (?6 IS NULL AND (damaged OR base IS NOT NULL))",
 		SQL_ARGS(sql_int(contents->uid), sql_digest(&record->digest),
@@ -60,7 +61,7 @@ static void adopt(struct txn *txn, const struct pack_contents *contents,
 
 	/* A base that is lost gets a row too, so that the loss is seen and a save can mend it. */
 	if (base)
-		txn_run(txn, "INSERT OR IGNORE INTO chunk VALUES (?, ?, 0, 0, 0, 0, NULL, 1)",
+		txn_run(txn, "INSERT OR IGNORE INTO chunk VALUES (?, ?, 0, 0, 0, 0, NULL, 1, 0)",
 			SQL_ARGS(sql_int(contents->uid), sql_digest(base)));
 }
 
@@ -86,6 +87,11 @@ int index_pack_add(struct index *index, const struct pack_contents *contents,
 			if (!adoptions || adoptions[i] != ADOPT_NEVER)
 				adopt(&txn, contents, &records[i],
 				      adoptions ? adoptions[i] : ADOPT_IF_BETTER);
+		if (txn_run(&txn, "DELETE FROM resized WHERE true", NULL))
+			txn_run(&txn,
+				"UPDATE run SET stored_bytes = -1, changes = changes + 1 WHERE uid "
+				"= ?",
+				SQL_ARGS(sql_int(contents->uid)));
 	}
 	return txn.rc;
 }
@@ -139,7 +145,7 @@ static size_t select_unused(struct txn *txn, const struct sweep *sweep, struct u
 	while (count < SWEEP_BATCH && txn_row(txn, row)) {
 		chunks[count].uid = sqlite3_column_int64(row, 0);
 		chunks[count].has_base = sqlite3_column_int(row, 2);
-		count += read_digest(row, 1, &chunks[count].digest);
+		count += sql_read_digest(row, 1, &chunks[count].digest);
 	}
 	sqlite3_reset(row);
 	return count;

@@ -162,6 +162,7 @@ struct indexed_chunk {
 	bool has_base;
 	struct digest base;
 	int64_t pack_mark;
+	uint32_t tried; /* stands for the chunk on which it would not shrink, or 0 */
 };
 
 int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
@@ -215,6 +216,65 @@ int index_pack_damage(struct index *index, uint64_t pack, struct buffer *offsets
 
 /* Whether any chunk of the owner, or of UID_ANY, is marked or has no record. */
 int index_has_damage(struct index *index, uid_t uid, bool *any, struct error *err);
+
+/* ---- Compaction ---- */
+
+#define HISTORY_INDEPENDENT 2 /* so many of a run's newest complete checkpoints have no deltas */
+#define HISTORY_REACH 8	      /* a chunk waits for a base up to so many checkpoints ahead */
+
+struct brief_chunk {
+	struct digest digest;
+	uid_t uid;
+	uint32_t footprint;
+	int64_t references;
+};
+
+/* Those whose base it is. */
+int index_chunk_dependants(struct index *index, uid_t uid, const struct digest *digest,
+			   struct buffer *chunks, struct error *err);
+
+/* Bases with no reference that do not rest on another such, by owner and place. */
+int index_unused_bases(struct index *index, struct buffer *chunks, struct error *err);
+
+int index_chunk_set_tried(struct index *index, uid_t uid, const struct digest *digest,
+			  uint32_t tried, struct error *err);
+
+/* What has happened to a run since compaction last dealt with it. */
+struct run_news {
+	uint64_t run;
+	int64_t changes;
+	int64_t exposures; /* removals that brought an older checkpoint among the newest */
+};
+
+int index_runs_with_news(struct index *index, struct buffer *runs, struct error *err);
+
+/* Clears each count that has not moved since. */
+int index_run_news_handled(struct index *index, struct run_news handled, struct error *err);
+
+/* A checkpoint is new again whenever its commit file changes. */
+enum stage {
+	STAGE_NEW,
+	STAGE_WAITING, /* its roundings have been looked for; some chunks may yet get a base */
+	STAGE_SETTLED,
+};
+
+struct staged_checkpoint {
+	int64_t id;
+	int64_t mark;
+	enum stage stage;
+};
+
+/* By id. */
+int index_checkpoint_stages(struct index *index, uint64_t run, struct buffer *stages,
+			    struct error *err);
+
+/* Unless the file has changed since; a mark of 0 stands for any. */
+int index_checkpoint_set_stage(struct index *index, uint64_t run,
+			       const struct staged_checkpoint *staged, struct error *err);
+
+/* The int64 ids, rising, of the `count` newest complete checkpoints and any after the first. */
+int index_newest_ids(struct index *index, uint64_t run, int count, struct buffer *ids,
+		     struct error *err);
 
 /* ---- Totals, of one owner or of UID_ANY ---- */
 

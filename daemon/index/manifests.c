@@ -47,7 +47,7 @@ int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
 {
 	uint64_t counted = manifest->cited ? manifest->counted + count : manifest->counted - count;
 	const char *sql = manifest->cited
-				  ? "INSERT INTO chunk VALUES (?, ?, 1, 0, 0, 0, NULL, 1)"
+				  ? "INSERT INTO chunk VALUES (?, ?, 1, 0, 0, 0, NULL, 1, 0)"
 				    " ON CONFLICT DO UPDATE SET refs = refs + 1"
 				  : "UPDATE chunk SET refs = refs - 1 WHERE uid = ? AND digest = ?";
 	struct txn txn = TXN(index, err);

@@ -16,8 +16,8 @@ int index_run_put(struct index *index, const struct run *run, int64_t mark, stru
 		txn_run(&txn,
 			"INSERT INTO run(number, uid, name, last_id, policy, mark)"
 			" VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE"
-			" SET uid = ?2, name = ?3, last_id = max(last_id, ?4), policy = ?5, mark = "
-			"?6",
+			" SET uid = ?2, name = ?3, last_id = max(last_id, ?4), policy = ?5,"
+			" mark = ?6, news = news + 1",
 			SQL_ARGS(sql_int(run->number), sql_int(run->uid), sql_text(run->name),
 				 sql_int(run->last_id), sql_text(policy), sql_int(mark)));
 	free(policy);

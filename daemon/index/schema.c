@@ -8,22 +8,22 @@ const char index_schema[] =
 
 	"CREATE TABLE run(number INTEGER PRIMARY KEY, uid NOT NULL, name NOT NULL, last_id, policy,"
 	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, stored_bytes DEFAULT -1,"
-	"  changes DEFAULT 0);"
+	"  changes DEFAULT 0, news DEFAULT 0, exposures DEFAULT 0);"
 	"CREATE INDEX run_name ON run(name, uid);"
 
 	"CREATE TABLE checkpoint(run, id, step, uuid, time, complete, nan, thinned, unreadable,"
-	"  logical_bytes, mark, metrics, file, PRIMARY KEY(run, id));"
+	"  logical_bytes, mark, metrics, file, stage, PRIMARY KEY(run, id));"
 	"CREATE INDEX checkpoint_step ON checkpoint(run, step, complete, id);"
 	"CREATE INDEX checkpoint_uuid ON checkpoint(run, uuid);"
 	"CREATE INDEX checkpoint_unreadable ON checkpoint(run, id) WHERE unreadable;"
 	"CREATE TRIGGER checkpoint_added AFTER INSERT ON checkpoint BEGIN"
 	"  UPDATE run SET checkpoints = checkpoints + 1, last_id = max(last_id, new.id),"
 	"    logical_bytes = logical_bytes + new.logical_bytes, stored_bytes = -1,"
-	"    changes = changes + 1 WHERE number = new.run; END;"
+	"    changes = changes + 1, news = news + 1 WHERE number = new.run; END;"
 	"CREATE TRIGGER checkpoint_removed AFTER DELETE ON checkpoint BEGIN"
 	"  UPDATE run SET checkpoints = checkpoints - 1,"
 	"    logical_bytes = logical_bytes - old.logical_bytes, stored_bytes = -1,"
-	"    changes = changes + 1 WHERE number = old.run;"
+	"    changes = changes + 1, news = news + 1 WHERE number = old.run;"
 	"  DELETE FROM tag WHERE run = old.run AND id = old.id;"
 	"  UPDATE manifest SET cited = 0 WHERE run = old.run AND id = old.id; END;"
 
@@ -43,7 +43,7 @@ const char index_schema[] =
 	"CREATE INDEX pack_dead ON pack(uid) WHERE live_bytes < capacity;"
 
 	/* `refs` counts the places in manifests. A chunk without a record is damaged, in pack 0. */
-	"CREATE TABLE chunk(uid, digest, refs, pack, offset, footprint, base, damaged,"
+	"CREATE TABLE chunk(uid, digest, refs, pack, offset, footprint, base, damaged, tried,"
 	"  PRIMARY KEY(uid, digest)) WITHOUT ROWID;"
 	"CREATE INDEX chunk_unused ON chunk(uid, digest) WHERE refs = 0;"
 	"CREATE INDEX chunk_base ON chunk(uid, base) WHERE base IS NOT NULL;"
@@ -55,6 +55,12 @@ const char index_schema[] =
 	"CREATE TRIGGER chunk_moved AFTER UPDATE OF pack ON chunk BEGIN"
 	"  UPDATE pack SET live_bytes = live_bytes - old.footprint WHERE number = old.pack;"
 	"  UPDATE pack SET live_bytes = live_bytes + new.footprint WHERE number = new.pack; END;"
+
+	/* Owners whose runs have changed in size. It is empty between transactions. */
+	"CREATE TABLE resized(uid);"
+	"CREATE TRIGGER chunk_recoded AFTER UPDATE OF base ON chunk"
+	"  WHEN old.base IS NOT new.base AND new.uid NOT IN resized BEGIN"
+	"  INSERT INTO resized VALUES (new.uid); END;"
 
 	"CREATE TABLE owner(uid INTEGER PRIMARY KEY, stored_bytes);"
 	"CREATE VIEW growth(uid, bytes) AS SELECT 0, 0;"

@@ -78,4 +78,10 @@ void txn_collect(struct txn *txn, struct buffer *out, const void *item, size_t s
 /* NULL for a NULL column. */
 json_t *txn_json(struct txn *txn, sqlite3_stmt *row, int column);
 
+/* False unless the column holds one. */
+bool sql_read_digest(sqlite3_stmt *row, int column, struct digest *digest);
+
+/* Notes what a checkpoint's removal gives compaction to do. */
+void history_note_removal(struct txn *txn, uint64_t run, int64_t id);
+
 int sql_bind(sqlite3_stmt *statement, const struct sql_value *args);

@@ -147,6 +147,7 @@ int catalog_settle(struct service *service, struct error *err)
 static int conclude(struct service *service, int file_rc, int index_rc,
 		    const struct error *index_err, struct error *err)
 {
+	service->compaction_wanted = true;
 	if (index_rc < 0)
 		service->stale = true;
 	if (file_rc == 0 && index_rc < 0)

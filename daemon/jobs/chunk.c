@@ -78,6 +78,7 @@ int chunk_decode(struct worker *worker, struct chain *chain, bool rehash, uint8_
 		if (rc < 0)
 			return rc;
 	}
+	chain->plain_bytes = input.base_size;
 	if (!rehash)
 		return 0;
 	struct digest digest = digest_of(out, input.base_size);

@@ -10,7 +10,8 @@ struct chain {
 	uid_t uid;
 	size_t count;
 	struct indexed_chunk links[CHAIN_LINKS_MAX];
-	size_t culprit; /* the link that chunk_decode failed on */
+	size_t culprit;	    /* the link that chunk_decode failed on */
+	size_t plain_bytes; /* set by chunk_decode */
 };
 
 /* ERROR_DAMAGED if a link has no record; ERROR_NOT_FOUND if the chunk has been collected. */

@@ -114,7 +114,7 @@ static int checkpoint_item(void *context, int64_t id, json_t **item, struct erro
 	struct tally tally = { .service = listing->service, .uid = run->uid };
 	int rc = index_checkpoint_get(listing->service->index, run->number, id, &commit, err);
 	if (rc == 0 && listing->sizes)
-		rc = tally_checkpoint(&tally, run->number, id, err);
+		rc = tally_deletion_alone(&tally, run->number, id, err);
 	if (rc == 0)
 		*item = describe_checkpoint(run, &commit);
 	if (rc == 0 && listing->sizes)

@@ -144,14 +144,19 @@ static int rewrite(struct service *service, struct worker *worker, const struct 
 	return rc;
 }
 
+/* The pack `only`, or with 0 every pack. */
 static int reclaim_packs(struct service *service, const struct caller *caller,
-			 enum gc_effort effort, struct gc_result *result, struct error *err)
+			 enum gc_effort effort, uint64_t only, struct gc_result *result,
+			 struct error *err)
 {
 	struct buffer packs = { 0 };
 	struct worker worker = { 0 };
+	uint64_t gone_before = result->packs_removed + result->packs_rewritten;
 	int rc = index_packs_with_dead_bytes(service->index, &packs, err);
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&packs, struct indexed_pack); i++) {
 		const struct indexed_pack *pack = &BUFFER_ITEMS(&packs, struct indexed_pack)[i];
+		if (only && pack->number != only)
+			continue;
 		if (pack->live_bytes == 0) {
 			rc = remove_pack(service, pack, result, err);
 			result->packs_removed += rc == 0;
@@ -172,7 +177,7 @@ static int reclaim_packs(struct service *service, const struct caller *caller,
 	}
 	worker_close(&worker);
 	buffer_free(&packs);
-	if (rc == 0 && result->packs_removed + result->packs_rewritten > 0)
+	if (rc == 0 && result->packs_removed + result->packs_rewritten > gone_before)
 		rc = store_sync(&service->store, SHELF_PACKS, err);
 	return rc;
 }
@@ -192,14 +197,29 @@ static int tend_index(struct service *service, enum gc_effort effort, struct err
 	return rc;
 }
 
+int gc_reclaim_pack(struct service *service, const struct caller *caller, uint64_t number,
+		    struct gc_result *result, struct error *err)
+{
+	pthread_mutex_lock(&service->collecting);
+	int rc = reclaim_packs(service, caller, GC_THOROUGH, number, result, err);
+	pthread_mutex_unlock(&service->collecting);
+	return rc;
+}
+
 int gc_run(struct service *service, const struct caller *caller, enum gc_effort effort,
 	   struct gc_result *result, struct error *err)
 {
 	*result = (struct gc_result){ 0 };
+	return gc_add_run(service, caller, effort, result, err);
+}
+
+int gc_add_run(struct service *service, const struct caller *caller, enum gc_effort effort,
+	       struct gc_result *result, struct error *err)
+{
 	pthread_mutex_lock(&service->collecting);
 	int rc = sweep_chunks(service, caller, err);
 	if (rc == 0)
-		rc = reclaim_packs(service, caller, effort, result, err);
+		rc = reclaim_packs(service, caller, effort, 0, result, err);
 	if (rc == 0)
 		rc = tend_index(service, effort, err);
 	if (!service->store.halt_reason)

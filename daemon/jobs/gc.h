@@ -19,6 +19,14 @@ struct gc_result {
 int gc_run(struct service *service, const struct caller *caller, enum gc_effort effort,
 	   struct gc_result *result, struct error *err);
 
+/* As gc_run, but adds to `result`. */
+int gc_add_run(struct service *service, const struct caller *caller, enum gc_effort effort,
+	       struct gc_result *result, struct error *err);
+
+/* Removes or rewrites one pack if that is worth it, and adds to `result`. */
+int gc_reclaim_pack(struct service *service, const struct caller *caller, uint64_t number,
+		    struct gc_result *result, struct error *err);
+
 /* Fails, naming the checkpoint in the way, while no chunk can be proved dead. */
 int gc_check_possible(struct service *service, const struct caller *caller, struct error *err);
 
@@ -26,7 +34,14 @@ int gc_check_possible(struct service *service, const struct caller *caller, stru
 int gc_rewrite_pack(struct service *service, struct worker *worker, uint64_t number,
 		    uint64_t *written_bytes, struct error *err);
 
+/* `allows` is called under the service's lock, and gives 1, 0 or a failure. */
+struct gc_veto {
+	int (*allows)(void *context, const struct record *record, struct error *err);
+	void *context;
+};
+
 /* Makes a published pack's records the ones to read, each only if its chunk is still read from
- * where `origins` (struct indexed_chunk) says. */
+ * where `origins` (struct indexed_chunk) says, and `veto`, unless NULL, allows it. */
 int gc_adopt_moved(struct service *service, const struct pack_contents *contents,
-		   const struct buffer *origins, uint64_t *file_bytes, struct error *err);
+		   const struct buffer *origins, const struct gc_veto *veto, uint64_t *file_bytes,
+		   struct error *err);

@@ -17,7 +17,8 @@ static int is_read_from(struct service *service, uid_t uid, const struct digest 
 }
 
 int gc_adopt_moved(struct service *service, const struct pack_contents *contents,
-		   const struct buffer *origins, uint64_t *file_bytes, struct error *err)
+		   const struct buffer *origins, const struct gc_veto *veto, uint64_t *file_bytes,
+		   struct error *err)
 {
 	size_t count = BUFFER_COUNT(origins, struct indexed_chunk);
 	enum adoption *adoptions = calloc(count + 1, sizeof(*adoptions));
@@ -33,6 +34,9 @@ int gc_adopt_moved(struct service *service, const struct pack_contents *contents
 		struct indexed_chunk now;
 		rc = is_read_from(service, contents->uid, &origin->digest, origin->pack,
 				  origin->offset, &now, err);
+		if (rc == 1 && !now.damaged && veto)
+			rc = veto->allows(veto->context,
+					  &BUFFER_ITEMS(&contents->records, struct record)[i], err);
 		adoptions[i] = rc == 1 && !now.damaged ? ADOPT_ALWAYS : ADOPT_NEVER;
 	}
 	if (rc >= 0)
@@ -98,7 +102,7 @@ int gc_rewrite_pack(struct service *service, struct worker *worker, uint64_t num
 	    (rc = pack_writer_new(&service->store, uid, &writer, err)) == 0 &&
 	    (rc = copy_records(worker, &live, writer, err)) == 0 &&
 	    (rc = pack_publish(&writer, 1, err)) == 0)
-		rc = gc_adopt_moved(service, &writer->contents, &live, written_bytes, err);
+		rc = gc_adopt_moved(service, &writer->contents, &live, NULL, written_bytes, err);
 	pack_writer_free(writer);
 	buffer_free(&live);
 	return rc;

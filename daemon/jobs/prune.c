@@ -3,7 +3,7 @@
 #include "daemon/jobs/prune.h"
 
 #include "daemon/jobs/catalog.h"
-#include "daemon/jobs/gc.h"
+#include "daemon/jobs/compact.h"
 #include "daemon/jobs/holds.h"
 #include "daemon/jobs/resolve.h"
 #include "daemon/jobs/save.h"
@@ -119,7 +119,9 @@ static void thin(struct pruning *pruning, size_t i, bool dry_run, struct tally *
  * checkpoint will hold once it is thinned. */
 static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct error *err)
 {
-	struct tally kept = { .service = pruning->service, .uid = pruning->run->uid };
+	struct tally kept = { .service = pruning->service,
+			      .uid = pruning->run->uid,
+			      .view = TALLY_ALONE };
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < pruning->count; i++)
 		if (pruning->items[i].keep & KEEP_PROTECTED)
@@ -138,7 +140,9 @@ static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct 
 		if (!item->keep || item->keep & KEEP_PROTECTED)
 			continue;
 		if (kept.held_bytes - thinned_bytes <= limit_bytes) {
-			struct tally dropped = { .service = kept.service, .uid = kept.uid };
+			struct tally dropped = { .service = kept.service,
+						 .uid = kept.uid,
+						 .view = TALLY_AS_STORED };
 			thin(pruning, i, true, &dropped);
 			thinned_bytes += dropped.freed_bytes;
 			tally_free(&dropped);
@@ -150,6 +154,18 @@ static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct 
 		}
 	}
 	tally_free(&kept);
+	return rc;
+}
+
+static int tally_survivors(struct pruning *pruning, struct error *err)
+{
+	struct buffer ids = { 0 };
+	for (size_t i = 0; i < pruning->count; i++)
+		if (!pruning->items[i].keep)
+			buffer_u64(&ids, (uint64_t)pruning->items[i].id);
+	int rc = ids.failed ? error_memory(err)
+			    : tally_exposure(pruning->tally, pruning->run->number, &ids, err);
+	buffer_free(&ids);
 	return rc;
 }
 
@@ -166,6 +182,8 @@ static int decide(struct pruning *pruning, bool expire, struct error *err)
 		rc = apply_max_size(pruning, (uint64_t)limit_bytes, err);
 
 	/* Measured before anything changes, so that a dry run and a real one agree. */
+	if (rc == 0 && pruning->tally)
+		rc = tally_survivors(pruning, err);
 	for (size_t i = 0; rc == 0 && pruning->tally && i < pruning->count; i++) {
 		if (pruning->items[i].keep)
 			thin(pruning, i, true, pruning->tally);
@@ -286,7 +304,7 @@ int prune_runs(struct service *service, const struct caller *caller, const struc
 			rc = prune_run(service, BUFFER_ITEMS(runs, uint64_t)[i], request, &tally,
 				       reports, err);
 	if (rc == 0 && !request.dry_run)
-		rc = gc_run(service, caller, GC_THOROUGH, &collected, err);
+		rc = compact_collect(service, caller, &collected, err);
 	if (rc == 0)
 		*reply = json_pack("{s:O,s:I,s:o*}", "runs", reports, "freed_bytes",
 				   (json_int_t)tally.freed_bytes, "warning",

@@ -1,6 +1,6 @@
 /* Indexes packs from their tables of contents. Whole records come first, then deltas on those,
- * then deltas on the deltas, so that each chunk gets its shallowest record and no chain loops. */
-#include "daemon/jobs/chunk.h"
+ * then deltas on the deltas, so that each chunk gets its lightest chain and no chain loops. */
+#include "daemon/jobs/lineage.h"
 #include "daemon/jobs/recovery.h"
 #include "daemon/log.h"
 #include "daemon/store/damage_file.h"
@@ -15,7 +15,8 @@
 struct adopter {
 	struct service *service;
 	struct worker worker;
-	size_t round; /* the depth of the records that are taken now */
+	size_t round; /* the weight of the chains that are taken now */
+	uint64_t pack;
 };
 
 static int choose(struct adopter *adopter, uid_t uid, const struct record *record, bool marked,
@@ -31,6 +32,9 @@ static int choose(struct adopter *adopter, uid_t uid, const struct record *recor
 	if (rc < 0 && rc != ERROR_NOT_FOUND && rc != ERROR_DAMAGED)
 		return rc;
 	bool has_record = chain.count > 0 && chain.links[0].pack;
+	if (has_record && chain.links[0].pack == adopter->pack &&
+	    chain.links[0].offset == record->offset)
+		return 0;
 	if (has_record && (marked || (rc == 0 && (is_delta || chain.count == 1) &&
 				      chunk_decode(&adopter->worker, &chain, false,
 						   adopter->worker.plain, 0, err) == 0)))
@@ -38,7 +42,9 @@ static int choose(struct adopter *adopter, uid_t uid, const struct record *recor
 
 	if (is_delta) {
 		rc = chunk_locate(adopter->service, uid, &record->base, &chain, err);
-		bool ready = rc == 0 && chain.count <= adopter->round;
+		bool ready = rc == 0 &&
+			     chain_weight(&chain) + link_weight(record->codec == CODEC_ROUNDED) <=
+				     adopter->round;
 		for (size_t i = 0; ready && i < chain.count; i++)
 			ready = memcmp(&chain.links[i].digest, &record->digest, DIGEST_BYTES) != 0;
 		if (!ready && (has_record || adopter->round != ROUND_LAST)) {
@@ -48,14 +54,6 @@ static int choose(struct adopter *adopter, uid_t uid, const struct record *recor
 	}
 	*adoption = ADOPT_ALWAYS;
 	return 0;
-}
-
-static bool is_listed(const struct buffer *offsets, uint64_t offset)
-{
-	for (size_t i = 0; i < BUFFER_COUNT(offsets, uint64_t); i++)
-		if (BUFFER_ITEMS(offsets, uint64_t)[i] == offset)
-			return true;
-	return false;
 }
 
 static int adopt_records(struct adopter *adopter, const struct pack_contents *contents,
@@ -78,7 +76,8 @@ static int adopt_records(struct adopter *adopter, const struct pack_contents *co
 		store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number), &status, err);
 	for (size_t i = 0; rc == 0 && i < count; i++)
 		rc = choose(adopter, contents->uid, &records[i],
-			    is_listed(&marks, records[i].offset), &adoptions[i], undecided, err);
+			    buffer_has_u64(&marks, records[i].offset), &adoptions[i], undecided,
+			    err);
 	if (rc == 0)
 		rc = index_pack_add(service->index, contents, status, adoptions, err);
 
@@ -86,7 +85,7 @@ static int adopt_records(struct adopter *adopter, const struct pack_contents *co
 		struct indexed_chunk chunk = { .digest = records[i].digest,
 					       .pack = contents->number,
 					       .offset = records[i].offset };
-		if (is_listed(&marks, chunk.offset))
+		if (buffer_has_u64(&marks, chunk.offset))
 			rc = index_chunk_set_damaged(service->index, contents->uid, &chunk, true,
 						     err);
 	}
@@ -98,6 +97,7 @@ static int adopt_records(struct adopter *adopter, const struct pack_contents *co
 static int adopt_pack(struct adopter *adopter, uint64_t number, bool *undecided, struct error *err)
 {
 	struct pack_contents contents;
+	adopter->pack = number;
 	int rc = pack_read_contents(&adopter->service->store, number, &contents, err);
 	if (store_is_unreadable(rc)) {
 		log_write(LOG_ERR, "%s; the file is left as it is", err->message);

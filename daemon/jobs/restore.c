@@ -2,6 +2,7 @@
 #include "daemon/jobs/restore.h"
 
 #include "daemon/jobs/chunk.h"
+#include "proto/deadline.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
@@ -212,6 +213,7 @@ int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, str
 
 	pthread_mutex_lock(&restore->lock);
 	restore->consumed = consumed;
+	reader->service->transfer_ms = clock_monotonic_ms();
 	pool_wake(reader->service->pool, &restore->task);
 
 	/* With nothing being decoded and no room for the next slice, no more will ever come. */

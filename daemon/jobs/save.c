@@ -108,6 +108,7 @@ static void finish(void *context)
 			  save->commit.step, save->run, user_name(save->commit.uid).text,
 			  size_text(save->layout.stream_bytes).text,
 			  size_text(save->new_bytes).text);
+	service->transfer_ms = clock_monotonic_ms();
 	service_want_upkeep(service);
 	set_phase(save, SAVE_ENDED);
 	save_release(save);

@@ -1,6 +1,6 @@
 /* Checks a save's description, and decides whether and as what it may begin. Nothing here waits
  * for a sync, since the trainer is waiting. */
-#include "daemon/jobs/gc.h"
+#include "daemon/jobs/compact.h"
 #include "daemon/jobs/holds.h"
 #include "daemon/jobs/save.h"
 #include "daemon/jobs/space.h"
@@ -268,7 +268,7 @@ int save_admit(struct save *save, const char *writer, struct error *err)
 	struct gc_result result;
 	struct error ignored;
 	saves_settle(save->service, save->commit.uid, save->run, false);
-	gc_run(save->service, save->caller, GC_THOROUGH, &result, &ignored);
+	compact_collect(save->service, save->caller, &result, &ignored);
 	rc = try_to_admit(save, writer, err);
 	if (rc == ERROR_FULL) {
 		service_lock(save->service);

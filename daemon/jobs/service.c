@@ -41,6 +41,8 @@ int service_open(struct service *service, const struct config *config, int64_t l
 		.config = config,
 		.self = { .uid = geteuid(), .pid = getpid(), .is_operator = true },
 		.started_ms = clock_monotonic_ms(),
+		.transfer_ms = clock_monotonic_ms(),
+		.compaction_wanted = true,
 		.collecting = PTHREAD_MUTEX_INITIALIZER,
 		.changing = PTHREAD_MUTEX_INITIALIZER,
 		.upkeep = { .run = run_upkeep, .context = service },

@@ -39,6 +39,12 @@ struct service {
 	atomic_uint upkeep_wanted;
 	struct errand upkeep;
 
+	/* Background compaction waits for quiet, and makes way for saves, restores and tending. */
+	atomic_bool compaction_wanted, compacting;
+	struct errand compaction;
+	atomic_int_fast64_t transfer_ms; /* when a save last ended or a restore last moved */
+	atomic_uint tending;		 /* GCs and compactions that a client waits for */
+
 	atomic_bool orphans_possible; /* a crash may have left manifests that nothing cites */
 	atomic_bool stale;	      /* a file changed and the index could not follow */
 };

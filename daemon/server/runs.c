@@ -1,7 +1,7 @@
 /* The requests that list, change and tend runs. */
 #include "daemon/jobs/amend.h"
+#include "daemon/jobs/compact.h"
 #include "daemon/jobs/describe.h"
-#include "daemon/jobs/gc.h"
 #include "daemon/jobs/prune.h"
 #include "daemon/jobs/resolve.h"
 #include "daemon/jobs/verify.h"
@@ -228,13 +228,34 @@ static int serve_prune(struct session *session, struct exchange *exchange, struc
 static int serve_gc(struct session *session, struct exchange *exchange, struct error *err)
 {
 	struct gc_result result;
-	int rc = gc_run(session->service, &session->caller, GC_THOROUGH, &result, err);
+	int rc = compact_collect(session->service, &session->caller, &result, err);
 	exchange->reply =
 		json_pack("{s:I,s:I,s:I,s:o*}", "freed_bytes", (json_int_t)result.freed_bytes,
 			  "packs_removed", (json_int_t)result.packs_removed, "packs_rewritten",
 			  (json_int_t)result.packs_rewritten, "warning",
 			  result.warning.code ? json_text(result.warning.message) : NULL);
 	return rc;
+}
+
+static int serve_compact(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct buffer runs = { 0 };
+	struct compact_result done;
+	int64_t id;
+	int all = 0;
+	int rc = exchange_unpack(exchange, err, "{s?b}", "all", &all);
+	if (rc == 0 && (rc = unpack_runs(session, exchange, &runs, &id, err)) == 0)
+		rc = compact_runs(session->service, &session->caller, &runs, all, &done, err);
+	buffer_free(&runs);
+	if (rc < 0)
+		return rc;
+	const struct error *warning = &done.collected.warning;
+	exchange->reply = json_pack(
+		"{s:I,s:I,s:I,s:I,s:I,s:o*}", "freed_bytes", (json_int_t)compact_freed_bytes(&done),
+		"deltas", (json_int_t)done.deltas, "roundings", (json_int_t)done.roundings,
+		"wholes", (json_int_t)done.wholes, "unchanged", (json_int_t)done.unchanged,
+		"warning", warning->code ? json_text(warning->message) : NULL);
+	return 0;
 }
 
 static int serve_verify(struct session *session, struct exchange *exchange, struct error *err)
@@ -271,6 +292,7 @@ const struct handler run_handlers[] = {
 	{ "policy", serve_policy },
 	{ "prune", serve_prune },
 	{ "gc", serve_gc },
+	{ "compact", serve_compact },
 	{ "verify", serve_verify },
 	{ "sql", serve_sql },
 	{ 0 },

@@ -1,6 +1,7 @@
 /* The loop's own events: new connections, signals, errands that return, and time. */
 #include "daemon/server/server.h"
 
+#include "daemon/jobs/compact.h"
 #include "daemon/log.h"
 #include "proto/deadline.h"
 
@@ -134,7 +135,8 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
 	if (server->connection_count + service->saves_open + service->upkeep_wanted > 0)
 		server->busy_ms = now_ms;
 	int64_t idle_ms = (int64_t)service->config->idle_exit_s * 1000;
-	if ((idle_ms > 0 && now_ms - server->busy_ms >= idle_ms) || !store_exists(&service->store))
+	bool idle = idle_ms > 0 && now_ms - server->busy_ms >= idle_ms;
+	if (!store_exists(&service->store) || (!compact_poll(service, idle) && idle))
 		server_drain(server);
 }
 

@@ -1,0 +1,156 @@
+/* When compaction runs, and in what order it does things. */
+#include "daemon/jobs/compact_work.h"
+#include "daemon/log.h"
+#include "proto/deadline.h"
+#include "proto/quantity.h"
+
+/* Background work begins once no save or restore has moved a byte for this long. */
+#define QUIET_MS 5000
+
+int compaction_check_wanted(const struct compaction *self, struct error *err)
+{
+	struct service *service = self->service;
+	if (self->background && (service->saves_open + service->tending > 0 ||
+				 service->transfer_ms != self->transfer_ms))
+		return error_set(err, ERROR_YIELDED, "other work comes first");
+	return caller_check_present(self->caller, err);
+}
+
+void compaction_for(struct compaction *self, size_t count,
+		    void (*work)(void *context, size_t index, struct worker *worker), void *context)
+{
+	struct service *service = self->service;
+	pool_for(self->background ? service->idle_pool : service->pool, count, work, context);
+}
+
+static void compaction_end(struct compaction *self)
+{
+	digest_map_free(&self->guarded);
+	worker_close(&self->worker);
+}
+
+/* The lack of room for one step does not keep another from making some. */
+static int forgive_full(struct compaction *self, int rc, const char *what, const struct error *err)
+{
+	if (rc != ERROR_FULL)
+		return rc;
+	log_write(LOG_DEBUG, "%s", err->message);
+	error_format(&self->result->collected.warning, rc,
+		     "there is no room to %s; delete a checkpoint, and try again", what);
+	return 0;
+}
+
+static int release(struct compaction *self, struct error *err)
+{
+	int rc = store_check_writable(&self->service->store, err);
+	if (rc == 0)
+		rc = forgive_full(self, release_newest(self, err),
+				  "store the newest checkpoints whole", err);
+	if (rc == 0)
+		rc = forgive_full(self, release_bases(self, err),
+				  "free the deleted data that older checkpoints are built on", err);
+	return rc;
+}
+
+static int compact_each(struct compaction *self, const struct buffer *runs, struct error *err)
+{
+	int rc = 0;
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++)
+		rc = forgive_full(self, compact_run(self, BUFFER_ITEMS(runs, uint64_t)[i], err),
+				  "compact", err);
+	return rc;
+}
+
+int compact_runs(struct service *service, const struct caller *caller, const struct buffer *runs,
+		 bool all, struct compact_result *result, struct error *err)
+{
+	*result = (struct compact_result){ 0 };
+	struct compaction self = {
+		.service = service, .caller = caller, .result = result, .relaxed = all ? runs : NULL
+	};
+
+	/* What is simply dead goes first, as the rest needs room. */
+	service->tending++;
+	int rc;
+	if ((rc = gc_add_run(service, caller, GC_ROUTINE, &result->collected, err)) == 0) {
+		result->collected.warning.code = 0;
+		if ((rc = release(&self, err)) == 0 && (rc = compact_each(&self, runs, err)) == 0)
+			rc = gc_add_run(service, caller, GC_THOROUGH, &result->collected, err);
+	}
+	service->tending--;
+	compaction_end(&self);
+	return rc;
+}
+
+int compact_collect(struct service *service, const struct caller *caller, struct gc_result *result,
+		    struct error *err)
+{
+	struct compact_result done;
+	int rc = compact_runs(service, caller, &(struct buffer){ 0 }, false, &done, err);
+	*result = done.collected;
+	result->freed_bytes = compact_freed_bytes(&done);
+	return rc;
+}
+
+static int compact_changed_runs(struct compaction *self, struct error *err)
+{
+	struct index *index = self->service->index;
+	struct buffer runs = { 0 };
+	int rc = index_runs_with_news(index, &runs, err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&runs, struct run_news); i++) {
+		struct run_news news = BUFFER_ITEMS(&runs, struct run_news)[i];
+		news.exposures = 0;
+		if ((rc = compact_run(self, news.run, err)) == 0)
+			rc = index_run_news_handled(index, news, err);
+		rc = forgive_full(self, rc, "compact", err);
+	}
+	buffer_free(&runs);
+	return rc;
+}
+
+static void run_in_background(void *context)
+{
+	struct service *service = context;
+	struct compact_result result = { 0 };
+	struct compaction self = { .service = service,
+				   .caller = &service->self,
+				   .background = true,
+				   .transfer_ms = service->transfer_ms,
+				   .result = &result };
+	struct error err;
+	thread_set_idle_io(service->config->background_idle);
+	int rc = service->store.halt_reason ? 0 : release(&self, &err);
+	if (rc == 0 && service->config->compaction && !service->store.halt_reason)
+		rc = compact_changed_runs(&self, &err);
+	if (rc == 0 && result.written_bytes > 0)
+		rc = gc_add_run(service, &service->self, GC_ROUTINE, &result.collected, &err);
+	thread_set_idle_io(false);
+	compaction_end(&self);
+
+	if (compact_freed_bytes(&result) > 0)
+		log_write(LOG_INFO, "compaction freed %s",
+			  size_text(compact_freed_bytes(&result)).text);
+	if (rc == ERROR_YIELDED)
+		service->compaction_wanted = true;
+	else if ((rc < 0 || result.collected.warning.code) && !service->self.gone)
+		log_write(LOG_WARNING, "compaction: %s",
+			  (rc < 0 ? &err : &result.collected.warning)->message);
+	service->compacting = false;
+}
+
+bool compact_poll(struct service *service, bool at_once)
+{
+	if (service->compacting)
+		return true;
+	if (!service->compaction_wanted)
+		return false;
+	if (service->saves_open + service->tending == 0 &&
+	    (at_once || clock_monotonic_ms() - service->transfer_ms >= QUIET_MS)) {
+		service->compaction_wanted = false;
+		service->compacting = true;
+		service->compaction =
+			(struct errand){ .run = run_in_background, .context = service };
+		errands_start(service->errands, &service->compaction);
+	}
+	return true;
+}

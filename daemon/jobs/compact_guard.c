@@ -1,0 +1,61 @@
+/* Knows which chunks belong to the newest checkpoints of an owner's runs. Most chunks have one
+ * reference, from the older checkpoint in hand, so the manifests are read only on meeting one that
+ * has more. */
+#include "daemon/jobs/compact_work.h"
+#include "daemon/jobs/usage.h"
+
+int guard_each_chunk(struct service *service, uint64_t run, struct buffer *ids,
+		     int (*visit)(const struct chunk_place *, void *, struct error *),
+		     void *context, struct error *err)
+{
+	int rc = index_newest_ids(service->index, run, HISTORY_INDEPENDENT, ids, err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(ids, int64_t); i++)
+		rc = checkpoint_each_chunk(service, run, BUFFER_ITEMS(ids, int64_t)[i], visit,
+					   context, NULL, err);
+	return rc;
+}
+
+static int add_chunk(const struct chunk_place *chunk, void *guarded, struct error *err)
+{
+	bool added;
+	return digest_map_add(guarded, &chunk->digest, &added) ? 0 : error_memory(err);
+}
+
+static int load(struct compaction *self, struct error *err)
+{
+	struct buffer runs = { 0 }, ids = { 0 };
+	int rc = index_run_numbers(self->service->index, self->uid, NULL, 0, &runs, err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&runs, uint64_t); i++) {
+		uint64_t run = BUFFER_ITEMS(&runs, uint64_t)[i];
+		if ((rc = compaction_check_wanted(self, err)) == 0 &&
+		    !buffer_has_u64(self->relaxed, run))
+			rc = guard_each_chunk(self->service, run, &ids, add_chunk, &self->guarded,
+					      err);
+	}
+	buffer_free(&runs);
+	buffer_free(&ids);
+	self->has_guarded = rc == 0;
+	return rc;
+}
+
+void guard_renew(struct compaction *self, uid_t uid)
+{
+	struct service *service = self->service;
+	service_lock(service);
+	uint64_t saves_ended = service->saves_done + service->saves_failed;
+	service_unlock(service);
+	if (saves_ended != self->saves_ended || uid != self->uid) {
+		digest_map_free(&self->guarded);
+		self->has_guarded = false;
+	}
+	self->saves_ended = saves_ended;
+	self->uid = uid;
+}
+
+int guard_keeps_whole(struct compaction *self, const struct indexed_chunk *chunk, struct error *err)
+{
+	if (chunk->references <= 1)
+		return chunk->references == 0;
+	int rc = self->has_guarded ? 0 : load(self, err);
+	return rc < 0 ? rc : digest_map_find(&self->guarded, &chunk->digest) != NULL;
+}
