@@ -13,7 +13,7 @@ lib_LTLIBRARIES =
 noinst_LTLIBRARIES =
 dist_man_MANS =
 CLEANFILES =
-EXTRA_DIST = .ci .clang-format .clang-tidy pyproject.toml setup docs client/python \
+EXTRA_DIST = .ci .clang-format .clang-tidy pyproject.toml setup docs client/julia client/python \
 	$(srcdir)/tests/*.py tests/requirements.txt \
 	tests/bench tests/data tests/install tests/integration tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
