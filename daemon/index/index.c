@@ -59,7 +59,8 @@ static const char settings[] = "PRAGMA locking_mode = EXCLUSIVE;"
 			       "PRAGMA temp_store = MEMORY;"
 			       "PRAGMA mmap_size = 0;"
 			       "PRAGMA cache_size = -32768;"
-			       "PRAGMA journal_size_limit = 0;";
+			       "PRAGMA wal_autocheckpoint = 4096;"
+			       "PRAGMA journal_size_limit = 16777216;";
 
 static int connect_to(struct index *index, bool in_memory, struct error *err)
 {

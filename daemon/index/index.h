@@ -134,10 +134,10 @@ int index_manifests_cited(struct index *index, uid_t uid, bool only_damaged,
 			  struct buffer *manifests, struct error *err);
 
 /* Adds a reference to each of the next `count` chunks of a cited manifest, or takes one from each
- * of the last counted chunks of another, and moves `counted`. ERROR_NOT_FOUND, with nothing done,
- * if the index no longer agrees with `manifest`. */
+ * of the last counted chunks of another, and moves `counted`. Reorders `chunks`. ERROR_NOT_FOUND,
+ * with nothing done, if the index no longer agrees with `manifest`. */
 int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
-			 const struct manifest *file, const struct digest *chunks, size_t count,
+			 const struct manifest *file, struct digest *chunks, size_t count,
 			 struct error *err);
 int index_manifest_set_damaged(struct index *index, uint64_t number, bool damaged,
 			       struct error *err);

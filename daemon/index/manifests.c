@@ -2,6 +2,9 @@
  * moves in the same transaction as their counts, so counting can stop anywhere and go on later. */
 #include "daemon/index/txn.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 #define SELECT_MANIFEST "SELECT number, uid, cited, counted FROM manifest "
 
 static int select_manifests(struct index *index, const char *sql, const struct sql_value *args,
@@ -41,10 +44,16 @@ int index_manifests_cited(struct index *index, uid_t uid, bool only_damaged,
 	return select_manifests(index, sql, SQL_ARGS(sql_uids(uid)), manifests, err);
 }
 
+static int compare_digests(const void *left, const void *right)
+{
+	return memcmp(left, right, DIGEST_BYTES);
+}
+
 int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
-			 const struct manifest *file, const struct digest *chunks, size_t count,
+			 const struct manifest *file, struct digest *chunks, size_t count,
 			 struct error *err)
 {
+	qsort(chunks, count, sizeof(*chunks), compare_digests);
 	uint64_t counted = manifest->cited ? manifest->counted + count : manifest->counted - count;
 	const char *sql = manifest->cited
 				  ? "INSERT INTO chunk VALUES (?, ?, 1, 0, 0, 0, NULL, 1, 0)"

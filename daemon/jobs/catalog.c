@@ -5,9 +5,12 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/param.h>
 
-#define COUNT_BATCH 2048
+/* Digests are random, so a transaction rewrites about as many pages of the index whether it has a
+ * few thousand rows or this many. */
+#define COUNT_BATCH 32768
 
 /* Stands in for a run file that is lost. Its policy is unknown, so it keeps everything. */
 static int mirror_lost_run(struct service *service, const struct commit *commit, struct error *err)
@@ -75,14 +78,15 @@ static int count_references(struct service *service, struct indexed_manifest *ma
 			    struct error *err)
 {
 	struct manifest *file = NULL;
-	int rc = manifest_open(&service->store, manifest->number, &file, err);
+	struct digest *digests = malloc(COUNT_BATCH * sizeof(*digests));
+	int rc = digests ? manifest_open(&service->store, manifest->number, &file, err)
+			 : error_memory(err);
 	for (bool done = false; rc == 0 && !done;) {
 		uint64_t left =
 			manifest->cited ? file->chunk_count - manifest->counted : manifest->counted;
 		size_t count = MIN(left, COUNT_BATCH);
 		uint64_t first = manifest->counted - (manifest->cited ? 0 : count);
 
-		struct digest digests[COUNT_BATCH];
 		struct chunk_place chunk;
 		for (size_t i = 0; i < count; i++) {
 			if ((rc = manifest_chunk_at(file, first + i, &chunk, err)) < 0)
@@ -95,6 +99,7 @@ static int count_references(struct service *service, struct indexed_manifest *ma
 		done = count == left;
 	}
 	manifest_close(file);
+	free(digests);
 	return rc;
 }
 
