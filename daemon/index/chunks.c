@@ -1,6 +1,7 @@
 /* Statements about chunks and the packs that hold them. */
 #include "daemon/index/txn.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define SWEEP_BATCH 1024
@@ -65,16 +66,31 @@ static void adopt(struct txn *txn, const struct pack_contents *contents,
 			SQL_ARGS(sql_int(contents->uid), sql_digest(base)));
 }
 
+/* Of two records of one chunk, the earlier stays first. */
+static int compare_records(const void *left, const void *right)
+{
+	const struct record *const *a = left, *const *b = right;
+	int order = memcmp(&(*a)->digest, &(*b)->digest, DIGEST_BYTES);
+	return order ? order : (*a > *b) - (*a < *b);
+}
+
 int index_pack_add(struct index *index, const struct pack_contents *contents,
 		   struct fs_status status, const enum adoption *adoptions, struct error *err)
 {
 	const struct record *records = BUFFER_ITEMS(&contents->records, struct record);
 	size_t count = BUFFER_COUNT(&contents->records, struct record);
 
+	const struct record **sorted = calloc(count + 1, sizeof(const struct record *));
+	if (!sorted)
+		return error_memory(err);
+
 	/* Even the records that a scan has found must not make a damaged pack look full. */
 	uint64_t capacity = contents->whole ? 0 : 1;
-	for (size_t i = 0; i < count; i++)
+	for (size_t i = 0; i < count; i++) {
 		capacity += record_footprint(&records[i]);
+		sorted[i] = &records[i];
+	}
+	qsort(sorted, count, sizeof(const struct record *), compare_records);
 
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
@@ -83,16 +99,19 @@ int index_pack_add(struct index *index, const struct pack_contents *contents,
 				 sql_int(status.size_bytes), sql_int(capacity),
 				 sql_int(contents->whole),
 				 sql_int(contents->whole ? status.mark : 0)));
-		for (size_t i = 0; i < count; i++)
-			if (!adoptions || adoptions[i] != ADOPT_NEVER)
-				adopt(&txn, contents, &records[i],
-				      adoptions ? adoptions[i] : ADOPT_IF_BETTER);
+		for (size_t i = 0; i < count; i++) {
+			enum adoption adoption =
+				adoptions ? adoptions[sorted[i] - records] : ADOPT_IF_BETTER;
+			if (adoption != ADOPT_NEVER)
+				adopt(&txn, contents, sorted[i], adoption);
+		}
 		if (txn_run(&txn, "DELETE FROM resized WHERE true", NULL))
 			txn_run(&txn,
 				"UPDATE run SET stored_bytes = -1, changes = changes + 1 WHERE uid "
 				"= ?",
 				SQL_ARGS(sql_int(contents->uid)));
 	}
+	free(sorted);
 	return txn.rc;
 }
 
