@@ -7,12 +7,11 @@ import shutil
 import signal
 import subprocess
 
+import ckptd
 import ml_dtypes
 import numpy as np
 import pytest
 from harness import PATIENCE_S, ROOT
-
-import ckptd
 
 PACKAGE = ROOT / "client" / "julia"
 

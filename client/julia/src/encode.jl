@@ -102,12 +102,14 @@ function sequence_node(encoder::Encoder, kind::Kind, items, path::String)
 end
 
 function keyed_node(encoder::Encoder, kind::Kind, type::String, pairs, path::String)
-    node = Node(; kind, type)
+    node, names = Node(; kind, type), Set{Any}()
     for pair in pairs
         key = encode_aside(pair.first, path)
         holds_tensor(key) && refuse(path, "its keys hold arrays; use names or numbers as keys")
         child_path = subkey(path, plain_name(key))
         is_skipped(encoder.skip, child_path) && continue
+        # Python would keep only one of :a and "a".
+        in!(plain_name(key), names) && refuse(child_path, "two keys have this name; rename one")
         child = encode(encoder, pair.second, child_path)
         child.key = key
         push!(node.children, child)

@@ -34,6 +34,7 @@ type_name(T) = string(join(fullname(parentmodule(T)), '.'), '.', nameof(T))
 
 "A key without its classes, by which a symbol finds a string from Python."
 function plain_name(key::Node)
+    key.kind == BYTES && return codeunits(key.value)
     key.kind < LIST && return key.value
     names = Any[plain_name(child) for child in key.children]
     return key.kind == SET ? Set(names) : Tuple(names)

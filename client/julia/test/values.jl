@@ -78,6 +78,7 @@ end
     for (value, key) in Any[
         (stdout, "a.1"), (C_NULL, "a.1"), ([C_NULL], "a.1"), (current_task(), "a.1"),
         (loop, "a.1.next"), (IdDict([1] => 2), "a.1"), (Vector{Any}(undef, 1), "a.1"),
+        (Dict(:b => 1, "b" => 2), "a.1.b"),
     ]
         state = Dict(:a => Any[1, value])
         failure = thrown(() -> save(SCRATCH, 0, state))
