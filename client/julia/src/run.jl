@@ -245,23 +245,17 @@ function change(call, run::Run, which)
     with_handle(client -> checked(() -> call(client, name)), connected(run))
 end
 
-"Names a checkpoint, which retention then keeps."
-function tag(run::Run, which, label)
-    text = c_text(label, "a tag")
-    change(run, which) do client, name
-        @ccall gc_safe = true libckpt.ckpt_tag(
-            client::Handle, run.name::Cstring, name::Cstring, text::Cstring
-        )::Cint
-    end
-end
-
-"Takes a tag off a checkpoint."
-function untag(run::Run, which, label)
-    text = c_text(label, "a tag")
-    change(run, which) do client, name
-        @ccall gc_safe = true libckpt.ckpt_untag(
-            client::Handle, run.name::Cstring, name::Cstring, text::Cstring
-        )::Cint
+for (verb, meaning) in (
+    :tag => "Names a checkpoint, which retention then keeps.",
+    :untag => "Takes a tag off a checkpoint.",
+)
+    @eval @doc $meaning function $verb(run::Run, which, label)
+        text = c_text(label, "a tag")
+        change(run, which) do client, name
+            @ccall gc_safe = true libckpt.$(Symbol(:ckpt_, verb))(
+                client::Handle, run.name::Cstring, name::Cstring, text::Cstring
+            )::Cint
+        end
     end
 end
 
