@@ -132,6 +132,10 @@ static int option_unknown(const struct invocation *call, const char *word, struc
 	if (suggestion.best)
 		return error_set(err, ERROR_INVALID, "unknown option %s; did you mean --%s?", word,
 				 suggestion.best);
+	for (size_t i = 0; call->command && commands[i]; i++)
+		if (option_find(commands[i], word))
+			return usage_error(call, err, "--%s is an option of %s, not of %s", name,
+					   commands[i]->name, call->command->name);
 	return usage_error(call, err,
 			   "unknown option %s (a name that starts with a dash goes after --)",
 			   word);

@@ -21,6 +21,7 @@ ckpt_SOURCES = \
 	client/cli/request.c client/cli/request.h \
 	client/cli/rm.c \
 	client/cli/selection.c client/cli/selection.h \
+	client/cli/slip.c client/cli/slip.h \
 	client/cli/sql.c \
 	client/cli/status.c \
 	client/cli/suggest.c client/cli/suggest.h \

@@ -41,6 +41,10 @@ static int items_fetch_remote(struct invocation *call, const char *name, json_t 
 
 static int items_fetch(struct invocation *call, const char *run, json_t **items, struct error *err)
 {
+	if (run && strchr(run, '@'))
+		return usage_error(
+			call, err,
+			"ls takes a run without @, and `ckpt show` looks inside one checkpoint");
 	if (run && run_name_check(run, err) < 0)
 		return error_code(err);
 	if (!run && (option_given(call, "tag") || option_given(call, "healthy") ||

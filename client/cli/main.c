@@ -3,6 +3,7 @@
 #include "client/cli/complete.h"
 #include "client/cli/help.h"
 #include "client/cli/output.h"
+#include "client/cli/slip.h"
 #include "client/lib/ckpt.h"
 
 #include <fcntl.h>
@@ -62,7 +63,10 @@ static int command_run(struct invocation *call, struct error *err)
 		return usage_error(call, err, "\"%s\" is one argument too many for %s%s%s",
 				   call->operands[command->operands_max], command->name,
 				   *command->operands ? " " : "", command->operands);
-	return command->run(call, err);
+	int rc = command->run(call, err);
+	if (rc == ERROR_NOT_FOUND)
+		slip_explain(call, err);
+	return rc;
 }
 
 static bool has_word(char **words, size_t count, const char *word)

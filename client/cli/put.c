@@ -11,6 +11,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* A metric's value holds no '=', so its name may; with metadata it is the other way round. */
 static int pair_split(struct invocation *call, const char *option, const char *text,
@@ -89,6 +90,11 @@ static int report(const struct invocation *call, json_t *result, double seconds,
 static int put_run(struct invocation *call, struct error *err)
 {
 	const char *run = call->operands[0], *path = call->operands[1];
+	if (access(path, F_OK) < 0 && errno == ENOENT && access(run, F_OK) == 0)
+		return error_set(err, -ENOENT,
+				 "there is no file or folder \"%s\", but there is \"%s\"; the "
+				 "order is: ckpt put RUN PATH",
+				 path, run);
 	if (strchr(run, '@'))
 		return usage_error(call, err, "put takes a run without @; give --step or --tag");
 	struct ckpt_save_options options = { .size = sizeof(options) };

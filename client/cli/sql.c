@@ -125,11 +125,16 @@ static int rows_print_json(const json_t *columns, json_t *rows, struct error *er
 static int sql_run(struct invocation *call, struct error *err)
 {
 	json_t *reply;
-	if (options_exclusive(call, "json", "csv", err) < 0 ||
-	    request_call(call,
-			 json_pack("{ssso}", "op", "sql", "query", json_text(call->operands[0])),
-			 &reply, err) < 0)
+	if (options_exclusive(call, "json", "csv", err) < 0)
 		return error_code(err);
+	if (request_call(call,
+			 json_pack("{ssso}", "op", "sql", "query", json_text(call->operands[0])),
+			 &reply, err) < 0) {
+		/* The help lists the views and their columns. */
+		if (strncmp(err->message, "SQL", 3) == 0 && err->code == ERROR_INVALID)
+			usage_hint(call, err);
+		return error_code(err);
+	}
 	json_t *columns = json_object_get(reply, "columns"), *rows = json_object_get(reply, "rows");
 	int rc = call->json		     ? rows_print_json(columns, rows, err)
 		 : option_given(call, "csv") ? rows_print_csv(columns, rows, err)

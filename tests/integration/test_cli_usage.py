@@ -52,6 +52,9 @@ def test_version(store):
         ("frobnicate", "ckpt --help"),
         ("prune --dryrun", "did you mean --dry-run"),
         ("--stor x ls", "did you mean --store"),
+        ("policy gpt --keep-last 1 --dry-run", "an option of prune, not of policy"),
+        ("put . gpt", "the order is: ckpt put RUN PATH"),
+        ("ls gpt@5", "ckpt show"),
         ("ls -x", "goes after --"),
         ("ls --json=yes", "takes no value"),
         ("put gpt", "put needs RUN PATH"),
@@ -151,3 +154,22 @@ def test_a_closed_pipe_is_quiet():
     done = subprocess.run([BUILD / "ckpt", "--help"], stdout=writer, **options)
     os.close(writer)
     assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")
+
+
+def test_a_slip_in_a_name_or_in_the_order_is_pointed_out(store, tmp_path):
+    put(store, "llama", 5)
+    (tmp_path / "model.pt").write_text("weights")
+    for line, message in [
+        ("ls lama", 'did you mean "llama"?'),
+        ("diff lalma@5 llama", 'did you mean "llama"?'),
+        ("get llama:5 out", 'did you mean "llama@5"?'),
+        ("show llama/5", 'did you mean "llama@5"?'),
+        ("get llama@lastest out", "did you mean @latest?"),
+        ("get out llama@5", "the order is: ckpt get REF DIR"),
+        ("tag release llama", "the order is: ckpt tag REF TAG"),
+        ("cat head.weight model.pt", "the order is: ckpt cat SRC [KEY]"),
+        ("verify model.pt", "that is a path"),
+        ("diff other llama", "`ckpt ls` lists the runs"),
+    ]:
+        assert message in store.ckpt(*line.split(), status=3, cwd=tmp_path).stderr
+    assert "ckpt sql --help" in store.ckpt("sql", "SELECT * FROM run", status=2).stderr

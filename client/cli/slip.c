@@ -1,0 +1,128 @@
+#include "client/cli/slip.h"
+
+#include "client/cli/field.h"
+#include "client/cli/request.h"
+#include "client/cli/suggest.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+/* How the daemon ends its message about a run. A guess takes its place. */
+#define GENERAL_ADVICE "`ckpt ls` lists the runs"
+
+/* Only the message says which of the operands was not found. */
+static bool is_missed(const struct error *err, const char *what, const char *name, size_t size)
+{
+	char phrase[sizeof(err->message)];
+	snprintf(phrase, sizeof(phrase), "no %s \"%.*s\"", what, (int)size, name);
+	return strstr(err->message, phrase) != NULL;
+}
+
+static bool runs_have(const json_t *runs, const char *text, size_t size)
+{
+	size_t index;
+	json_t *run;
+	json_array_foreach(runs, index, run) {
+		const char *name = field_text(run, "run");
+		if (strlen(name) == size && strncmp(name, text, size) == 0)
+			return true;
+	}
+	return false;
+}
+
+/* "gpt:500" and "gpt/500", as other tools write it. */
+static bool guess_separator(const json_t *runs, const char *typed, struct buffer *guess)
+{
+	for (const char *c = typed; (c = strpbrk(c, ":/")); c++) {
+		if (c[1] && runs_have(runs, typed, c - typed)) {
+			buffer_printf(guess, "did you mean \"%.*s@%s\"?", (int)(c - typed), typed,
+				      c + 1);
+			return true;
+		}
+	}
+	return false;
+}
+
+static bool guess_spelling(const json_t *runs, const char *typed, struct buffer *guess)
+{
+	struct suggestion suggestion = { .typed = typed };
+	size_t index;
+	json_t *run;
+	json_array_foreach(runs, index, run)
+		suggestion_offer(&suggestion, field_text(run, "run"));
+	if (!suggestion.best || strcmp(suggestion.best, typed) == 0)
+		return false;
+	buffer_printf(guess, "did you mean \"%s\"?", suggestion.best);
+	return true;
+}
+
+/* The second operand is what the first should have been. Those of diff and rm are alike. */
+static bool guess_order(const struct invocation *call, const json_t *runs, struct buffer *guess)
+{
+	const struct command *command = call->command;
+	if (call->operand_count != 2 || command->operands_max != 2 ||
+	    strcmp(command->operands, "SRC SRC") == 0)
+		return false;
+	const char *second = call->operands[1];
+	struct stat status;
+	bool is_src = strncmp(command->operands, "SRC", 3) == 0 && stat(second, &status) == 0;
+	if (!is_src && !runs_have(runs, second, strcspn(second, "@")))
+		return false;
+	buffer_printf(guess, "the order is: ckpt %s %s", command->name, command->operands);
+	return true;
+}
+
+static void guess_run(struct invocation *call, const char *typed, struct buffer *guess)
+{
+	struct error ignored;
+	struct stat status;
+	json_t *runs;
+	client_forbid_start(call->client);
+	if (request_runs(call, &runs, &ignored) < 0)
+		return;
+	if (!guess_separator(runs, typed, guess) && !guess_spelling(runs, typed, guess) &&
+	    !guess_order(call, runs, guess) && stat(typed, &status) == 0)
+		buffer_printf(guess, "that is a path, which `ckpt show` lists, `ckpt doctor` "
+				     "checks and `ckpt put` stores");
+	json_decref(runs);
+}
+
+static void explain_run(struct invocation *call, const char *ref, struct error *err)
+{
+	size_t size = strcspn(ref, "@");
+	char *advice = strstr(err->message, GENERAL_ADVICE);
+	if (!advice || !is_missed(err, "run", ref, size))
+		return;
+	const char *typed = arena_copy(&call->arena, ref, size);
+	struct buffer guess = { 0 };
+	if (typed)
+		guess_run(call, typed, &guess);
+	if (guess.size)
+		snprintf(advice, sizeof(err->message) - (advice - err->message), "%s",
+			 buffer_text(&guess));
+	buffer_free(&guess);
+}
+
+/* Any word can be a tag, so a misspelt "latest" is looked for as one. */
+static void explain_tag(const char *ref, struct error *err)
+{
+	const char *at = strchr(ref, '@');
+	if (!at || !is_missed(err, "tag", at + 1, strlen(at + 1)))
+		return;
+	struct suggestion suggestion = { .typed = at + 1 };
+	suggestion_offer(&suggestion, "latest");
+	suggestion_offer(&suggestion, "healthy");
+	suggestion_offer(&suggestion, "best");
+	size_t used = strlen(err->message);
+	if (suggestion.best)
+		snprintf(err->message + used, sizeof(err->message) - used, "; did you mean @%s?",
+			 suggestion.best);
+}
+
+void slip_explain(struct invocation *call, struct error *err)
+{
+	for (size_t i = 0; call->client && i < call->operand_count; i++) {
+		explain_run(call, call->operands[i], err);
+		explain_tag(call->operands[i], err);
+	}
+}
