@@ -5,6 +5,7 @@
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
+#include "client/cli/suggest.h"
 #include "proto/name.h"
 #include "proto/policy.h"
 
@@ -27,6 +28,46 @@ int policy_from_options(const struct invocation *call, json_t **policy, struct e
 	}
 	*policy = rules;
 	return 0;
+}
+
+/* If no checkpoint has any metric, none could be the best, however the rule is spelt. */
+static int metric_check(const char *run, const char *metric, const json_t *checkpoints,
+			struct error *err)
+{
+	struct suggestion suggestion = { .typed = metric };
+	const char *name, *other = NULL;
+	size_t index;
+	json_t *checkpoint, *value;
+	json_array_foreach(checkpoints, index, checkpoint) {
+		json_object_foreach(json_object_get(checkpoint, "metrics"), name, value) {
+			if (strcmp(name, metric) == 0)
+				return 0;
+			suggestion_offer(&suggestion, name);
+			other = name;
+		}
+	}
+	if (!other)
+		return 0;
+	return error_set(err, ERROR_INVALID,
+			 "no checkpoint of \"%s\" has the metric \"%s\", so --keep-best keeps "
+			 "none; did you mean \"%s\"?",
+			 run, metric, suggestion.best ? suggestion.best : other);
+}
+
+int policy_check_metrics(struct invocation *call, const char *run, const json_t *policy,
+			 struct error *err)
+{
+	const json_t *rules = json_object_get(policy, "keep_best");
+	if (json_array_size(rules) == 0)
+		return 0;
+	json_t *checkpoints = NULL;
+	int rc = request_collect(call, json_pack("{ssss}", "op", "list", "run", run), &checkpoints,
+				 err);
+	for (size_t i = 0; rc == 0 && i < json_array_size(rules); i++)
+		rc = metric_check(run, field_text(json_array_get(rules, i), "metric"), checkpoints,
+				  err);
+	json_decref(checkpoints);
+	return rc;
 }
 
 /* What to send: rules, {} to keep all, null to unset, or NULL only to ask. */
@@ -92,6 +133,11 @@ static int policy_run(struct invocation *call, struct error *err)
 		return rc;
 	if (changed)
 		warn_if_empty(call, run);
+	/* Later saves may bring the metric, so the policy stands. */
+	struct error doubt;
+	if (changed && policy_check_metrics(call, run, json_object_get(reply, "policy"), &doubt) ==
+			       ERROR_INVALID)
+		print_diagnostic("warning: %s", doubt.message);
 	if (call->json)
 		return print_json(reply, err);
 	describe(run, reply, changed);
