@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <string.h>
 
-#define WORD_BYTES_MAX 48
+#define WORD_BYTES_MAX 96
 #define PREFIX_DISTANCE 2
 
 static size_t least(size_t a, size_t b)
@@ -38,10 +38,14 @@ void suggestion_offer(struct suggestion *suggestion, const char *candidate)
 	size_t typed_size = strlen(suggestion->typed), size = strlen(candidate);
 	if (typed_size == 0 || typed_size > WORD_BYTES_MAX || size > WORD_BYTES_MAX)
 		return;
+	bool is_prefix = strncmp(candidate, suggestion->typed, typed_size) == 0;
+	size_t allowed = typed_size > 4 ? 2 : 1;
+	if (!is_prefix && (size > typed_size + allowed || typed_size > size + allowed))
+		return;
 	size_t distance = edit_distance(suggestion->typed, typed_size, candidate, size);
-	if (strncmp(candidate, suggestion->typed, typed_size) == 0)
+	if (is_prefix)
 		distance = least(distance, PREFIX_DISTANCE);
-	else if (distance > (typed_size > 4 ? 2U : 1U))
+	else if (distance > allowed)
 		return;
 	if (!suggestion->best || distance < suggestion->distance) {
 		suggestion->best = candidate;

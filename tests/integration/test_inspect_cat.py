@@ -131,3 +131,16 @@ def test_ambiguous_key_says_how_to_choose(store, tmp_path):
     assert '["a", "b"]' in store.ckpt("cat", folder, "a.b", status=2).stderr
     assert value(store, folder, '["a.b"]') == 2
     assert "a.pkl, b.pkl" in store.ckpt("cat", folder, "x", "--file", "c", status=3).stderr
+
+
+def test_a_key_that_is_nearly_right_is_suggested(store, tmp_path):
+    path = write_pickle(tmp_path / "a.pkl", {"model": {"head": {"weight": np.eye(3)}}, "step": 1})
+    for typed in ["model.head.wieght", "model/head/weight", "head.weight", "model.head.wei"]:
+        assert 'mean "model.head.weight"?' in store.ckpt("cat", path, typed, status=3).stderr
+    assert "lists its keys" in store.ckpt("cat", path, "optimizer", status=3).stderr
+    assert "is dict" in store.ckpt("cat", path, "model", "--stats", status=2).stderr
+
+
+def test_a_slice_may_keep_its_brackets(store, tmp_path):
+    path = write_pickle(tmp_path / "a.pkl", {"x": np.eye(3)})
+    np.testing.assert_array_equal(npy(store, path, "x", "--slice", "[0:2, 1]"), [0, 1])

@@ -6,12 +6,15 @@
 #include "client/cli/inspect/stats.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
+#include "client/cli/suggest.h"
 #include "proto/key.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define FILES_LISTED 8
+#define KEYS_COMPARED_MAX 100000
+#define GUESS_BYTES_MAX 256
 
 struct lookup {
 	struct source *source;
@@ -28,14 +31,68 @@ static void list_file(struct buffer *list, size_t *count, const char *name)
 		buffer_printf(list, ", ...");
 }
 
+static bool is_wanted(const struct lookup *lookup, const struct document *document)
+{
+	const char *wanted = lookup->wanted_file;
+	return !wanted || strcmp(wanted, document->name) == 0 ||
+	       (document->set && strcmp(wanted, document->set) == 0);
+}
+
+struct key_guess {
+	const char *typed;
+	size_t compared, distance;
+	char key[GUESS_BYTES_MAX]; /* "" while nothing is close */
+};
+
+/* A key that ends with the typed one is it, with its upper levels left out. */
+static int offer_key(const struct key_visit *visit, void *context)
+{
+	struct key_guess *guess = context;
+	if (guess->compared++ > KEYS_COMPARED_MAX)
+		return KEY_SKIP;
+	const char *typed = guess->typed;
+	size_t size = strlen(visit->key), tail = strlen(typed);
+	struct suggestion one = { .typed = typed };
+	if (size > tail && visit->key[size - tail - 1] == '.' &&
+	    strcmp(visit->key + size - tail, typed) == 0)
+		one.best = visit->key;
+	else
+		suggestion_offer(&one, visit->key);
+	if (one.best && size < sizeof guess->key &&
+	    (!guess->key[0] || one.distance < guess->distance)) {
+		memcpy(guess->key, visit->key, size + 1);
+		guess->distance = one.distance;
+	}
+	return datum_is_leaf(visit->node) ? KEY_SKIP : 0;
+}
+
+static int explain_missing_key(const struct lookup *lookup, struct error *err)
+{
+	const struct source *source = lookup->source;
+	char dotted[GUESS_BYTES_MAX];
+	snprintf(dotted, sizeof dotted, "%s", lookup->key);
+	for (char *slash = dotted; (slash = strchr(slash, '/'));)
+		*slash = '.';
+	struct key_guess guess = { .typed = dotted };
+	for (uint32_t i = 0; i < source->document_count; i++)
+		if (is_wanted(lookup, &source->documents[i]) &&
+		    key_walk(source->documents[i].root, offer_key, &guess) < 0)
+			break;
+
+	const char *name = lookup->wanted_file ? lookup->wanted_file : source->name;
+	if (guess.key[0])
+		return error_set(err, ERROR_NOT_FOUND, "%s has no key \"%s\"; did you mean \"%s\"?",
+				 name, lookup->key, guess.key);
+	return error_set(err, ERROR_NOT_FOUND,
+			 "%s has no key \"%s\"; `ckpt show --all` lists its keys", name,
+			 lookup->key);
+}
+
 static int explain_absence(const struct lookup *lookup, bool file_exists, struct error *err)
 {
 	const struct source *source = lookup->source;
 	if (file_exists || !lookup->wanted_file)
-		return error_set(err, ERROR_NOT_FOUND,
-				 "%s has no key \"%s\"; `ckpt show --all` lists its keys",
-				 lookup->wanted_file ? lookup->wanted_file : source->name,
-				 lookup->key);
+		return explain_missing_key(lookup, err);
 	struct buffer names = { 0 };
 	size_t count = 0;
 	for (uint32_t i = 0; i < source->document_count; i++)
@@ -46,13 +103,6 @@ static int explain_absence(const struct lookup *lookup, bool file_exists, struct
 			   count ? "it has " : "leave out --file", buffer_text(&names));
 	buffer_free(&names);
 	return rc;
-}
-
-static bool is_wanted(const struct lookup *lookup, const struct document *document)
-{
-	const char *wanted = lookup->wanted_file;
-	return !wanted || strcmp(wanted, document->name) == 0 ||
-	       (document->set && strcmp(wanted, document->set) == 0);
 }
 
 static int find_node(struct lookup *lookup, struct error *err)
@@ -193,7 +243,7 @@ static int cat_value(struct invocation *call, const struct lookup *lookup, struc
 	for (size_t i = 0; i < sizeof tensor_options / sizeof *tensor_options; i++)
 		if (option_given(call, tensor_options[i]))
 			return error_set(err, ERROR_INVALID,
-					 "--%s needs a tensor, and \"%s\" is none (%s)",
+					 "--%s needs a tensor, but the kind of \"%s\" is %s",
 					 tensor_options[i], lookup->key, datum_kind(lookup->node));
 	if (option_given(call, "raw"))
 		return write_scalar(lookup, err);

@@ -82,6 +82,11 @@ static int parse_axis(char *text, uint32_t dim, int64_t size, struct axis *axis,
 
 static int parse_axes(const struct tensor *tensor, char *text, struct axis *axes, struct error *err)
 {
+	size_t size = strlen(text);
+	if (text[0] == '[' && text[size - 1] == ']') {
+		text[size - 1] = '\0';
+		text++;
+	}
 	size_t given = strstr(text, "...") ? 0 : 1;
 	for (const char *c = text; *c; c++)
 		given += *c == ',';
