@@ -1,5 +1,6 @@
 """ckpt doctor finds each fault, and nothing in what merely looks like one."""
 
+import gzip
 import shutil
 
 import numpy as np
@@ -135,3 +136,9 @@ def test_previous_on_disk_must_be_unambiguous(store, tmp_path):
     assert findings(store, tmp_path / "checkpoint-2/model.safetensors") == [("unchanged", "")]
     shutil.copytree(TORCH / "checkpoint-3", tmp_path / "checkpoint-01")
     assert findings(store, tmp_path / "checkpoint-2") == []
+
+
+def test_a_packed_checkpoint_is_not_blamed_on_its_copy(store, tmp_path):
+    path = tmp_path / "model.pt.gz"
+    path.write_bytes(gzip.compress((TORCH / "views.pt").read_bytes()))
+    assert "Unpack it" in store.ckpt("doctor", path, status=1).stdout

@@ -134,3 +134,15 @@ def test_export_selects_keys_and_replaces_no_file_unasked(store, tmp_path):
     store.ckpt("export", TORCH / "views.pt", path, "--force", "--only=nothing", status=3)
     store.ckpt("export", TORCH / "views.pt", path, "--force")
     store.ckpt("diff", TORCH / "views.pt", path)
+
+
+def test_export_does_not_write_safetensors_under_another_formats_name(store, tmp_path):
+    path = write_pickle(tmp_path / "state.pkl", {"w": noise(0, 2)})
+    before = path.read_bytes()
+    assert ".safetensors" in store.ckpt("export", path, path, "--force", status=2).stderr
+    assert path.read_bytes() == before
+
+
+def test_edit_says_that_a_run_named_like_a_file_is_no_file(store):
+    assert "not a file" in store.ckpt("edit", TORCH / "views.pt", "--into", "small.pt").stderr
+    assert not store.ckpt("edit", TORCH / "views.pt", "--into", "small").stderr

@@ -24,8 +24,9 @@ int check_files(struct checkup *checkup, struct error *err)
 	if (!catalog_holds_state(source) && !source->problem_count)
 		checkup_add(checkup,
 			    (struct finding){ "unsupported", "", NULL,
-					      "Check that this is the checkpoint, and that it was "
-					      "copied whole." },
+					      "Unpack it if it is compressed or an archive. ckpt "
+					      "reads safetensors, PyTorch, DCP, Orbax, Flax, "
+					      "NumPy, pickle and BSON.jl." },
 			    "%s holds no checkpoint in a format that ckpt reads", source->name);
 	if (source->info && !field_flag(source->info, "complete"))
 		checkup_add(checkup,

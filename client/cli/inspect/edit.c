@@ -7,6 +7,7 @@
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/request.h"
+#include "client/formats/reader.h"
 #include "client/lib/save.h"
 #include "client/lib/step_name.h"
 #include "proto/key.h"
@@ -280,6 +281,10 @@ static int edit_run(struct invocation *call, struct error *err)
 	int rc = catalog_open(call, call->operands[0], true, &edit.catalog, err);
 	if (rc == 0)
 		rc = edit_source(&edit, run, err);
+	if (rc == 0 && name_promises_checkpoint(run))
+		print_diagnostic("note: \"%s\" is a run in the store, not a file; `ckpt export` "
+				 "writes a file",
+				 run);
 	buffer_free(&edit.rewrite.new_blobs);
 	catalog_close(&edit.catalog);
 	layout_free(&edit.layout);

@@ -4,6 +4,7 @@
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/text.h"
+#include "client/formats/reader.h"
 #include "client/lib/get.h"
 #include "proto/quantity.h"
 
@@ -21,6 +22,11 @@ static int check_sizes(const struct catalog *catalog, struct error *err)
 static int export_run(struct invocation *call, struct error *err)
 {
 	const char *path = call->operands[1];
+	if (name_promises_checkpoint(path) && !name_ends_with(path, ".safetensors"))
+		return error_set(err, ERROR_INVALID,
+				 "export writes safetensors, and \"%s\" is named as another "
+				 "format; end the name with .safetensors",
+				 path);
 	struct ckpt_get_options options = { .size = sizeof options,
 					    .overwrite = option_given(call, "force") };
 	options.only = option_values(call, "only", &options.only_count);
