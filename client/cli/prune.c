@@ -34,10 +34,7 @@ static int plan_print(const json_t *runs, struct tally *tally, struct error *err
 {
 	size_t run_index, index;
 	json_t *run, *checkpoint;
-	bool with_owner = false;
-	json_array_foreach(runs, run_index, run)
-		with_owner |= strcmp(field_text(run, "owner"),
-				     field_text(json_array_get(runs, 0), "owner")) != 0;
+	bool with_owner = field_owners_differ(runs);
 
 	struct table table = { 0 };
 	table_columns(&table, "RUN OWNER >ID >STEP ACTION >FREES WHY");
@@ -73,9 +70,12 @@ static void warnings_print(const json_t *reply)
 {
 	size_t index;
 	json_t *run;
+	bool with_owner = field_owners_differ(json_object_get(reply, "runs"));
 	json_array_foreach(json_object_get(reply, "runs"), index, run)
 		if (field_present(run, "warning"))
-			print_diagnostic("warning: %s: %s", field_text(run, "run"),
+			print_diagnostic("warning: %s%s%s: %s", field_text(run, "run"),
+					 with_owner ? " of " : "",
+					 with_owner ? field_text(run, "owner") : "",
 					 field_text(run, "warning"));
 	if (field_present(reply, "warning"))
 		print_diagnostic("warning: %s", field_text(reply, "warning"));

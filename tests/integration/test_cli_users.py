@@ -154,3 +154,14 @@ def test_only_root_operators_and_its_own_user_stop_the_daemon(node, uid):
     assert node.store.pid
     node.ckpt(uid, "stop")
     assert node.store.children[0].wait(PATIENCE_S) == 0
+
+
+def test_du_and_prune_say_whose_run_it_is_and_count_shared_data_once(node):
+    node.ckpt(BOB, "put secret ../step_1")
+    node.ckpt(BOB, "put copy ../step_1")
+    node.ckpt(BOB, "policy secret --max-size 1")
+    assert f"secret of {BOB}: the cap" in node.ckpt(OPERATOR, "prune").stderr
+    assert f"secret of {ALICE}" in node.ckpt(OPERATOR, "du").stdout
+    usage = node.json(BOB, "du")
+    assert usage["disk_bytes"] == node.json(BOB, "status")["stored_bytes"]
+    assert usage["disk_bytes"] < sum(run["stored_bytes"] for run in usage["runs"])

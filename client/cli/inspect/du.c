@@ -210,6 +210,8 @@ static void chart_sizes(struct chart *chart, json_int_t first, json_int_t second
 	double share = (double)second / (double)chart->whole;
 	struct buffer bar = { 0 };
 	bar_draw(&bar, share < 1 ? share : 1, BAR_COLUMNS);
+	while (bar.size && bar.data[bar.size - 1] == ' ')
+		bar.size--;
 	table_text(&chart->table, size_text((uint64_t)first).text);
 	table_text(&chart->table, size_text((uint64_t)second).text);
 	table_cell(&chart->table, STYLE_PLAIN, "%.0f%%", 100 * share);
@@ -355,6 +357,20 @@ static int report_usage(struct invocation *call, const struct usage *usage, stru
 	return rc;
 }
 
+/* Each run's size includes what it shares with others, so their sum can pass what the store holds.
+ */
+static int count_shared_once(struct invocation *call, json_int_t *stored, struct error *err)
+{
+	json_t *status;
+	int rc = request_call(call, json_pack("{ss}", "op", "status"), &status, err);
+	if (rc < 0)
+		return rc;
+	if (field_integer(status, "stored_bytes") < *stored)
+		*stored = field_integer(status, "stored_bytes");
+	json_decref(status);
+	return 0;
+}
+
 static int report_store(struct invocation *call, struct error *err)
 {
 	json_t *runs, *run;
@@ -367,15 +383,21 @@ static int report_store(struct invocation *call, struct error *err)
 		implied += field_integer(run, "logical_bytes");
 		stored += field_integer(run, "stored_bytes");
 	}
+	if (count_shared_once(call, &stored, err) < 0) {
+		json_decref(runs);
+		return error_code(err);
+	}
 	if (call->json)
 		return print_json(json_pack("{sI sI so}", "implied_bytes", implied, "disk_bytes",
 					    stored, "runs", runs),
 				  err);
 
 	struct chart chart;
+	bool with_owner = field_owners_differ(runs);
 	chart_begin(&chart, "RUN", "IMPLIED", "ON DISK", stored);
 	json_array_foreach(runs, index, run) {
-		table_text(&chart.table, field_text(run, "run"));
+		table_cell(&chart.table, STYLE_PLAIN, "%s%s%s", field_text(run, "run"),
+			   with_owner ? " of " : "", with_owner ? field_text(run, "owner") : "");
 		chart_sizes(&chart, field_integer(run, "logical_bytes"),
 			    field_integer(run, "stored_bytes"));
 	}
