@@ -16,7 +16,7 @@ static void compose(struct error *err, const char *tail, const char *format, va_
 	size_t used = strlen(text);
 	if (tail)
 		snprintf(text + used, sizeof(text) - used, ": %s", tail);
-	memcpy(err->message, text, strlen(text) + 1);
+	snprintf(err->message, sizeof(err->message), "%s", text);
 }
 
 void error_format(struct error *err, int code, const char *format, ...)

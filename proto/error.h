@@ -27,12 +27,7 @@ void error_format_prefix(struct error *err, const char *format, ...)
 	__attribute__((format(printf, 2, 3)));
 
 /* Tells the compiler and the analyser that a failure is negative. */
-static inline int error_code(const struct error *err)
-{
-	if (err->code >= 0)
-		__builtin_unreachable();
-	return err->code;
-}
+#define error_code(err) ((err)->code < 0 ? (err)->code : (__builtin_unreachable(), -EIO))
 
 /* Each yields the code. error_errno appends its strerror text; error_prefix puts "text: " in
  * front of the message that is already there. */

@@ -131,10 +131,7 @@ struct decoder {
 	struct error *err;
 };
 
-static int malformed(struct decoder *decoder, const char *what)
-{
-	return error_set(decoder->err, ERROR_DAMAGED, "tree: bad %s", what);
-}
+#define malformed(decoder, what) error_set((decoder)->err, ERROR_DAMAGED, "tree: bad " what)
 
 static const char *decode_name(struct decoder *decoder, const char **last)
 {

@@ -107,7 +107,7 @@ int chunk_read(struct service *service, struct worker *worker, uid_t uid,
 	       const struct digest *digest, bool rehash, uint8_t *out, size_t size,
 	       struct error *err)
 {
-	struct chain chain;
+	struct chain chain = { 0 };
 	uint64_t absent_pack = 0;
 	int rc;
 	do {

@@ -13,8 +13,8 @@
 
 int gc_check_possible(struct service *service, const struct caller *caller, struct error *err)
 {
-	uint64_t number;
-	int64_t id;
+	uint64_t number = 0;
+	int64_t id = 0;
 	int rc = store_check_writable(&service->store, err);
 	if (rc == 0)
 		rc = index_find_uncounted(service->index, &number, &id, err);

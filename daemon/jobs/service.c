@@ -13,7 +13,7 @@ static void run_upkeep(void *context)
 	struct service *service = context;
 	thread_set_idle_io(service->config->background_idle);
 	for (unsigned wanted = service->upkeep_wanted; wanted > 0;
-	     wanted = service->upkeep_wanted -= wanted) {
+	     wanted = atomic_fetch_sub(&service->upkeep_wanted, wanted) - wanted) {
 		struct error err;
 		struct gc_result result;
 		if (gc_run(service, &service->self, GC_ROUTINE, &result, &err) < 0 &&

@@ -1,6 +1,7 @@
 /* The requests that move a part's bytes: windows, saves and restores. */
 #include "daemon/jobs/resolve.h"
 #include "daemon/jobs/usage.h"
+#include "daemon/log.h"
 #include "daemon/server/session.h"
 
 static int reply_with_window(struct session *session, struct exchange *exchange)
@@ -66,6 +67,7 @@ static int serve_save(struct session *session, struct exchange *exchange, struct
 		return rc;
 
 	session->save_unheard = true;
+	ASSERT(session->save);
 	const struct commit *commit = &session->save->commit;
 	if (save_phase(session->save) == SAVE_ENDED)
 		exchange->reply = json_pack("{s:b}", "durable", true);
