@@ -52,6 +52,11 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 				 sql_int(commit_logical_bytes(commit)), sql_int(mark),
 				 sql_text(metrics), sql_text(file)));
 		insert_details(&txn, commit);
+
+		/* The file may yet be read again, so what it was known to cite is kept. */
+		if (commit->unreadable)
+			txn_run(&txn, "UPDATE manifest SET cited = 1 WHERE run = ? AND id = ?",
+				SQL_ARGS(sql_int(commit->run), sql_int(commit->id)));
 	}
 	free(metrics);
 	free(file);

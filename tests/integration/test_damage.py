@@ -175,6 +175,19 @@ def test_an_unreadable_checkpoint_stops_the_sweep_and_not_the_daemon(history, sh
     assert damaged(history) == []
 
 
+def test_a_commit_file_that_is_unreadable_for_a_while_keeps_its_manifest(history):
+    history.kill()
+    file = files(history, "commits")[0]
+    content = file.read_bytes()
+    file.write_bytes(bytes(len(content)))
+    assert "run@id:1" in history.ckpt("gc", status=2).stderr
+
+    history.stop()
+    file.write_bytes(content)
+    assert get(history, "run@1") == state(1)
+    assert damaged(history) == []
+
+
 def test_a_checkpoint_whose_manifest_was_lost_can_be_deleted(history):
     files(history, "manifests")[2].unlink()
     assert damaged(history) == [("run", 3, "")]
