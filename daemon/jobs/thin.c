@@ -19,16 +19,16 @@ static bool match(struct globs *globs, const char *name, char separator)
 {
 	/* A pattern without a folder finds a file in any. */
 	const char *last = separator == '/' ? strrchr(name, '/') : NULL;
+	bool any = false;
 	for (size_t i = 0; i < globs->count; i++) {
 		const char *pattern = globs->patterns[i];
 		if (key_matches(pattern, name, separator) ||
 		    (last && !strchr(pattern, '/') && key_matches(pattern, last + 1, '/'))) {
-			globs->matched[i] = true;
+			any = globs->matched[i] = true;
 			globs->matches++;
-			return true;
 		}
 	}
-	return false;
+	return any;
 }
 
 struct pruning {

@@ -3,6 +3,7 @@
 import time
 
 from harness import SAMPLES
+from series import files, flip, noise, steps
 from wire import Wire
 
 DAY_S = 86400
@@ -29,6 +30,20 @@ def test_thinning_a_tree_drops_keys_and_keeps_the_rest_exact(store):
         stored = store.ckpt("cat", "run@2", key, "--raw", text=False).stdout
         assert stored == store.ckpt("cat", source, key, "--raw", text=False).stdout
     store.ckpt("verify")
+
+
+def put_pair(store, folder, step):
+    folder.mkdir(exist_ok=True)
+    for name in ("model", "optimizer"):
+        (folder / name).write_bytes(noise(f"{name}{step}", 4000))
+    store.ckpt("put", "run", folder, "--step", step)
+
+
+def test_a_pattern_that_is_given_twice_still_marks_what_it_thinned(store, tmp_path):
+    for step in (1, 2):
+        put_pair(store, tmp_path / "files", step)
+    store.ckpt("prune", "run", "--thin", "optimizer:1", "--thin", "optimizer:1")
+    assert [entry["thinned"] for entry in store.json("ls", "run")] == [True, False]
 
 
 def test_idle_runs_expire_only_when_the_operator_asks(store):
