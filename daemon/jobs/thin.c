@@ -2,6 +2,7 @@
 #include "daemon/jobs/thin.h"
 
 #include "daemon/jobs/catalog.h"
+#include "daemon/jobs/health.h"
 #include "proto/key.h"
 
 #include <stdlib.h>
@@ -196,6 +197,11 @@ int thin_checkpoint(struct service *service, uint64_t run, int64_t id, struct th
 		rc = catalog_write_commit(service, &commit, BUFFER_ITEMS(&drafts, struct draft),
 					  draft_count, err);
 	*dropped = rc == 0 && globs.matches > 0;
+
+	/* A new manifest starts out unmarked, whatever chunks it has kept. */
+	for (size_t i = 0; rc == 0 && commit.damaged && i < draft_count; i++)
+		rc = health_review_manifest(service, commit.uid,
+					    BUFFER_ITEMS(&drafts, struct draft)[i].number, err);
 
 	for (size_t i = 0; i < draft_count; i++)
 		draft_discard(&service->store, &BUFFER_ITEMS(&drafts, struct draft)[i]);

@@ -46,6 +46,18 @@ def test_a_pattern_that_is_given_twice_still_marks_what_it_thinned(store, tmp_pa
     assert [entry["thinned"] for entry in store.json("ls", "run")] == [True, False]
 
 
+def test_thinning_does_not_make_a_damaged_checkpoint_the_newest_healthy(store, tmp_path):
+    for step in (1, 2, 3):
+        put_pair(store, tmp_path / "files", step)
+    for pack in files(store, "packs")[1:]:
+        flip(pack, 1000)
+    store.ckpt("verify", status=1)
+    for _ in range(2):
+        store.ckpt("prune", "run", "--keep-last", 2, "--thin", "optimizer:1")
+    assert steps(store, "run") == [1, 2, 3]
+    assert [entry["healthy"] for entry in store.json("ls", "run")] == [True, False, False]
+
+
 def test_idle_runs_expire_only_when_the_operator_asks(store):
     def runs():
         store.ckpt("prune")
