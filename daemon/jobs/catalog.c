@@ -49,10 +49,10 @@ int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, str
 	struct fs_status status = { 0 };
 	struct commit commit = { 0 };
 	int rc = store_stat(&service->store, commit_key(run, id), &status, err);
-	if (rc == -ENOENT)
-		return index_checkpoint_remove(service->index, run, id, err);
 	if (rc == 0)
 		rc = commit_read(&service->store, run, id, &commit, err);
+	if (rc == -ENOENT)
+		return index_checkpoint_remove(service->index, run, id, err);
 
 	/* It is listed as damaged, so that it can be deleted, and is read again at each start. */
 	if (store_is_unreadable(rc)) {

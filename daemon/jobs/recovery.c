@@ -30,10 +30,11 @@ static int compare_shelf(struct service *service, enum shelf shelf, struct diffe
 {
 	struct buffer listed = { 0 }, indexed = { 0 };
 
-	/* What the last daemon renamed or unlinked may not have reached the disk yet. */
-	int rc = store_sync(&service->store, shelf, err);
+	/* What the last daemon, or another thread, renamed or unlinked may not have reached the
+	 * disk yet. The sync comes second, so that it covers all that the listing shows. */
+	int rc = store_list(&service->store, shelf, &listed, err);
 	if (rc == 0)
-		rc = store_list(&service->store, shelf, &listed, err);
+		rc = store_sync(&service->store, shelf, err);
 	if (rc == 0)
 		rc = index_files(service->index, shelf, &indexed, err);
 
