@@ -33,8 +33,9 @@ int index_shrink(struct index *index, struct error *err);
 void index_lock(struct index *index);
 void index_unlock(struct index *index);
 
-/* Swaps the one number that the index keeps for its caller; it is 0 in a new index. */
-int index_swap_seal(struct index *index, int64_t seal, int64_t *previous, struct error *err);
+/* The one number that the index keeps for its caller; it is 0 in a new index. */
+int index_get_seal(struct index *index, int64_t *seal, struct error *err);
+int index_set_seal(struct index *index, int64_t seal, struct error *err);
 
 /* A file that the index mirrors, and its fs_status mark at that time. */
 struct indexed_file {

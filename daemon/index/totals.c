@@ -1,13 +1,19 @@
 /* Statements about the store as a whole. */
 #include "daemon/index/txn.h"
 
-int index_swap_seal(struct index *index, int64_t seal, int64_t *previous, struct error *err)
+int index_get_seal(struct index *index, int64_t *seal, struct error *err)
 {
 	struct txn txn = TXN(index, err);
-	while (txn_attempt(&txn)) {
-		*previous = txn_integer(&txn, "SELECT value FROM seal", NULL);
+	while (txn_attempt(&txn))
+		*seal = txn_integer(&txn, "SELECT value FROM seal", NULL);
+	return txn.rc;
+}
+
+int index_set_seal(struct index *index, int64_t seal, struct error *err)
+{
+	struct txn txn = TXN(index, err);
+	while (txn_attempt(&txn))
 		txn_run(&txn, "UPDATE seal SET value = ?", SQL_ARGS(sql_int(seal)));
-	}
 	return txn.rc;
 }
 

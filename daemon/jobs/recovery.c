@@ -4,6 +4,10 @@
 #include "daemon/jobs/catalog.h"
 #include "daemon/jobs/health.h"
 
+/* Stands in the seal's place while packs are being indexed, which takes several rounds. Left there,
+ * it means that a pack may be listed without its deltas, and would pass for dead. */
+#define SEAL_HALF_ADOPTED 2
+
 /* How a shelf differs from the index; both are lists of struct store_key. */
 struct difference {
 	struct buffer unknown; /* to the index */
@@ -72,6 +76,17 @@ static int mirror_files(struct service *service, const struct buffer *list, stru
 	return rc;
 }
 
+static int adopt_packs(struct service *service, const struct buffer *keys, struct error *err)
+{
+	int64_t seal;
+	int rc = index_get_seal(service->index, &seal, err);
+	if (rc == 0 && seal == SEAL_HALF_ADOPTED)
+		return index_rebuild(service->index, "its last recovery was cut short", err);
+	if (rc == 0 && (rc = index_set_seal(service->index, SEAL_HALF_ADOPTED, err)) == 0)
+		rc = recovery_adopt_packs(service, keys, err);
+	return rc < 0 ? rc : index_set_seal(service->index, 0, err);
+}
+
 int recovery_reconcile(struct service *service, struct error *err)
 {
 	struct difference packs = { 0 }, runs = { 0 }, commits = { 0 };
@@ -82,7 +97,7 @@ int recovery_reconcile(struct service *service, struct error *err)
 		rc = index_rebuild(service->index, "a pack that it lists is gone", err);
 		goto out;
 	}
-	if (rc < 0 || (rc = recovery_adopt_packs(service, &packs.unknown, err)) < 0 ||
+	if (rc < 0 || (rc = adopt_packs(service, &packs.unknown, err)) < 0 ||
 	    (rc = compare_shelf(service, SHELF_RUNS, &runs, err)) < 0 ||
 	    (rc = compare_shelf(service, SHELF_COMMITS, &commits, err)) < 0 ||
 	    (rc = mirror_files(service, &runs.unknown, err)) < 0 ||
@@ -99,7 +114,7 @@ out:
 	return rc;
 }
 
-/* Changes whenever a file is added to a shelf, replaced or removed. Never 0. */
+/* Changes whenever a file is added to a shelf, replaced or removed. Always odd. */
 static int64_t seal_of_shelves(const struct store *store)
 {
 	int64_t marks[SHELF_DRAFTS] = { 0 };
@@ -115,9 +130,11 @@ int recovery_start(struct service *service, struct error *err)
 {
 	int64_t seal;
 	uint64_t highest;
-	int rc = index_swap_seal(service->index, 0, &seal, err);
+	int rc = index_get_seal(service->index, &seal, err);
 	if (rc == 0 && seal != seal_of_shelves(&service->store))
 		rc = recovery_reconcile(service, err);
+	if (rc == 0)
+		rc = index_set_seal(service->index, 0, err);
 	if (rc == 0 && (rc = index_highest_number(service->index, &highest, err)) == 0)
 		store_pass_number(&service->store, highest);
 	return rc;
@@ -126,10 +143,10 @@ int recovery_start(struct service *service, struct error *err)
 int recovery_seal(struct service *service, struct error *err)
 {
 	uint64_t run;
-	int64_t id, previous;
+	int64_t id;
 	int rc = index_find_uncounted(service->index, &run, &id, err);
 	if (rc != ERROR_NOT_FOUND || service->stale || service->orphans_possible ||
 	    service->store.halt_reason)
 		return rc == ERROR_NOT_FOUND ? 0 : rc;
-	return index_swap_seal(service->index, seal_of_shelves(&service->store), &previous, err);
+	return index_set_seal(service->index, seal_of_shelves(&service->store), err);
 }
