@@ -86,7 +86,7 @@ static int connect_to(struct index *index, bool in_memory, struct error *err)
 	if (rc == SQLITE_OK)
 		return 0;
 	disconnect(index);
-	return error_set(err, -EIO, "%s", sqlite3_errstr(rc));
+	return error_set(err, ERROR_INDEX, "%s", sqlite3_errstr(rc));
 }
 
 static int start_afresh(struct index *index, bool in_memory, bool fill, struct error *err)
@@ -122,7 +122,7 @@ static int replace(struct index *index, const char *reason, bool try_disk, bool 
 int database_replace(struct index *index, const char *reason, bool try_disk, struct error *err)
 {
 	if (index->filling)
-		return error_set(err, -EIO, "index: %s", reason);
+		return error_set(err, ERROR_INDEX, "index: %s", reason);
 	return replace(index, reason, try_disk, true, err);
 }
 

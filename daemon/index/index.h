@@ -12,6 +12,9 @@
 
 struct index;
 
+/* Not even a new index would do. It is not -EIO, which would put the blame on a store's file. */
+#define ERROR_INDEX (-ENOTRECOVERABLE)
+
 #define UID_ANY ((uid_t)-1)
 
 /* `fill` brings the index up to date with the files. It is called with the lock held whenever the

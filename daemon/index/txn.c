@@ -7,7 +7,7 @@ static void note(struct txn *txn, int rc)
 		return;
 	txn->failure = rc;
 	sqlite3 *db = txn->index->db;
-	error_format(txn->err, -EIO, "%s",
+	error_format(txn->err, ERROR_INDEX, "%s",
 		     db && sqlite3_errcode(db) == rc ? sqlite3_errmsg(db) : sqlite3_errstr(rc));
 }
 
