@@ -35,6 +35,8 @@ void error_format_errno(struct error *err, int code, const char *format, ...)
 	va_start(args, format);
 	compose(err, strerror_r(-code, scratch, sizeof(scratch)), format, args);
 	va_end(args);
+	if (code == -EDQUOT)
+		code = ERROR_FULL;
 	err->code = code < 0 ? code : -EIO;
 }
 

@@ -29,8 +29,8 @@ void error_format_prefix(struct error *err, const char *format, ...)
 /* Tells the compiler and the analyser that a failure is negative. */
 #define error_code(err) ((err)->code < 0 ? (err)->code : (__builtin_unreachable(), -EIO))
 
-/* Each yields the code. error_errno appends its strerror text; error_prefix puts "text: " in
- * front of the message that is already there. */
+/* Each yields the code. error_errno appends its strerror text, and counts a filesystem's quota as
+ * ERROR_FULL; error_prefix puts "text: " in front of the message that is already there. */
 #define error_set(err, code, ...) (error_format(err, code, __VA_ARGS__), error_code(err))
 #define error_errno(err, code, ...) (error_format_errno(err, code, __VA_ARGS__), error_code(err))
 #define error_prefix(err, ...) (error_format_prefix(err, __VA_ARGS__), error_code(err))

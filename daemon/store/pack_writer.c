@@ -49,11 +49,6 @@ void pack_lend(struct pack_writer *writer, uint8_t *block)
 	writer->block = memcpy(block, writer->tail, writer->pending_bytes);
 }
 
-static int write_failed(struct error *err, int rc)
-{
-	return error_errno(err, rc == -EDQUOT ? ERROR_FULL : rc, "write a pack");
-}
-
 /* Writes the whole blocks, and moves what is left over to `rest`. */
 static int flush(struct pack_writer *writer, uint8_t *rest, struct error *err)
 {
@@ -62,7 +57,7 @@ static int flush(struct pack_writer *writer, uint8_t *rest, struct error *err)
 	writer->written_bytes += size;
 	writer->pending_bytes -= size;
 	memmove(rest, writer->block + size, writer->pending_bytes);
-	return rc < 0 ? write_failed(err, rc) : 0;
+	return rc < 0 ? error_errno(err, rc, "write a pack") : 0;
 }
 
 int pack_take_back(struct pack_writer *writer, struct error *err)
@@ -112,7 +107,7 @@ static int write_table(struct pack_writer *writer, struct error *err)
 	int rc = end.failed ? -ENOMEM
 			    : fs_write(writer->draft.fd, end.data, end.size, writer->written_bytes);
 	buffer_free(&end);
-	return rc < 0 ? write_failed(err, rc) : 0;
+	return rc < 0 ? error_errno(err, rc, "write a pack") : 0;
 }
 
 int pack_publish(struct pack_writer *const *writers, size_t count, struct error *err)

@@ -39,8 +39,7 @@ const char *shelf_folder(enum shelf shelf)
 
 static int fail(struct error *err, int rc, const char *action, struct store_key key)
 {
-	return error_errno(err, rc == -EDQUOT ? ERROR_FULL : rc, "%s %s/%s", action,
-			   shelf_folder(key.shelf), name_of(key).text);
+	return error_errno(err, rc, "%s %s/%s", action, shelf_folder(key.shelf), name_of(key).text);
 }
 
 void store_name_file(struct store *store, struct store_key key, struct error *err)
