@@ -148,6 +148,9 @@ static int check_entry(const struct rule *rule, const json_t *entry, struct erro
 	const char *mode = json_string_value(json_object_get(entry, "mode"));
 	if (best && (!mode || (strcmp(mode, "min") != 0 && strcmp(mode, "max") != 0)))
 		return error_set(err, ERROR_INVALID, "the mode must be min or max");
+	if (json_object_size(entry) != (best ? 3 : 2))
+		return error_set(err, ERROR_INVALID, "its fields are %s",
+				 best ? "metric, mode and count" : "glob and keep");
 	const json_t *name = json_object_get(entry, best ? "metric" : "glob");
 	int rc =
 		label_check(json_string_value(name), best ? "a metric's name" : "the pattern", err);

@@ -74,6 +74,12 @@ def test_requests_out_of_order_or_with_wild_fields_get_errors(daemon, seed):
     assert answers > 0
 
 
+def test_a_policy_with_an_unknown_field_is_refused(daemon):
+    policy = {"thin": [{"glob": "optimizer", "keep": 1, "except": "optimizer.step"}]}
+    with Wire(daemon) as wire, pytest.raises(Refused, match="glob and keep"):
+        wire.call("policy", run="kept", policy=policy)
+
+
 def test_a_layout_with_any_byte_changed_is_checked(daemon, seed):
     chance = random.Random(seed)
     checkpoint = {"run": "other", "uuid": "0" * 36}
