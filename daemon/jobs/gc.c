@@ -126,6 +126,12 @@ static int remove_pack(struct service *service, const struct indexed_pack *pack,
 static int rewrite(struct service *service, struct worker *worker, const struct indexed_pack *pack,
 		   struct gc_result *result, struct error *err)
 {
+	/* If the disk ran out, it might be an open save that failed. */
+	if (space_spare_bytes(service) < pack->live_bytes)
+		reserve_resize(&service->store, 0);
+	if (space_spare_bytes(service) < pack->live_bytes)
+		return error_set(err, ERROR_FULL, "the free space is promised to open saves");
+
 	uint64_t written_bytes = 0;
 	int rc = worker->codec ? 0 : worker_open(worker, &service->store, err);
 	if (rc == 0)

@@ -24,14 +24,34 @@ static int check_budget(const char *what, const char *advice, uint64_t limit_byt
 			 size_text(free_bytes).text, (unsigned long long)free_bytes, advice);
 }
 
+static uint64_t unwritten_bytes(const struct save *save)
+{
+	uint64_t settled = save->settled_bytes;
+	return save->reserved_bytes - MIN(save->reserved_bytes, settled);
+}
+
+uint64_t space_spare_bytes(struct service *service)
+{
+	struct fs_space disk = { 0 };
+	uint64_t promised = 0;
+	const struct save *save;
+	service_lock(service);
+	LIST_FOREACH(save, &service->saves, link)
+		promised += unwritten_bytes(save);
+	service_unlock(service);
+	if (promised == 0)
+		return UINT64_MAX;
+	fs_space(service->store.fd, &disk);
+	return disk.free_bytes - MIN(disk.free_bytes, promised);
+}
+
 int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err)
 {
 	const struct config *config = service->config;
 	uint64_t unwritten = 0, of_store = 0, of_user = 0, stored;
 	const struct save *save;
 	LIST_FOREACH(save, &service->saves, link) {
-		uint64_t left =
-			save->reserved_bytes - MIN(save->reserved_bytes, save->settled_bytes);
+		uint64_t left = unwritten_bytes(save);
 		unwritten += left;
 		of_store += left + save->unindexed_bytes;
 		of_user += save->commit.uid == uid ? left + save->unindexed_bytes : 0;
@@ -77,5 +97,13 @@ void space_restore_reserve(struct service *service)
 	 * holds back only a sliver, and grows into the whole. */
 	uint64_t pack_bytes = space_pack_bytes(service) + 2 * MIB;
 	uint64_t size = MIN(pack_bytes, disk.free_bytes < TIGHT_FREE_BYTES ? stored : stored / 256);
+
+	/* Under the lock, so that no save is promised the same bytes meanwhile. Half of what is
+	 * spare is left for the index and the commit files. */
+	service_lock(service);
+	uint64_t held = reserve_bytes(&service->store);
+	if (size > held)
+		size = held + MIN(size - held, space_spare_bytes(service) / 2);
 	reserve_resize(&service->store, size - size % (64 * KIB));
+	service_unlock(service);
 }

@@ -7,6 +7,10 @@
  * have reserved. Hold the service's lock until the new save is on its list. */
 int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
 
+/* How much of the disk can be written without taking what open saves were promised. UINT64_MAX if
+ * they were promised nothing. */
+uint64_t space_spare_bytes(struct service *service);
+
 /* Packs are smaller in a small store, so that GC needs little room to rewrite one. */
 uint64_t space_pack_bytes(struct service *service);
 

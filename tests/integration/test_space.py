@@ -192,6 +192,21 @@ def test_on_a_full_disk_start_list_restore_delete_and_gc_work(small, daemon):
     assert (get(small, "run@3"), get(small, "run@4")) == (state(3), new)
 
 
+def test_gc_does_not_take_the_space_that_a_save_was_promised(small):
+    put(small, "run", state(1), "--step", 1)
+    small.ckpt("gc")
+    (small.path / "reserve").unlink()
+    with open(small.outside / "filler", "wb") as filler:
+        os.posix_fallocate(filler.fileno(), 0, small.free_bytes() - 6 * MIB)
+    small.socket = Path(f"/proc/self/fd/{(folder := os.open(small.path, os.O_RDONLY))}/socket")
+    with Wire(small) as wire:
+        wire.begin("run", 4 * MIB, step=2)
+        small.ckpt("gc")
+        wire.send(noise(2, 4 * MIB), last=True)
+        assert wire.call("wait")["checkpoint"]["complete"]
+    os.close(folder)
+
+
 def test_a_disk_that_fills_during_a_save_costs_only_that_save(small):
     put(small, "run", state(1), "--step", 1)
     small.socket = Path(f"/proc/self/fd/{(folder := os.open(small.path, os.O_RDONLY))}/socket")
