@@ -178,7 +178,10 @@ static int reclaim_packs(struct service *service, const struct caller *caller,
 				&result->warning, rc,
 				"some packs are partly dead, and the disk has no room to rewrite "
 				"them; delete another checkpoint and collect again");
-		if (rc == ERROR_FULL || rc == ERROR_BUSY || rc == ERROR_DAMAGED || rc == -ENOENT)
+		if (rc == -EIO || rc == -EUCLEAN)
+			result->warning = *err;
+		if (rc == ERROR_FULL || rc == ERROR_BUSY || rc == -ENOENT ||
+		    (store_is_unreadable(rc) && !service->store.halt_reason))
 			rc = 0;
 	}
 	worker_close(&worker);
