@@ -1,11 +1,13 @@
 /* This thread looks chunks up, and workers decode them in batches, taking no lock. */
 #include "daemon/jobs/verify.h"
 
+#include "daemon/jobs/catalog.h"
 #include "daemon/jobs/chunk.h"
 #include "daemon/jobs/digest_map.h"
 #include "daemon/jobs/health.h"
 #include "daemon/jobs/holds.h"
 #include "daemon/jobs/restore.h"
+#include "daemon/log.h"
 #include "proto/frame.h"
 
 #include <stdlib.h>
@@ -139,6 +141,21 @@ static int verify_part(struct verification *self, const struct commit_part *part
 	return rc < 0 ? rc : report(self, (struct blob_name){ "", "" }, cause.message, err);
 }
 
+/* Nothing else reads a commit file that the index has, so rot in it would show only at the next
+ * rebuild, when it is too late to write it again. Needs service->changing. */
+static void mend_commit_file(struct service *service, struct commit *commit)
+{
+	struct commit read = { 0 };
+	struct error err;
+	int rc = commit_read(&service->store, commit->run, commit->id, &read, &err);
+	commit_free(&read);
+	if (!store_is_unreadable(rc))
+		return;
+	log_write(LOG_ERR, "%s; writing it again from the index", err.message);
+	if (catalog_write_commit(service, commit, NULL, 0, &err) < 0)
+		commit->unreadable = true;
+}
+
 static int verify_checkpoint(struct verification *self, int64_t id, struct error *err)
 {
 	struct service *service = self->service;
@@ -149,6 +166,8 @@ static int verify_checkpoint(struct verification *self, int64_t id, struct error
 	int rc = index_checkpoint_get(service->index, self->run->number, id, &commit, err);
 	pin_take(service, &pin, self->caller, self->run->number, id);
 	service_unlock(service);
+	if (rc == 0 && !commit.unreadable)
+		mend_commit_file(service, &commit);
 	pthread_mutex_unlock(&service->changing);
 
 	self->commit = &commit;

@@ -188,6 +188,14 @@ def test_a_commit_file_that_is_unreadable_for_a_while_keeps_its_manifest(history
     assert damaged(history) == []
 
 
+def test_verify_writes_a_rotten_commit_file_again(history):
+    file = files(history, "commits")[1]
+    file.write_bytes(bytes(file.stat().st_size))
+    assert damaged(history) == []
+    lose_index(history)
+    assert get(history, "run@good") == state(2)
+
+
 def test_a_checkpoint_whose_manifest_was_lost_can_be_deleted(history):
     files(history, "manifests")[2].unlink()
     assert damaged(history) == [("run", 3, "")]
