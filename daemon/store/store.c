@@ -67,6 +67,22 @@ static int open_folder(struct store *store, const char *path, bool allow_network
 	return 0;
 }
 
+/* The daemon replaces files of these names without asking, so in a folder that is no store yet they
+ * must not be someone's own. */
+static int check_names_are_free(struct store *store, struct error *err)
+{
+	static const char *const names[] = { "index.db", "reserve" };
+	struct fs_status status;
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++)
+		if (fs_stat(store->fd, names[i], &status) == 0 &&
+		    fs_stat(store->fd, shelf_folder(SHELF_COMMITS), &status) < 0)
+			return error_set(
+				err, ERROR_INVALID,
+				"it holds a file \"%s\" that is not ckptd's; use another folder",
+				names[i]);
+	return 0;
+}
+
 /* 1 if the file is sound, 0 if it needs writing. */
 static int read_format(struct store *store, struct error *err)
 {
@@ -75,7 +91,7 @@ static int read_format(struct store *store, struct error *err)
 	ssize_t size = fd < 0 ? fd : fs_read(fd, bytes, sizeof(bytes), 0);
 	fs_close(fd);
 	if (size == -ENOENT || size == 0)
-		return 0;
+		return check_names_are_free(store, err);
 	if (size < 0)
 		return error_errno(err, (int)size, "read " FORMAT_NAME);
 

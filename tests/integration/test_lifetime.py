@@ -114,6 +114,14 @@ def test_a_store_works_at_any_depth(tmp_path):
         deep.close()
 
 
+@pytest.mark.parametrize("name", ["index.db", "reserve", "format"])
+def test_a_folder_with_someone_elses_file_is_not_made_a_store(store, name):
+    store.path.mkdir()
+    (store.path / name).write_text("precious")
+    assert "use another folder" in put(store, "run", b"data", status=2).stderr
+    assert (store.path / name).read_text() == "precious"
+
+
 def test_ids_are_never_reused(store):
     for step in (1, 2):
         put(store, "run", b"data", "--step", step)
