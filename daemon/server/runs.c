@@ -115,6 +115,8 @@ static int serve_tag(struct session *session, struct exchange *exchange, struct 
 	int delete = 0;
 	json_t *description = NULL;
 	int rc = exchange_unpack(exchange, err, "{s:s,s?b}", "tag", &tag, "delete", &delete);
+	if (rc == 0 && delete)
+		rc = check_owner_is_meant(session, exchange, err);
 	if (rc < 0 || (rc = unpack_reference(session, exchange, &reference, err)) < 0)
 		return rc;
 
