@@ -21,6 +21,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/index/totals.c \
 	daemon/index/txn.c \
 	daemon/index/txn.h \
+	daemon/io_priority.c \
+	daemon/io_priority.h \
 	daemon/jobs/amend.c \
 	daemon/jobs/amend.h \
 	daemon/jobs/caller.c \

@@ -1,5 +1,6 @@
 /* The index's one connection: opening it, and replacing it when it fails. */
 #include "daemon/index/database.h"
+#include "daemon/io_priority.h"
 #include "daemon/log.h"
 
 #include <pthread.h>
@@ -12,12 +13,14 @@ static const char *const file_names[] = { INDEX_NAME, INDEX_NAME "-wal", INDEX_N
 
 void index_lock(struct index *index)
 {
+	io_priority_raise();
 	pthread_mutex_lock(&index->lock);
 }
 
 void index_unlock(struct index *index)
 {
 	pthread_mutex_unlock(&index->lock);
+	io_priority_restore();
 }
 
 static void disconnect(struct index *index)

@@ -1,4 +1,5 @@
 /* When compaction runs, and in what order it does things. */
+#include "daemon/io_priority.h"
 #include "daemon/jobs/compact_work.h"
 #include "daemon/log.h"
 #include "proto/deadline.h"
@@ -118,13 +119,13 @@ static void run_in_background(void *context)
 				   .transfer_ms = service->transfer_ms,
 				   .result = &result };
 	struct error err;
-	thread_set_idle_io(service->config->background_idle);
+	io_priority_set_idle(service->config->background_idle);
 	int rc = service->store.halt_reason ? 0 : release(&self, &err);
 	if (rc == 0 && service->config->compaction && !service->store.halt_reason)
 		rc = compact_changed_runs(&self, &err);
 	if (rc == 0 && result.written_bytes > 0)
 		rc = gc_add_run(service, &service->self, GC_ROUTINE, &result.collected, &err);
-	thread_set_idle_io(false);
+	io_priority_set_idle(false);
 	compaction_end(&self);
 
 	if (compact_freed_bytes(&result) > 0)

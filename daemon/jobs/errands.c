@@ -1,6 +1,7 @@
 /* A set of threads that grows with demand and shrinks to one. */
 #include "daemon/jobs/errands.h"
 
+#include "daemon/io_priority.h"
 #include "proto/deadline.h"
 
 #include <stdlib.h>
@@ -54,7 +55,9 @@ static void *serve(void *argument)
 static int add_thread(struct errands *errands)
 {
 	pthread_t thread;
+	io_priority_raise(); /* or the thread would inherit a background job's */
 	int rc = -pthread_create(&thread, NULL, serve, errands);
+	io_priority_restore();
 	errands->threads += rc == 0;
 	return rc;
 }

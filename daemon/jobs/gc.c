@@ -1,6 +1,7 @@
 /* Decides what is dead and removes it. */
 #include "daemon/jobs/gc.h"
 
+#include "daemon/io_priority.h"
 #include "daemon/jobs/catalog.h"
 #include "daemon/jobs/recovery.h"
 #include "daemon/jobs/save.h"
@@ -89,6 +90,7 @@ static int sweep_chunks(struct service *service, const struct caller *caller, st
 	struct sweep sweep = { .is_pinned = saves_pin_chunk, .context = service };
 	int rc = 0;
 	while (rc == 0 && !sweep.done && (rc = caller_check_present(caller, err)) == 0) {
+		io_priority_raise();
 		pthread_mutex_lock(&service->changing);
 		if ((rc = store_check_writable(&service->store, err)) == 0 &&
 		    (rc = catch_up(service, caller, err)) == 0) {
@@ -98,6 +100,7 @@ static int sweep_chunks(struct service *service, const struct caller *caller, st
 			service_unlock(service);
 		}
 		pthread_mutex_unlock(&service->changing);
+		io_priority_restore();
 	}
 	return rc;
 }

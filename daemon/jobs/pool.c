@@ -1,12 +1,13 @@
 /* A queue of tasks, served in rotation. */
 #include "daemon/jobs/pool.h"
 
+#include "daemon/io_priority.h"
+
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #define HUGE_PAGE_BYTES (2 * MIB)
@@ -40,15 +41,6 @@ void worker_close(struct worker *worker)
 	free(worker->block);
 }
 
-void thread_set_idle_io(bool idle)
-{
-	enum {
-		WHO_PROCESS = 1,
-		CLASS_IDLE = 3 << 13
-	};
-	syscall(SYS_ioprio_set, WHO_PROCESS, 0, idle ? CLASS_IDLE : 0);
-}
-
 struct pool_thread {
 	struct pool *pool;
 	pthread_t thread;
@@ -71,7 +63,7 @@ static void set_priority(bool idle)
 	pthread_setname_np(pthread_self(), idle ? "ckptd-idle" : "ckptd-worker");
 	if (idle) {
 		setpriority(PRIO_PROCESS, (id_t)gettid(), 19);
-		thread_set_idle_io(true);
+		io_priority_set_idle(true);
 	}
 }
 

@@ -43,6 +43,3 @@ void pool_drain(struct pool *pool, struct task *task);
 /* Calls `work` on the pool's threads for each index below `count`, and waits for them. */
 void pool_for(struct pool *pool, size_t count,
 	      void (*work)(void *context, size_t index, struct worker *worker), void *context);
-
-/* Whether the calling thread's disk requests yield to all others. */
-void thread_set_idle_io(bool idle);

@@ -1,6 +1,7 @@
 /* Opens and closes the service, and runs its background work. */
 #include "daemon/jobs/service.h"
 
+#include "daemon/io_priority.h"
 #include "daemon/jobs/gc.h"
 #include "daemon/jobs/recovery.h"
 #include "daemon/log.h"
@@ -11,7 +12,7 @@
 static void run_upkeep(void *context)
 {
 	struct service *service = context;
-	thread_set_idle_io(service->config->background_idle);
+	io_priority_set_idle(service->config->background_idle);
 	for (unsigned wanted = service->upkeep_wanted; wanted > 0;
 	     wanted = atomic_fetch_sub(&service->upkeep_wanted, wanted) - wanted) {
 		struct error err;
@@ -20,7 +21,7 @@ static void run_upkeep(void *context)
 		    !service->self.gone)
 			log_write(LOG_WARNING, "GC: %s", err.message);
 	}
-	thread_set_idle_io(false);
+	io_priority_set_idle(false);
 }
 
 void service_want_upkeep(struct service *service)

@@ -3,7 +3,8 @@
  * Locks are taken in this order, and none by the event loop:
  *   collecting   one GC, or other rewriter of packs, at a time
  *   changing     one change to commit and run files at a time, with its syncs
- *   the index's  also guards the lists and counts here; held for no sync and no chunk's work
+ *   the index's  also guards the lists and counts here; held for no chunk's work, and for no sync
+ *                but SQLite's own and those of a rebuild
  *   a save's or a restore's own */
 #pragma once
 

@@ -1,0 +1,12 @@
+/* The priority of the calling thread's disk requests. */
+#pragma once
+
+#include <stdbool.h>
+
+/* Whether they yield to all others. */
+void io_priority_set_idle(bool idle);
+
+/* A busy disk can leave an idle request waiting for seconds, so a thread has normal priority from
+ * before it takes a lock that a save needs until it has let go. These pairs nest. */
+void io_priority_raise(void);
+void io_priority_restore(void);
