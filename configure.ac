@@ -27,6 +27,7 @@ CKPT_NEED([ZSTD], [libzstd >= 1.4], [libzstd-dev])
 CKPT_NEED([CRYPTO], [libcrypto >= 3.0], [libssl-dev])
 CKPT_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
 CKPT_NEED([JANSSON], [jansson >= 2.13], [libjansson-dev])
+CKPT_NEED([CURL], [libcurl >= 7.66], [libcurl4-openssl-dev])
 CKPT_NEED([ZLIB], [zlib], [zlib1g-dev])
 
 PKG_CHECK_MODULES([CHECK], [check >= 0.15], [have_check=yes], [have_check=no])

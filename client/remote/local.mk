@@ -1,13 +1,19 @@
+# libcurl is loaded when S3 is first used, so only its headers are needed here.
 noinst_LTLIBRARIES += client/remote/libremote.la
 client_remote_libremote_la_LIBADD = $(CRYPTO_LIBS) $(JANSSON_LIBS) -ldl
 client_remote_libremote_la_SOURCES = \
 	client/remote/attempt.c client/remote/attempt.h \
 	client/remote/crew.c client/remote/crew.h \
+	client/remote/http.c client/remote/http.h \
 	client/remote/lookup.c client/remote/lookup.h \
 	client/remote/objects.c client/remote/objects.h \
 	client/remote/part_object.c client/remote/part_object.h \
 	client/remote/remote.c client/remote/remote.h \
 	client/remote/remote_folder.c \
+	client/remote/s3.c client/remote/s3.h client/remote/s3_call.c client/remote/s3_put.c \
+	client/remote/s3_settings.c client/remote/s3_settings.h \
+	client/remote/s3_sign.c client/remote/s3_sign.h \
 	client/remote/sha256.c client/remote/sha256.h \
 	client/remote/survey.c client/remote/survey.h \
-	client/remote/sweep.c client/remote/sweep.h
+	client/remote/sweep.c client/remote/sweep.h \
+	client/remote/xml.c client/remote/xml.h

@@ -141,14 +141,6 @@ int remote_stamp_check(struct cursor *in, const char *magic, struct error *err)
 	return 0;
 }
 
-static int buffer_view(void *context, uint32_t lane, uint64_t offset, uint64_t most,
-		       struct span *span, struct error *err)
-{
-	(void)lane, (void)err;
-	*span = (struct span){ ((const struct buffer *)context)->data + offset, most };
-	return 0;
-}
-
 int document_write(struct remote *remote, const char *key, const char *magic, const json_t *json,
 		   bool exclusive, struct error *err)
 {
@@ -162,7 +154,8 @@ int document_write(struct remote *remote, const char *key, const char *magic, co
 	struct sha256 digest = sha256_of(out.data, out.size);
 	buffer_put(&out, &digest, sizeof(digest));
 
-	struct upload upload = { out.size, exclusive, buffer_view, NULL, &out };
+	struct upload upload = upload_of_buffer(&out);
+	upload.exclusive = exclusive;
 	int rc = out.failed ? error_memory(err) : 0;
 	if (rc == 0 && out.size > DOCUMENT_BYTES_MAX)
 		rc = error_set(err, -E2BIG, "%s would be above the limit of 16 MiB", key);

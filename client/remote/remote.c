@@ -10,7 +10,8 @@ static int backend_new(const char *address, struct remote **remote, struct error
 	if (!address || !*address)
 		return error_set(err, ERROR_INVALID,
 				 "the remote is empty; give s3://BUCKET/PREFIX or a folder");
-	/*S3*/
+	if (strncasecmp(address, "s3://", 5) == 0)
+		return remote_s3_new(address + 5, remote, err);
 	if (strncmp(address, "file:///", 8) == 0)
 		return remote_folder_new(address + 7, remote, err);
 
@@ -60,6 +61,21 @@ int remote_list(struct remote *remote, enum listing_of kind, const char *folder,
 	else
 		*entries = made;
 	return rc;
+}
+
+static int buffer_view(void *context, uint32_t lane, uint64_t offset, uint64_t most,
+		       struct span *span, struct error *err)
+{
+	(void)lane, (void)err;
+	*span = (struct span){ ((const struct buffer *)context)->data + offset, most };
+	return 0;
+}
+
+struct upload upload_of_buffer(struct buffer *buffer)
+{
+	return (struct upload){ .size_bytes = buffer->size,
+				.view = buffer_view,
+				.context = buffer };
 }
 
 int remote_timeout(const struct remote *remote, struct error *err)

@@ -3,6 +3,7 @@
  * every other sees its effect. Any number of threads may share one remote. */
 #pragma once
 
+#include "proto/buffer.h"
 #include "proto/deadline.h"
 #include "proto/error.h"
 
@@ -41,6 +42,8 @@ struct upload {
 	void (*sent)(void *context, uint64_t size_bytes); /* from any lane; may be NULL */
 	void *context;
 };
+
+struct upload upload_of_buffer(struct buffer *buffer);
 
 struct download {
 	uint64_t offset;
