@@ -2,9 +2,11 @@
 
 import os
 import random
+import shutil
 
 import pytest
 from harness import BUILD, Store
+from s3_server import Proxy, Seaweed
 
 os.environ["CKPT_LIBRARY"] = str(BUILD / ".libs" / "libckpt.so")
 
@@ -26,3 +28,27 @@ def seed():
     value = int(os.environ.get("CKPT_TEST_SEED") or random.SystemRandom().randrange(2**32))
     print(f"CKPT_TEST_SEED={value}")
     return value
+
+
+@pytest.fixture(scope="session")
+def seaweed(tmp_path_factory):
+    """One S3 server for every test that needs it."""
+    if not shutil.which("weed"):
+        pytest.skip("SeaweedFS (weed) is not on the PATH; ./setup test installs it")
+    server = Seaweed(tmp_path_factory.mktemp("seaweed"))
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def s3(seaweed, monkeypatch):
+    """An empty s3:// remote, which this process and its children are set up to reach."""
+    return seaweed.use(monkeypatch)
+
+
+@pytest.fixture
+def proxy(seaweed, s3, monkeypatch):
+    """Puts a proxy between the clients and the `s3` remote."""
+    with Proxy(seaweed) as made:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", made.url)
+        yield made

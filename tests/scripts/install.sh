@@ -44,7 +44,7 @@ install_build_packages() {
 
 install_test_packages() {
 	install_build_packages check clang-format clang-tidy shellcheck git groff-base systemd \
-		e2fsprogs mount util-linux python3
+		e2fsprogs mount openssl util-linux python3
 }
 
 conda_create() {

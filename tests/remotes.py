@@ -1,0 +1,77 @@
+"""A remote's objects as a test sees them, whether it is a folder or on S3."""
+
+import subprocess
+from pathlib import Path
+from urllib.parse import quote
+
+from harness import BUILD
+from s3_server import BUCKET
+
+
+class Folder:
+    def __init__(self, path):
+        self.path, self.address = Path(path), str(path)
+
+    def files(self):
+        files = (file for file in self.path.rglob("*") if file.is_file())
+        return sorted(str(file.relative_to(self.path)) for file in files)
+
+    def keys(self, suffix=""):
+        return [key for key in self.files() if key.endswith(suffix) and not key.endswith(".tmp")]
+
+    def unfinished(self):
+        return [key for key in self.files() if key.endswith(".tmp")]
+
+    def begin_upload(self, key):
+        self.write(f"{key}.0123456789abcdef.tmp", b"half")
+
+    def read(self, key):
+        return (self.path / key).read_bytes()
+
+    def write(self, key, data):
+        (self.path / key).parent.mkdir(parents=True, exist_ok=True)
+        (self.path / key).write_bytes(data)
+
+    def delete(self, key):
+        (self.path / key).unlink()
+
+
+class Bucket:
+    def __init__(self, seaweed, address):
+        self.seaweed, self.address = seaweed, address
+        self.prefix = address.removeprefix(f"s3://{BUCKET}/") + "/"
+
+    def keys(self, suffix="", **query):
+        keys = self.seaweed.keys(self.prefix, **query or {"list-type": "2"})
+        return [key.removeprefix(self.prefix) for key in keys if key.endswith(suffix)]
+
+    def unfinished(self):
+        return self.keys(uploads="")
+
+    def call(self, method, key, **options):
+        reply = self.seaweed.call(method, quote(f"/{BUCKET}/{self.prefix}{key}"), **options)
+        assert reply.status in (200, 204), reply
+        return reply.body
+
+    def begin_upload(self, key):
+        self.call("POST", key, query={"uploads": ""})
+
+    def read(self, key):
+        return self.call("GET", key)
+
+    def write(self, key, data):
+        self.call("PUT", key, body=data)
+
+    def delete(self, key):
+        self.call("DELETE", key)
+
+
+def start(store, *args):
+    """Runs ckpt in the background."""
+    command = [BUILD / "ckpt", *map(str, args)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=store.env, text=True, **pipes)
+
+
+def flipped(data, offset):
+    return data[:offset] + bytes([data[offset] ^ 0x10]) + data[offset:][1:]
