@@ -9,6 +9,7 @@ daemon_codec_libcodec_la_SOURCES = \
 	daemon/codec/kernels.c daemon/codec/kernels.h \
 	daemon/codec/kernels_avx2.c daemon/codec/kernels_body.h daemon/codec/kernels_lane.h \
 	daemon/codec/lanes.h \
+	daemon/codec/memo.c daemon/codec/memo.h \
 	daemon/codec/nan.c daemon/codec/nan.h \
 	daemon/codec/plane.c daemon/codec/plane.h \
 	daemon/codec/sample.c daemon/codec/sample.h \

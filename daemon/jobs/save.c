@@ -96,6 +96,8 @@ static void finish(void *context)
 	set_phase(save, SAVE_COMMITTING);
 	if (save->rc == 0 && save_commit(save, &err) < 0)
 		save_fail(save, &err);
+	bool dense = save->shared_bytes < save->layout.stream_bytes / 8;
+	save->window->dense_saves = dense ? save->window->dense_saves + 1 : 0;
 	leave_list(save);
 	free_working_memory(save);
 	explain_full_disk(save);

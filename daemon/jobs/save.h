@@ -57,6 +57,7 @@ struct save {
 	uint64_t *nan_counts;
 	struct buffer idle_writers; /* struct pack_writer * */
 	uint64_t new_bytes;
+	atomic_uint_fast64_t shared_bytes; /* of the stream, that were already stored */
 	atomic_bool found_damage;
 
 	json_t *result;

@@ -2,6 +2,7 @@
  * out of the window, counts its NaNs, hashes it, and if it is new encodes it into a pack, all while
  * the chunk is in cache. */
 #include "daemon/codec/chunker.h"
+#include "daemon/codec/memo.h"
 #include "daemon/codec/nan.h"
 #include "daemon/jobs/chunk.h"
 #include "daemon/jobs/save.h"
@@ -10,6 +11,9 @@
 
 #define TURN_BYTES (4 * MIB)
 #define TURN_CHUNKS 1024
+
+/* After this many saves in a row that shared next to nothing, the memo is not worth its cost. */
+#define DENSE_SAVES 2
 
 struct cut {
 	uint32_t blob;
@@ -195,8 +199,12 @@ static int store_chunk(struct turn *turn, struct cut *cut, uint64_t offset, stru
 	uint8_t *plain = turn->worker->plain;
 	window_read(turn->save->window, offset, plain, cut->size);
 	cut->nan_count = (uint32_t)nan_count(dtype, plain, cut->size);
-	cut->digest = digest_of(plain, cut->size);
+	cut->digest = turn->save->window->dense_saves < DENSE_SAVES
+			      ? memo_digest_of(turn->save->commit.uid, plain, cut->size)
+			      : digest_of(plain, cut->size);
 	int rc = pin_and_look_up(turn, cut, err);
+	if (rc == 0)
+		turn->save->shared_bytes += cut->size;
 	if (rc <= 0 || (!turn->writer && (rc = take_writer(turn, err)) < 0))
 		return rc;
 

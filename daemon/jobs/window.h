@@ -12,6 +12,7 @@ struct window {
 	uint64_t size_bytes;
 	uint8_t *bytes; /* NULL until attached */
 	bool shared;
+	atomic_uint dense_saves; /* the last saves through it in which nearly all had changed */
 };
 
 struct window_wish {

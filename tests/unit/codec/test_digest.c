@@ -1,5 +1,6 @@
 /* Addresses and checksums are the standard ones, on any thread. */
 #include "daemon/codec/digest.h"
+#include "daemon/codec/memo.h"
 #include "tests/unit/suite.h"
 
 #include <pthread.h>
@@ -42,12 +43,29 @@ START_TEST(the_checksum_is_plain_xxh3_at_any_length)
 }
 END_TEST
 
+START_TEST(the_memo_never_gives_another_chunks_digest)
+{
+	static uint8_t bytes[(64 << 10) + 32];
+	for (int round = 0; round < 600; round++) {
+		/* Mostly zeros, so that chunks recur, and differ by one bit or in length alone. */
+		size_t size = sizeof bytes - 16 * test_random_below(4);
+		size_t at = test_random_below(8) * (sizeof bytes - 1) / 7;
+		bytes[at] = (uint8_t)(1U << test_random_below(8));
+		struct digest remembered = memo_digest_of(round % 2, bytes, size);
+		struct digest computed = digest_of(bytes, size);
+		ck_assert_mem_eq(&remembered, &computed, DIGEST_BYTES);
+		bytes[at] = 0;
+	}
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("digest");
 	TCase *tests = tcase_create("digest");
 	tcase_add_test(tests, threads_hashing_at_once_each_get_sha256);
 	tcase_add_test(tests, the_checksum_is_plain_xxh3_at_any_length);
+	tcase_add_test(tests, the_memo_never_gives_another_chunks_digest);
 	suite_add_tcase(suite, tests);
 	return suite;
 }

@@ -1,0 +1,95 @@
+/* A set-associative table of fixed size. Whatever fails here only costs the full hash. */
+#include "daemon/codec/memo.h"
+
+#include <openssl/evp.h>
+#include <openssl/rand.h>
+#include <pthread.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Smaller chunks would crowd out those that are worth an entry. */
+#define CHUNK_BYTES_MIN ((size_t)64 << 10)
+
+/* 7 MB, for about 100 GB of float32. */
+#define SETS 16384
+#define WAYS 8
+
+struct mark {
+	uint8_t tag[16];
+	uint32_t owner;
+	uint32_t size; /* 0 in an empty entry */
+};
+
+struct entry {
+	struct mark mark;
+	struct digest digest;
+};
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct entry (*sets)[WAYS]; /* the most recently used first; NULL if set-up failed */
+static EVP_CIPHER *gcm;
+static uint8_t key[16];
+
+static void set_up(void)
+{
+	gcm = EVP_CIPHER_fetch(NULL, "AES-128-GCM", NULL);
+	if (!gcm || RAND_priv_bytes(key, sizeof(key)) != 1 ||
+	    !(sets = malloc(SETS * sizeof(*sets))))
+		return;
+
+	/* All at once, so that the daemon's memory does not creep up over its first days. */
+	explicit_bzero(sets, SETS * sizeof(*sets));
+}
+
+/* The nonce can be fixed, since no tag is ever disclosed. */
+static bool compute_tag(const void *bytes, size_t size, uint8_t tag[16])
+{
+	static const uint8_t nonce[12];
+	int written;
+	EVP_CIPHER_CTX *context = EVP_CIPHER_CTX_new();
+	bool done = context && EVP_EncryptInit_ex2(context, gcm, key, nonce, NULL) &&
+		    EVP_EncryptUpdate(context, NULL, &written, bytes, (int)size) &&
+		    EVP_EncryptFinal_ex(context, tag, &written) &&
+		    EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_GCM_GET_TAG, 16, tag) > 0;
+	EVP_CIPHER_CTX_free(context);
+	return done;
+}
+
+/* Moves the entry with this mark to the front of its set and reads its digest. If there is none,
+ * adds `entry` when `add` is set. */
+static bool touch(struct entry *entry, bool add)
+{
+	uint32_t number;
+	memcpy(&number, entry->mark.tag, sizeof(number));
+	struct entry *set = sets[number % SETS];
+
+	pthread_mutex_lock(&lock);
+	size_t way = 0;
+	while (way < WAYS && memcmp(&set[way].mark, &entry->mark, sizeof(entry->mark)) != 0)
+		way++;
+	bool found = way < WAYS;
+	if (found)
+		*entry = set[way];
+	if (found || add) {
+		memmove(set + 1, set, (found ? way : WAYS - 1) * sizeof(*set));
+		set[0] = *entry;
+	}
+	pthread_mutex_unlock(&lock);
+	return found;
+}
+
+struct digest memo_digest_of(uint32_t owner, const void *bytes, size_t size)
+{
+	struct entry entry = { .mark = { .owner = owner, .size = (uint32_t)size } };
+	if (size < CHUNK_BYTES_MIN || size > INT32_MAX || pthread_once(&once, set_up) != 0 ||
+	    !sets || !compute_tag(bytes, size, entry.mark.tag))
+		return digest_of(bytes, size);
+
+	if (!touch(&entry, false)) {
+		entry.digest = digest_of(bytes, size);
+		touch(&entry, true);
+	}
+	return entry.digest;
+}
