@@ -72,10 +72,13 @@ EXTRA_libckpt_la_DEPENDENCIES = client/lib/libckpt.map
 
 pkgconfigdir = $(libdir)/pkgconfig
 nodist_pkgconfig_DATA = ckpt.pc
-ckpt.pc: client/lib/ckpt.pc.in Makefile
-	$(AM_V_GEN)$(SED) -e 's|[@]prefix@|$(prefix)|' -e 's|[@]libdir@|$(libdir)|' \
+# `make install prefix=DIR` changes no file, so the text is compared each time.
+.PHONY: check-prefix
+ckpt.pc: client/lib/ckpt.pc.in check-prefix
+	$(AM_V_at)text=$$($(SED) -e 's|[@]prefix@|$(prefix)|' -e 's|[@]libdir@|$(libdir)|' \
 		-e 's|[@]includedir@|$(includedir)|' -e 's|[@]VERSION@|$(VERSION)|' \
-		-e 's|dir=$(prefix)/|dir=$${prefix}/|' $(srcdir)/client/lib/ckpt.pc.in >$@
+		-e 's|dir=$(prefix)/|dir=$${prefix}/|' $(srcdir)/client/lib/ckpt.pc.in) && \
+	{ test "$$text" = "$$(cat $@ 2>/dev/null)" || printf '%s\n' "$$text" >$@; }
 
 CLEANFILES += ckpt.pc
 dist_man_MANS += docs/man/libckpt.3

@@ -63,8 +63,7 @@ def test_example_builds_through_pkg_config_and_saves_a_checkpoint(prefix, store,
         "PKG_CONFIG_PATH": str(prefix / "lib/pkgconfig"),
         "LD_LIBRARY_PATH": str(prefix / "lib"),
     }
-    moved = f"--define-variable=prefix={prefix}"
-    flags = run("pkg-config", moved, "--cflags", "--libs", "ckpt", env=env)
+    flags = run("pkg-config", "--cflags", "--libs", "ckpt", env=env)
     source, program = tmp_path / "example.c", tmp_path / "example"
     source.write_bytes((ROOT / "client/lib/example.c").read_bytes())
     run("cc", "-Wall", "-Wextra", "-Werror", source, "-o", program, *shlex.split(flags))
