@@ -8,6 +8,8 @@
 #include "client/cli/text.h"
 #include "proto/quantity.h"
 
+#include <string.h>
+
 static int report(const struct invocation *call, const struct source *source,
 		  const struct get_result *result, struct error *err)
 {
@@ -31,6 +33,8 @@ static int report(const struct invocation *call, const struct source *source,
 
 static int get_run(struct invocation *call, struct error *err)
 {
+	if (strcmp(call->operands[1], "-") == 0)
+		return usage_error(call, err, "get writes into a folder, not to standard output");
 	struct ckpt_get_options options = {
 		.size = sizeof(options),
 		.overwrite = option_given(call, "force"),

@@ -55,6 +55,8 @@ def test_version(store):
         ("policy gpt --keep-last 1 --dry-run", "an option of prune, not of policy"),
         ("put . gpt", "the order is: ckpt put RUN PATH"),
         ("ls gpt@5", "ckpt show"),
+        ("get gpt -", "not to standard output"),
+        ("export gpt -", "not standard output"),
         ("ls -x", "goes after --"),
         ("ls --json=yes", "takes no value"),
         ("put gpt", "put needs RUN PATH"),

@@ -9,6 +9,7 @@
 #include "proto/quantity.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 /* With --only, the user has said what is wanted. */
 static int check_sizes(const struct catalog *catalog, struct error *err)
@@ -22,6 +23,8 @@ static int check_sizes(const struct catalog *catalog, struct error *err)
 static int export_run(struct invocation *call, struct error *err)
 {
 	const char *path = call->operands[1];
+	if (strcmp(path, "-") == 0)
+		return usage_error(call, err, "export writes a file, not standard output");
 	if (name_promises_checkpoint(path) && !name_ends_with(path, ".safetensors"))
 		return error_set(err, ERROR_INVALID,
 				 "export writes safetensors, and \"%s\" is named as another "
