@@ -92,6 +92,10 @@ def restore_and_compare(checkpoint_id, original, folder):
     shutil.rmtree(folder)
 
 
+def size_text(size):
+    return f"{size / 1e6:,.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
 def store_and_restore(checkpoints, folder):
     print("\nStoring. The daemon starts by itself.")
     for path in checkpoints:
@@ -106,7 +110,7 @@ def store_and_restore(checkpoints, folder):
     plain = sum(size_of(files_of(path).values()) for path in checkpoints)
     stored = report("status")["stored_bytes"]
     saved = f": {1 - stored / plain:.0%} saved" if stored < plain else ""
-    print(f"\n{plain / 1e6:,.1f} MB of files take {stored / 1e6:,.1f} MB in the store{saved}.")
+    print(f"\n{size_text(plain)} of files take {size_text(stored)} in the store{saved}.")
 
 
 def main(build, given=None):
