@@ -58,6 +58,13 @@ int index_runs_with_news(struct index *index, struct buffer *runs, struct error 
 		"SELECT number, news, exposures FROM run WHERE news + exposures > 0";
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
+		/* A new index has seen no removal, but a gap in the last ids shows that there was
+		 * one. */
+		txn_run(&txn,
+			"UPDATE run SET exposures = ?1 > (SELECT count(*) FROM checkpoint"
+			" WHERE run = number AND id > last_id - ?1 AND complete) WHERE exposures "
+			"IS NULL",
+			SQL_ARGS(sql_int(HISTORY_INDEPENDENT)));
 		runs->size = 0;
 		for (sqlite3_stmt *row = txn_query(&txn, sql, NULL); txn_row(&txn, row);) {
 			struct run_news news = { (uint64_t)sqlite3_column_int64(row, 0),
@@ -132,7 +139,8 @@ int index_newest_ids(struct index *index, uint64_t run, int count, struct buffer
 void history_note_removal(struct txn *txn, uint64_t run, int64_t id)
 {
 	txn_run(txn,
-		"UPDATE run SET exposures = exposures + 1 WHERE number = ?1 AND ?3 > (SELECT "
+		"UPDATE run SET exposures = ifnull(exposures, 0) + 1 WHERE number = ?1 AND ?3 > "
+		"(SELECT "
 		"count(*)"
 		" FROM (SELECT 1 FROM checkpoint WHERE run = ?1 AND id > ?2 AND complete LIMIT "
 		"?3))",

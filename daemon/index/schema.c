@@ -8,7 +8,7 @@ const char index_schema[] =
 
 	"CREATE TABLE run(number INTEGER PRIMARY KEY, uid NOT NULL, name NOT NULL, last_id, policy,"
 	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, stored_bytes DEFAULT -1,"
-	"  changes DEFAULT 0, news DEFAULT 0, exposures DEFAULT 0);"
+	"  changes DEFAULT 0, news DEFAULT 0, exposures);"
 	"CREATE INDEX run_name ON run(name, uid);"
 
 	"CREATE TABLE checkpoint(run, id, step, uuid, time, complete, nan, thinned, unreadable,"

@@ -21,7 +21,7 @@ static void add_freed(struct tally *tally, uint64_t bytes)
 }
 
 /* A chunk would be about as large whole as the one at the end of its chain is; a rounding of it
- * two fifths as large. */
+ * is two fifths of that in bfloat16, and a half in float16. */
 static int estimate_whole(struct tally *tally, const struct digest *digest, struct digest *root,
 			  uint32_t *bytes, struct error *err)
 {
@@ -33,7 +33,7 @@ static int estimate_whole(struct tally *tally, const struct digest *digest, stru
 		return rc == ERROR_NOT_FOUND || rc == ERROR_DAMAGED ? 0 : rc;
 	*bytes = chain.links[chain.count - 1].footprint;
 	if (chain_weight(&chain) % 2)
-		*bytes = *bytes / 5 * 2;
+		*bytes = *bytes / 20 * 9;
 	else
 		*root = chain.links[chain.count - 1].digest;
 	return 0;
