@@ -297,7 +297,8 @@ class Mill:
         self.step += 1
         master = self.tensor(0)
         state = {"copy": bfloat16(master), "master": master}
-        state |= dict(zip(self.chance.choice(["ab"] * 9 + ["ba"]), map(self.tensor, (1, 2))))
+        names = self.chance.choice(["ab"] * 9 + ["ba"])
+        state |= {name: self.tensor(n) for n, name in enumerate(names, 1)}
         run = self.chance.choice(["main"] * 4 + ["fork"])
         self.states[run, self.step] = save(self.store, run, self.step, state)
 
