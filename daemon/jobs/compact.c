@@ -2,6 +2,7 @@
 #include "daemon/io_priority.h"
 #include "daemon/jobs/compact_work.h"
 #include "daemon/log.h"
+#include "daemon/store/reserve.h"
 #include "proto/deadline.h"
 #include "proto/quantity.h"
 
@@ -41,6 +42,23 @@ static int forgive_full(struct compaction *self, int rc, const char *what, const
 	return 0;
 }
 
+/* On a full disk, deleting a base must make room as deleting anything else does. */
+static int release_with_reserve(struct compaction *self, struct error *err)
+{
+	struct service *service = self->service;
+	int rc = release_bases(self, err);
+	if (rc != ERROR_FULL || reserve_bytes(&service->store) == 0)
+		return rc;
+	pthread_mutex_lock(&service->collecting);
+	reserve_resize(&service->store, 0);
+	rc = store_sync(&service->store, SHELF_PACKS, err);
+	pthread_mutex_unlock(&service->collecting);
+	if (rc == 0)
+		rc = release_bases(self, err);
+	service_want_upkeep(service);
+	return rc;
+}
+
 static int release(struct compaction *self, struct error *err)
 {
 	int rc = store_check_writable(&self->service->store, err);
@@ -48,7 +66,7 @@ static int release(struct compaction *self, struct error *err)
 		rc = forgive_full(self, release_newest(self, err),
 				  "store the newest checkpoints whole", err);
 	if (rc == 0)
-		rc = forgive_full(self, release_bases(self, err),
+		rc = forgive_full(self, release_with_reserve(self, err),
 				  "free the deleted data that older checkpoints are built on", err);
 	return rc;
 }

@@ -89,6 +89,7 @@ static int is_candidate(struct matcher *self, const struct digest *digest,
 			struct indexed_chunk *chunk, struct error *err)
 {
 	struct compaction *compaction = self->compaction;
+	*chunk = (struct indexed_chunk){ 0 };
 	int rc = compaction_check_wanted(compaction, err);
 	if (rc == 0)
 		rc = index_chunk_get(compaction->service->index, compaction->uid, digest, chunk,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import BUILD, PATIENCE_S, Store, folder_bytes, wait_until
+from history import check, pack_bytes, save_series
 from series import MIB, files, get, noise, put, steps, weights
 from wire import Refused, Wire
 
@@ -205,6 +206,21 @@ def test_gc_does_not_take_the_space_that_a_save_was_promised(small):
         wire.send(noise(2, 4 * MIB), last=True)
         assert wire.call("wait")["checkpoint"]["complete"]
     os.close(folder)
+
+
+def test_on_a_full_disk_compaction_waits_and_a_deleted_base_is_freed(small):
+    states = save_series(small, "run", 6, size=1 << 18)
+    small.ckpt("compact")
+    before = pack_bytes(small)
+    small.fill()
+    assert "no room" in small.json("compact", "--all")["warning"]
+
+    small.fill()
+    small.ckpt("rm", "run@4")
+    small.ckpt("gc")
+    assert pack_bytes(small) < before - MIB // 4
+    del states[4]
+    check(small, "run", states)
 
 
 def test_a_disk_that_fills_during_a_save_costs_only_that_save(small):
