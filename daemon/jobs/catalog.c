@@ -6,23 +6,31 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 /* Digests are random, so a transaction rewrites about as many pages of the index whether it has a
  * few thousand rows or this many. */
 #define COUNT_BATCH 32768
 
-/* Stands in for a run file that is lost. Its policy is unknown, so it keeps everything. */
+/* Stands in for the commit's run file, if that is lost. Its policy is unknown, so it keeps
+ * everything. It is nameless until a commit file can be read. */
 static int mirror_lost_run(struct service *service, const struct commit *commit, struct error *err)
 {
-	struct run run = { .number = commit->run, .uid = commit->uid, .policy = json_object() };
+	char nameless[32];
+	snprintf(nameless, sizeof(nameless), "lost-%016" PRIx64, commit->run);
+	struct run run = { 0 };
+	int rc = index_run_get(service->index, commit->run, &run, err);
+	bool learns_name = rc == 0 && !commit->unreadable && strcmp(run.name, nameless) == 0;
+	run_free(&run);
+	if (rc != ERROR_NOT_FOUND && !learns_name)
+		return rc;
+
+	run = (struct run){ .number = commit->run, .uid = commit->uid, .policy = json_object() };
 	const char *name = json_string_value(json_object_get(commit->facts, "run"));
-	if (name)
-		snprintf(run.name, sizeof(run.name), "%s", name);
-	else
-		snprintf(run.name, sizeof(run.name), "lost-%016" PRIx64, run.number);
+	snprintf(run.name, sizeof(run.name), "%s", name ? name : nameless);
 	log_write(LOG_WARNING, "run \"%s\" has lost its file, and with it any policy", run.name);
-	int rc = index_run_put(service->index, &run, 0, err);
+	rc = index_run_put(service->index, &run, 0, err);
 	run_free(&run);
 	return rc;
 }
@@ -64,9 +72,7 @@ int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, str
 		status.mark = 0;
 	}
 
-	struct run_totals totals;
-	if (rc == 0 &&
-	    (rc = index_run_totals(service->index, run, &totals, err)) == ERROR_NOT_FOUND)
+	if (rc == 0)
 		rc = mirror_lost_run(service, &commit, err);
 	if (rc == 0)
 		rc = index_checkpoint_put(service->index, &commit, status.mark, err);

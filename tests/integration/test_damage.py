@@ -196,6 +196,13 @@ def test_verify_writes_a_rotten_commit_file_again(history):
     assert get(history, "run@good") == state(2)
 
 
+def test_a_run_without_its_file_takes_its_name_from_any_commit_file(history):
+    lose_index(history)
+    files(history, "runs")[0].unlink()
+    files(history, "commits")[0].write_bytes(b"")
+    assert get(history, "run") == state(3)
+
+
 def test_a_checkpoint_whose_manifest_was_lost_can_be_deleted(history):
     files(history, "manifests")[2].unlink()
     assert damaged(history) == [("run", 3, "")]
