@@ -146,7 +146,7 @@ int recovery_seal(struct service *service, struct error *err)
 	int64_t id;
 	int rc = index_find_uncounted(service->index, &run, &id, err);
 	if (rc != ERROR_NOT_FOUND || service->stale || service->orphans_possible ||
-	    service->store.halt_reason)
+	    service->pack_unread || service->store.halt_reason)
 		return rc == ERROR_NOT_FOUND ? 0 : rc;
 	return index_set_seal(service->index, seal_of_shelves(&service->store), err);
 }

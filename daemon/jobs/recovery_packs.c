@@ -101,6 +101,7 @@ static int adopt_pack(struct adopter *adopter, uint64_t number, bool *undecided,
 	int rc = pack_read_contents(&adopter->service->store, number, &contents, err);
 	if (store_is_unreadable(rc)) {
 		log_write(LOG_ERR, "%s; the file is left as it is", err->message);
+		adopter->service->pack_unread = true;
 		return 0;
 	}
 	if (rc < 0)

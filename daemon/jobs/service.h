@@ -47,6 +47,7 @@ struct service {
 	atomic_uint tending;		 /* GCs and compactions that a client waits for */
 
 	atomic_bool orphans_possible; /* a crash may have left manifests that nothing cites */
+	atomic_bool pack_unread;      /* the next start is to try it again */
 	atomic_bool stale;	      /* a file changed and the index could not follow */
 };
 

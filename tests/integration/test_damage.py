@@ -142,6 +142,20 @@ def test_a_pack_without_its_table_is_salvaged(history):
     assert get(history, "run@1") == state(1)
 
 
+def test_a_pack_that_could_not_be_read_is_tried_again_at_the_next_start(history):
+    lose_index(history)
+    pack = files(history, "packs")[0]
+    content = pack.read_bytes()
+    pack.write_bytes(b"")
+    history.ckpt("gc")
+    assert not health(history, "run")[0]
+
+    history.stop()
+    pack.write_bytes(content)
+    assert health(history, "run") == [True] * 3
+    assert get(history, "run@1") == state(1)
+
+
 def test_one_flipped_bit_in_any_small_file_costs_nothing(history, seed):
     chance = random.Random(seed)
     before = history.json("ls", "run"), history.json("policy", "run")
