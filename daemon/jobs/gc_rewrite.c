@@ -1,5 +1,7 @@
 /* Moves a pack's live records into a new pack, as they are. */
+#include "daemon/jobs/chunk.h"
 #include "daemon/jobs/gc.h"
+#include "daemon/jobs/health.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -72,6 +74,24 @@ static int list_live(struct service *service, uint64_t number, uid_t *uid, struc
 	return live->failed ? error_memory(err) : MIN(rc, 0);
 }
 
+/* A save distrusts a pack that has been touched since it was indexed, but would trust the copy. */
+static int check_if_touched(struct service *service, struct worker *worker, uid_t uid,
+			    const struct buffer *live, struct error *err)
+{
+	const struct indexed_chunk *chunks = BUFFER_ITEMS(live, struct indexed_chunk);
+	struct fs_status status;
+	int rc = store_stat(&service->store, STORE_KEY(SHELF_PACKS, chunks->pack), &status, err);
+	if (rc < 0 || status.mark == chunks->pack_mark)
+		return rc;
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(live, struct indexed_chunk); i++)
+		rc = chunk_read(service, worker, uid, &chunks[i].digest, false, worker->plain, 0,
+				err);
+	struct error ignored;
+	if (rc == ERROR_DAMAGED)
+		health_review(service, uid, HEALTH_ALL, &ignored);
+	return rc;
+}
+
 static int copy_records(struct worker *worker, const struct buffer *live,
 			struct pack_writer *writer, struct error *err)
 {
@@ -99,6 +119,7 @@ int gc_rewrite_pack(struct service *service, struct worker *worker, uint64_t num
 	uid_t uid;
 	int rc;
 	if ((rc = list_live(service, number, &uid, &live, err)) == 0 &&
+	    (rc = check_if_touched(service, worker, uid, &live, err)) == 0 &&
 	    (rc = pack_writer_new(&service->store, uid, &writer, err)) == 0 &&
 	    (rc = copy_records(worker, &live, writer, err)) == 0 &&
 	    (rc = pack_publish(&writer, 1, err)) == 0)

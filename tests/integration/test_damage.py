@@ -132,6 +132,17 @@ def test_a_save_does_not_lean_on_a_pack_that_was_touched(history, how):
     assert damaged(history) == []
 
 
+def test_gc_does_not_make_a_touched_pack_look_sound(store):
+    kept = noise("kept", MIB // 8)
+    for step in (1, 2):
+        put(store, "run", weights(kept=kept, head=noise(step, MIB // 8)), "--step", step)
+    flip_in_pack(store, kept)
+    store.ckpt("rm", "run@1")
+    store.ckpt("gc")
+    put(store, "run", data := weights(kept=kept), "--step", 3)
+    assert get(store, "run") == data
+
+
 def test_a_pack_without_its_table_is_salvaged(history):
     history.stop()
     for pack in files(history, "packs"):
