@@ -14,6 +14,12 @@ from ._forms import Open, Refusal, Stateful, Unfit
 from ._library import BOOL, FLOAT, INT, NONE, TENSOR
 from ._stored import Stored
 
+# Options that do not tell one kind of optimizer from another.
+_COMMON_OPTIONS = {
+    *("params", "param_names", "lr", "eps", "weight_decay", "momentum", "maximize"),
+    *("foreach", "fused", "capturable", "differentiable"),
+}
+
 
 def module_form(module: torch.nn.Module) -> Stateful:
     return Stateful(module.state_dict, module.load_state_dict, _module_expects, rigid=True)
@@ -79,6 +85,9 @@ def _optimizer_expects(optimizer: Optimizer, state: Any, stored: Stored) -> Any:
     if [len(each or ()) for each in indexes] != counts:
         there = [len(each or ()) for each in indexes]
         return Unfit(state, f"groups of {there} parameters in the checkpoint, of {counts} here")
+    if groups.children and (options := _foreign_options(optimizer, groups.children[0])):
+        kind = f"another kind of optimizer, with {', '.join(options)},"
+        return Unfit(state, f"{kind} in the checkpoint, {type(optimizer).__name__} here")
 
     by_index = {str(entry.name): entry for entry in entries.children}  # DCP makes keys text
     expected = state | {"state": {}, "param_groups": []}
@@ -95,6 +104,18 @@ def _optimizer_expects(optimizer: Optimizer, state: Any, stored: Stored) -> Any:
                 own = optimizer.state.get(parameter, {})
                 expected["state"][index] = _entry_expects(parameter, own, samples[kind], entry)
     return expected
+
+
+def _foreign_options(optimizer: Optimizer, saved: Stored) -> list[str]:
+    """The options that show a group to be of another algorithm. Releases and schedulers add some,
+    so that takes both: one that this optimizer lacks, and none of those that are its own."""
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        return []
+    own = set(optimizer.defaults) - _COMMON_OPTIONS
+    there = {str(option.name) for option in saved.children} - _COMMON_OPTIONS
+    if not own or own & there:
+        return []
+    return sorted(there.difference(optimizer.param_groups[0]))
 
 
 def _group_expects(group: dict[str, Any], saved: Stored) -> dict[str, Any]:
