@@ -30,3 +30,25 @@ def test_the_state_of_another_optimizer_is_refused(store, saved, resumed):
     with pytest.warns(ckptd.Skipped):
         run.resume(state, strict=False)
     assert set(state["optimizer"].param_groups[0]) == options
+
+
+def test_resuming_into_a_copy_of_an_optimizer_s_state_warns(store):
+    run, state = ckptd.Run("r"), trained(torch.optim.Adam)
+    run.save(0, state)
+    fresh = torch.optim.Adam(state["model"].parameters())
+    with pytest.warns(UserWarning, match='"optimizer".*the optimizer itself') as caught:
+        run.resume(state | {"optimizer": fresh.state_dict()})
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        run.load(like=state | {"optimizer": fresh.state_dict()})
+        run.resume(state | {"optimizer": fresh})
+
+
+def test_a_best_metric_that_the_first_save_lacks_warns(store):
+    with pytest.warns(UserWarning, match='keep_best.*"val_loss".*only "loss"'):
+        ckptd.Run("a", keep_best="val_loss:min:2").save(0, {}, metrics={"loss": 1})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        ckptd.Run("b", keep_best="val:acc:max").save(0, {}, metrics={"val:acc": 1, "loss": 1})
+        ckptd.Run("c", keep_best="val_loss").save(0, {})

@@ -27,6 +27,7 @@ from ._library import (
 from ._read import Later, Reader, refused, resolve, resolve_items
 from ._report import Report
 from ._stored import Stored
+from ._warn import warn
 
 _KINDS = (
     *("None", "a bool", "an int", "an int", "a float", "a complex", "a str", "bytes", "a tensor"),
@@ -168,6 +169,12 @@ class Matcher:
     def _branch(self, like: Any, form: Branch, node: Stored, path: KeyPath, mode: _Mode) -> Any:
         if form.whole or node.kind < LIST:
             return self._whole(like, form, node, path, mode)
+        if mode.containers_in_place and _is_fresh_optimizer_state(like):
+            warn(
+                f'"{dotted(path)}" is an optimizer\'s state_dict(), and filling that does not '
+                "restore the optimizer; put the model, the scheduler and the optimizer itself in "
+                "the state, not their state_dict()"
+            )
         pairs, unused = self._pair(form, node)
         differ = unused or any(child is None for child in pairs)
         if differ and (form.grows or mode.loose) and not node.partial and self._is_data(like, path):
@@ -269,6 +276,12 @@ class Matcher:
             for leaf_path, leaf in node.leaves(path)
             if leaf.kind < CODE and not self._skip.match(leaf_path)
         ]
+
+
+def _is_fresh_optimizer_state(like: Any) -> bool:
+    if type(like) is not dict or like.keys() != {"state", "param_groups"}:
+        return False
+    return type(like["state"]) is dict and not like["state"]
 
 
 def _spell(dtype: str, shape: Shape) -> str:

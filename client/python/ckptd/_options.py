@@ -2,6 +2,7 @@
 
 import datetime
 import operator
+import re
 from collections.abc import Iterable, Mapping
 from ctypes import c_char_p
 from typing import Any, SupportsFloat, SupportsIndex
@@ -9,6 +10,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 from ._client import timeout_field
 from ._keys import Globs, as_list
 from ._library import Metric, Pair, SaveOptions, c_array, c_text
+from ._warn import warn
 from .errors import Invalid
 
 Policy = list[tuple[str, str]]
@@ -68,6 +70,15 @@ def texts(given: Globs, what: str) -> Any:
     return c_array(c_char_p, [c_text(text, what) for text in as_list(given)])
 
 
+def _warn_of_absent_best(policy: Policy, metrics: Metrics) -> None:
+    """With a misspelt metric nothing is ever the best, and retention takes what should be."""
+    for rule, value in policy:
+        name = re.sub(r"(:min|:max)?(:\d+)?$", "", value)
+        if rule == "keep-best" and metrics and name not in metrics and value not in metrics:
+            given = ", ".join(f'"{each}"' for each in metrics)
+            warn(f'keep_best ranks checkpoints by "{name}", but this one has only {given}')
+
+
 def save_options(
     metrics: Metrics,
     meta: Meta,
@@ -76,6 +87,7 @@ def save_options(
     policy: Policy,
     timeout: float | None,
 ) -> SaveOptions:
+    _warn_of_absent_best(policy, metrics)
     options = SaveOptions(timeout_ms=timeout_field(timeout))
     for field, count, array in (
         (
