@@ -52,3 +52,13 @@ def test_a_best_metric_that_the_first_save_lacks_warns(store):
         warnings.simplefilter("error")
         ckptd.Run("b", keep_best="val:acc:max").save(0, {}, metrics={"val:acc": 1, "loss": 1})
         ckptd.Run("c", keep_best="val_loss").save(0, {})
+
+
+def test_dropping_the_compile_wrapper_also_suits_a_model_that_had_none(store):
+    run = ckptd.Run("r")
+    run.save(0, {"model": nn.Linear(1, 1), "step": 0})
+    weights = run.load(only="model.*", rename={"_orig_mod": ""})["model"]
+    assert list(weights) == ["weight", "bias"]
+    for rename in {"_orig_mod": "module"}, {"_orig_mod": "", "modle": ""}:
+        with pytest.raises(ckptd.NotFound, match="matches no key"):
+            run.load(rename=rename)

@@ -11,6 +11,9 @@ from .errors import Invalid, Mismatch, NotFound
 
 _ANCHOR = "^"
 
+# Whether a model was compiled is often a flag of the job, which a reader should not need to know.
+_UNCOMPILE = {"_orig_mod": ""}
+
 
 def select(root: Stored, only: Patterns, where: str) -> Stored:
     for glob in only.globs:
@@ -93,6 +96,8 @@ class Renaming:
     def tree(self, root: Stored, where: str) -> Stored:
         builder = _Builder(root)
         self._move(root, [], builder)
+        if not self._used and self._rename == _UNCOMPILE:
+            return root
         if not self._used:
             raise NotFound(f"rename={self._rename} matches no key of {where}; {_some_keys(root)}")
         return builder.root
