@@ -62,3 +62,17 @@ def test_dropping_the_compile_wrapper_also_suits_a_model_that_had_none(store):
     for rename in {"_orig_mod": "module"}, {"_orig_mod": "", "modle": ""}:
         with pytest.raises(ckptd.NotFound, match="matches no key"):
             run.load(rename=rename)
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_a_number_is_not_cut_to_fit_an_integer_array(store, zeros):
+    run = ckptd.Run("r")
+    for number, fits in (0.5, False), (float("inf"), False), (300, False), (3, True), (3.0, True):
+        run.save(0, {"n": number})
+        state = {"n": zeros((), dtype=np.int8 if zeros is np.zeros else torch.int8)}
+        if fits:
+            run.resume(state)
+            assert state["n"] == number
+        else:
+            with pytest.raises(ckptd.Mismatch, match=r"int8\[\] here"):
+                run.resume(state)

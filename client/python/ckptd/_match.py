@@ -3,6 +3,7 @@ tensors, notes every difference, and gives a value that does the restoring when 
 
 import collections
 import functools
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -120,7 +121,7 @@ class Matcher:
         path: KeyPath,
         mode: _Mode,
     ) -> Any:
-        if node.kind in (BOOL, INT, FLOAT, COMPLEX) and not spec[1]:
+        if node.kind in (BOOL, INT, FLOAT, COMPLEX) and not spec[1] and _holds(spec[0], node.value):
             self._leaves_matched += 1
             return arrays.filled(like, node.value)
         if node.kind != TENSOR or (node.dtype, node.shape) != spec:
@@ -282,6 +283,19 @@ def _is_fresh_optimizer_state(like: Any) -> bool:
     if type(like) is not dict or like.keys() != {"state", "param_groups"}:
         return False
     return type(like["state"]) is dict and not like["state"]
+
+
+def _holds(dtype: str, number: Any) -> bool:
+    """Whether an element can take the number with no more harm than a float's rounding."""
+    if isinstance(number, complex):
+        return dtype.startswith("complex")
+    if dtype == "bool":
+        return number in (0, 1)
+    if not (integer := re.fullmatch(r"(u?)int(\d+)", dtype)):
+        return True
+    count = 1 << int(integer[2])
+    lowest = 0 if integer[1] else -count // 2
+    return bool(lowest <= number < lowest + count and number == int(number))
 
 
 def _spell(dtype: str, shape: Shape) -> str:
