@@ -76,3 +76,35 @@ def test_a_number_is_not_cut_to_fit_an_integer_array(store, zeros):
         else:
             with pytest.raises(ckptd.Mismatch, match=r"int8\[\] here"):
                 run.resume(state)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda run: run.save({"a": 1}, 1), r"save\(step, state\)"),
+        (lambda run: run.load({"a": 1}), r"load\(like=state\)"),
+        (lambda run: run.load(-1), '"latest"'),
+        (lambda run: run.save(1, {}, metrics=0.5), "metrics must be a dict"),
+        (lambda run: run.save(1, {}, meta="note"), "meta must be a dict"),
+        (lambda run: run.load(rename=("a", "b")), "rename must be a dict"),
+        (lambda run: run.save(1, {"rng": ckptd.RNG}), r"an instance, RNG\(\)"),
+        (lambda run: run.save(1, [nn.ReLU().state_dict]), "the object itself"),
+        (lambda run: run.resume(3), "the state: a dict in the checkpoint"),
+        (lambda run: run.resume({"a": 0}), "only="),
+    ],
+)
+def test_a_misused_argument_is_explained(store, call, message):
+    run = ckptd.Run("r")
+    run.save(0, {"a": 1, "b": 2})
+    with pytest.raises(ckptd.Error, match=message):
+        call(run)
+
+
+def test_a_mismatch_says_that_the_checkpoint_was_thinned(store):
+    run = ckptd.Run("r", thin="optimizer:1")
+    state = {"model": np.ones(2), "optimizer": np.ones(3)}
+    for step in range(2):
+        run.save(step, state).wait()
+    store.json("prune", "r")
+    with pytest.raises(ckptd.Mismatch, match="r@0 was thinned"):
+        run.resume(state, 0)

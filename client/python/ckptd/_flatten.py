@@ -193,6 +193,10 @@ class Flattened:
     def _unknown(self, value: object) -> Node:
         if isinstance(value, types.MethodType) and value.__self__ is self._owner:
             return _LEFT_OUT  # the object that is restored has its own
+        if isinstance(value, type) and hasattr(value, "state_dict"):
+            raise Refusal(f"it is a class; put an instance, {value.__name__}(), in the state")
+        if isinstance(value, types.MethodType) and value.__name__ == "state_dict":
+            raise Refusal("it is the method state_dict; put the object itself in the state")
         if callable(value):
             name = getattr(value, "__qualname__", None) or class_name(type(value))
             raise Refusal(f"{name} is a callable, and a checkpoint holds no code")

@@ -44,14 +44,23 @@ def step_number(step: SupportsIndex) -> int:
     try:
         number = operator.index(step)
     except TypeError:
-        raise Invalid(f"a step is a whole number, not {type(step).__name__}") from None
+        order = "; the order is save(step, state)" if isinstance(step, Mapping) else ""
+        raise Invalid(f"a step is a whole number, not {type(step).__name__}{order}") from None
     if not 0 <= number < 2**63:
         raise Invalid(f"a step is from 0 to 2**63 - 1, not {number}")
     return number
 
 
 def which_text(which: SupportsIndex | str) -> str:
-    return which if isinstance(which, str) else str(step_number(which))
+    try:
+        return which if isinstance(which, str) else str(step_number(which))
+    except Invalid:
+        given = which if isinstance(which, int | float) else f"a {type(which).__name__}"
+        template = "; a template goes in load(like=state)" if isinstance(which, Mapping) else ""
+        raise Invalid(
+            'a checkpoint is named by its step, "latest", "healthy", "best", "id:N" or a tag, '
+            f"not by {given}{template}"
+        ) from None
 
 
 def _metric(name: str, value: Any) -> Metric:
@@ -87,6 +96,9 @@ def save_options(
     policy: Policy,
     timeout: float | None,
 ) -> SaveOptions:
+    for name, given in ("metrics", metrics), ("meta", meta):
+        if given is not None and not hasattr(given, "items"):
+            raise Invalid(f"{name} must be a dict of names and values, not {type(given).__name__}")
     _warn_of_absent_best(policy, metrics)
     options = SaveOptions(timeout_ms=timeout_field(timeout))
     for field, count, array in (

@@ -43,7 +43,8 @@ def resolve_items(items: Items) -> Items:
 
 
 def refused(path: KeyPath, refusal: Refusal) -> Unsupported:
-    return Unsupported(f'cannot restore "{dotted(path)}": {refusal}')
+    what = f'"{dotted(path)}"' if path else "the state"
+    return Unsupported(f"cannot restore {what}: {refusal}")
 
 
 class Reader:

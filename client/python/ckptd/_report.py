@@ -10,6 +10,7 @@ from .errors import Mismatch, Skipped
 from .info import Checkpoint
 
 _LISTED = 12  # of each kind; the exception's attributes have them all
+_PARTLY = "To restore only what fits, pass strict=False; or name the parts with only= or skip=."
 
 Kind = TypeVar("Kind", Mismatch, Skipped)
 
@@ -28,7 +29,7 @@ class Report:
         title = f"{info} does not fit the state, which was left untouched"
         if self.unmatched:
             title += f"; nothing of {', '.join(self.unmatched)} matches"
-        way_out = "" if self.unmatched else "To restore only what fits, pass strict=False."
+        way_out = "" if self.unmatched else _PARTLY
         return self._explain(Mismatch, title, info, way_out)
 
     def skipped(self, info: Checkpoint) -> Skipped:
@@ -36,12 +37,15 @@ class Report:
 
     def _explain(self, kind: type[Kind], title: str, info: Checkpoint, way_out: str) -> Kind:
         rename = suggest_rename(self.missing, self.unused)
-        different: list[str] = [f"{key}: {what}" for key, what in self.changed.items()]
+        different: list[str] = [
+            f"{key or 'the state'}: {what}" for key, what in self.changed.items()
+        ]
         lines = [
             f"{title}:",
             *_section("missing from the checkpoint", self.missing),
             *_section("unused in the checkpoint", self.unused),
             *_section("different", different),
+            *([f"  {info} was thinned by its run's policy"] if info.thinned else []),
             f"  saved with: {_spell(info.versions) or 'unknown versions'}",
             f"  running:    {_spell(current_versions())}",
             f"The keys differ by a prefix: pass rename={rename}." if rename else way_out,

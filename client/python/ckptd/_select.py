@@ -86,6 +86,8 @@ class _Rule:
 
 class Renaming:
     def __init__(self, rename: Mapping[str, str]) -> None:
+        if not isinstance(rename, Mapping):
+            raise Invalid(f"rename must be a dict, {{OLD: NEW}}, not {rename!r}")
         self._rules = sorted((_Rule(*rule) for rule in rename.items()), key=lambda r: -len(r.old))
         self._rename = dict(rename)
         self._used = False
