@@ -85,6 +85,7 @@ class Seaweed:
             "dir": "data",
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
+            "master.peers": "none",
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 1024,
             "volume.max": 100,
@@ -112,7 +113,7 @@ class Seaweed:
         assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
         with contextlib.suppress(OSError):
             made = self.call("PUT", f"/{BUCKET}").status in (200, 409)
-            return made and self.call("PUT", f"/{BUCKET}/ready", body=b"ready").status == 200
+            return made and self.call("PUT", f"/{BUCKET}/ready", body=bytes(1 << 20)).status == 200
 
     def close(self):
         self.process.kill()

@@ -7,3 +7,4 @@ include tests/unit/codec/local.mk
 include tests/unit/daemon/local.mk
 include tests/unit/formats/local.mk
 include tests/unit/lib/local.mk
+include tests/unit/remote/local.mk

@@ -1,0 +1,175 @@
+/* S3's settings, URLs, signatures and XML. Nothing here opens a connection. */
+#include "client/remote/s3.h"
+
+#include "client/remote/xml.h"
+#include "proto/limits.h"
+#include "tests/unit/suite.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+#define MAY_24_2013 1369353600
+
+static struct s3_settings settings;
+static struct buffer url, headers;
+static struct error err;
+
+static void file_set(const char *variable, const char *text)
+{
+	int fd = memfd_create("settings", 0);
+	ck_assert_int_eq(write(fd, text, strlen(text)), strlen(text));
+	char path[32];
+	snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+	setenv(variable, path, 1);
+}
+
+static void setup(void)
+{
+	clearenv();
+	file_set("AWS_SHARED_CREDENTIALS_FILE",
+		 "[default]\naws_access_key_id=key\r\n; note\nAWS_Secret_Access_Key = secret \n");
+	file_set("AWS_CONFIG_FILE", "");
+}
+
+static void teardown(void)
+{
+	arena_free(&settings.arena);
+	buffer_free(&url);
+	buffer_free(&headers);
+}
+
+static int load(const char *address)
+{
+	teardown();
+	settings = (struct s3_settings){ 0 };
+	return s3_settings_load(&settings, address, &err);
+}
+
+static void sign(const char *address, const struct s3_target *target)
+{
+	ck_assert_msg(load(address) == 0, "%s", err.message);
+	ck_assert_int_eq(s3_sign(&settings, target, MAY_24_2013, &url, &headers, &err), 0);
+}
+
+static void assert_signature(const char *expected)
+{
+	ck_assert_msg(strstr(buffer_text(&headers), expected), "%s", buffer_text(&headers));
+}
+
+/* The expected values were computed with botocore's S3SigV4Auth. */
+START_TEST(signatures_agree_with_botocore)
+{
+	sign("bucket/a b+\xc3\xa9%", &(struct s3_target){ "GET", "run~1/x", .range = "bytes=0-9" });
+	assert_signature("7352c8c499ca2ed0c5cff7bf8c11d1489967023afa404e65a4c230e1325378ee");
+	sign("bucket",
+	     &(struct s3_target){ "GET", .query = { { "prefix", "a b/" }, { "uploads", "" } } });
+	assert_signature("b1fa9b2014a28ba5a9ba35ae8269e9e2e54176c6a0a46d705606cb1788803359");
+
+	setenv("AWS_ENDPOINT_URL", "http://localhost:9000", 1);
+	setenv("AWS_REGION", "eu-north-1", 1);
+	setenv("AWS_ACCESS_KEY_ID", "key", 1);
+	setenv("AWS_SECRET_ACCESS_KEY", "secret", 1);
+	setenv("AWS_SESSION_TOKEN", "to/ken=", 1);
+	struct s3_target part = {
+		.method = "PUT",
+		.key = "x",
+		.query = { { "partNumber", "2" }, { "uploadId", "a/b+c=" } },
+		.exclusive = true,
+		.content_md5 = "1B2M2Y8AsgTpgAmY7PhCfg==",
+		.payload_sha256 = "UNSIGNED-PAYLOAD",
+	};
+	sign("bucket", &part);
+	assert_signature("76db882deafabc7d62f4d5b2b5f636a1e818b28384c1be647a9f71e60a4b9eea");
+}
+
+#define VIRTUAL "s3 =\n  addressing_style = virtual\n"
+
+static const struct {
+	const char *address, *config, *url;
+} places[] = {
+	{ "bucket", "", "https://bucket.s3.us-east-1.amazonaws.com/k" },
+	{ "bucket//a//b/", "region = cn-north-1",
+	  "https://bucket.s3.cn-north-1.amazonaws.com.cn/a/b/k" },
+	{ "my.bucket", VIRTUAL, "https://s3.us-east-1.amazonaws.com/my.bucket/k" },
+	{ "Old_Bucket", "", "https://s3.us-east-1.amazonaws.com/Old_Bucket/k" },
+	{ "bucket", "s3 =\n\taddressing_style = path\nregion = eu-west-1",
+	  "https://s3.eu-west-1.amazonaws.com/bucket/k" },
+	{ "bucket", "endpoint_url = https://s3.example:443/base/",
+	  "https://s3.example/base/bucket/k" },
+	{ "bucket", VIRTUAL "endpoint_url = http://s3.example:81",
+	  "http://bucket.s3.example:81/k" },
+	{ "bucket", VIRTUAL "endpoint_url = http://127.0.0.1:81", "http://127.0.0.1:81/bucket/k" },
+	{ "bucket", "services = own\n[services own]\ns3 =\n endpoint_url = http://[::1]:81",
+	  "http://[::1]:81/bucket/k" },
+	{ "bucket", "[profile other]\nregion = elsewhere",
+	  "https://bucket.s3.us-east-1.amazonaws.com/k" },
+};
+
+START_TEST(a_bucket_is_addressed_as_its_name_and_the_settings_allow)
+{
+	char config[256];
+	snprintf(config, sizeof(config), "[default]\n%s\n", places[_i].config);
+	file_set("AWS_CONFIG_FILE", config);
+	sign(places[_i].address, &(struct s3_target){ .method = "GET", .key = "k" });
+	ck_assert_str_eq(buffer_text(&url), places[_i].url);
+}
+
+static const struct {
+	const char *address, *variable, *value, *words;
+} mistakes[] = {
+	{ "", "UNUSED", "", "bucket's name" },
+	{ "bucket/a/../b", "UNUSED", "", "prefix" },
+	{ "bucket", "AWS_ENDPOINT_URL", "localhost:9000", "must look like" },
+	{ "bucket", "AWS_REGION", "a/b", "no AWS region" },
+	{ "bucket", "AWS_PROFILE", "lab", "no AWS profile \"lab\"" },
+	{ "bucket", "AWS_ACCESS_KEY_ID", "alone", "lack the secret" },
+	{ "bucket", "AWS_MAX_ATTEMPTS", "0", "from 1 to" },
+};
+
+START_TEST(a_bad_setting_is_named)
+{
+	setenv(mistakes[_i].variable, mistakes[_i].value, 1);
+	ck_assert_int_lt(load(mistakes[_i].address), 0);
+	ck_assert_msg(strstr(err.message, mistakes[_i].words), "%s", err.message);
+}
+
+START_TEST(any_part_fits_the_limits_of_a_multipart_upload)
+{
+	for (uint64_t size = 1; size < 2 * PART_BYTES_MAX; size += 1 + test_random_below(size)) {
+		uint64_t part_bytes = s3_part_bytes(size);
+		ck_assert(part_bytes >= 5 * MIB && part_bytes <= 5 * GIB);
+		ck_assert_uint_le(howmany(size, part_bytes), 10000);
+	}
+}
+
+START_TEST(xml_gives_only_whole_elements)
+{
+	const char *text =
+		"<KeyCount>1</KeyCount><Empty/><Key a=\"b\">&lt;&#34;&#x41;&amp;lt;&no;</Key>";
+	struct cursor contents, whole = cursor_over(text, strlen(text));
+	ck_assert_str_eq(xml_text(whole, "Key", &url), "<\"A&lt;&no;");
+	ck_assert_str_eq(xml_text(whole, "Empty", &url), "");
+	for (size_t size = 0; size < strlen(text); size++) {
+		struct cursor cut = cursor_over(text, size);
+		ck_assert(!xml_next(&cut, "Key", &contents));
+	}
+}
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("s3");
+	TCase *tests = tcase_create("offline");
+	tcase_add_checked_fixture(tests, setup, teardown);
+	tcase_add_test(tests, signatures_agree_with_botocore);
+	tcase_add_loop_test(tests, a_bucket_is_addressed_as_its_name_and_the_settings_allow, 0,
+			    sizeof(places) / sizeof(*places));
+	tcase_add_loop_test(tests, a_bad_setting_is_named, 0, sizeof(mistakes) / sizeof(*mistakes));
+	tcase_add_test(tests, any_part_fits_the_limits_of_a_multipart_upload);
+	tcase_add_test(tests, xml_gives_only_whole_elements);
+	suite_add_tcase(suite, tests);
+	return suite;
+}
