@@ -6,6 +6,7 @@ import random
 import struct
 
 import pytest
+from history import check, save_series
 from series import MIB, files, flip, get, noise, put, steps, weights
 
 BASE = noise("base", 2 * MIB)
@@ -91,6 +92,19 @@ def test_an_index_from_earlier_catches_up(history):
     assert steps(history, "run") == [2, 3, 4]
     assert get(history, "run@late") == state(3)
     assert damaged(history) == []
+
+
+def test_a_rebuild_that_is_cut_short_loses_no_delta(store):
+    states = save_series(store, "run", 4)
+    assert store.json("compact")["deltas"] > 0
+    lose_index(store)
+
+    # Recovery fails on this last pack, after it has listed the others and before their deltas.
+    (obstacle := store.path / "packs" / "0fffffffffffffff.pack").symlink_to("nowhere")
+    assert obstacle.name in store.ckpt("ls", status=2).stderr
+    obstacle.unlink()
+    store.ckpt("gc")
+    check(store, "run", states)
 
 
 def test_verify_names_each_checkpoint_and_tensor_and_one_save_heals_all(history, tmp_path):
