@@ -33,6 +33,9 @@ int ckpt_open(ckpt_client *client, const char *run, const char *which,
 	int rc = api_options(options, &own, sizeof(own), err);
 	if (rc < 0)
 		return rc;
+	if (own.ranks && own.rank >= own.ranks)
+		return error_set(err, ERROR_INVALID, "there is no rank %u of %u", own.rank,
+				 own.ranks);
 	ckpt_checkpoint *made = calloc(1, sizeof(*made));
 	if (!made)
 		return error_memory(err);
@@ -43,6 +46,9 @@ int ckpt_open(ckpt_client *client, const char *run, const char *which,
 		.unthinned = own.unthinned,
 		.remote = own.remote,
 		.remote_only = own.remote_only,
+		.partial = own.partial,
+		.rank = own.rank,
+		.ranks = own.ranks,
 	};
 	rc = source_open_stored(client, &ref, client_deadline(client, own.timeout_ms),
 				&made->source, err);
@@ -160,16 +166,29 @@ void ckpt_describe(const ckpt_checkpoint *checkpoint, const ckpt_node *node,
 	memcpy(info, &own, MIN(own.size, sizeof(own)));
 }
 
+static int restore_many(const char *function, ckpt_checkpoint *checkpoint,
+			const ckpt_node *const *nodes, const struct ckpt_tensor *arrays,
+			size_t count, bool check_only)
+{
+	if (!checkpoint || (count && (!nodes || !arrays)))
+		return null_argument(function);
+	if (count && !checkpoint->root)
+		return error_set(api_error(), ERROR_INVALID,
+				 "%s: the nodes are not this checkpoint's", function);
+	return restore_arrays(checkpoint->source, checkpoint->root, nodes, arrays, count,
+			      check_only, api_error());
+}
+
 int ckpt_read_many(ckpt_checkpoint *checkpoint, const ckpt_node *const *nodes,
 		   const struct ckpt_tensor *arrays, size_t count)
 {
-	if (!checkpoint || (count && (!nodes || !arrays)))
-		return null_argument(__func__);
-	if (count && !checkpoint->root)
-		return error_set(api_error(), ERROR_INVALID,
-				 "ckpt_read_many: the nodes are not this checkpoint's");
-	return restore_arrays(checkpoint->source, checkpoint->root, nodes, arrays, count,
-			      api_error());
+	return restore_many(__func__, checkpoint, nodes, arrays, count, false);
+}
+
+int ckpt_check_many(ckpt_checkpoint *checkpoint, const ckpt_node *const *nodes,
+		    const struct ckpt_tensor *arrays, size_t count)
+{
+	return restore_many(__func__, checkpoint, nodes, arrays, count, true);
 }
 
 int ckpt_read_tensor(ckpt_checkpoint *checkpoint, const char *key, const struct ckpt_tensor *array)

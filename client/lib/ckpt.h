@@ -147,6 +147,9 @@ ckpt_node *ckpt_new_tensor(ckpt_state *state, const char *type, const struct ckp
 /* A second name for a tensor node's elements: stored once, and restored as a tie. */
 ckpt_node *ckpt_new_tie(ckpt_state *state, const char *type, const ckpt_node *tensor);
 
+/* Gives a tensor node, which is a shard, a further box of the same whole. */
+void ckpt_add_shard(ckpt_state *state, ckpt_node *tensor, const struct ckpt_tensor *shard);
+
 /* `key` is NULL under a list, tuple or set, and a node of any kind but a tensor otherwise. */
 void ckpt_attach(ckpt_state *state, ckpt_node *parent, ckpt_node *key, ckpt_node *child);
 
@@ -179,6 +182,13 @@ struct ckpt_save_options {
 	const struct ckpt_pair *policy; /* {"keep-last", "3"}, ...; replaces the run's, if any */
 	size_t policy_count;
 	int64_t timeout_ms; /* until the state is staged */
+	int64_t after_id;   /* the id that the daemon gives is above this one */
+
+	/* For one part of many, from the ranks' proposals. With `ranks` 0 there is one part. */
+	uint32_t rank, ranks;
+	int64_t id;
+	const char *uuid;
+	const char *writer; /* processes that share it hold the run together */
 };
 
 /* Copies the state to the daemon. On return the arrays may change and the process may die: the
@@ -201,6 +211,46 @@ int ckpt_warm(ckpt_client *client, ckpt_state *state);
 int ckpt_put(ckpt_client *client, const char *run, int64_t step, const char *path,
 	     const struct ckpt_save_options *options, int64_t *id);
 
+/* ---- Many ranks ----
+ *
+ * Each rank saves one part, to its own node's daemon. The ranks exchange proposals by their own
+ * means, and all save with the highest `id`, and with rank 0's `uuid` and `writer`. Once every
+ * part is durable, one rank for each daemon calls ckpt_complete. */
+
+struct ckpt_proposal {
+	size_t size;
+	int64_t id;	 /* the lowest that this daemon has not given out */
+	uint64_t daemon; /* equal for ranks that save to the same store */
+	char uuid[40];	 /* new in each proposal, so that attempts never mix */
+	char writer[40]; /* names this process */
+};
+
+/* Set proposal->size first. Waits for no save. */
+int ckpt_propose(ckpt_client *client, const char *run, int64_t timeout_ms,
+		 struct ckpt_proposal *proposal);
+
+/* Of a durable save: whether its part, or another that its store had by then, holds NaN. */
+bool ckpt_save_has_nan(const ckpt_save *save);
+
+/* Tells the daemon that every part is durable somewhere, which lets retention advance. `nan` says
+ * that one of them holds NaN. CKPT_CONFLICT if the id has another UUID there. */
+int ckpt_complete(ckpt_client *client, const char *run, int64_t id, const char *uuid, bool nan,
+		  int64_t timeout_ms);
+
+/* A 64-bit digest of the elements of each tensor node, which are in host memory. It is for
+ * comparing ranks, and may change between releases. */
+int ckpt_digest(ckpt_client *client, const ckpt_state *state, const ckpt_node *const *tensors,
+		size_t count, uint64_t *digests);
+
+/* Leaves the elements of a tensor node, and of its ties, to another rank that saves them under the
+ * same key. Its dtype and shape stay in this part. */
+void ckpt_omit(ckpt_state *state, ckpt_node *tensor);
+
+/* A node with a note of this name belongs to its rank alone. Where the parts are joined, it becomes
+ * a dict by rank of the type below; or, if the note is the string "first", the lowest rank's. */
+#define CKPT_PER_RANK_NOTE "per_rank"
+#define CKPT_PER_RANK_TYPE "ckptd.PerRank"
+
 /* ---- Listing and keeping ---- */
 
 /* Owned by the library, which may add fields at its end. */
@@ -215,6 +265,10 @@ struct ckpt_info {
 	const char *const *tags;
 	size_t tag_count;
 	const char *json; /* all of it and more, as `ckpt ls RUN --json` has it */
+	const char *uuid;
+	uint32_t ranks;
+	const uint32_t *parts; /* the ranks whose parts are here, rising */
+	size_t part_count;
 };
 
 /* Oldest first, once the run's staged saves have ended. */
@@ -244,6 +298,14 @@ struct ckpt_open_options {
 	/* `which` is looked up on `remote`, and every part is read from there. The daemon only
 	 * decodes, and stores nothing. */
 	bool remote_only;
+
+	/* Uses only the parts that the store has, and that of `rank`. A box that they do not cover
+	 * is CKPT_PART_MISSING when it is read. */
+	bool partial;
+
+	/* If the checkpoint has `ranks` parts, the tree is the one that `rank` saved, with the
+	 * other parts' elements of its tensors. Otherwise the parts are joined. */
+	uint32_t rank, ranks;
 };
 
 /* Waits for the run's staged saves, then opens a checkpoint, which retention leaves alone until
@@ -286,6 +348,10 @@ void ckpt_describe(const ckpt_checkpoint *checkpoint, const ckpt_node *node,
 int ckpt_read_many(ckpt_checkpoint *checkpoint, const ckpt_node *const *nodes,
 		   const struct ckpt_tensor *arrays, size_t count);
 
+/* Fails as ckpt_read_many would before it writes, and reads nothing. */
+int ckpt_check_many(ckpt_checkpoint *checkpoint, const ckpt_node *const *nodes,
+		    const struct ckpt_tensor *arrays, size_t count);
+
 int ckpt_read_tensor(ckpt_checkpoint *checkpoint, const char *key, const struct ckpt_tensor *array);
 int ckpt_read_int(ckpt_checkpoint *checkpoint, const char *key, int64_t *value);
 int ckpt_read_float(ckpt_checkpoint *checkpoint, const char *key, double *value);
@@ -318,7 +384,7 @@ struct ckpt_remote_options {
 	size_t size;
 	int64_t timeout_ms;
 
-	/* For ckpt_push_parts and ckpt_pull: only this rank's part. */
+	/* For ckpt_push_parts, ckpt_push and ckpt_pull: only this rank's part. */
 	bool one_rank;
 	uint32_t rank;
 

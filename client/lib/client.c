@@ -80,6 +80,11 @@ const struct ckpt_client_options *client_options(const ckpt_client *client)
 	return &client->settings.options;
 }
 
+const char *client_socket_path(const ckpt_client *client)
+{
+	return client->settings.socket_path;
+}
+
 struct deadline client_deadline(const ckpt_client *client, int64_t timeout_ms)
 {
 	if (timeout_ms == 0)
@@ -156,7 +161,9 @@ static int call_once(ckpt_client *client, json_t *request, struct deadline deadl
 /* A request whose reply was lost may have been carried out: "remove latest" must not go twice. */
 static bool is_repeatable(const json_t *request)
 {
-	static const char *const ops[] = { "list", "runs", "status", "policy", "next_id" };
+	static const char *const ops[] = {
+		"list", "runs", "status", "policy", "next_id", "complete"
+	};
 	const char *op = json_string_value(json_object_get(request, "op"));
 	for (size_t i = 0; op && i < sizeof(ops) / sizeof(*ops); i++)
 		if (strcmp(op, ops[i]) == 0)

@@ -22,6 +22,8 @@ struct deadline client_deadline(const ckpt_client *client, int64_t timeout_ms);
 /* As given to ckpt_client_open, with defaults filled in. */
 const struct ckpt_client_options *client_options(const ckpt_client *client);
 
+const char *client_socket_path(const ckpt_client *client);
+
 /* Every page of a "list" or "runs" request, as one array. Takes `request`. */
 int client_collect(ckpt_client *client, json_t *request, struct deadline deadline, json_t **items,
 		   struct error *err);

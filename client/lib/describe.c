@@ -82,6 +82,23 @@ static int add_policy(json_t *description, const struct ckpt_save_options *optio
 	return rc;
 }
 
+static int add_part(json_t *description, const struct ckpt_save_options *options, struct error *err)
+{
+	if (options->ranks > 1 && (options->id <= 0 || !options->uuid || !options->writer))
+		return error_set(
+			err, ERROR_INVALID,
+			"a part of many needs the id, uuid and writer that the ranks agreed "
+			"on; see ckpt_propose");
+	json_t *part = json_pack("{s:I, s:I, s:I, s:I, s:s*, s:s*}", "id", (json_int_t)options->id,
+				 "after_id", (json_int_t)options->after_id, "rank",
+				 (json_int_t)options->rank, "ranks",
+				 (json_int_t)(options->ranks ? options->ranks : 1), "uuid",
+				 options->uuid, "writer", options->writer);
+	if (!part)
+		return error_set(err, ERROR_INVALID, "the uuid or the writer is not UTF-8 text");
+	return json_object_update_new(description, part) < 0 ? error_memory(err) : 0;
+}
+
 static int add_options(json_t *description, const struct ckpt_save_options *given,
 		       struct error *err)
 {
@@ -103,6 +120,8 @@ static int add_options(json_t *description, const struct ckpt_save_options *give
 			       options.versions, options.version_count, err);
 	if (rc == 0)
 		rc = add_tags(description, &options, err);
+	if (rc == 0)
+		rc = add_part(description, &options, err);
 	return rc < 0 ? rc : add_policy(description, &options, err);
 }
 

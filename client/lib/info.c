@@ -1,6 +1,7 @@
 /* Turns the daemon's description of a checkpoint into a struct ckpt_info. */
 #include "client/lib/info.h"
 
+#include "proto/field.h"
 #include "proto/frame.h"
 
 #include <stdlib.h>
@@ -39,6 +40,15 @@ static bool copy_tags(const json_t *json, struct arena *arena, struct ckpt_info 
 	return true;
 }
 
+static bool copy_parts(const json_t *json, struct arena *arena, struct ckpt_info *info)
+{
+	uint32_t *parts = arena_array(arena, json_array_size(json), sizeof(*parts));
+	for (size_t i = 0; parts && i < json_array_size(json); i++)
+		parts[info->part_count++] = (uint32_t)json_integer_value(json_array_get(json, i));
+	info->parts = parts;
+	return parts != NULL;
+}
+
 int info_from_json(const json_t *json, struct arena *arena, struct ckpt_info *info,
 		   struct error *err)
 {
@@ -55,9 +65,12 @@ int info_from_json(const json_t *json, struct arena *arena, struct ckpt_info *in
 		.thinned = json_is_true(json_object_get(json, "thinned")),
 		.logical_bytes = json_integer_value(json_object_get(json, "logical_bytes")),
 		.json = text ? arena_string(arena, text) : NULL,
+		.uuid = arena_string(arena, field_text(json, "uuid")),
+		.ranks = (uint32_t)field_integer(json, "ranks"),
 	};
 	free(text);
-	if (!made.json || !copy_metrics(json_object_get(json, "metrics"), arena, &made) ||
+	if (!made.json || !made.uuid || !copy_parts(json_object_get(json, "parts"), arena, &made) ||
+	    !copy_metrics(json_object_get(json, "metrics"), arena, &made) ||
 	    !copy_tags(json_object_get(json, "tags"), arena, &made))
 		return error_memory(err);
 	*info = made;

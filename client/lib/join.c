@@ -1,6 +1,7 @@
 /* All ranks are joined at once, by sorting, so that the cost stays near the size of the trees. */
 #include "client/lib/join.h"
 
+#include "client/lib/ckpt.h"
 #include "proto/key.h"
 
 #include <inttypes.h>
@@ -12,10 +13,11 @@ struct version {
 	struct node *node;
 	uint32_t rank;
 	uint32_t index; /* among its siblings */
-	size_t order;	/* by rank, then index */
+	size_t order;	/* by rank, with `as_rank` first, then index */
 };
 
 struct join {
+	uint32_t as_rank;
 	struct arena *arena;
 	struct buffer key; /* of the node in hand, for messages */
 	struct error *err;
@@ -103,7 +105,15 @@ static int piece_compare(const void *left, const void *right, void *dims)
 	return order ? order : COMPARE(a->blob, b->blob);
 }
 
-/* Of a shard that several ranks hold, one copy is kept. */
+static bool tensor_has_blob(const struct tensor *tensor, uint32_t blob)
+{
+	for (uint32_t i = 0; i < tensor->piece_count; i++)
+		if (tensor->pieces[i].blob == blob)
+			return true;
+	return false;
+}
+
+/* Of a shard that several ranks hold, one copy is kept: the first version's if it has one. */
 static int pieces_join(struct join *join, const struct version *versions, size_t count,
 		       size_t piece_count)
 {
@@ -121,6 +131,8 @@ static int pieces_join(struct join *join, const struct version *versions, size_t
 	for (size_t i = 0; i < piece_count; i++)
 		if (kept == 0 || box_compare(&pieces[kept - 1], &pieces[i], tensor->dims) != 0)
 			pieces[kept++] = pieces[i];
+		else if (tensor_has_blob(tensor, pieces[i].blob))
+			pieces[kept - 1] = pieces[i];
 	tensor->pieces = pieces;
 	tensor->piece_count = kept;
 	return 0;
@@ -161,6 +173,8 @@ static int groups_join(struct join *join, struct version *children, size_t count
 	for (size_t first = 0, end = 0; rc == 0 && first < count; first = end) {
 		while (end < count && place_compare(&children[first], &children[end]) == 0)
 			end++;
+		if (join->as_rank != JOIN_ALL && children[first].rank != join->as_rank)
+			continue;
 		if (key_size)
 			buffer_u8(&join->key, '.');
 		key_component(children[first].node, children[first].index, &join->key);
@@ -212,9 +226,45 @@ static bool node_is_scalar(const struct node *node)
 	return node->kind != NODE_TENSOR && !node_has_children(node);
 }
 
+static const struct node *per_rank_note(const struct version *versions, size_t count)
+{
+	const struct node *note = NULL;
+	for (size_t i = 0; !note && i < count; i++)
+		note = node_child(versions[i].node->notes, CKPT_PER_RANK_NOTE);
+	return note;
+}
+
+static int ranks_gather(struct join *join, const struct version *versions, size_t count,
+			struct node **joined)
+{
+	struct node *all = node_new(join->arena, NODE_DICT);
+	if (!all)
+		return error_memory(join->err);
+	all->type = CKPT_PER_RANK_TYPE;
+	all->key = versions[0].node->key;
+	for (size_t i = 0; i < count; i++) {
+		struct node *rank = node_new_int(join->arena, versions[i].rank);
+		if (!rank)
+			return error_memory(join->err);
+		versions[i].node->next = NULL;
+		node_append(all, rank, versions[i].node);
+	}
+	*joined = all;
+	return 0;
+}
+
 static int versions_join(struct join *join, struct version *versions, size_t count,
 			 struct node **joined)
 {
+	const struct node *note = per_rank_note(versions, count);
+	bool first_will_do =
+		note && note->kind == NODE_STRING && strcmp(note->text.bytes, "first") == 0;
+	*joined = versions[0].node;
+	if (first_will_do || (join->as_rank != JOIN_ALL && (note || node_is_scalar(*joined))))
+		return 0;
+	if (note)
+		return ranks_gather(join, versions, count, joined);
+
 	size_t present = 0;
 	for (size_t i = 0; i < count; i++)
 		if (versions[i].node->kind != NODE_NONE)
@@ -234,18 +284,24 @@ static int versions_join(struct join *join, struct version *versions, size_t cou
 	return children_join(join, versions, present);
 }
 
-int trees_join(struct node *const *roots, uint32_t count, struct arena *arena, struct node **joined,
-	       struct error *err)
+int trees_join(struct node *const *roots, uint32_t count, uint32_t as_rank, struct arena *arena,
+	       struct node **joined, struct error *err)
 {
 	struct version *versions = calloc(count, sizeof(*versions));
 	if (!versions)
 		return error_memory(err);
+	size_t present = 0;
+	if (as_rank != JOIN_ALL)
+		versions[present++] = (struct version){ .node = roots[as_rank], .rank = as_rank };
 	for (uint32_t rank = 0; rank < count; rank++)
-		versions[rank] = (struct version){ .node = roots[rank], .rank = rank };
+		if (roots[rank] && rank != as_rank)
+			versions[present++] = (struct version){ .node = roots[rank], .rank = rank };
 
-	struct join join = { .arena = arena, .err = err };
-	struct node *root;
-	int rc = versions_join(&join, versions, count, &root);
+	struct join join = { .as_rank = as_rank, .arena = arena, .err = err };
+	struct node *root = versions[0].node;
+	int rc = present ? 0 : error_set(err, ERROR_PART_MISSING, "none of its parts is here");
+	if (rc == 0 && count > 1)
+		rc = versions_join(&join, versions, present, &root);
 	if (rc == 0)
 		*joined = root;
 	buffer_free(&join.key);

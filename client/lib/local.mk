@@ -1,7 +1,7 @@
 # libclient.la is the whole client. ckpt links it as it is; libckpt exports its ckpt_* functions.
 noinst_LTLIBRARIES += client/lib/libclient.la
 client_lib_libclient_la_CPPFLAGS = $(AM_CPPFLAGS) -DBINDIR='"$(bindir)"'
-client_lib_libclient_la_LIBADD = $(JANSSON_LIBS) -ldl
+client_lib_libclient_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS) -ldl
 client_lib_libclient_la_SOURCES = \
 	client/lib/api.c client/lib/api.h \
 	client/lib/channel.c client/lib/channel.h \
@@ -51,6 +51,10 @@ client_lib_libclient_la_SOURCES += \
 	client/lib/step_name.c client/lib/step_name.h \
 	client/lib/target.c client/lib/target.h \
 	client/lib/tree_json.c client/lib/tree_json.h
+
+# Many ranks.
+client_lib_libclient_la_SOURCES += \
+	client/lib/parts.c client/lib/ranks.c client/lib/state_digest.c
 
 # Remotes.
 client_lib_libclient_la_SOURCES += \

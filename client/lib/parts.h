@@ -30,9 +30,20 @@ struct parts_ops {
 struct parts {
 	const struct parts_ops *ops;
 	json_t *info;	/* the checkpoint's description */
-	uint32_t count; /* ranks 0 to count - 1 are all there */
+	uint32_t count; /* of ranks; those that parts_include names are all there */
 	uint64_t bytes_read;
+
+	/* Set by parts_choose. Zero means all parts, joined. */
+	bool partial, has_store, as_rank;
+	uint32_t rank;
 };
+
+/* Call it once `info` and `count` are set. */
+void parts_choose(struct parts *parts, const struct source_ref *ref);
+bool parts_include(const struct parts *parts, uint32_t rank);
+
+/* The lowest rank that is included and that `info` does not list; `count` if there is none. */
+uint32_t parts_first_absent(const struct parts *parts);
 
 /* Pins a checkpoint on a connection of its own, and finds it again if the daemon restarts. Only
  * if `ref` has a remote may the store lack parts. */

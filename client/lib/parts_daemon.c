@@ -327,20 +327,17 @@ static const struct parts_ops session_ops = {
 	.close = session_close,
 };
 
-static int ranks_check(struct parts *parts, bool may_lack, struct error *err)
+static int ranks_check(struct parts *parts, const struct source_ref *ref, struct error *err)
 {
 	json_int_t ranks = field_integer(parts->info, "ranks");
 	if (ranks < 1 || ranks > RANKS_MAX)
 		return reply_malformed("open", err);
 	parts->count = (uint32_t)ranks;
+	parts_choose(parts, ref);
 
-	/* They are distinct and rising, so the first that is out of place follows a gap. */
 	const json_t *here = json_object_get(parts->info, "parts");
-	size_t rank = 0;
-	while (rank < json_array_size(here) &&
-	       json_integer_value(json_array_get(here, rank)) == (json_int_t)rank)
-		rank++;
-	if (may_lack || json_array_size(here) >= parts->count)
+	size_t rank = parts_first_absent(parts);
+	if (ref->remote || rank == parts->count)
 		return 0;
 	return error_set(err, -ENODATA,
 			 "%s@%" JSON_INTEGER_FORMAT " lacks the part of rank %zu: this store holds "
@@ -369,7 +366,7 @@ static int session_open(struct session *session, ckpt_client *client, const stru
 		if (rc == 0)
 			rc = checkpoint_pin(session, ref, &session->parts.info, err);
 	}
-	return rc < 0 ? rc : ranks_check(&session->parts, ref->remote != NULL, err);
+	return rc < 0 ? rc : ranks_check(&session->parts, ref, err);
 }
 
 int parts_open_daemon(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,

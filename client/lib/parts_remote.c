@@ -26,6 +26,11 @@ static bool is_local(const struct afar *afar, uint32_t rank)
 	return afar->local && checkpoint_has_part(afar->local->info, rank);
 }
 
+static bool is_fetched(const struct afar *afar, uint32_t rank)
+{
+	return parts_include(&afar->parts, rank) && !is_local(afar, rank);
+}
+
 static int generation_check(const struct afar *afar, struct error *err)
 {
 	if (afar->generation == process_generation())
@@ -150,10 +155,12 @@ static const struct parts_ops afar_ops = {
 	.close = afar_close,
 };
 
-static int objects_make(struct afar *afar, json_t *info, struct error *err)
+static int objects_make(struct afar *afar, const struct source_ref *ref, json_t *info,
+			struct error *err)
 {
 	afar->parts.info = json_incref(info);
 	afar->parts.count = (uint32_t)field_integer(info, "ranks");
+	parts_choose(&afar->parts, ref);
 	afar->objects = calloc(afar->parts.count, sizeof(*afar->objects));
 	return afar->objects ? 0 : error_memory(err);
 }
@@ -164,7 +171,7 @@ static int names_from_commit(struct afar *afar, const struct source_ref *ref, st
 	int rc = lookup_commit(&afar->run, ref->which, ref->unthinned, &commit, err);
 	if (rc < 0)
 		return rc;
-	rc = objects_make(afar, json_object_get(commit, "checkpoint"), err);
+	rc = objects_make(afar, ref, json_object_get(commit, "checkpoint"), err);
 	const json_t *named = json_object_get(commit, "parts");
 	for (uint32_t rank = 0; rc == 0 && rank < afar->parts.count; rank++)
 		part_name_parse(field_text(json_array_get(named, rank), "name"),
@@ -173,16 +180,16 @@ static int names_from_commit(struct afar *afar, const struct source_ref *ref, st
 	return rc;
 }
 
-static int names_from_listing(struct afar *afar, struct error *err)
+static int names_from_listing(struct afar *afar, const struct source_ref *ref, struct error *err)
 {
 	json_t *info = afar->local->info;
 	struct attempt attempt;
 	int rc = attempt_open(&attempt, &afar->run, info, err);
 	if (rc == 0)
-		rc = objects_make(afar, info, err);
+		rc = objects_make(afar, ref, info, err);
 	for (uint32_t rank = 0; rc == 0 && rank < afar->parts.count; rank++) {
 		afar->objects[rank].name = attempt.arrivals[rank].name;
-		if (!is_local(afar, rank) && !attempt.arrivals[rank].name.serial)
+		if (is_fetched(afar, rank) && !attempt.arrivals[rank].name.serial)
 			rc = error_set(err, ERROR_PART_MISSING,
 				       "%s@%lld lacks the part of rank %" PRIu32 ", of %" PRIu32
 				       ": it is neither on this node nor in %s",
@@ -197,7 +204,7 @@ static int head_read(void *context, uint32_t lane, size_t rank, struct error *er
 {
 	(void)lane;
 	struct afar *afar = context;
-	if (is_local(afar, (uint32_t)rank))
+	if (!is_fetched(afar, (uint32_t)rank))
 		return 0;
 	int rc = part_object_read_header(&afar->run, &afar->objects[rank], err);
 	return rc < 0 ? rc : part_object_read_contents(&afar->run, &afar->objects[rank], err);
@@ -216,7 +223,7 @@ static int afar_open(struct afar *afar, ckpt_client *client, const struct source
 	if (ckpt_client_open(client_options(client), &afar->client) < 0)
 		return error_memory(err);
 	fetch_open(&afar->fetch, afar->client, &afar->run);
-	rc = afar->local ? names_from_listing(afar, err) : names_from_commit(afar, ref, err);
+	rc = afar->local ? names_from_listing(afar, ref, err) : names_from_commit(afar, ref, err);
 	if (rc < 0)
 		return rc;
 	return crew_run(REMOTE_SMALL_LANES, afar->parts.count, head_read, afar, deadline, err);
@@ -229,7 +236,7 @@ int parts_open_remote(ckpt_client *client, const struct source_ref *ref, struct 
 	int rc = ref->remote_only ? 0 : parts_open_daemon(client, ref, deadline, &local, err);
 	if (rc < 0)
 		return rc;
-	if (local && json_array_size(json_object_get(local->info, "parts")) >= local->count) {
+	if (local && parts_first_absent(local) == local->count) {
 		*parts = local;
 		return 0;
 	}

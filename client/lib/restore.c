@@ -193,7 +193,8 @@ static int device_restore(struct restore *restore, struct error *err)
 }
 
 int restore_arrays(struct source *source, struct node *root, const ckpt_node *const *nodes,
-		   const struct ckpt_tensor *arrays, size_t count, struct error *err)
+		   const struct ckpt_tensor *arrays, size_t count, bool check_only,
+		   struct error *err)
 {
 	struct restore restore = { .source = source };
 	int rc = 0;
@@ -203,9 +204,9 @@ int restore_arrays(struct source *source, struct node *root, const ckpt_node *co
 			       (const uint8_t *)arrays + i * arrays->size, err);
 	if (rc == 0 && (restore.host.failed || restore.device.failed || restore.streams.failed))
 		rc = error_memory(err);
-	if (rc == 0)
+	if (rc == 0 && !check_only)
 		rc = device_restore(&restore, err);
-	if (rc == 0)
+	if (rc == 0 && !check_only)
 		rc = host_restore(&restore, err);
 	buffer_free(&restore.host);
 	buffer_free(&restore.device);

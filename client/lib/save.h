@@ -40,5 +40,8 @@ int save_warm(ckpt_client *client, const struct save_input *input, struct deadli
  * failures. The daemon waits for them too, but one that has just restarted knows of none. */
 int save_settle(ckpt_client *client, const char *run, struct deadline deadline, struct error *err);
 
+/* Of this client's saves of `run` that are not yet durable; 0 if there is none. */
+int64_t save_highest_open_id(ckpt_client *client, const char *run);
+
 /* The reply to "wait", once the save is durable; else NULL. */
 const json_t *save_result(const ckpt_save *save);

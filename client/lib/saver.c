@@ -4,6 +4,7 @@
 
 #include "client/lib/parallel.h"
 #include "client/lib/process.h"
+#include "proto/field.h"
 #include "proto/limits.h"
 
 #include <stdlib.h>
@@ -205,6 +206,17 @@ static int64_t highest_open_id(const struct saver *saver, const char *run)
 	return id;
 }
 
+int64_t save_highest_open_id(ckpt_client *client, const char *run)
+{
+	struct saver *saver = client_saver(client);
+	if (!saver)
+		return 0;
+	pthread_mutex_lock(&saver->mutex);
+	int64_t id = highest_open_id(saver, run);
+	pthread_mutex_unlock(&saver->mutex);
+	return id;
+}
+
 static int slot_occupy(struct slot *slot, struct claim *claim, struct error *err)
 {
 	int rc = slot->has_watcher ? 0 : thread_start(&slot->watcher, watch, slot);
@@ -261,6 +273,7 @@ int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *
 	struct claim claim = { .run = save->run,
 			       .stream_bytes = transfer->stream_bytes,
 			       .reports = true };
+	int64_t after_id = field_integer(transfer->description, "after_id");
 	for (;; claim.first_only = true) {
 		int rc = slot_claim(saver, &claim, deadline, err);
 		if (rc < 0)
@@ -272,7 +285,7 @@ int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *
 		transfer->whole = claim.slot != &saver->slots[0];
 		transfer->limit_bytes = claim.limit_bytes;
 		json_object_set_new(transfer->description, "after_id",
-				    json_integer(claim.after_id));
+				    json_integer(MAX(claim.after_id, after_id)));
 		rc = save_stage(save, channel, input, deadline, err);
 		bool refused = rc == -EAGAIN && transfer->whole;
 		if (refused) {

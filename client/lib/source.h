@@ -36,6 +36,8 @@ struct source_ref {
 	bool unthinned;
 	const char *remote; /* has the parts that the store lacks; may be NULL */
 	bool remote_only;   /* the store is not asked at all */
+	bool partial;	    /* these three are as in struct ckpt_open_options */
+	uint32_t rank, ranks;
 };
 
 /* Pins the checkpoint until source_close. `deadline` holds for every later call too. A part that

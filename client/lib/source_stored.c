@@ -186,6 +186,8 @@ static int stored_facts(struct source *source, const struct blob_facts **facts, 
 		return error_memory(err);
 	for (uint32_t rank = 0; rank < stored->parts->count; rank++) {
 		const struct part *part = &stored->by_rank[rank];
+		if (!parts_include(stored->parts, rank))
+			continue;
 		int rc = stored->parts->ops->usage(stored->parts, rank, all + part->first_blob,
 						   part->layout.blob_count, err);
 		if (rc < 0)
@@ -235,17 +237,20 @@ static void node_renumber(struct node *node, uint32_t first_blob)
 		node_renumber(child, first_blob);
 }
 
-static int part_load(struct stored *stored, uint32_t rank, struct error *err)
+static int part_load(struct stored *stored, uint32_t rank, uint32_t first, struct error *err)
 {
 	struct part *part = &stored->by_rank[rank];
 	struct layout *layout = &part->layout;
+	if (!parts_include(stored->parts, rank))
+		return 0;
 	int rc = stored->parts->ops->layout(stored->parts, rank, layout, &stored->nan_counts, err);
 	if (rc < 0)
 		return rc;
-	if (layout->kind != stored->by_rank[0].layout.kind)
+	if (layout->kind != stored->by_rank[first].layout.kind)
 		return error_set(err, ERROR_INVALID,
-				 "ranks 0 and %" PRIu32 " saved different kinds of checkpoint",
-				 rank);
+				 "ranks %" PRIu32 " and %" PRIu32
+				 " saved different kinds of checkpoint",
+				 first, rank);
 	if (layout->blob_count >= NO_BLOB - stored->blob_count)
 		return error_set(err, -E2BIG, "the parts hold more than %u tensors", NO_BLOB);
 
@@ -292,7 +297,8 @@ static int tree_join(struct stored *stored, struct error *err)
 	source->documents = &stored->document;
 	source->blob_count = stored->blob_count;
 	source->blobs = stored->blobs;
-	return trees_join(roots, stored->parts->count, arena, &stored->document.root, err);
+	uint32_t rank = stored->parts->as_rank ? stored->parts->rank : JOIN_ALL;
+	return trees_join(roots, stored->parts->count, rank, arena, &stored->document.root, err);
 }
 
 /* Blobs are numbered in order of rank, so of one name the lowest rank's contents come first. */
@@ -362,12 +368,15 @@ static int stored_load(struct stored *stored, struct error *err)
 	if (!source->name || !stored->by_rank)
 		return error_memory(err);
 
+	uint32_t first = 0;
+	while (first + 1 < stored->parts->count && !parts_include(stored->parts, first))
+		first++;
 	int rc = 0;
-	for (uint32_t rank = 0; rc == 0 && rank < stored->parts->count; rank++)
-		rc = part_load(stored, rank, err);
+	for (uint32_t rank = first; rc == 0 && rank < stored->parts->count; rank++)
+		rc = part_load(stored, rank, first, err);
 	if (rc == 0)
 		rc = blobs_join(stored, err);
-	source->kind = stored->by_rank[0].layout.kind;
+	source->kind = stored->by_rank[first].layout.kind;
 	if (rc == 0)
 		rc = source->kind == LAYOUT_TREE ? tree_join(stored, err) : files_join(stored, err);
 	return rc < 0 ? error_prefix(err, "cannot open %s", source->name) : 0;

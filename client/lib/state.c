@@ -185,11 +185,38 @@ ckpt_node *ckpt_new_tensor(ckpt_state *state, const char *type, const struct ckp
 	return state_tensor_new(state, type, tensor, NULL, NULL);
 }
 
+static struct state_array *array_of(ckpt_state *state, const ckpt_node *tensor,
+				    const char *function)
+{
+	const struct state_node *node = (const struct state_node *)tensor;
+	if (node && node->state == state && node->array)
+		return node->array;
+	refuse(state, ERROR_INVALID, function, "the node is not a tensor of this state");
+	return NULL;
+}
+
 ckpt_node *ckpt_new_tie(ckpt_state *state, const char *type, const ckpt_node *tensor)
 {
-	const struct state_node *original = (const struct state_node *)tensor;
-	if (!original || original->state != state || !original->array)
-		return refuse(state, ERROR_INVALID, __func__,
-			      "the node is not a tensor of this state");
-	return view(state, type, original->array);
+	struct state_array *array = array_of(state, tensor, __func__);
+	return array ? view(state, type, array) : NULL;
+}
+
+void ckpt_add_shard(ckpt_state *state, ckpt_node *tensor, const struct ckpt_tensor *shard)
+{
+	struct state_array *first = array_of(state, tensor, __func__);
+	if (!first || !state_is_sound(state))
+		return;
+	struct error cause;
+	if (state_array_extend(state, first, shard, &cause) < 0)
+		state_fail(state, (struct state_node *)tensor, NULL, &cause);
+	state->edition++;
+}
+
+void ckpt_omit(ckpt_state *state, ckpt_node *tensor)
+{
+	struct state_array *array = array_of(state, tensor, __func__);
+	if (!array)
+		return;
+	array->tensor->piece_count = 0;
+	state->edition++;
 }

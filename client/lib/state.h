@@ -8,6 +8,8 @@
 /* The caller's elements behind a tensor node and its ties. */
 struct state_array {
 	struct tensor *tensor;
+	uint32_t piece;
+	struct state_array *next; /* of another piece of the tensor */
 	const uint8_t *data;
 	const int64_t *strides; /* NULL: row-major */
 	uint64_t size_bytes;
@@ -47,7 +49,8 @@ struct ckpt_state {
 static inline struct strided state_array_form(const struct state_array *array)
 {
 	const struct tensor *tensor = array->tensor;
-	return (struct strided){ tensor->element_size, tensor->dims, tensor->pieces[0].shape };
+	return (struct strided){ tensor->element_size, tensor->dims,
+				 tensor->pieces[array->piece].shape };
 }
 
 /* Keeps the first failure, with the place of `name` under `parent` where either is known. */
@@ -60,6 +63,10 @@ const char *state_intern(ckpt_state *state, const char *text, const char **last)
 /* Checks a caller's array and copies its description. */
 int state_array_new(ckpt_state *state, const struct ckpt_tensor *given, struct state_array **array,
 		    struct error *err);
+
+/* Makes `given` a further piece of the tensor that starts with `first`. */
+int state_array_extend(ckpt_state *state, struct state_array *first,
+		       const struct ckpt_tensor *given, struct error *err);
 
 /* Whether a state can be built on: it exists and has not failed. */
 static inline bool state_is_sound(const ckpt_state *state)

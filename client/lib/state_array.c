@@ -4,6 +4,8 @@
 #include "proto/dtype.h"
 #include "proto/limits.h"
 
+#include <string.h>
+
 static int resolve_dtype(ckpt_state *state, struct ckpt_tensor *given, struct error *err)
 {
 	if (!given->dtype)
@@ -140,4 +142,41 @@ int state_array_new(ckpt_state *state, const struct ckpt_tensor *given, struct s
 	if (rc == 0)
 		*array = made;
 	return rc;
+}
+
+static bool same_whole(const struct tensor *a, const struct tensor *b)
+{
+	return strcmp(a->dtype, b->dtype) == 0 && a->element_size == b->element_size &&
+	       a->dims == b->dims &&
+	       (a->dims == 0 || memcmp(a->shape, b->shape, a->dims * sizeof(*a->shape)) == 0);
+}
+
+int state_array_extend(ckpt_state *state, struct state_array *first,
+		       const struct ckpt_tensor *given, struct error *err)
+{
+	struct tensor *tensor = first->tensor;
+	struct state_array *made;
+	int rc = state_array_new(state, given, &made, err);
+	if (rc < 0)
+		return rc;
+	if (tensor->piece_count == 0 || !same_whole(tensor, made->tensor))
+		return error_set(err, ERROR_INVALID,
+				 "a further shard needs the dtype and global_shape of the first, "
+				 "which must not be omitted");
+
+	/* The array doubles, so it is full whenever the count is a power of two. */
+	uint32_t count = tensor->piece_count;
+	if ((count & (count - 1)) == 0) {
+		struct piece *grown =
+			arena_array(&state->layout.arena, 2UL * count, sizeof(*grown));
+		if (!grown)
+			return error_memory(err);
+		tensor->pieces = memcpy(grown, tensor->pieces, count * sizeof(*grown));
+	}
+	tensor->pieces[tensor->piece_count++] = made->tensor->pieces[0];
+	made->tensor = tensor;
+	made->piece = count;
+	made->next = first->next;
+	first->next = made;
+	return 0;
 }

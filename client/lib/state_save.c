@@ -29,6 +29,23 @@ struct filling {
 	uint8_t *out;
 };
 
+static int place_piece(ckpt_state *state, struct state_array *array, const char *key)
+{
+	array->edition = state->edition;
+	array->tensor->pieces[array->piece].blob = BUFFER_COUNT(&state->blobs, struct blob);
+	struct blob blob = {
+		.dtype = array->tensor->dtype,
+		.element_size = array->tensor->element_size,
+		.size_bytes = array->size_bytes,
+		.key = state_intern(state, key, &array->key),
+	};
+	buffer_put(&state->blobs, &blob, sizeof(blob));
+	buffer_put(&state->arrays, &array, sizeof(struct state_array *));
+	if (array->cuda && array->size_bytes && !state->device_pointer)
+		state->device_pointer = array->data;
+	return blob.key && !state->blobs.failed && !state->arrays.failed ? 0 : -ENOMEM;
+}
+
 static int place_array(const struct key_visit *visit, void *context)
 {
 	ckpt_state *state = context;
@@ -36,22 +53,12 @@ static int place_array(const struct key_visit *visit, void *context)
 	struct state_array *array = node->array;
 	if (!node->has_tensor)
 		return KEY_SKIP;
-	if (!array || array->edition == state->edition)
+	if (!array || array->edition == state->edition || array->tensor->piece_count == 0)
 		return 0;
-
-	array->edition = state->edition;
-	array->tensor->pieces[0].blob = BUFFER_COUNT(&state->blobs, struct blob);
-	struct blob blob = {
-		.dtype = array->tensor->dtype,
-		.element_size = array->tensor->element_size,
-		.size_bytes = array->size_bytes,
-		.key = state_intern(state, visit->key, &array->key),
-	};
-	buffer_put(&state->blobs, &blob, sizeof(blob));
-	buffer_put(&state->arrays, &array, sizeof(struct state_array *));
-	if (array->cuda && array->size_bytes && !state->device_pointer)
-		state->device_pointer = array->data;
-	return blob.key && !state->blobs.failed && !state->arrays.failed ? 0 : -ENOMEM;
+	int rc = 0;
+	for (; rc == 0 && array; array = array->next)
+		rc = place_piece(state, array, visit->key);
+	return rc;
 }
 
 /* In the tree's order, so that a tensor that was never attached is not stored. */

@@ -50,12 +50,13 @@ static int request_save(const struct attempt *attempt, json_t **reply, struct er
 	if (rc < 0)
 		return error_errno(err, rc, "get random bytes");
 
+	const char *shared = json_string_value(json_object_get(transfer->description, "writer"));
+	const char *writer = shared ? shared : token.text;
 	struct request request = {
 		.json = json_pack("{s:s, s:O, s:s*, s:I, s:b}", "op", "save", "checkpoint",
-				  transfer->description, "writer",
-				  transfer->guest ? NULL : token.text, "window",
-				  (json_int_t)attempt->channel->window.size_bytes, "whole",
-				  transfer->whole),
+				  transfer->description, "writer", transfer->guest ? NULL : writer,
+				  "window", (json_int_t)attempt->channel->window.size_bytes,
+				  "whole", transfer->whole),
 		.body = transfer->layout.data,
 		.body_bytes = transfer->layout.size,
 	};
