@@ -9,9 +9,11 @@ from .errors import (
     Invalid,
     Mismatch,
     NotFound,
+    PartMissing,
     Skipped,
     StoreFull,
     Timeout,
+    Unreachable,
     Unsupported,
 )
 from .info import Checkpoint
@@ -31,6 +33,7 @@ __all__ = [
     "Invalid",
     "Mismatch",
     "NotFound",
+    "PartMissing",
     "Preemption",
     "Record",
     "Run",
@@ -38,6 +41,7 @@ __all__ = [
     "Skipped",
     "StoreFull",
     "Timeout",
+    "Unreachable",
     "Unsupported",
     "register",
 ]

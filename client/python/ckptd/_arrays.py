@@ -44,6 +44,12 @@ Memory = tuple[Layout, int, int | None, object]
 Source = tuple[Memory, bytes, dict[str, Any] | None]
 
 
+class Boxes(list[Memory]):
+    """In the place of a memory's keeper: all the boxes that this rank holds of a sharded tensor."""
+
+    keeper: object = None
+
+
 class Packer:
     """Makes `struct ckpt_tensor`s, which are valid while this lives."""
 

@@ -11,7 +11,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from ._library import ClientOptions, SaveOptions, call, check, library
 from .errors import Error, Invalid, Timeout
@@ -19,7 +19,18 @@ from .errors import Error, Invalid, Timeout
 # Python runs signal handlers only between calls, so a wait is cut into slices.
 _SLICE_MS = 100
 
-_undrained: set["Client"] = set()
+
+class Drainable(Protocol):
+    """What may still be at work when the process exits."""
+
+    abandoned: bool
+
+    def drain(self) -> list[Error]: ...
+
+    def abandon(self) -> None: ...
+
+
+_undrained: set[Drainable] = set()
 _hooked_pid = 0
 
 
@@ -148,9 +159,22 @@ class Pending:
     def id(self) -> int:
         return int(library().save_id(self.handle))
 
+    @property
+    def has_nan(self) -> bool:
+        return bool(library().save_has_nan(self.handle))
+
     def wait(self, timeout: float | None) -> None:
         self._client.check_wait(_wait(library().save_wait, self.handle.value or 0, timeout))
         _release_abandoned()
+
+
+def drain_at_exit(worker: Drainable) -> None:
+    _hook_exit()
+    _undrained.add(worker)
+
+
+def drained(worker: Drainable) -> None:
+    _undrained.discard(worker)
 
 
 def _release_abandoned() -> None:

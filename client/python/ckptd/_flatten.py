@@ -6,12 +6,12 @@ import decimal
 import gc
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
-from ._arrays import Arrays, Packer, Source
+from ._arrays import Arrays, Boxes, Packer, Source
 from ._classes import SCALARS, Classifier
 from ._forms import Branch, Refusal, Scalar, Stateful, class_name
-from ._keys import Patterns, dotted
+from ._keys import Patterns, dotted, literal
 from ._library import (
     BIGINT,
     BOOL,
@@ -29,6 +29,7 @@ from .errors import Unsupported
 
 Node = int | None  # None once building has failed, which libckpt reports at the save
 _LEFT_OUT = -1
+Kind = TypeVar("Kind", bound="Flattened")
 
 
 @contextlib.contextmanager
@@ -61,7 +62,7 @@ class Flattened:
         self._ancestors: set[int] = set()
         self._owner: object = None  # the object whose state_dict() this is
 
-    def __enter__(self) -> "Flattened":
+    def __enter__(self: Kind) -> Kind:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -76,9 +77,8 @@ class Flattened:
             key = dotted(self._path)
             if not key:
                 raise Unsupported(f"cannot save the state: {refusal}") from None
-            pattern = "".join(f"[{char}]" if char in "*?[" else char for char in key)
             raise Unsupported(
-                f'cannot save "{key}": {refusal}; to leave it out, pass skip={pattern!r}'
+                f'cannot save "{key}": {refusal}; to leave it out, pass skip={literal(key)!r}'
             ) from None
 
     def node(self, value: Any) -> Node:
@@ -94,6 +94,14 @@ class Flattened:
         return self._unknown(value)
 
     def tensor(self, source: Source) -> Node:
+        if type(source[0][3]) is Boxes:
+            raise Refusal(
+                "it is a DTensor or ShardedTensor, of which this rank holds only a shard. Give the "
+                "run group=torch.distributed.group.WORLD, and save on every rank"
+            )
+        return self._new_tensor(source)
+
+    def _new_tensor(self, source: Source) -> Node:
         memory, type_name, notes = source
         self._kept.append(memory)
         packed = self._packer.pack(memory)

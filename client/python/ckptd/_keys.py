@@ -14,6 +14,11 @@ def dotted(path: Iterable[object]) -> str:
     return ".".join(map(str, path))
 
 
+def literal(key: str) -> str:
+    """The pattern that matches this key."""
+    return "".join(f"[{char}]" if char in "*?[" else char for char in key)
+
+
 def as_list(given: Globs) -> list[str]:
     return [] if given is None else [given] if isinstance(given, str) else list(given)
 

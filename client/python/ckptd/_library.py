@@ -29,6 +29,7 @@ TENSOR, LIST, TUPLE, SET, DICT, OBJECT, CODE, CYCLE = range(8, 16)
 
 NEXT_STEP = -1
 TREE_DEPTH_MAX = 256
+PER_RANK_NOTE, PER_RANK_TYPE = "per_rank", "ckptd.PerRank"
 SONAME = "libckpt.so.0"
 
 # These two cross once for every tensor, and `struct` is several times faster than a Structure.
@@ -78,11 +79,46 @@ class SaveOptions(Sized):
         ("policy", POINTER(Pair)),
         ("policy_count", c_size_t),
         ("timeout_ms", c_int64),
+        ("after_id", c_int64),
+        ("rank", c_uint32),
+        ("ranks", c_uint32),
+        ("id", c_int64),
+        ("uuid", c_char_p),
+        ("writer", c_char_p),
+    ]
+
+
+class Proposal(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("id", c_int64),
+        ("daemon", c_uint64),
+        ("uuid", ctypes.c_char * 40),
+        ("writer", ctypes.c_char * 40),
+    ]
+
+
+class RemoteOptions(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("timeout_ms", c_int64),
+        ("one_rank", c_bool),
+        ("rank", c_uint32),
+        ("uuid", c_char_p),
     ]
 
 
 class OpenOptions(Sized):
-    _fields_ = [("size", c_size_t), ("unthinned", c_bool), ("timeout_ms", c_int64)]
+    _fields_ = [
+        ("size", c_size_t),
+        ("unthinned", c_bool),
+        ("timeout_ms", c_int64),
+        ("remote", c_char_p),
+        ("remote_only", c_bool),
+        ("partial", c_bool),
+        ("rank", c_uint32),
+        ("ranks", c_uint32),
+    ]
 
 
 class GetOptions(Sized):
@@ -126,10 +162,13 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "new_text": (_P, _P, c_int, _TEXT, _TEXT, c_size_t),
     "new_tensor": (_P, _P, _TEXT, _TEXT),
     "new_tie": (_P, _P, _TEXT, _P),
+    "add_shard": (None, _P, _P, _TEXT),
+    "omit": (None, _P, _P),
     "attach": (None, _P, _P, _P, _P),
     "attach_note": (None, _P, _P, _TEXT, _P),
     "state_set_root": (None, _P, _P),
     "save_id": (c_int64, _P),
+    "save_has_nan": (c_bool, _P),
     "list_count": (c_size_t, _P),
     "list_get": (POINTER(Info), _P, c_size_t),
     "list_close": (None, _P),
@@ -145,6 +184,9 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "save_free": (None, _P),
     "warm": (c_int, _P, _P),
     "put": (c_int, _P, _TEXT, c_int64, _TEXT, _P, _P),
+    "propose": (c_int, _P, _TEXT, c_int64, _P),
+    "complete": (c_int, _P, _TEXT, c_int64, _TEXT, c_bool, c_int64),
+    "digest": (c_int, _P, _P, _P, c_size_t, _P),
     "list_open": (c_int, _P, _TEXT, _P),
     "tag": (c_int, _P, _TEXT, _TEXT, _TEXT),
     "untag": (c_int, _P, _TEXT, _TEXT, _TEXT),
@@ -153,7 +195,11 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "close": (None, _P),
     "find": (c_int, _P, _TEXT, _P),
     "read_many": (c_int, _P, _P, _P, c_size_t),
+    "check_many": (c_int, _P, _P, _P, c_size_t),
     "get": (c_int, _P, _TEXT, _P),
+    "push": (c_int, _P, _TEXT, _TEXT, _TEXT, _P),
+    "remote_list": (c_int, _TEXT, _TEXT, _P, _P),
+    "remote_prune": (c_int, _TEXT, _TEXT, _P, c_size_t, _P),
 }
 
 _ERRORS: dict[int, type[errors.Error]] = {
@@ -166,6 +212,9 @@ _ERRORS: dict[int, type[errors.Error]] = {
     errno.EBUSY: errors.Busy,
     errno.ETIMEDOUT: errors.Timeout,
     errno.EPERM: errors.Denied,
+    errno.ENODATA: errors.PartMissing,
+    errno.ENXIO: errors.Unreachable,
+    errno.EHOSTUNREACH: errors.Unreachable,
 }
 
 

@@ -64,6 +64,10 @@ class Matcher:
             report.unmatched.append("the state")
         return result
 
+    def learn(self, template: Any) -> None:
+        """Lets the reader make instances of the classes in `template`."""
+        collections.deque(self._leaves(template, ()), maxlen=0)
+
     def _form(self, like: Any, path: KeyPath) -> "Form | None":
         try:
             if len(path) > TREE_DEPTH_MAX:

@@ -2,6 +2,7 @@
 
 import datetime
 import operator
+import os
 import re
 from collections.abc import Iterable, Mapping
 from ctypes import c_char_p
@@ -40,6 +41,14 @@ def _rule_values(name: str, value: Any) -> list[str]:
     return [str(int(value) if isinstance(value, float) and value.is_integer() else value)]
 
 
+def mirror_address(given: str | os.PathLike[str] | None) -> str | None:
+    """A folder is made absolute, so that it outlasts a change of directory."""
+    if given is not None and not isinstance(given, str | os.PathLike):
+        raise Invalid(f'mirror must be "s3://BUCKET/PREFIX" or a folder, not {given!r}')
+    address = os.environ.get("CKPT_MIRROR", "") if given is None else os.fspath(given)
+    return address and (address if "://" in address else os.path.abspath(address)) or None
+
+
 def step_number(step: SupportsIndex) -> int:
     try:
         number = operator.index(step)
@@ -63,12 +72,15 @@ def which_text(which: SupportsIndex | str) -> str:
         ) from None
 
 
-def _metric(name: str, value: Any) -> Metric:
+def metric_value(name: str, value: Any) -> float:
     try:
-        number = float(value.item() if hasattr(value, "item") else value)
+        return float(value.item() if hasattr(value, "item") else value)
     except (TypeError, ValueError, RuntimeError) as cause:
         raise Invalid(f'the metric "{name}" is not one number: {cause}') from None
-    return Metric(c_text(name, "a metric's name"), number)
+
+
+def _metric(name: str, value: Any) -> Metric:
+    return Metric(c_text(name, "a metric's name"), metric_value(name, value))
 
 
 def _pairs(pairs: Iterable[tuple[str, object]], what: str) -> Any:

@@ -119,6 +119,11 @@ class Reader:
             return True
         return self._opened.bytes_of(one) == self._opened.bytes_of(other)
 
+    def check(self) -> None:
+        """Raises what `read` would for elements that no open part holds."""
+        staged = [(node, box) for node, boxes, _ in self._staged for box in boxes]
+        self._opened.read(self._direct + staged, check_only=True)
+
     def read(self) -> None:
         self._opened.read(self._direct)
         self._direct.clear()

@@ -25,12 +25,12 @@ class Report:
     def __len__(self) -> int:
         return len(self.missing) + len(self.unused) + len(self.changed)
 
-    def mismatch(self, info: Checkpoint) -> Mismatch:
+    def mismatch(self, info: Checkpoint, advice: str = "") -> Mismatch:
         title = f"{info} does not fit the state, which was left untouched"
         if self.unmatched:
             title += f"; nothing of {', '.join(self.unmatched)} matches"
         way_out = "" if self.unmatched else _PARTLY
-        return self._explain(Mismatch, title, info, way_out)
+        return self._explain(Mismatch, title, info, advice or way_out)
 
     def skipped(self, info: Checkpoint) -> Skipped:
         return self._explain(Skipped, f"{info} was restored in part", info, "")

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._flatten import collector_paused
-from ._keys import Patterns
+from ._keys import Patterns, dotted, literal
 from ._match import Matcher
 from ._read import Later, Reader, resolve
+from ._resize import stranded, with_first_ranks
 from ._select import Renaming, select
 from ._stored import Opened, Stored
 from .errors import Skipped, Unsupported
@@ -22,39 +23,70 @@ class Request:
     rename: Mapping[str, str] | None
     strict: bool
     arrays: str | None = None
+    ranks: int = 1  # that restore it together
 
 
-def restore(opened: Opened, request: Request) -> tuple[Any, Skipped | None]:
-    """The tree, and what a lenient load passed over."""
-    reader = Reader(opened, request.arrays)
-    with collector_paused():
-        result, skipped = _plan(opened, _chosen_tree(opened, request), reader, request)
-        reader.read()
-        return resolve(result), skipped
+class Restoring:
+    """A load that is known to fit, and has written nothing yet."""
+
+    def __init__(self, opened: Opened, request: Request, check: bool = False) -> None:
+        """With `check`, it is also known that the open parts hold every element."""
+        self.info = opened.info
+        self.skipped: Skipped | None = None  # what it passes over
+        self._request = request
+        self._reader = Reader(opened, request.arrays)
+        self._has_template = request.like is not None or request.in_place
+        self._resized = self._has_template and self.info.ranks != request.ranks
+        with collector_paused():
+            root = self._chosen_tree(opened.root())
+            self._result = self._match(root) if self._has_template else self._reader.value(root)
+            if check:
+                self._reader.check()
+
+    def finish(self) -> Any:
+        with collector_paused():
+            self._reader.read()
+            return resolve(self._result)
+
+    def _chosen_tree(self, root: Stored) -> Stored:
+        request = self._request
+        if self._resized:
+            root = with_first_ranks(root)
+        if request.only:
+            root = select(root, request.only, str(self.info))
+        if request.rename:
+            root = Renaming(request.rename).tree(root, str(self.info))
+        return root
+
+    def _match(self, root: Stored) -> Any:
+        request, info = self._request, self.info
+        found = stranded(root, info.ranks, request.ranks) if self._resized else ()
+        left = {dotted(each.path): each for each in found if not request.skip.match(each.path)}
+        kept = [literal(key) for key, each in left.items() if not each.restored]
+        skip = Patterns(request.skip.globs + kept)
+        matcher = Matcher(self._reader, request.only, skip, foreign=info.kind == "files")
+        result = matcher.match(request.like, root, request.in_place)
+
+        report = matcher.report
+        fatal = {key: each.reason for key, each in left.items() if each.fatal}
+        report.changed |= fatal
+        if report and (request.strict or report.unmatched):
+            raise report.mismatch(info, _advice(list(fatal), info.ranks))
+        if request.in_place and not (type(result) is Later and result.in_place):
+            raise Unsupported(
+                f"resume cannot change a {type(request.like).__name__} in place; put it in a dict "
+                "and take it from there afterwards, or use load(like=...)"
+            )
+        report.changed |= {key: each.reason for key, each in left.items()}
+        self.skipped = report.skipped(info) if report else None
+        return result
 
 
-def _chosen_tree(opened: Opened, request: Request) -> Stored:
-    root = opened.root()
-    if request.only:
-        root = select(root, request.only, str(opened.info))
-    if request.rename:
-        root = Renaming(request.rename).tree(root, str(opened.info))
-    return root
-
-
-def _plan(
-    opened: Opened, root: Stored, reader: Reader, request: Request
-) -> tuple[Any, Skipped | None]:
-    if request.like is None and not request.in_place:
-        return reader.value(root), None
-    matcher = Matcher(reader, request.only, request.skip, foreign=opened.info.kind == "files")
-    result = matcher.match(request.like, root, request.in_place)
-    report = matcher.report
-    if report and (request.strict or report.unmatched):
-        raise report.mismatch(opened.info)
-    if request.in_place and not (type(result) is Later and result.in_place):
-        raise Unsupported(
-            f"resume cannot change a {type(request.like).__name__} in place; put it in a dict "
-            "and take it from there afterwards, or use load(like=...)"
-        )
-    return result, report.skipped(opened.info) if report else None
+def _advice(per_rank: list[str], saved: int) -> str:
+    if not per_rank:
+        return ""
+    option = f"skip={[literal(key) for key in per_rank]}" if len(per_rank) < 5 else "strict=False"
+    return (
+        f"Resume with a world size of {saved}, or pass {option} and set that state yourself; "
+        "load(only=...) gives every rank's."
+    )

@@ -104,11 +104,11 @@ class Opened:
     """Retention leaves the checkpoint alone until this context manager exits."""
 
     def __init__(
-        self, client: Client, run: bytes, which: str, timeout: float | None, unthinned: bool
+        self, client: Client, run: bytes, which: str, timeout: float | None, options: OpenOptions
     ) -> None:
         self._lib = library()
         self._handle = ctypes.c_void_p()
-        options = OpenOptions(unthinned=unthinned, timeout_ms=timeout_field(timeout))
+        options.timeout_ms = timeout_field(timeout)
         name = c_text(which, "a checkpoint's name")
         with contextlib.ExitStack() as stack:
             handle = stack.enter_context(client)
@@ -133,12 +133,13 @@ class Opened:
         call(self._lib.find, self._handle, None, ctypes.byref(handle))
         return self._node(handle.value or 0)[0]
 
-    def read(self, reads: Sequence[tuple[Stored, Memory]]) -> None:
+    def read(self, reads: Sequence[tuple[Stored, Memory]], check_only: bool = False) -> None:
         if reads:
             packer = Packer()
             nodes = c_array(ctypes.c_void_p, [node.handle for node, _ in reads])
             arrays = b"".join([packer.pack(memory) for _, memory in reads])
-            call(self._lib.read_many, self._handle, nodes, arrays, len(reads))
+            function = self._lib.check_many if check_only else self._lib.read_many
+            call(function, self._handle, nodes, arrays, len(reads))
 
     def write_files(self, folder: bytes, options: GetOptions) -> None:
         call(self._lib.get, self._handle, folder, ctypes.byref(options))

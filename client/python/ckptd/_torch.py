@@ -78,7 +78,11 @@ def _generator(generator: torch.Generator) -> Stateful:
 
 class _Torch(Arrays):
     def form_for(self, value: Any) -> Callable[[Any], Form] | None:
+        from ._torch_shards import SHARDS, is_sharded  # it builds on this module
+
         cls = type(value)
+        if is_sharded(cls):
+            return lambda _: SHARDS
         if issubclass(cls, Tensor):
             if torch.nn.parameter.is_lazy(value):
                 return _uninitialized

@@ -36,7 +36,15 @@ class Invalid(Error, ValueError):
 
 
 class Denied(Error):
-    """The daemon does not allow this user to do that."""
+    """The daemon, or a remote, does not allow this user to do that."""
+
+
+class PartMissing(Error):
+    """A rank's part of a checkpoint is lost, or is on a node where it cannot be reached."""
+
+
+class Unreachable(Error):
+    """A remote does not answer, keeps failing, or does not exist."""
 
 
 class _Differences(Exception):

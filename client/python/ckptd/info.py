@@ -25,6 +25,9 @@ class Checkpoint:
     meta: dict[str, str]
     versions: dict[str, str]
     tags: list[str]
+    uuid: str
+    ranks: int
+    parts: list[int]  # the ranks whose parts are here
 
     def __str__(self) -> str:
         return f"{self.run}@{self.step}"
@@ -49,4 +52,7 @@ def parse_checkpoint(text: bytes) -> Checkpoint:
         meta=given.get("meta", {}),
         versions=given.get("versions", {}),
         tags=given.get("tags", []),
+        uuid=given["uuid"],
+        ranks=given["ranks"],
+        parts=given.get("parts", []),
     )

@@ -1,34 +1,47 @@
 """A run: the checkpoints of one training job."""
 
+import contextlib
 import ctypes
 import datetime
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
-from typing import Any, SupportsIndex
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
 
-from ._client import Client, Pending
+from ._candidates import Candidate
+from ._client import Client, Drainable
 from ._flatten import Flattened
+from ._group import ALONE, Group
 from ._keys import Globs, Patterns, as_list
-from ._library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
+from ._library import NEXT_STEP, ClientOptions, GetOptions, OpenOptions, c_path, c_text, library
 from ._options import (
     Meta,
     Metrics,
     Policy,
+    mirror_address,
     policy_rules,
     save_options,
     step_number,
     texts,
     which_text,
 )
-from ._restore import Request, restore
+from ._part import Part
+from ._restore import Request, Restoring
+from ._search import Search
+from ._site import Site, Ticket, read_list
 from ._stored import Opened
+from ._team import Order, Team, part_has_nan
 from ._versions import current_versions
 from .errors import Damaged, Invalid, NotFound, Skipped, Timeout
-from .info import Checkpoint, parse_checkpoint
+from .info import Checkpoint
 
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+    from torch.distributed.checkpoint.storage import StorageReader, StorageWriter
+
+T = TypeVar("T")
 Path = str | os.PathLike[str]
 Which = SupportsIndex | str
 
@@ -36,22 +49,34 @@ Which = SupportsIndex | str
 class Save:
     """A checkpoint that the daemon has taken over, and will finish even if this process dies."""
 
-    def __init__(self, pending: Pending, step: int) -> None:
-        self._pending = pending
-        self.step = step
-        self.id = pending.id
+    def __init__(self, ticket: Ticket, team: Team | None = None, group: Group = ALONE) -> None:
+        self._ticket, self._team, self._group = ticket, team, group
+        self.step = ticket.step
+        self.id = ticket.id
 
     def wait(self, timeout: float | None = None) -> None:
-        """Returns once it is durable, or raises why it is not. After Timeout the save goes on."""
-        self._pending.wait(timeout)
+        """Returns once it is durable, or raises why it is not. After Timeout the save goes on.
+
+        With a group or a mirror, it is the run's `wait`.
+        """
+        if self._team:
+            self._team.wait(self._group, timeout, self._ticket)
+        else:
+            part_has_nan(self._ticket, timeout)
 
     def done(self) -> bool:
-        """Whether it is durable yet. Raises if it failed."""
+        """Whether it is durable yet, and with a mirror copied or overtaken. Raises if it failed.
+
+        It is never collective, and so speaks only of this rank's part.
+        """
         try:
-            self.wait(0)
+            part_has_nan(self._ticket, 0)
         except Timeout:
             return False
-        return True
+        mirror = self._team and self._team.mirror
+        if mirror:
+            mirror.worker.report()
+        return not mirror or mirror.pushed >= self.id
 
 
 class Run:
@@ -61,6 +86,10 @@ class Run:
     policy at the first save. `skip` has patterns of keys that are neither saved nor restored.
     `store` and `socket` override CKPT_STORE and CKPT_SOCKET. `staging_bytes` caps the shared
     memory through which a state passes.
+
+    With `group`, each rank saves one part, and `save`, `wait` and `resume` are collective.
+    `per_rank` has patterns of keys that belong to a rank even where their values happen to agree.
+    `mirror` is "s3://BUCKET/PREFIX" or a folder, and overrides CKPT_MIRROR; "" means none.
     """
 
     def __init__(
@@ -78,6 +107,9 @@ class Run:
         store: Path | None = None,
         socket: Path | None = None,
         staging_bytes: int | None = None,
+        group: "ProcessGroup | None" = None,
+        per_rank: Globs = None,
+        mirror: Path | None = None,
     ) -> None:
         if staging_bytes is not None and staging_bytes <= 0:
             raise Invalid(f"staging_bytes must be positive, not {staging_bytes}")
@@ -100,6 +132,10 @@ class Run:
             "socket": None if socket is None else c_path(socket),
             "staging_bytes": staging_bytes or 0,
         }
+        self.mirror = mirror_address(mirror)
+        self._group = None if group is None else _torch_group(group)
+        self._per_rank = Patterns(per_rank)
+        self._team: Team | None = None
         self._client: Client | None = None
         self._policy_sent_at: int | None = None  # the client's count of failures then
 
@@ -107,8 +143,8 @@ class Run:
         return f"ckptd.Run({self.name!r})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, in this process or another, connects anew."""
-        return vars(self) | {"_client": None, "_policy_sent_at": None}
+        """A copy, in this process or another, connects anew, and has no group."""
+        return vars(self) | dict.fromkeys(["_client", "_policy_sent_at", "_team", "_group"])
 
     def __enter__(self) -> "Run":
         return self
@@ -122,6 +158,15 @@ class Run:
                 self._client = Client(ClientOptions(**self._client_options))
                 weakref.finalize(self, _abandon, weakref.ref(self._client)).atexit = False
             return self._client
+
+    def _teamed(self) -> Team:
+        with _connecting:
+            if self._team is None or self._team.pid != os.getpid():
+                site = Site(self.name, self._name, self._client_options)
+                self._team = Team(site, self._connected(), self.mirror, self._per_rank)
+                for worker in self._team.workers():
+                    weakref.finalize(self, _abandon, weakref.ref(worker)).atexit = False
+            return self._team
 
     def _unsent_policy(self, client: Client) -> Policy:
         """Sent once, so that `ckpt policy` can change it under a running job; but again after a
@@ -146,6 +191,9 @@ class Run:
 
         If an earlier save failed and nobody has heard, this raises that and saves nothing.
         """
+        if self._group or self.mirror:
+            order = Order(step, lambda: state, metrics, meta, tags, skip, timeout)
+            return Save(self._save(order, self._group), self._team, self._group or ALONE)
         number, client = step_number(step), self._connected()
         policy = self._unsent_policy(client)
         options = save_options(metrics, meta, tags, current_versions(), policy, timeout)
@@ -153,24 +201,64 @@ class Run:
             flattened.set_root(state)
             pending = client.start_save(self._name, number, flattened.handle, options)
         self._policy_sent_at = client.failures
-        return Save(pending, number)
+        return Save(Ticket(pending.id, number, pending))
+
+    def _save(self, order: Order, group: Group | None) -> Ticket:
+        team = self._teamed()
+        order.policy, order.skip = (
+            self._unsent_policy(team.client),
+            self._skip + as_list(order.skip),
+        )
+        ticket = team.save(order, group)
+        self._policy_sent_at = team.client.failures
+        return ticket
 
     def warm(self, state: object, *, skip: Globs = None) -> None:
         """Prepares staging memory for `state`, so that the first save is as fast as later ones."""
-        with Flattened(self._patterns_to_skip(skip)) as flattened:
+        patterns = self._patterns_to_skip(skip)
+        with Part(patterns, self._per_rank) if self._group else Flattened(patterns) as flattened:
             flattened.set_root(state)
             self._connected().call(library().warm, flattened.handle)
+        if self.mirror and not (self._group and self._group.rank):
+            self._teamed().floor()
 
     def wait(self, timeout: float | None = None) -> None:
-        """Returns once every save is durable, or raises a failure that nobody has heard of."""
-        if self._client:
+        """Returns once every save is durable, or raises a failure that nobody has heard of.
+
+        With a group they are then complete on every node, and with a mirror the newest is there.
+        """
+        if self._group or self._team:
+            self._teamed().wait(self._group or ALONE, timeout)
+        elif self._client:
             self._client.wait(timeout)
 
     def close(self) -> None:
-        """Waits, then lets go of the run and its staging memory. It can be used again."""
-        client, self._client, self._policy_sent_at = self._client, None, None
+        """Waits, then lets go of the run and its staging memory. It can be used again.
+
+        It is never collective, and so waits only for this rank's parts.
+        """
+        client, team = self._client, self._team
+        self._client = self._team = self._policy_sent_at = None
+        workers = team.workers() if team and team.pid == os.getpid() else []
+        failures = [failure for worker in workers for failure in worker.drain()]
         if client:
             client.close()
+        if failures:
+            raise failures[0]
+
+    def writer(
+        self, step: SupportsIndex, *, metrics: Metrics = None, meta: Meta = None, tags: Globs = None
+    ) -> "StorageWriter":
+        """For `save` and `async_save` of torch.distributed.checkpoint."""
+        from ._dcp_writer import Writer
+
+        return Writer(self, step_number(step), metrics=metrics, meta=meta, tags=tags)
+
+    def reader(self, which: Which = "latest") -> "StorageReader":
+        """For `load` of torch.distributed.checkpoint. It chooses as `resume` does."""
+        from ._dcp_reader import Reader
+
+        return Reader(self, which_text(which))
 
     def load(
         self,
@@ -191,8 +279,13 @@ class Run:
         `arrays` ("numpy", "torch" or "jax") overrides the kind of array that was saved.
         """
         patterns = _only(only), self._patterns_to_skip(skip)
-        with self._open(which, timeout) as opened:
-            return self._restore(opened, Request(like, False, *patterns, rename, strict, arrays))
+        request = Request(like, False, *patterns, rename, strict, arrays, self._seat.size)
+        with contextlib.ExitStack() as stack:
+            check = bool(self.mirror)
+            restoring = self._open(stack, which, timeout, lambda o: Restoring(o, request, check))
+            tree = restoring.finish()
+        self._note_restored(restoring)
+        return tree
 
     def resume(
         self,
@@ -206,45 +299,92 @@ class Run:
         timeout: float | None = None,
     ) -> int:
         """Restores `state` in place. Gives the saved step plus one, or 0 if the run is fresh."""
-        request = Request(state, True, _only(only), self._patterns_to_skip(skip), rename, strict)
-        try:
-            opened = self._open(which, timeout, unthinned=True)
-        except NotFound:
-            if which not in ("latest", "healthy", "best") or self.checkpoints():
-                raise
+        patterns = _only(only), self._patterns_to_skip(skip)
+        request = Request(state, True, *patterns, rename, strict, None, self._seat.size)
+        resume = self._resume_found if self._group or self.mirror else self._resume_here
+        restoring = resume(request, which, timeout)
+        if restoring is None:
             self.restored = self.skipped = None
             return 0
+        self._note_restored(restoring)
+        return restoring.info.step + 1
+
+    def _resume_here(
+        self, request: Request, which: Which, timeout: float | None
+    ) -> Restoring | None:
+        options = OpenOptions(unthinned=True)
+        try:
+            opened = Opened(self._connected(), self._name, which_text(which), timeout, options)
+        except NotFound:
+            if which not in _MAY_BE_FRESH or self.checkpoints():
+                raise
+            return None
         with opened:
             if which == "latest" and not opened.info.healthy:
-                raise _unhealthy(opened.info)
+                raise _unhealthy(opened.info, opened.info.damaged)
+            with _advising_on_damage():
+                restoring = Restoring(opened, request)
+                restoring.finish()
+        return restoring
+
+    def _resume_found(
+        self, request: Request, which: Which, timeout: float | None
+    ) -> Restoring | None:
+        with Search(self._teamed(), self._seat, self._seat, timeout) as search:
             try:
-                self._restore(opened, request)
-            except Damaged as error:
-                raise Damaged(f"{error}; the state may be partly restored. {_WAY_OUT}") from None
-        return opened.info.step + 1
+                chosen = self._choose(search, which, resuming=True)
+            except NotFound:
+                if search.fresh and search.which in _MAY_BE_FRESH:
+                    return None
+                raise
+            with _advising_on_damage():
+                restoring = search.prepare(chosen, lambda opened: Restoring(opened, request, True))
+                search.gather(lambda: restoring.finish() is None)
+        return restoring
 
-    def _open(self, which: Which, timeout: float | None, unthinned: bool = False) -> Opened:
-        return Opened(self._connected(), self._name, which_text(which), timeout, unthinned)
+    @property
+    def _seat(self) -> Group:
+        return self._group or ALONE
 
-    def _restore(self, opened: Opened, request: Request) -> Any:
-        tree, self.skipped = restore(opened, request)
-        self.restored = opened.info
+    def _choose(self, search: Search, which: Which, resuming: bool) -> Candidate:
+        best = next((rule for name, rule in self._policy if name == "keep-best"), None)
+        chosen = search.choose(lambda: which_text(which), resuming, best)
+        if resuming and search.which == "latest" and not chosen.healthy:
+            raise _unhealthy(chosen, chosen.best_copy.damaged)
+        return chosen
+
+    def _open(
+        self,
+        stack: contextlib.ExitStack,
+        which: Which,
+        timeout: float | None,
+        plan: Callable[[Opened], T],
+    ) -> T:
+        """Never collective. The checkpoint stays open until `stack` exits."""
+        if not self.mirror:
+            seat = self._seat
+            options = OpenOptions(partial=seat.size > 1, rank=seat.rank, ranks=seat.size)
+            opened = Opened(self._connected(), self._name, which_text(which), timeout, options)
+            return plan(stack.enter_context(opened))
+        search = stack.enter_context(Search(self._teamed(), ALONE, self._seat, timeout))
+        chosen = self._choose(search, which, resuming=False)
+        while True:  # a trainer's retention may take it before it is open
+            try:
+                return search.prepare(chosen, plan)
+            except NotFound:
+                before, chosen = chosen, self._choose(search, which, resuming=False)
+                if chosen == before:
+                    raise
+
+    def _note_restored(self, restoring: Restoring) -> None:
+        self.restored, self.skipped = restoring.info, restoring.skipped
         if self.skipped:
             warnings.warn(self.skipped, stacklevel=3)
-        return tree
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Oldest first, once the saves under way have ended. A fresh run has none."""
-        lib, handle = library(), ctypes.c_void_p()
-        try:
-            self._connected().call(lib.list_open, self._name, ctypes.byref(handle))
-        except NotFound:
-            return []
-        try:
-            indexes = range(lib.list_count(handle))
-            return [parse_checkpoint(lib.list_get(handle, i).contents.json) for i in indexes]
-        finally:
-            lib.list_close(handle)
+        """This store's, oldest first, once the saves under way have ended. A fresh run has none."""
+        with self._connected() as handle:
+            return read_list(library().list_open, handle, self._name)
 
     def put(
         self,
@@ -259,10 +399,15 @@ class Run:
         """Stores a file or a folder's contents as `ckpt put` does; gives its id once durable."""
         number, client = NEXT_STEP if step is None else step_number(step), self._connected()
         options = save_options(metrics, meta, tags, {}, self._unsent_policy(client), timeout)
+        team = self._teamed() if self.mirror and not self._group else None
+        options.after_id = team.floor() if team else 0
         id = ctypes.c_int64()
         outputs = ctypes.byref(options), ctypes.byref(id)
         client.call(library().put, self._name, number, c_path(path), *outputs)
         self._policy_sent_at = client.failures
+        if team:
+            steps = {each.id: each.step for each in self.checkpoints()}
+            team.adopt(Ticket(id.value, steps.get(id.value, number)))
         return id.value
 
     def get(
@@ -277,7 +422,8 @@ class Run:
         """Writes the files that were put under `folder`; a tree, as safetensors and JSON."""
         patterns = texts(only, "a pattern")
         options = GetOptions(only=patterns, only_count=len(patterns), overwrite=overwrite)
-        with self._open(which, timeout) as opened:
+        with contextlib.ExitStack() as stack:
+            opened = self._open(stack, which, timeout, lambda opened: opened)
             opened.write_files(c_path(folder), options)
         return opened.info
 
@@ -293,7 +439,7 @@ class Run:
         self._change(library().remove, which, force)
 
     def _change(self, function: Any, which: Which, argument: object) -> None:
-        self.wait()  # the checkpoint meant may be one that is still being written
+        self._connected().wait(None)  # the checkpoint meant may be one that is being written
         name = c_text(which_text(which), "a checkpoint's name")
         self._connected().call(function, self._name, name, argument)
 
@@ -305,10 +451,25 @@ os.register_at_fork(
     after_in_child=_connecting.release,
 )
 
+_MAY_BE_FRESH = ("latest", "healthy", "best")
 _WAY_OUT = 'To go back to the newest sound checkpoint, call resume(state, "healthy").'
 
 
-def _abandon(reference: "weakref.ref[Client]") -> None:
+def _torch_group(group: object) -> Group:
+    from ._torch_group import TorchGroup
+
+    return TorchGroup(group)
+
+
+@contextlib.contextmanager
+def _advising_on_damage() -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        raise Damaged(f"{error}; the state may be partly restored. {_WAY_OUT}") from None
+
+
+def _abandon(reference: "weakref.ref[Drainable]") -> None:
     if client := reference():
         client.abandon()
 
@@ -320,8 +481,8 @@ def _only(only: Globs) -> Patterns:
     return patterns
 
 
-def _unhealthy(info: Checkpoint) -> Damaged:
-    if info.damaged:
+def _unhealthy(info: Checkpoint | Candidate, damaged: bool) -> Damaged:
+    if damaged:
         return Damaged(f"{info} is damaged; `ckpt verify` names the tensors. {_WAY_OUT}")
     return Damaged(
         f"{info} holds NaN; `ckpt doctor` names the tensors. {_WAY_OUT} "

@@ -1,0 +1,143 @@
+"""A run's checkpoints as all its stores and its mirror have them together, and which one a name
+means. Every rank works this out from the same listings, and so comes to the same answer."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._group import spell_ranks
+from .errors import NotFound, PartMissing
+from .info import Checkpoint
+
+
+@dataclass
+class Copy:
+    """What is known of a checkpoint in the stores, or on the mirror."""
+
+    damaged: bool = False
+    thinned: bool = False
+
+
+@dataclass
+class Candidate:
+    run: str
+    id: int
+    uuid: str
+    step: int
+    ranks: int
+    marked: bool = False
+    nan: bool = False
+    tags: set[str] = field(default_factory=set)
+    holders: dict[int, list[int]] = field(default_factory=dict)  # parts, by the store's first rank
+    unmarked_at: list[int] = field(default_factory=list)
+    local: Copy | None = None
+    remote: Copy | None = None
+
+    def __str__(self) -> str:
+        return f"{self.run}@{self.step}"
+
+    @property
+    def missing(self) -> list[int]:
+        """The parts that no store has."""
+        held = {part for parts in self.holders.values() for part in parts}
+        return [part for part in range(self.ranks) if part not in held]
+
+    @property
+    def complete(self) -> bool:
+        return self.marked or not self.missing
+
+    @property
+    def on_mirror(self) -> bool:
+        return self.remote is not None and not self.remote.damaged
+
+    @property
+    def prefers_mirror(self) -> bool:
+        """Whether the stores' parts are best left alone."""
+        if not self.local or not self.remote or self.remote.damaged:
+            return not self.local
+        return self.local.damaged or self.local.thinned != self.remote.thinned
+
+    @property
+    def best_copy(self) -> Copy:
+        return (self.remote if self.prefers_mirror else self.local) or Copy()
+
+    @property
+    def healthy(self) -> bool:
+        return not self.nan and not self.best_copy.damaged
+
+
+def summary(info: Checkpoint) -> list[Any]:
+    """What a rank tells the others of one of its checkpoints."""
+    nan = info.nan_count > 0 or not (info.healthy or info.damaged)
+    state = info.complete, nan, info.damaged, info.thinned
+    return [info.id, info.uuid, info.step, info.ranks, info.parts, info.tags, *state]
+
+
+def merge(run: str, stores: list[Any], mirror: list[Any]) -> list[Candidate]:
+    """Newest first. `stores` has, by rank, a list of summaries or None."""
+    found: dict[str, Candidate] = {}
+    for rank, summaries in [*enumerate(stores), (-1, mirror)]:
+        for id, uuid, step, ranks, parts, tags, complete, nan, damaged, thinned in summaries or ():
+            each = found.setdefault(uuid, Candidate(run, id, uuid, step, ranks))
+            each.marked |= complete
+            each.nan |= nan
+            each.tags.update(tags)
+            if rank < 0:
+                each.remote = Copy(damaged, thinned)
+                continue
+            before = each.local or Copy()
+            each.local = Copy(before.damaged or damaged, before.thinned or thinned)
+            each.holders[rank] = parts
+            each.unmarked_at += [] if complete else [rank]
+    return sorted(found.values(), key=lambda each: (each.id, each.on_mirror), reverse=True)
+
+
+def matches(candidates: list[Candidate], which: str, unthinned: bool) -> list[Candidate]:
+    """Those that `which` could mean, the likeliest first."""
+    if which in ("latest", "healthy"):
+        return [
+            each
+            for each in candidates
+            if each.complete
+            and not (unthinned and each.best_copy.thinned)
+            and (which == "latest" or each.healthy)
+        ]
+    if which.isdecimal():
+        of_step = [each for each in candidates if each.step == int(which)]
+        return sorted(of_step, key=lambda each: not each.complete)
+    return [each for each in candidates if which == f"id:{each.id}" or which in each.tags]
+
+
+def best_of(contenders: list[Any], rule: str | None) -> str | None:
+    """The UUID of the best of each place's best, which come as [uuid, id, metrics]."""
+
+    def score(contender: Any) -> tuple[float, int]:
+        metrics = contender[2]
+        name, *details = (rule or next((n for n in metrics if "loss" in n), "")).split(":")
+        value = metrics.get(name, math.nan) * (-1 if "max" in details else 1)
+        return math.inf if math.isnan(value) else value, -contender[1]
+
+    return min(contenders, key=score)[0] if contenders else None
+
+
+def not_found(run: str, candidates: list[Candidate], which: str) -> NotFound:
+    steps = [f"{each.step}{'' if each.complete else ' (incomplete)'}" for each in candidates[:8]]
+    return NotFound(
+        f'run "{run}" has no checkpoint "{which}" here or on its mirror; '
+        f"its newest steps are {', '.join(steps) or 'none'}"
+    )
+
+
+def lacks_parts(candidate: Candidate, mirror: str | None) -> PartMissing:
+    way_out = "Run on the nodes that saved it, or give the run a mirror"
+    if mirror:
+        way_out = f"It is not in {mirror} either; run on the nodes that saved it"
+    if not candidate.complete:
+        way_out = (
+            "It may never have been finished. If it was, run on the nodes that saved it; to start "
+            f"afresh, run `ckpt rm --run {candidate.run}` on each node"
+        )
+    return PartMissing(
+        f"{candidate} was saved by {candidate.ranks} ranks, and no store of this job has the part "
+        f"of {spell_ranks(candidate.missing)}. {way_out}."
+    )

@@ -1,0 +1,151 @@
+"""Copies checkpoints to a remote in the background.
+
+Each rank pushes its own part, and the one that finishes last commits, so a copy needs no further
+collective. Ranks must only agree on what to skip. They do so in `save`, between `hold` and
+`release`: a push that any rank has begun, all finish; one that none has begun gives way."""
+
+import contextlib
+import ctypes
+import threading
+import warnings
+from typing import Any
+
+from ._client import timeout_field
+from ._group import Deadline
+from ._library import RemoteOptions, c_path, call, library
+from ._site import Site, Ticket, read_list
+from ._worker import Worker
+from .errors import Error, NotFound, PartMissing
+from .info import Checkpoint
+
+# How long a first save waits to learn the remote's ids, if resume has not.
+_FIRST_LOOK_S = 2.0
+
+
+class Mirror:
+    def __init__(self, site: Site, address: str) -> None:
+        self.address, self.c_address = address, c_path(address)
+        self.worker = Worker(self._queue_newest)
+        self.pushed = 0  # the highest id of which this rank's part is there
+        self.committed = 0  # the highest id that this rank has seen whole there
+        self._site = site
+        self._lock = threading.Lock()
+        self._queue: list[Ticket] = []
+        self._begun = 0
+        self._holders = 0
+        self._newest: Ticket | None = None
+        self._floor: int | None = None  # the remote's highest id, before this job's
+        self._looked = False
+        self._warned: Error | None = None
+
+    def checkpoints(self, deadline: Deadline) -> list[Checkpoint]:
+        options = ctypes.byref(RemoteOptions(timeout_ms=timeout_field(deadline.left)))
+        listed = read_list(library().remote_list, self.c_address, self._site.c_name, options)
+        if self._floor is None or not self._newest:
+            self._floor = max((each.id for each in listed), default=0)
+        return listed
+
+    def floor(self) -> int:
+        """New ids must be above this. A remote that is slow to say does not hold up training."""
+        if self._floor is None and not self._looked:
+            self._looked = True
+            with contextlib.suppress(Error):
+                self.checkpoints(Deadline(_FIRST_LOOK_S))
+        return self._floor or 0
+
+    def hold(self) -> list[int]:
+        """Begins no push until `release`. Gives the last id begun, then those that wait."""
+        with self._lock:
+            self._holders += 1
+            return [self._begun, *(ticket.id for ticket in self._queue)]
+
+    def release(self, ticket: Ticket | None = None, held: Any = ()) -> None:
+        """`held` has what `hold` gave on each rank."""
+        with self._lock:
+            self._holders -= 1
+            if ticket:
+                begun = max(ids[0] for ids in held)
+                self._queue = [waiting for waiting in self._queue if waiting.id <= begun]
+                if all(waiting > begun for ids in held for waiting in ids[1:]):
+                    self._queue.append(ticket)
+                self._newest = ticket
+        self.worker.submit(self._push_queue)
+
+    def warn(self) -> None:
+        """A failing remote must not stop training, nor go unnoticed until the end."""
+        failure = self.worker.failure
+        if failure and failure is not self._warned:
+            self._warned = failure
+            warnings.warn(str(failure), RuntimeWarning, stacklevel=4)
+
+    def finish(self, ticket: Ticket, again: bool, deadline: Deadline) -> None:
+        """Waits for the push of `ticket` or of a later one, and with `again` repeats one that has
+        ended. A failure is raised by one call; the next can then try again."""
+        with self._lock:
+            later = [each for each in self._queue if each.id > ticket.id]
+            if again or self._begun < ticket.id:
+                self._queue = later or [ticket]
+        self.worker.submit(self._push_queue)
+        what = f'step {ticket.step} of run "{self._site.name}" is copied to {self.address}'
+        self.worker.wait(deadline, what)
+
+    def _queue_newest(self) -> None:
+        with self._lock:
+            if self._newest and self._newest.id > self._begun:
+                self._queue = [self._newest]
+        self.worker.submit(self._push_queue)
+
+    def _push_queue(self) -> None:
+        while True:
+            with self._lock:
+                if self._holders or not self._queue:
+                    return
+                ticket = self._queue.pop(0)
+                self._begun = max(self._begun, ticket.id)
+            self._push_ticket(ticket)
+
+    def _push_ticket(self, ticket: Ticket) -> None:
+        try:
+            self._check_id(ticket)
+            rank = ticket.rank if ticket.ranks > 1 else None
+            self.push(ticket.id, ticket.uuid, rank, Deadline(None))
+            self.worker.failure = None
+        except NotFound:
+            pass  # its save failed, which is reported there; or retention was faster
+        except Error as error:
+            where = f'step {ticket.step} of run "{self._site.name}"'
+            self.worker.failure = type(error)(f"{where} was not copied to {self.address}: {error}")
+
+    def _check_id(self, ticket: Ticket) -> None:
+        """Under a lower id it would not be the newest there, and a resume would pass it by."""
+        if not self._looked:
+            return
+        if self._floor is None:
+            self.checkpoints(Deadline(None))
+        if ticket.id <= (self._floor or 0):
+            raise Error(
+                f"it got id {ticket.id} while the remote did not answer, and the remote has ids "
+                f"up to {self._floor}; the next save will be copied"
+            )
+
+    def push(self, id: int, uuid: str | None, rank: int | None, deadline: Deadline) -> None:
+        """One rank's part, or all that the store has. If they were the last, commits and prunes."""
+        lib, run = library(), self._site.c_name
+        options = RemoteOptions(
+            timeout_ms=timeout_field(deadline.left),
+            one_rank=rank is not None,
+            rank=rank or 0,
+            uuid=uuid and uuid.encode(),
+        )
+        with contextlib.suppress(PartMissing):
+            arguments = run, f"id:{id}".encode(), self.c_address, ctypes.byref(options)
+            self._site.connect().call(lib.push, *arguments)
+            self.committed = max(self.committed, id)
+        self.pushed = max(self.pushed, id)
+        if self.committed == id:
+            options = RemoteOptions(timeout_ms=timeout_field(deadline.left))
+            try:
+                call(lib.remote_prune, self.c_address, run, None, 0, ctypes.byref(options))
+            except Error as error:
+                message = f"{self.address} has the checkpoint, but was not pruned: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,0 +1,129 @@
+"""Tensors of which a rank holds some boxes: DTensor, ShardedTensor, and what a DCP planner hands
+over. Each box keeps its place in the whole. Nothing here is collective."""
+
+import functools
+import sys
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arrays import Arrays, Boxes, Landing, Memory, Shape, Source
+from ._forms import Refusal, class_name
+from ._stored import Stored
+from ._torch import ARRAYS
+
+
+@dataclass
+class Pieces:
+    """Boxes of one tensor, each with where it starts."""
+
+    shape: Shape
+    dtype: torch.dtype
+    boxes: list[tuple[Shape, Tensor]]
+
+
+def is_sharded(cls: type) -> bool:
+    classes = (
+        ("torch.distributed.tensor", "DTensor"),
+        ("torch.distributed._shard.sharded_tensor", "ShardedTensor"),
+    )
+    found = (getattr(sys.modules.get(module), name, Pieces) for module, name in classes)
+    return issubclass(cls, tuple(found))
+
+
+@functools.lru_cache(maxsize=8192)
+def _box(shape: Shape, mesh: Any, placements: Any) -> tuple[Shape, Shape]:
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    sizes, start = compute_local_shape_and_global_offset(shape, mesh, placements)
+    return tuple(sizes), tuple(start)
+
+
+def _dtensor_boxes(tensor: Any) -> list[tuple[Shape, Tensor]]:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise Refusal("it is a DTensor whose ranks hold partial sums; redistribute it first")
+    if tensor.device_mesh.get_coordinate() is None:
+        return []
+    local = tensor._local_tensor
+    local = local.wait() if hasattr(local, "wait") else local
+    sizes, start = _box(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
+    if local.numel() and tuple(local.shape) != sizes:
+        raise Refusal(f"its shard is {list(local.shape)}, where its placements give {list(sizes)}")
+    return [(start, local)]
+
+
+def _pieces(value: Any) -> Pieces:
+    if isinstance(value, Pieces):
+        boxes = value.boxes
+    elif hasattr(value, "placements"):
+        boxes = _dtensor_boxes(value)
+    else:
+        boxes = [(tuple(s.metadata.shard_offsets), s.tensor) for s in value.local_shards()]
+    for _, tensor in boxes:
+        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            raise Refusal(f"its shard is a {class_name(type(tensor))}, not a plain tensor")
+    held = [(start, tensor.detach()) for start, tensor in boxes if tensor.numel()]
+    return Pieces(tuple(value.shape), value.dtype, held)
+
+
+def _placed(memory: Memory, start: Shape, whole: Shape | None = None) -> Memory:
+    layout, address, stream, keeper = memory
+    return layout._replace(start=start, global_shape=whole), address, stream, keeper
+
+
+def land_box(node: Stored, start: Shape, target: Tensor) -> Landing:
+    """Reads the box of `node` at `start` into `target`."""
+    landing = ARRAYS.land(node.altered(shape=tuple(target.shape)), target, True)
+    return landing._replace(boxes=[_placed(box, start) for box in landing.boxes])
+
+
+class _Shards(Arrays):
+    def form_for(self, value: Any) -> None:
+        return None
+
+    def source(self, array: Any) -> Source:
+        pieces = _pieces(array)
+        sources = [(start, ARRAYS.source(tensor)) for start, tensor in pieces.boxes]
+        boxes = Boxes(_placed(source[0], start, pieces.shape) for start, source in sources)
+        if boxes:
+            return (*boxes[0][:3], boxes), b"torch.Tensor", sources[0][1][2]
+        origin = (0,) * len(pieces.shape)
+        nothing = torch.empty(origin, dtype=pieces.dtype, device="cpu")
+        boxes.keeper = nothing
+        memory = _placed(ARRAYS.source(nothing)[0], origin, pieces.shape)
+        return (*memory[:3], boxes), b"torch.Tensor", None
+
+    def spec(self, like: Any) -> tuple[str, Shape]:
+        return str(like.dtype).removeprefix("torch."), tuple(like.shape)
+
+    def identity(self, like: Any) -> Hashable:
+        boxes = tuple((start, ARRAYS.identity(tensor)) for start, tensor in _pieces(like).boxes)
+        if not boxes:
+            return object()  # nothing is written, so it is in place, and tied to no other
+        return boxes if all(identity for _, identity in boxes) else None
+
+    def placement(self, like: Any) -> Hashable:
+        return getattr(like, "_spec", id(like))
+
+    def land(self, node: Stored, like: Any, in_place: bool) -> Landing:
+        if not in_place and (not hasattr(like, "placements") or like.is_meta):
+            raise Refusal("a sharded tensor needs memory of its own here; give it some, and resume")
+        target = like if in_place else torch.empty_like(like)
+        landings = [land_box(node, start, tensor) for start, tensor in _pieces(target).boxes]
+
+        def finish() -> Any:
+            for landing in landings:
+                landing.finish()
+            return target
+
+        boxes = [box for landing in landings for box in landing.boxes]
+        return Landing(boxes, finish, any(landing.staged for landing in landings), in_place)
+
+    def filled(self, like: Any, number: Any) -> Any:
+        return torch.full_like(like, number)
+
+
+SHARDS = _Shards()
