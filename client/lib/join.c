@@ -299,7 +299,7 @@ int trees_join(struct node *const *roots, uint32_t count, uint32_t as_rank, stru
 
 	struct join join = { .as_rank = as_rank, .arena = arena, .err = err };
 	struct node *root = versions[0].node;
-	int rc = present ? 0 : error_set(err, ERROR_PART_MISSING, "none of its parts is here");
+	int rc = present ? 0 : error_set(err, CKPT_PART_MISSING, "none of its parts is here");
 	if (rc == 0 && count > 1)
 		rc = versions_join(&join, versions, present, &root);
 	if (rc == 0)

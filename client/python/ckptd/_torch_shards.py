@@ -55,6 +55,12 @@ def _dtensor_boxes(tensor: Any) -> list[tuple[Shape, Tensor]]:
     return [(start, local)]
 
 
+def _whole(value: Any) -> tuple[Shape, torch.dtype]:
+    if hasattr(value, "local_shards"):  # whose own attributes warn that the class is deprecated
+        return tuple(value.metadata().size), value.metadata().tensor_properties.dtype
+    return tuple(value.shape), value.dtype
+
+
 def _pieces(value: Any) -> Pieces:
     if isinstance(value, Pieces):
         boxes = value.boxes
@@ -66,7 +72,7 @@ def _pieces(value: Any) -> Pieces:
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             raise Refusal(f"its shard is a {class_name(type(tensor))}, not a plain tensor")
     held = [(start, tensor.detach()) for start, tensor in boxes if tensor.numel()]
-    return Pieces(tuple(value.shape), value.dtype, held)
+    return Pieces(*_whole(value), held)
 
 
 def _placed(memory: Memory, start: Shape, whole: Shape | None = None) -> Memory:
@@ -97,7 +103,8 @@ class _Shards(Arrays):
         return (*memory[:3], boxes), b"torch.Tensor", None
 
     def spec(self, like: Any) -> tuple[str, Shape]:
-        return str(like.dtype).removeprefix("torch."), tuple(like.shape)
+        shape, dtype = _whole(like)
+        return str(dtype).removeprefix("torch."), shape
 
     def identity(self, like: Any) -> Hashable:
         boxes = tuple((start, ARRAYS.identity(tensor)) for start, tensor in _pieces(like).boxes)
