@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.metadata import (
@@ -47,6 +48,7 @@ class Reader(StorageReader):
         self._run, self._which = run, which
         self._found: tuple[Search, Candidate] | None = None
         self._failure: Error | None = None
+        self._templates: dict[str, Any] = {}
         self._flat = True
         self._ranks = 1
 
@@ -63,6 +65,8 @@ class Reader(StorageReader):
         group = group_of(call, self._run._group) if call else ALONE
         seat = group if call else self._run._group or ALONE
         self._flat = getattr((call or {}).get("planner"), "flatten_state_dict", True)
+        # Their classes are noted now, since DCP is about to replace those it does not know by None.
+        self._templates = flatten_state_dict((call or {}).get("state_dict", {}))[0]
         self._ranks, self._failure = seat.size, None
         try:
             with Search(self._run._teamed(), group, seat, None) as search:
@@ -120,7 +124,7 @@ class Reader(StorageReader):
         for item in items:
             path, node = leaves[item.storage_index.fqn]
             if item.type == LoadItemType.BYTE_IO:
-                matcher.learn(getattr(planner, "state_dict", {}).get(item.dest_index.fqn))
+                matcher.learn(self._templates.get(item.dest_index.fqn))
                 commits.append((item, values.value(node, path)))
             else:
                 commits.append((item, _land(values, node, item, planner)))

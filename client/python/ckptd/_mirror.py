@@ -7,13 +7,13 @@ collective. Ranks must only agree on what to skip. They do so in `save`, between
 import contextlib
 import ctypes
 import threading
-import warnings
 from typing import Any
 
 from ._client import timeout_field
 from ._group import Deadline
 from ._library import RemoteOptions, c_path, call, library
 from ._site import Site, Ticket, read_list
+from ._warn import warn
 from ._worker import Worker
 from .errors import Error, NotFound, PartMissing
 from .info import Checkpoint
@@ -76,7 +76,7 @@ class Mirror:
         failure = self.worker.failure
         if failure and failure is not self._warned:
             self._warned = failure
-            warnings.warn(str(failure), RuntimeWarning, stacklevel=4)
+            warn(str(failure), RuntimeWarning)
 
     def finish(self, ticket: Ticket, again: bool, deadline: Deadline) -> None:
         """Waits for the push of `ticket` or of a later one, and with `again` repeats one that has
@@ -148,4 +148,4 @@ class Mirror:
                 call(lib.remote_prune, self.c_address, run, None, 0, ctypes.byref(options))
             except Error as error:
                 message = f"{self.address} has the checkpoint, but was not pruned: {error}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                warn(message, RuntimeWarning)

@@ -100,6 +100,12 @@ def _warn_of_absent_best(policy: Policy, metrics: Metrics) -> None:
             warn(f'keep_best ranks checkpoints by "{name}", but this one has only {given}')
 
 
+def check_mappings(metrics: Metrics, meta: Meta) -> None:
+    for name, given in ("metrics", metrics), ("meta", meta):
+        if given is not None and not hasattr(given, "items"):
+            raise Invalid(f"{name} must be a dict of names and values, not {type(given).__name__}")
+
+
 def save_options(
     metrics: Metrics,
     meta: Meta,
@@ -108,9 +114,7 @@ def save_options(
     policy: Policy,
     timeout: float | None,
 ) -> SaveOptions:
-    for name, given in ("metrics", metrics), ("meta", meta):
-        if given is not None and not hasattr(given, "items"):
-            raise Invalid(f"{name} must be a dict of names and values, not {type(given).__name__}")
+    check_mappings(metrics, meta)
     _warn_of_absent_best(policy, metrics)
     options = SaveOptions(timeout_ms=timeout_field(timeout))
     for field, count, array in (

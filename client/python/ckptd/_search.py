@@ -6,7 +6,6 @@ opened, through the mirror, to which their holders first push them if it lacks t
 import contextlib
 import functools
 import socket
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from ._group import Deadline, Group, spell_ranks
 from ._library import OpenOptions
 from ._stored import Opened
 from ._team import Team
+from ._warn import warn
 from .errors import Error, NotFound, PartMissing
 
 T = TypeVar("T")
@@ -93,11 +93,10 @@ class Search(contextlib.ExitStack):
         if not whole or not self._mirror or which not in ("latest", "healthy"):
             raise lacks_parts(possible[0], self._mirror.address if self._mirror else None)
         lost = possible[0]
-        warnings.warn(
+        warn(
             f"{lost} had not reached {self._mirror.address}, and the part of "
             f"{spell_ranks(lost.missing)} is in no store here; going back to {whole}",
             RuntimeWarning,
-            stacklevel=5,
         )
         return whole
 

@@ -17,7 +17,7 @@ from ._flatten import Flattened
 from ._group import ALONE, Deadline, Group
 from ._keys import Globs, Patterns, as_list
 from ._mirror import Mirror
-from ._options import Meta, Metrics, Policy, metric_value, save_options, step_number
+from ._options import Meta, Metrics, Policy, check_mappings, metric_value, save_options, step_number
 from ._part import Part, digest_of
 from ._shares import Shares
 from ._site import Site, Ticket
@@ -99,6 +99,8 @@ class Team:
     def _offer(
         self, order: Order, part: Part, outline: list[list[int]], group: Group, deadline: Deadline
     ) -> dict[str, Any]:
+        step = step_number(order.step)
+        check_mappings(order.metrics, order.meta)
         part.set_root(order.state())
         outline += part.outline()
         offer = self.site.propose(self.client, deadline)
@@ -106,7 +108,7 @@ class Team:
             offer["id"] = max(offer["id"], self.floor() + 1)
         self._marker.report()
         return offer | {
-            "step": step_number(order.step),
+            "step": step,
             "metrics": {k: metric_value(k, v) for k, v in (order.metrics or {}).items()},
             "meta": {name: str(value) for name, value in (order.meta or {}).items()},
             "tags": as_list(order.tags),
