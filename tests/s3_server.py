@@ -113,7 +113,9 @@ class Seaweed:
         assert self.process.poll() is None, (self.folder / "log").read_text()[-2000:]
         with contextlib.suppress(OSError):
             made = self.call("PUT", f"/{BUCKET}").status in (200, 409)
-            return made and self.call("PUT", f"/{BUCKET}/ready", body=bytes(1 << 20)).status == 200
+            # Once it has a volume, a server under 15 s old holds back every write.
+            puts = (self.call("PUT", f"/{BUCKET}/ready", body=bytes(1 << 20)) for _ in range(2))
+            return made and all(reply.status == 200 for reply in puts)
 
     def close(self):
         self.process.kill()

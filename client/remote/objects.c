@@ -23,7 +23,8 @@
 int remote_run_init(struct remote_run *run, struct remote *remote, const char *name,
 		    struct error *err)
 {
-	int rc = run_name_check(name ? name : "", err);
+	name = name ? name : "";
+	int rc = run_name_check(name, err);
 	if (rc < 0)
 		return rc;
 	*run = (struct remote_run){ .remote = remote, .name = name };

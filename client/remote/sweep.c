@@ -292,6 +292,8 @@ static int run_sweep(const struct remote_run *run, struct survey *survey, void *
 	if (rc == 0 && (rc = commits_prune(sweep, rows, err)) == 0 &&
 	    (rc = orphans_sweep(sweep, err)) == 0 && !sweep->plan.dry_run)
 		rc = leftovers_sweep(sweep, &warning, err);
+	sweep->run = NULL;
+	sweep->survey = NULL;
 	json_t *entry = json_pack("{s:s,s:s,s:b,s:s*,s:o}", "run", run->name, "owner",
 				  field_text(sweep->newest, "owner"), "expired", false, "warning",
 				  warning, "checkpoints", rows);
