@@ -45,7 +45,14 @@ struct node *node_new_tensor(struct arena *arena, const char *dtype, uint32_t el
 	if (!node || !tensor || !pieces || !numbers)
 		return NULL;
 
-	*tensor = (struct tensor){ dtype, element_size, dims, false, numbers, piece_count, pieces };
+	*tensor = (struct tensor){
+		.dtype = dtype,
+		.element_size = element_size,
+		.dims = dims,
+		.shape = numbers,
+		.piece_count = piece_count,
+		.pieces = pieces,
+	};
 	if (dims)
 		memcpy(numbers, shape, dims * sizeof(*shape));
 	for (size_t i = 0; i < piece_count; i++) {

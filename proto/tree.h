@@ -45,6 +45,8 @@ struct tensor {
 	uint32_t element_size;
 	uint32_t dims;
 	bool big_endian; /* only in files that were written so */
+	/* PyTorch's lazy views: the values are the stored ones with these signs flipped. */
+	bool negated, conjugated;
 	uint64_t *shape;
 	uint32_t piece_count;
 	struct piece *pieces;

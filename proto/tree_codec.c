@@ -10,6 +10,8 @@
 
 #define TENSOR_BIG_ENDIAN 0x01
 #define TENSOR_PLAIN 0x02 /* one piece that covers the tensor in row-major order */
+#define TENSOR_NEGATED 0x04
+#define TENSOR_CONJUGATED 0x08
 
 struct encoder {
 	struct buffer *out;
@@ -45,7 +47,9 @@ static bool is_plain(const struct tensor *tensor)
 static void encode_tensor(const struct tensor *tensor, struct buffer *out)
 {
 	bool plain = is_plain(tensor);
-	buffer_u8(out, (tensor->big_endian ? TENSOR_BIG_ENDIAN : 0) | (plain ? TENSOR_PLAIN : 0));
+	buffer_u8(out, (tensor->big_endian ? TENSOR_BIG_ENDIAN : 0) | (plain ? TENSOR_PLAIN : 0) |
+			       (tensor->negated ? TENSOR_NEGATED : 0) |
+			       (tensor->conjugated ? TENSOR_CONJUGATED : 0));
 	buffer_sized(out, tensor->dtype, strlen(tensor->dtype));
 	buffer_varint(out, tensor->element_size);
 	buffer_varint(out, tensor->dims);
@@ -168,8 +172,8 @@ static int decode_tensor(struct decoder *decoder, struct node **out)
 	const char *dtype = decode_name(decoder, &decoder->last_dtype);
 	uint64_t element_size = cursor_varint(in);
 	uint64_t dims = cursor_varint(in);
-	if (flags & ~(TENSOR_BIG_ENDIAN | TENSOR_PLAIN) || element_size > INT32_MAX ||
-	    dims > TENSOR_DIMS_MAX)
+	if (flags & ~(TENSOR_BIG_ENDIAN | TENSOR_PLAIN | TENSOR_NEGATED | TENSOR_CONJUGATED) ||
+	    element_size > INT32_MAX || dims > TENSOR_DIMS_MAX)
 		return malformed(decoder, "tensor");
 
 	uint64_t shape[TENSOR_DIMS_MAX];
@@ -189,6 +193,8 @@ static int decode_tensor(struct decoder *decoder, struct node **out)
 	if (tensor_bytes(node->tensor) > INT64_MAX)
 		return malformed(decoder, "shape");
 	node->tensor->big_endian = flags & TENSOR_BIG_ENDIAN;
+	node->tensor->negated = flags & TENSOR_NEGATED;
+	node->tensor->conjugated = flags & TENSOR_CONJUGATED;
 	decode_pieces(in, node->tensor, plain);
 	*out = node;
 	return 0;

@@ -9,8 +9,8 @@
  *   NULL (safetensors). A Python scalar that Orbax stored as an array is 0-d, of type
  *   "builtins.int", "builtins.float", "builtins.bool" or "builtins.complex". Bytes or text too
  *   long to load are a uint8 vector of type "builtins.bytes" or "builtins.str". Notes: "device"
- *   ("cpu", "cuda:0"), "prng_impl" (JAX's random keys), and when true "requires_grad", "conj",
- *   "neg" and "weak_type". Tied tensors and views share a blob, never a `struct tensor`. Where a
+ *   ("cpu", "cuda:0"), "prng_impl" (JAX's random keys), and when true "requires_grad" and
+ *   "weak_type". Tied tensors and views share a blob, never a `struct tensor`. Where a
  *   shard is lost there is a problem, and no piece; a value of which nothing is left is a 0-d
  *   tensor of dtype "lost" without pieces, so that reading it fails.
  * Containers. Python's own dict, list, tuple and set have no `type`; subclasses have theirs

@@ -1,5 +1,6 @@
 /* PyTorch's tensors: a storage is a blob, and each tensor a view of one. */
 #include "client/formats/torch.h"
+#include "proto/dtype.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -124,6 +125,20 @@ static int note_if(struct scan *scan, struct node *node, const char *name, const
 	return value_is_true(flag) ? scan_flag(scan, node, name) : 0;
 }
 
+/* Only an IEEE float is negated by its sign bit alone. */
+static int take_signs(struct scan *scan, struct tensor *tensor, const struct value *bits)
+{
+	const struct dtype *dtype = dtype_find(tensor->dtype);
+
+	tensor->negated = value_is_true(value_field(bits, "neg"));
+	tensor->conjugated = value_is_true(value_field(bits, "conj"));
+	if (tensor->negated && (!dtype || dtype->nan != NAN_IEEE))
+		return scan_fail(scan, FAULT_UNSUPPORTED,
+				 "a tensor of %s is a negated view; save it after resolve_neg()",
+				 tensor->dtype);
+	return 0;
+}
+
 /* (storage, offset, shape, strides), then requires_grad, hooks, in v3 the dtype, and lazy bits. */
 static int rebuild_tensor(struct unpickler *unpickler, const struct value *call, bool with_dtype,
 			  struct node **node)
@@ -150,9 +165,7 @@ static int rebuild_tensor(struct unpickler *unpickler, const struct value *call,
 			  node);
 	if (rc == 0)
 		rc = note_if(scan, *node, "requires_grad", pickle_argument(call, 4));
-	if (rc == 0)
-		rc = note_if(scan, *node, "conj", value_field(bits, "conj"));
-	return rc < 0 ? rc : note_if(scan, *node, "neg", value_field(bits, "neg"));
+	return rc < 0 ? rc : take_signs(scan, (*node)->tensor, bits);
 }
 
 static int rebuild_storage(struct unpickler *unpickler, struct value *value, struct node **node)

@@ -210,12 +210,16 @@ static void block_add_dim(struct block *block, uint64_t count, int64_t from, int
 	block_set_dim(block, at, count, from, to);
 }
 
+static bool is_complex(const struct tensor *tensor)
+{
+	const struct dtype *dtype = dtype_find(tensor->dtype);
+	return dtype && dtype->class == DTYPE_COMPLEX && dtype->size == tensor->element_size;
+}
+
 /* Swapping is a strided copy too: of single bytes, with one more dimension that runs backwards. */
 static void block_swap_bytes(struct block *block, const struct tensor *tensor)
 {
-	const struct dtype *dtype = dtype_find(tensor->dtype);
-	bool pair = dtype && dtype->class == DTYPE_COMPLEX && dtype->size == tensor->element_size;
-	uint32_t numbers = pair ? 2 : 1, width = tensor->element_size / numbers;
+	uint32_t numbers = is_complex(tensor) ? 2 : 1, width = tensor->element_size / numbers;
 	block->element_size = 1;
 	block->out += width - 1;
 	block_add_dim(block, numbers, width, width);
@@ -284,24 +288,58 @@ struct tensor_read tensor_read_boxed(const struct tensor_read *read)
 	return boxed;
 }
 
-static int read_queue(struct batch *batch, const struct tensor_read *given)
+/* With its box and strides spelled out. `row_major` is room for the strides. */
+static struct tensor_read read_complete(const struct tensor_read *given, int64_t *row_major)
 {
 	struct tensor_read read = tensor_read_boxed(given);
-	const struct tensor *tensor = read.tensor;
-	if (tensor_read_bytes(&read) == 0)
-		return 0;
-
-	int64_t row_major[TENSOR_DIMS_MAX];
 	if (!read.strides) {
-		strided_row_major(
-			(struct strided){ tensor->element_size, tensor->dims, read.shape },
-			row_major);
+		strided_row_major((struct strided){ read.tensor->element_size, read.tensor->dims,
+						    read.shape },
+				  row_major);
 		read.strides = row_major;
 	}
+	return read;
+}
+
+static int read_queue(struct batch *batch, const struct tensor_read *given)
+{
+	if (tensor_read_bytes(given) == 0)
+		return 0;
+	int64_t row_major[TENSOR_DIMS_MAX];
+	struct tensor_read read = read_complete(given, row_major);
+	const struct tensor *tensor = read.tensor;
 	int rc = 0;
 	for (uint32_t i = 0; rc == 0 && i < tensor->piece_count; i++)
 		rc = piece_queue(batch, &read, &tensor->pieces[i]);
 	return rc;
+}
+
+/* Of one byte in each element of the box, from dimension `dim` on. */
+static void top_bits_flip(const struct tensor_read *read, uint32_t dim, uint8_t *byte)
+{
+	if (dim == read->tensor->dims) {
+		*byte ^= 0x80;
+		return;
+	}
+	uint64_t count = read->strides[dim] ? read->shape[dim] : 1;
+	for (uint64_t i = 0; i < count; i++)
+		top_bits_flip(read, dim + 1, byte + (int64_t)i * read->strides[dim]);
+}
+
+/* The elements have arrived, and are little-endian: a number's sign is in its last byte. */
+static void signs_flip(const struct tensor_read *given)
+{
+	const struct tensor *tensor = given->tensor;
+	if ((!tensor->negated && !tensor->conjugated) || tensor_read_bytes(given) == 0)
+		return;
+	int64_t row_major[TENSOR_DIMS_MAX];
+	struct tensor_read read = read_complete(given, row_major);
+	uint32_t size = tensor->element_size;
+	bool pair = is_complex(tensor);
+	if (tensor->negated)
+		top_bits_flip(&read, 0, (uint8_t *)read.out + (pair ? size / 2 : size) - 1);
+	if (pair && tensor->negated != tensor->conjugated)
+		top_bits_flip(&read, 0, (uint8_t *)read.out + size - 1);
 }
 
 int tensor_read_check(const struct source *source, const struct tensor_read *given,
@@ -331,6 +369,8 @@ int tensor_read_many(struct source *source, const struct tensor_read *reads, siz
 		rc = read_queue(&batch, &reads[i]);
 	if (rc == 0)
 		rc = batch_flush(&batch);
+	for (size_t i = 0; rc == 0 && i < count; i++)
+		signs_flip(&reads[i]);
 	buffer_free(&batch.reads);
 	buffer_free(&batch.copies);
 	arena_free(&batch.arena);

@@ -1,5 +1,5 @@
-/* Reads boxes of tensors out of a source: pieces are joined, strides followed, and big-endian
- * elements swapped, in bounded memory beside the destination. */
+/* Reads boxes of tensors out of a source: pieces are joined, strides followed, big-endian
+ * elements swapped and signs flipped, in bounded memory beside the destination. */
 #pragma once
 
 #include "client/lib/source.h"

@@ -38,6 +38,8 @@ static int view_compare(const void *left, const void *right)
 		order = piece_compare(&a->pieces[i], &b->pieces[i], a->dims);
 	for (uint32_t d = 0; !order && d < a->dims; d++)
 		order = COMPARE(a->shape[d], b->shape[d]);
+	if (!order)
+		order = COMPARE(2 * a->negated + a->conjugated, 2 * b->negated + b->conjugated);
 	return order ? order : strcmp(a->dtype, b->dtype);
 }
 

@@ -189,3 +189,23 @@ def test_fresh_trainer_and_lightning_checkpoints_match_and_are_sound(store, tmp_
     trainer.save_checkpoint(tmp_path / "last.ckpt")
     assert_matches(store, tmp_path / "last.ckpt", module.state_dict(prefix="state_dict."))
     assert findings(store, tmp_path / "last.ckpt") == []
+
+
+def test_conjugated_and_negated_views_read_as_their_values(store, tmp_path):
+    z = torch.complex(torch.arange(1.0, 7.0), torch.arange(7.0, 13.0)).view(2, 3)
+    views = {"z": z, "conj": z.conj(), "neg": torch._neg_view(z)}
+    views |= {"imag": z.clone().conj().imag.T, "both": torch._neg_view(z.conj())}
+    values = {key: view.resolve_conj().resolve_neg() for key, view in views.items()}
+    torch.save(views, tmp_path / "views.pt")
+    torch.save(values, tmp_path / "values.pt")
+    assert_matches(store, tmp_path / "views.pt", values)
+    row = elements(values["conj"][1]).numpy().tobytes()
+    assert raw(store, "run", "conj", "--slice", "1") == row
+    store.ckpt("diff", tmp_path / "views.pt", tmp_path / "values.pt")
+
+    store.ckpt("edit", "run", "--into", "copy")
+    store.ckpt("export", "copy", tmp_path / "out.safetensors")
+    run = ckptd.Run("copy")
+    for loaded in (load_file(tmp_path / "out.safetensors"), run.load(), run.load(arrays="numpy")):
+        for key, value in values.items():
+            assert torch.equal(torch.as_tensor(loaded[key]), value), key

@@ -176,6 +176,8 @@ int slice_apply(const struct tensor *tensor, const char *text, struct arena *are
 
 	struct tensor *result = node->tensor;
 	result->big_endian = tensor->big_endian;
+	result->negated = tensor->negated;
+	result->conjugated = tensor->conjugated;
 	result->piece_count = 0;
 	for (uint32_t i = 0; i < tensor->piece_count; i++)
 		if (slice_piece(&tensor->pieces[i], axes, tensor->dims,

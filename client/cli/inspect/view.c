@@ -40,7 +40,7 @@ static XXH128_hash_t hash_pieces(const struct tensor *tensor, const struct blob_
 	XXH3_state_t state;
 	XXH3_128bits_reset(&state);
 	hash_number(&state, view_form(tensor));
-	hash_number(&state, tensor->big_endian);
+	hash_number(&state, tensor->big_endian | tensor->negated << 1 | tensor->conjugated << 2);
 	for (uint32_t i = 0; i < tensor->piece_count; i++) {
 		const struct piece *piece = &tensor->pieces[i];
 		if (facts)

@@ -61,9 +61,6 @@ function stored_value(info::CNodeInfo)
     return kind == BIGINT ? parse(BigInt, text) : text
 end
 
-"PyTorch's files may hold a tensor whose signs are yet to be flipped."
-flips(node::Node) = [haskey(node.notes, name) for name in ("conj", "neg")]
-
 "Makes `node.value` an Array of `T`, which `read_wanted` fills."
 function want(reader::Reader, node::Node, T)
     function allocate()
@@ -71,7 +68,7 @@ function want(reader::Reader, node::Node, T)
         push!(reader.wanted, Pair{Node,Array}(node, array))
         return array
     end
-    tie = (node.tie, T, flips(node))
+    tie = (node.tie, T)
     node.value = node.tie == 0 ? allocate() : get!(allocate, reader.tied, tie)
     return
 end
@@ -88,13 +85,6 @@ function read_wanted(reader::Reader)
             arrays::Ptr{CTensor},
             length(nodes)::Csize_t,
         )::Cint
-    end
-    for (node, array) in reader.wanted
-        conjugate, negate = flips(node)
-        (conjugate || negate) && !(eltype(array) <: Number) &&
-            throw(Unsupported("a $(node.elements.dtype) tensor is a negated or conjugated view"))
-        conjugate && map!(conj, array, array)
-        negate && map!(-, array, array)
     end
     empty!(reader.wanted)
     return

@@ -81,11 +81,6 @@ class Packer:
         return ctypes.addressof(array)
 
 
-def signs(node: "Stored") -> tuple[bool, bool]:
-    """Whether a file's elements are yet to be conjugated, and negated."""
-    return bool(node.notes.get("conj")), bool(node.notes.get("neg"))
-
-
 class Landing(NamedTuple):
     """Where a stored tensor is read to, and what then makes the array of it."""
 

@@ -18,7 +18,7 @@ from ._classes import (
 )
 from ._forms import Branch, Form, Items, Refusal, Stateful, class_name, values_of
 from ._library import DICT, OBJECT
-from ._numpy import Array, aligned_empty, dtype_name, memory_of, signed, stored_dtype
+from ._numpy import Array, aligned_empty, dtype_name, memory_of, stored_dtype
 from ._stored import Stored
 
 Box = tuple[Shape, Shape]  # its start and its shape
@@ -174,7 +174,7 @@ class _Jax(Arrays):
         def finish() -> Any:
             # Left uncommitted, it can join a computation on any device, as a new array can.
             with jax.default_device(device or jax.config.jax_default_device):
-                array = jax.block_until_ready(jax.device_put(signed(host, node)))
+                array = jax.block_until_ready(jax.device_put(host))
                 if impl is not None:
                     array = jax.random.wrap_key_data(array, impl=impl)
                 elif node.notes.get("weak_type"):
@@ -194,8 +194,6 @@ class _Jax(Arrays):
             return hosts[_box(index, node.shape)]
 
         def finish() -> Any:
-            for host in hosts.values():
-                signed(host, node)
             array = jax.make_array_from_callback(node.shape, sharding, shard)
             jax.block_until_ready(array)
             return _weakly_typed(array) if node.notes.get("weak_type") else array

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Arrays, Landing, Layout, Memory, Shape, Source, signs
+from ._arrays import Arrays, Landing, Layout, Memory, Shape, Source
 from ._forms import Branch, Form, Refusal, Scalar, Stateful, class_name
 from ._library import OBJECT
 from ._stored import Stored
@@ -112,13 +112,6 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
     return np.ndarray(shape, dtype, block, -block.ctypes.data % _ALIGNMENT)
 
 
-def signed(array: Array, node: Stored) -> Array:
-    conjugate, negate = signs(node)
-    if conjugate:
-        np.conjugate(array, out=array)
-    return np.negative(array, out=array) if negate else array
-
-
 def _as_named(array: Array, node: Stored) -> Memory:
     """libckpt checks the dtype's name, which for an unknown one is not NumPy's."""
     layout, *rest = memory = memory_of(array)
@@ -209,13 +202,13 @@ class _NumPy(Arrays):
         if like is not None and like.dtype.names != dtype.names:
             raise Refusal(f"it has the fields {dtype.names}, and the template {like.dtype.names}")
         if in_place and like.dtype == dtype:
-            return Landing([memory_of(np.asarray(like))], lambda: signed(like, node), in_place=True)
+            return Landing([memory_of(np.asarray(like))], lambda: like, in_place=True)
         array = np.empty(node.shape, dtype)
         boxes = [_as_named(array, node)]
         if in_place:
 
             def copy() -> Any:
-                like[...] = signed(array, node)
+                like[...] = array
                 return like
 
             return Landing(boxes, copy, staged=True, in_place=True)
@@ -224,8 +217,8 @@ class _NumPy(Arrays):
         elif "numpy_dtype" in node.notes:
             dtype = _from_description(node.notes["numpy_dtype"])
         if dtype == array.dtype:
-            return Landing(boxes, lambda: signed(array, node))
-        return Landing(boxes, lambda: signed(array, node).astype(dtype), staged=True)
+            return Landing(boxes, lambda: array)
+        return Landing(boxes, lambda: array.astype(dtype), staged=True)
 
     def dress(self, array: Any, node: Stored, like: Any) -> Any:
         if like is None:

@@ -4,7 +4,7 @@ Nothing of the caller's is written before `read`, so asking may still end in an 
 from collections.abc import Callable
 from typing import Any
 
-from ._arrays import FRAMEWORKS, Arrays, Landing, Memory, framework, signs
+from ._arrays import FRAMEWORKS, Arrays, Landing, Memory, framework
 from ._classes import Record, revive
 from ._forms import Items, Refusal
 from ._keys import KeyPath, dotted
@@ -97,7 +97,7 @@ class Reader:
             return self._dressed(
                 arrays, self.land(node, arrays.land(node, like, False)), node, like
             )
-        elements = (node.tie, arrays, arrays.placement(like), signs(node))
+        elements = (node.tie, arrays, arrays.placement(like))
         if elements not in self._tied:
             self._tied[elements] = self.land(node, arrays.land(node, like, False))
         dressed = (elements, node.type, type(like), repr(node.notes))
@@ -115,7 +115,7 @@ class Reader:
 
     def equal(self, one: Stored, other: Stored) -> bool:
         """Whether two tensors of one dtype and shape have the same bits. Reads them now."""
-        if one.tie and (one.tie, signs(one)) == (other.tie, signs(other)):
+        if one.tie and one.tie == other.tie:
             return True
         return self._opened.bytes_of(one) == self._opened.bytes_of(other)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ._arrays import Arrays, Landing, Layout, Memory, Shape, Source, signs
+from ._arrays import Arrays, Landing, Layout, Memory, Shape, Source
 from ._forms import Branch, Form, Refusal, Scalar, Stateful, class_name, values_of
 from ._stored import Stored
 from ._torch_objects import module_form, optimizer_form
@@ -147,15 +147,13 @@ class _Torch(Arrays):
         else:  # keeps a layout such as channels_last
             plain = like.detach().as_subclass(Tensor)
             target = torch.empty_like(plain, device="cpu" if like.is_meta else None)
-        conjugate, negate = signs(node)
-        if is_direct(target) and not conjugate and not negate:
+        if is_direct(target):
             return Landing([memory_of(target)], lambda: target, False, in_place)
         scratch = torch.empty(node.shape, dtype=target.dtype, device="cpu")
 
         def copy() -> Any:
-            values = scratch.conj() if conjugate else scratch
             with torch.inference_mode(target.is_inference()):
-                target.detach().copy_(-values if negate else values)
+                target.detach().copy_(scratch)
             return target
 
         return Landing([memory_of(scratch)], copy, True, in_place)
