@@ -43,7 +43,7 @@ static bool same_time(struct timespec a, struct timespec b)
 	return a.tv_sec == b.tv_sec && a.tv_nsec == b.tv_nsec;
 }
 
-bool stamp_equal(const struct stamp *a, const struct stamp *b)
+static bool stamp_equal(const struct stamp *a, const struct stamp *b)
 {
 	return same_inode(a, b) && a->size_bytes == b->size_bytes &&
 	       same_time(a->modified, b->modified) && same_time(a->changed, b->changed);
@@ -298,6 +298,17 @@ int inventory_open_file(const struct inventory *inventory, uint32_t file, struct
 	}
 	close(fd);
 	return inventory_changed(inventory, name, "changed", err);
+}
+
+int inventory_check_open(const struct inventory *inventory, uint32_t file, int fd,
+			 struct error *err)
+{
+	const struct stamp *stamp = &inventory->stamps[file];
+	struct stat now;
+	if (fstat(fd, &now) == 0 && now.st_size == stamp->size_bytes &&
+	    same_time(now.st_mtim, stamp->modified))
+		return 0;
+	return inventory_changed(inventory, inventory->files[file].name, "changed", err);
 }
 
 static int inventories_compare(const struct inventory *old, const struct inventory *new,

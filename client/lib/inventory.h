@@ -15,7 +15,6 @@ struct stamp {
 };
 
 struct stamp stamp_of(const struct stat *status);
-bool stamp_equal(const struct stamp *a, const struct stamp *b);
 
 struct inventory_options {
 	/* Fail on a dangling link, a loop, a socket, a FIFO or a device; else pass over them. */
@@ -49,6 +48,11 @@ struct inventory_path inventory_path(const struct inventory *inventory, const ch
 
 /* A descriptor to read one of the files. Fails if the file has changed since the inventory. */
 int inventory_open_file(const struct inventory *inventory, uint32_t file, struct error *err);
+
+/* Fails if the file that `fd` has open was written to since the inventory. Its name may have gone.
+ */
+int inventory_check_open(const struct inventory *inventory, uint32_t file, int fd,
+			 struct error *err);
 
 /* The error for a file that is not as the inventory saw it; `how` is "changed", "appeared", ... */
 int inventory_changed(const struct inventory *inventory, const char *name, const char *how,

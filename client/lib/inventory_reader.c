@@ -41,7 +41,7 @@ static int file_load(void *context, uint32_t file, uint64_t offset, void *out, s
 					   inventory_path(reader->inventory, name).text);
 	}
 	reader->bytes_read += size;
-	return 0;
+	return inventory_check_open(reader->inventory, file, reader->fd, err);
 }
 
 void inventory_reader_open(struct inventory_reader *reader, const struct inventory *inventory)

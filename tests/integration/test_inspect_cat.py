@@ -2,11 +2,12 @@
 
 import io
 import random
+import subprocess
 
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import SAMPLES
+from harness import BUILD, SAMPLES
 from inspection import TORCH, noise, raw, value, write_pickle
 
 NARROW_FLOATS = [np.float16, ml_dtypes.bfloat16] + [
@@ -144,3 +145,19 @@ def test_a_key_that_is_nearly_right_is_suggested(store, tmp_path):
 def test_a_slice_may_keep_its_brackets(store, tmp_path):
     path = write_pickle(tmp_path / "a.pkl", {"x": np.eye(3)})
     np.testing.assert_array_equal(npy(store, path, "x", "--slice", "[0:2, 1]"), [0, 1])
+
+
+@pytest.mark.parametrize("rewritten", [True, False])
+def test_file_may_be_deleted_but_not_rewritten_while_it_is_read(store, tmp_path, rewritten):
+    path = tmp_path / "a.npy"
+    np.save(path, np.zeros(9 << 20, np.uint8))
+    command = [BUILD / "ckpt", "cat", path, "--raw"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=store.env, **pipes) as cat:
+        cat.stdout.read(1)  # it is now held up on the pipe, with its first block
+        if rewritten:
+            np.save(path, np.ones(9 << 20, np.uint8))
+        else:
+            path.unlink()
+        _, said = cat.communicate()
+    assert (cat.returncode != 0, b"changed while" in said) == (rewritten, rewritten)
