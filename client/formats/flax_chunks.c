@@ -3,6 +3,7 @@
 #include "client/formats/flax_chunks.h"
 
 #include <assert.h>
+#include <stdio.h>
 #include <string.h>
 
 struct joining {
@@ -58,9 +59,26 @@ static void place_chunks(struct joining *join, const struct node *chunks)
 	}
 }
 
+/* Flax goes by the keys "0", "1", ..., and writes them in that order. */
+static bool is_numbered(const struct node *dict)
+{
+	uint32_t index = 0;
+
+	if (!dict || dict->kind != NODE_DICT)
+		return false;
+	node_foreach(child, dict) {
+		char name[16];
+
+		(void)snprintf(name, sizeof(name), "%u", index++);
+		if (child->key->kind != NODE_STRING || strcmp(child->key->text.bytes, name) != 0)
+			return false;
+	}
+	return true;
+}
+
 static bool read_shape(const struct node *sizes, struct shape *shape)
 {
-	if (!sizes)
+	if (!is_numbered(sizes))
 		return false;
 	shape->dims = 0;
 	node_foreach(size, sizes) {
@@ -77,7 +95,7 @@ static const struct tensor *check_chunks(const struct node *chunks, const struct
 	const struct tensor *first = NULL;
 	uint64_t total = 0;
 
-	if (!chunks)
+	if (!is_numbered(chunks))
 		return NULL;
 	node_foreach(chunk, chunks) {
 		if (chunk->kind != NODE_TENSOR || chunk->tensor->dims != 1 ||
@@ -102,8 +120,9 @@ struct node *flax_chunks_join(struct scan *scan, struct node *dict)
 					     ? check_chunks(chunks, &join.shape)
 					     : NULL;
 	if (!first)
-		return scan_refuse(scan, FAULT_INCONSISTENT,
-				   "the chunks of an array do not fill its shape");
+		return scan_refuse(
+			scan, FAULT_INCONSISTENT,
+			"the chunks of an array are out of order, or do not fill its shape");
 
 	struct element element = { first->dtype, first->element_size, first->big_endian };
 	shape_strides(&join.shape, element.size, false, join.strides);

@@ -195,6 +195,22 @@ START_TEST(flax_chunks_that_end_inside_a_row_are_joined)
 }
 END_TEST
 
+START_TEST(flax_chunks_out_of_order_are_refused)
+{
+	struct sample *sample =
+		sample_of("a.msgpack", "\x81\xa1w\x83\xb9__msgpack_chunked_array__\xc3"
+				       "\xa5shape\x81\xa1\x30\x09"
+				       "\xa6\x63hunks\x82"
+				       "\xa1\x31\xd8\x01\x93\x91\x05\xa5uint8\xc4\x05"
+				       "56789"
+				       "\xa1\x30\xc7\x0f\x01\x93\x91\x04\xa5uint8\xc4\x04"
+				       "1234");
+
+	ck_assert(sample_problem(sample, "inconsistent", "out of order")->unreadable);
+	sample_free(sample);
+}
+END_TEST
+
 START_TEST(a_chunk_that_orbax_may_leave_out_is_zeros)
 {
 	struct sample *sample = sample_load("jax/orbax_no_ocdbt");
@@ -229,6 +245,7 @@ Suite *test_suite(void)
 	tcase_add_test(tests, json_takes_the_numbers_that_python_writes);
 	tcase_add_test(tests, pickled_integers_of_any_size_keep_their_value);
 	tcase_add_test(tests, flax_chunks_that_end_inside_a_row_are_joined);
+	tcase_add_test(tests, flax_chunks_out_of_order_are_refused);
 	tcase_add_test(tests, a_chunk_that_orbax_may_leave_out_is_zeros);
 	suite_add_tcase(suite, tests);
 	return suite;
