@@ -57,6 +57,10 @@ static int parse_element(struct scan *scan, const char *descr, uint64_t data_byt
 	uint64_t size = count > 0 ? data_bytes / count : 1;
 	char text[48] = "";
 
+	if (*descr == '[' && count > 0 && data_bytes % count != 0)
+		return scan_fail(scan, FAULT_TRUNCATED,
+				 "the %ju bytes after its header are not %ju whole records",
+				 (uintmax_t)data_bytes, (uintmax_t)count);
 	if (*descr == '[' && size <= RECORD_BYTES_MAX)
 		(void)snprintf(text, sizeof(text), "V%ju", (uintmax_t)size);
 	else if (*descr == '\'' || *descr == '"')

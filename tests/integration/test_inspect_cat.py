@@ -161,3 +161,13 @@ def test_file_may_be_deleted_but_not_rewritten_while_it_is_read(store, tmp_path,
             path.unlink()
         _, said = cat.communicate()
     assert (cat.returncode != 0, b"changed while" in said) == (rewritten, rewritten)
+
+
+def test_cut_array_of_records_is_not_read_as_shorter_records(store, tmp_path):
+    path = tmp_path / "a.npy"
+    records = np.ones(10, [("a", "<f4"), ("b", "<i8")])
+    np.save(path, records)
+    assert raw(store, path, "") == records.tobytes()
+    path.write_bytes(path.read_bytes()[:-7])
+    done = store.ckpt("cat", path, "--raw", status=None)
+    assert done.returncode and "whole records" in done.stderr
