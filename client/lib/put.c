@@ -39,22 +39,6 @@ __attribute__((format(printf, 2, 3))) static void put_warn(const struct put *put
 		put->hooks.warn(put->hooks.context, message);
 }
 
-static int64_t step_from_path(const char *path)
-{
-	char *copy = strdup(path);
-	if (!copy)
-		return CKPT_NEXT_STEP;
-	for (size_t size = strlen(copy); size > 1 && copy[size - 1] == '/'; size--)
-		copy[size - 1] = '\0';
-	if (strcmp(basename(copy), ".") == 0 || strcmp(basename(copy), "..") == 0) {
-		free(copy);
-		copy = realpath(path, NULL);
-	}
-	int64_t step = copy ? step_from_name(basename(copy)) : -1;
-	free(copy);
-	return step < 0 ? CKPT_NEXT_STEP : step;
-}
-
 /* A folder may hold the store, which must not be put into itself. */
 static int store_leave_out(struct put *put, ckpt_client *client, const char *path,
 			   struct deadline deadline, struct error *err)
@@ -174,8 +158,8 @@ int put_path(ckpt_client *client, const char *run, int64_t step, const char *pat
 		put.hooks = *hooks;
 
 	json_t *description = NULL;
-	rc = save_describe(run, step == CKPT_NEXT_STEP ? step_from_path(path) : step, options,
-			   &description, err);
+	int64_t named = step == CKPT_NEXT_STEP ? step_from_path(path) : -1;
+	rc = save_describe(run, named < 0 ? step : named, options, &description, err);
 	if (rc == 0)
 		rc = store_leave_out(&put, client, path, deadline, err);
 	if (rc == 0)

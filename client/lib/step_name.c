@@ -79,3 +79,19 @@ int64_t step_from_name(const char *name)
 	char after = name[strspn(name, DIGITS)];
 	return after == '\0' || after == '.' ? number_read(name, false) : -1;
 }
+
+int64_t step_from_path(const char *path)
+{
+	char *copy = strdup(path);
+	if (!copy)
+		return -1;
+	for (size_t size = strlen(copy); size > 1 && copy[size - 1] == '/'; size--)
+		copy[size - 1] = '\0';
+	if (strcmp(basename(copy), ".") == 0 || strcmp(basename(copy), "..") == 0) {
+		free(copy);
+		copy = realpath(path, NULL);
+	}
+	int64_t step = copy ? step_from_name(basename(copy)) : -1;
+	free(copy);
+	return step;
+}

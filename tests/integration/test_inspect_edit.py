@@ -146,3 +146,10 @@ def test_export_does_not_write_safetensors_under_another_formats_name(store, tmp
 def test_edit_says_that_a_run_named_like_a_file_is_no_file(store):
     assert "not a file" in store.ckpt("edit", TORCH / "views.pt", "--into", "small.pt").stderr
     assert not store.ckpt("edit", TORCH / "views.pt", "--into", "small").stderr
+
+
+def test_edit_of_the_current_folder_takes_the_step_from_its_name(store, tmp_path):
+    folder = tmp_path / "checkpoint-70"
+    folder.mkdir()
+    write_pickle(folder / "state.pkl", {"w": noise(0, 2)})
+    assert store.json("edit", ".", "--into", "out", cwd=folder)["checkpoint"]["step"] == 70

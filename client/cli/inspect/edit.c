@@ -164,11 +164,7 @@ static int64_t source_step(const struct source *source, const struct node *root)
 {
 	if (source->info)
 		return field_integer(source->info, "step");
-	char name[FILE_NAME_BYTES_MAX + 1];
-	snprintf(name, sizeof name, "%s", source->name);
-	for (size_t size = strlen(name); size && name[size - 1] == '/';)
-		name[--size] = '\0';
-	int64_t step = step_from_name(basename(name));
+	int64_t step = step_from_path(source->name);
 	const struct node *saved = node_child(root, "step");
 	if (!saved)
 		saved = node_child(root, "global_step");
