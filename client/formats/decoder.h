@@ -26,12 +26,6 @@ static inline bool storage_is_plain(const struct storage *storage)
 	return storage->encoding == STORAGE_RAW || storage->encoding == STORAGE_MEMORY;
 }
 
-/* Whether a range lies inside `total` bytes. */
-static inline bool range_fits(uint64_t offset, uint64_t size, uint64_t total)
-{
-	return offset <= total && size <= total - offset;
-}
-
 /* A range of the stored bytes, which must fit. */
 static inline struct storage storage_slice(const struct storage *whole, uint64_t offset,
 					   uint64_t size)

@@ -102,6 +102,15 @@ struct reading {
 int formats_read(const struct file_set *files, struct reading *reading, struct error *err);
 void reading_free(struct reading *reading);
 
+/* How a safetensors header names a tensor's dtype ("F32"); NULL if the format has no such type. */
+const char *safetensors_dtype_code(const struct tensor *tensor);
+
+/* Whether a range lies inside `total` bytes. */
+static inline bool range_fits(uint64_t offset, uint64_t size, uint64_t total)
+{
+	return offset <= total && size <= total - offset;
+}
+
 /* Reads ranges of blobs, whatever their encoding, in bounded memory. Ranges of one blob in
  * rising order cost one pass over it. One thread uses a reader at a time. */
 struct storage_reader;

@@ -31,6 +31,15 @@ static const struct {
 	{ "F8_E8M0", "float8_e8m0fnu" },
 };
 
+const char *safetensors_dtype_code(const struct tensor *tensor)
+{
+	for (size_t i = 0; i < sizeof(dtypes) / sizeof(dtypes[0]); i++)
+		if (strcmp(dtypes[i].dtype, tensor->dtype) == 0 &&
+		    dtype_find(tensor->dtype)->size == tensor->element_size)
+			return dtypes[i].code;
+	return NULL;
+}
+
 static enum match recognize(const struct probe *probe)
 {
 	struct cursor in = cursor_over(probe->head, probe->head_bytes);

@@ -134,40 +134,6 @@ static int names_choose(const struct source *source, struct export_plan *plan, s
 	return ok ? 0 : error_memory(err);
 }
 
-/* NULL if the format has no such type. */
-static const char *dtype_spell(const struct tensor *tensor)
-{
-	static const struct {
-		const char *name, *spelling;
-		uint32_t size;
-	} types[] = {
-		{ "float32", "F32", 4 },
-		{ "bfloat16", "BF16", 2 },
-		{ "float16", "F16", 2 },
-		{ "float64", "F64", 8 },
-		{ "int64", "I64", 8 },
-		{ "int32", "I32", 4 },
-		{ "int16", "I16", 2 },
-		{ "int8", "I8", 1 },
-		{ "uint64", "U64", 8 },
-		{ "uint32", "U32", 4 },
-		{ "uint16", "U16", 2 },
-		{ "uint8", "U8", 1 },
-		{ "bool", "BOOL", 1 },
-		{ "complex64", "C64", 8 },
-		{ "float8_e4m3fn", "F8_E4M3", 1 },
-		{ "float8_e5m2", "F8_E5M2", 1 },
-		{ "float8_e4m3fnuz", "F8_E4M3FNUZ", 1 },
-		{ "float8_e5m2fnuz", "F8_E5M2FNUZ", 1 },
-		{ "float8_e8m0fnu", "F8_E8M0", 1 },
-	};
-	for (size_t i = 0; i < sizeof(types) / sizeof(*types); i++)
-		if (types[i].size == tensor->element_size &&
-		    strcmp(types[i].name, tensor->dtype) == 0)
-			return types[i].spelling;
-	return NULL;
-}
-
 /* "pt" is what transformers looks for. */
 static void metadata_write(struct export_plan *plan)
 {
@@ -176,7 +142,7 @@ static void metadata_write(struct export_plan *plan)
 	buffer_printf(out, "{\"" METADATA_NAME "\":{\"format\":\"pt\"");
 	for (size_t i = 0; i < plan->count; i++) {
 		const struct tensor *tensor = entries[i].node->tensor;
-		if (dtype_spell(tensor))
+		if (safetensors_dtype_code(tensor))
 			continue;
 		plan->untyped_count++;
 		name.size = 0;
@@ -195,7 +161,7 @@ static void entry_write(struct export_plan *plan, const struct export_entry *ent
 {
 	struct buffer *out = &plan->header;
 	const struct tensor *tensor = entry->node->tensor;
-	const char *spelling = dtype_spell(tensor);
+	const char *spelling = safetensors_dtype_code(tensor);
 	buffer_u8(out, ',');
 	json_quote(out, entry->name);
 	buffer_printf(out, ":{\"dtype\":\"%s\",\"shape\":[", spelling ? spelling : "U8");
@@ -221,7 +187,7 @@ static int header_write(const struct source *source, struct export_plan *plan, s
 	for (uint32_t width = sizeof(uint64_t); width; width /= 2) {
 		for (size_t i = 0; i < plan->count; i++) {
 			const struct tensor *tensor = entries[i].node->tensor;
-			if ((dtype_spell(tensor) ? tensor->element_size : 1) != width)
+			if ((safetensors_dtype_code(tensor) ? tensor->element_size : 1) != width)
 				continue;
 			if (tensor_bytes(tensor) > PART_BYTES_MAX - plan->data_bytes)
 				return error_set(err, -EFBIG,

@@ -150,11 +150,6 @@ int source_root(struct source *source, struct node **root, struct error *err)
 	return rc;
 }
 
-static bool range_fits(uint64_t offset, uint64_t size, uint64_t total)
-{
-	return offset <= total && size <= total - offset;
-}
-
 static int file_range_check(const struct source *source, uint32_t file, uint64_t offset,
 			    uint64_t size, struct error *err)
 {
