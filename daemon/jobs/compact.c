@@ -163,7 +163,9 @@ bool compact_poll(struct service *service, bool at_once)
 		return true;
 	if (!service->compaction_wanted)
 		return false;
-	if (service->saves_open + service->tending == 0 &&
+
+	/* A record that GC moves meanwhile is passed over, and nothing would ask for it again. */
+	if (service->saves_open + service->tending + service->upkeep_wanted == 0 &&
 	    (at_once || clock_monotonic_ms() - service->transfer_ms >= QUIET_MS)) {
 		service->compaction_wanted = false;
 		service->compacting = true;
