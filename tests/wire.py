@@ -30,9 +30,10 @@ def sized(text):
     return varint(len(text)) + text.encode()
 
 
-def file_layout(name, size):
-    """One file that is one blob of plain bytes."""
-    blob = sized("") + varint(1) + varint(size) + sized("")
+def file_layout(name, size, floats=False):
+    """One file that is one blob, of plain bytes or of float32."""
+    element = sized("float32") + varint(4) if floats else sized("") + varint(1)
+    blob = element + varint(size) + sized("")
     extents = varint(1) + varint(0) + varint(0) + varint(size)
     return b"\1\1" + blob + b"\1" + sized(name) + b"\0" + varint(0o644) + extents
 
@@ -77,11 +78,12 @@ class Wire:
         self.socket.sendall(message[sent:])
         return self.reply()
 
-    def begin(self, run, size, writer=None, **checkpoint):
+    def begin(self, run, size, writer=None, floats=False, **checkpoint):
         """Begins saving a file named "data", inline."""
         checkpoint = {"run": run, "uuid": str(uuid.uuid4())} | checkpoint
         claim = {"writer": writer} if writer else {}
-        reply = self.call("save", file_layout("data", size), checkpoint=checkpoint, **claim)
+        layout = file_layout("data", size, floats)
+        reply = self.call("save", layout, checkpoint=checkpoint, **claim)
         if "window" in reply and reply["window"] != getattr(self, "window", None):
             self.window = reply["window"]
             self.call("window", size=self.window)

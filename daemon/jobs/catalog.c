@@ -59,8 +59,13 @@ int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, str
 	int rc = store_stat(&service->store, commit_key(run, id), &status, err);
 	if (rc == 0)
 		rc = commit_read(&service->store, run, id, &commit, err);
-	if (rc == -ENOENT)
-		return index_checkpoint_remove(service->index, run, id, err);
+	if (rc == -ENOENT) {
+		service_lock(service);
+		service->checkpoints_removed++;
+		rc = index_checkpoint_remove(service->index, run, id, err);
+		service_unlock(service);
+		return rc;
+	}
 
 	/* It is listed as damaged, so that it can be deleted, and is read again at each start. */
 	if (store_is_unreadable(rc)) {

@@ -2,6 +2,7 @@
  * reference, from the older checkpoint in hand, so the manifests are read only on meeting one that
  * has more. */
 #include "daemon/jobs/compact_work.h"
+#include "daemon/jobs/save.h"
 #include "daemon/jobs/usage.h"
 
 int guard_each_chunk(struct service *service, uint64_t run, struct buffer *ids,
@@ -38,17 +39,23 @@ static int load(struct compaction *self, struct error *err)
 	return rc;
 }
 
+/* Moves on whenever a run may have got other newest checkpoints. Needs the service's lock. */
+static uint64_t epoch_of(const struct service *service)
+{
+	return service->saves_done + service->saves_failed + service->checkpoints_removed;
+}
+
 void guard_renew(struct compaction *self, uid_t uid)
 {
 	struct service *service = self->service;
 	service_lock(service);
-	uint64_t saves_ended = service->saves_done + service->saves_failed;
+	uint64_t epoch = epoch_of(service);
 	service_unlock(service);
-	if (saves_ended != self->saves_ended || uid != self->uid) {
+	if (epoch != self->epoch || uid != self->uid) {
 		digest_map_free(&self->guarded);
 		self->has_guarded = false;
 	}
-	self->saves_ended = saves_ended;
+	self->epoch = epoch;
 	self->uid = uid;
 }
 
@@ -58,4 +65,25 @@ int guard_keeps_whole(struct compaction *self, const struct indexed_chunk *chunk
 		return chunk->references == 0;
 	int rc = self->has_guarded ? 0 : load(self, err);
 	return rc < 0 ? rc : digest_map_find(&self->guarded, &chunk->digest) != NULL;
+}
+
+int guard_is_still_old(struct compaction *self, uint64_t run, int64_t id,
+		       const struct indexed_chunk *chunk, struct error *err)
+{
+	struct service *service = self->service;
+	bool is_current = epoch_of(service) == self->epoch;
+	if (saves_pin_chunk(self->uid, &chunk->digest, service) ||
+	    (!is_current && chunk->references != 1))
+		return 0;
+
+	/* The checkpoint was chosen before the plan was begun, so the epoch says nothing of it. */
+	struct buffer ids = { 0 };
+	int rc = index_checkpoint_ids(service->index, run, id - 1, 1, &ids, err);
+	bool is_old = ids.size > 0 && BUFFER_ITEMS(&ids, int64_t)[0] == id;
+	if (rc == 0 && is_old && !self->relaxed) {
+		rc = index_newest_ids(service->index, run, HISTORY_INDEPENDENT, &ids, err);
+		is_old = !buffer_has_u64(&ids, (uint64_t)id);
+	}
+	buffer_free(&ids);
+	return rc < 0 ? rc : is_old;
 }

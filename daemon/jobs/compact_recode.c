@@ -2,7 +2,6 @@
  * on to the next. This file alone gives a chunk a base, so the bound on chains is kept here. */
 #include "daemon/jobs/compact_work.h"
 #include "daemon/jobs/health.h"
-#include "daemon/jobs/save.h"
 #include "daemon/jobs/space.h"
 
 #include <stdlib.h>
@@ -207,22 +206,6 @@ static int run_round(struct recoder *self, size_t *next, struct error *err)
 	return rc < 0 ? rc : 1;
 }
 
-/* 1 unless a save may have taken the chunk into a newer checkpoint since the plan was made. */
-static int is_still_old(struct recoder *self, const struct indexed_chunk *chunk, struct error *err)
-{
-	struct service *service = self->service;
-	if (saves_pin_chunk(self->uid, &chunk->digest, service))
-		return 0;
-	if (service->saves_done + service->saves_failed == self->compaction->saves_ended)
-		return 1;
-	struct buffer ids = { 0 };
-	int rc = index_checkpoint_ids(service->index, self->plan->run, self->plan->id - 1, 1, &ids,
-				      err);
-	bool exists = ids.size > 0 && BUFFER_ITEMS(&ids, int64_t)[0] == self->plan->id;
-	buffer_free(&ids);
-	return rc < 0 ? rc : exists && chunk->references == 1;
-}
-
 static int is_as_planned(void *context, const struct record *record, struct error *err)
 {
 	struct recoder *self = context;
@@ -233,7 +216,10 @@ static int is_as_planned(void *context, const struct record *record, struct erro
 	    (rc = locate(self, &record->base, &base, err)) == 1 &&
 	    (rc = may_link(self, &own, &base, record->codec == CODEC_ROUNDED, err)) == 1 &&
 	    own.count == 1)
-		rc = has_link_in(&base, &self->sinking) ? 0 : is_still_old(self, own.links, err);
+		rc = has_link_in(&base, &self->sinking)
+			     ? 0
+			     : guard_is_still_old(self->compaction, self->plan->run, self->plan->id,
+						  own.links, err);
 	if (rc != 1)
 		return rc;
 

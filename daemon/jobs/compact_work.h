@@ -20,7 +20,7 @@ struct compaction {
 	const struct buffer *relaxed; /* u64 runs whose newest checkpoints may be deltas, or NULL */
 	struct digest_map guarded;    /* the chunks of the others' newest checkpoints */
 	bool has_guarded;
-	uint64_t saves_ended; /* when the plan in hand was begun */
+	uint64_t epoch; /* when the plan in hand was begun */
 
 	struct worker worker; /* for a second look at what failed */
 };
@@ -48,6 +48,11 @@ void guard_renew(struct compaction *self, uid_t uid);
 /* 1 if a whole chunk of an older checkpoint is to be left as it is. */
 int guard_keeps_whole(struct compaction *self, const struct indexed_chunk *chunk,
 		      struct error *err);
+
+/* 1 unless the chunk, of that checkpoint, may have come to be among the newest since guard_renew.
+ * Needs the service's lock. */
+int guard_is_still_old(struct compaction *self, uint64_t run, int64_t id,
+		       const struct indexed_chunk *chunk, struct error *err);
 
 /* ---- compact_recode.c ---- */
 

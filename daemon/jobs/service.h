@@ -33,7 +33,7 @@ struct service {
 	LIST_HEAD(, claim) claims;
 	LIST_HEAD(, pin) pins;
 	LIST_HEAD(, window) windows;
-	uint64_t saves_done, saves_failed;
+	uint64_t saves_done, saves_failed, checkpoints_removed;
 
 	/* For the event loop, which must not exit while either is above 0. */
 	atomic_uint saves_open;

@@ -3,6 +3,7 @@
 import random
 import subprocess
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -21,6 +22,9 @@ from history import (
     save_series,
 )
 from series import files, flip, steps
+from wire import Wire
+
+QUIET_S = 5
 
 
 def lose_index(store):
@@ -73,6 +77,24 @@ def test_tensors_are_matched_across_files_by_key_and_order(store, tmp_path):
     store.ckpt("verify")
 
 
+def test_each_ranks_part_rests_on_that_ranks_and_only_complete_checkpoints_count(store):
+    """The ranks' tensors look alike, arrive in either order, and one attempt is never finished."""
+    shards, states = [drift(rank) for rank in range(2)], {}
+    store.start()
+    with Wire(store) as wire:
+        for step, ranks in enumerate([(0, 1), (1, 0), (0, 1), (1,)], 1):
+            states[step] = {rank: next(shards[rank]) for rank in ranks}
+            attempt = {"uuid": str(uuid.uuid4()), "step": step, "ranks": 2}
+            for rank, shard in states[step].items():
+                wire.save("run", shard.tobytes(), floats=True, rank=rank, **attempt)
+    store.ckpt("compact")
+    store.ckpt("verify")
+    chunks = Chunks(store)
+    assert chunks.whole_steps(states) == [2, 3, 4]
+    for rank, shard in states[1].items():
+        assert [chunks.rows[digests(shard)[0]]["base"]] == digests(states[2][rank])
+
+
 def test_no_chunk_of_any_runs_newest_two_becomes_a_delta(store):
     states = save_series(store, "run", 5)
     states[6] = save(store, "run", 6, states[2])
@@ -98,6 +120,26 @@ def test_deleting_the_newest_makes_the_next_two_whole(store, rebuilt):
     store.ckpt("gc")
     assert Chunks(store).whole_steps(states) == [4, 5, 6]
     check(store, "run", states)
+
+
+def test_a_compaction_under_way_spares_what_a_deletion_makes_newest(store):
+    weight = drift(0)
+    states = {step: {"weight": next(weight)} for step in range(1, 25)}
+    store.start()
+    with Wire(store) as wire, ThreadPoolExecutor() as threads:
+        for step, state in states.items():
+            wire.save("run", state["weight"].tobytes(), floats=True, step=step)
+        packs = files(store, "packs")
+        compacting = threads.submit(store.ckpt, "compact")
+        wait_until(lambda: files(store, "packs") != packs, "it has begun")
+        for step in (24, 23):
+            wire.call("remove", run="run", which=str(step))
+        wire.call("gc")
+        compacting.result()
+    store.ckpt("gc")
+    store.ckpt("verify")
+    chunks = Chunks(store)
+    assert chunks.is_whole(states[21]) and chunks.is_whole(states[22])
 
 
 @pytest.mark.parametrize("rounded", [bfloat16, lambda master: master.astype("f2")])
@@ -193,11 +235,18 @@ def test_a_store_at_its_limit_is_left_as_it_is(store):
     check(store, "run", states)
 
 
-def test_a_quiet_daemon_compacts_by_itself(store):
+def test_a_daemon_compacts_by_itself_but_not_while_a_save_is_open(store):
     store.start()
-    states = save_series(store, "run", 3)
-    before = pack_bytes(store)
-    wait_until(lambda: store.json("ls")[0]["stored_bytes"] < before * 0.9, "it has compacted")
+    with Wire(store) as saver, Wire(store) as watcher:
+        saver.begin("other", 4)
+        states = save_series(store, "run", 3)
+        before, overdue = pack_bytes(store), watcher.call("status")["uptime"] + QUIET_S + 2
+        wait_until(lambda: watcher.call("status")["uptime"] >= overdue, "compaction is overdue")
+        assert pack_bytes(store) == before
+        saver.send(b"done", last=True)
+        wait_until(
+            lambda: watcher.call("status")["stored_bytes"] < before * 0.9, "it has compacted"
+        )
     check(store, "run", states)
 
 
