@@ -108,3 +108,13 @@ def test_a_mismatch_says_that_the_checkpoint_was_thinned(store):
     store.json("prune", "r")
     with pytest.raises(ckptd.Mismatch, match="r@0 was thinned"):
         run.resume(state, 0)
+
+
+def test_the_way_out_is_a_python_argument_and_not_a_flag(store, tmp_path):
+    run = ckptd.Run("r")
+    run.save(0, {"a": np.ones(1)}, tags="keep")
+    run.get(tmp_path / "out")
+    with pytest.raises(ckptd.Error, match="with overwrite=True$"):
+        run.get(tmp_path / "out")
+    with pytest.raises(ckptd.Error, match="use force=True$"):
+        run.remove(0)

@@ -218,6 +218,13 @@ _ERRORS: dict[int, type[errors.Error]] = {
 }
 
 
+# Advice that libckpt words for the command line.
+_FLAGS = {
+    "overwrite it with --force": "overwrite it with overwrite=True",
+    "or use --force": "or use force=True",
+}
+
+
 class _Functions:
     """The library's functions, without their `ckpt_` prefix."""
 
@@ -247,6 +254,8 @@ def check(status: int) -> None:
     """Raises for a status that this thread has just been given."""
     if status < 0:
         message = library().last_error().decode(errors="replace")
+        for flag, argument in _FLAGS.items():
+            message = message.replace(flag, argument)
         raise _ERRORS.get(-status, errors.Error)(message)
 
 
