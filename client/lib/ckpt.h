@@ -191,6 +191,9 @@ struct ckpt_save_options {
 	const char *writer; /* processes that share it hold the run together */
 };
 
+/* Checks policy rules as a save will, so that a slip shows before the training. Needs no daemon. */
+int ckpt_check_policy(const struct ckpt_pair *policy, size_t policy_count);
+
 /* Copies the state to the daemon. On return the arrays may change and the process may die: the
  * checkpoint will be finished. The client holds `run` until it closes, and a writer in another
  * process gets CKPT_BUSY. If an earlier save failed unreported, this reports it and saves

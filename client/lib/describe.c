@@ -1,4 +1,5 @@
 /* Checks what a caller says about a checkpoint, and puts it as a save request has it. */
+#include "client/lib/api.h"
 #include "client/lib/process.h"
 #include "client/lib/save.h"
 #include "proto/limits.h"
@@ -97,6 +98,18 @@ static int add_part(json_t *description, const struct ckpt_save_options *options
 	if (!part)
 		return error_set(err, ERROR_INVALID, "the uuid or the writer is not UTF-8 text");
 	return json_object_update_new(description, part) < 0 ? error_memory(err) : 0;
+}
+
+int ckpt_check_policy(const struct ckpt_pair *policy, size_t policy_count)
+{
+	struct error *err = api_error();
+	if (policy_count && !policy)
+		return error_set(err, ERROR_INVALID, "ckpt_check_policy: `policy` is NULL");
+	struct ckpt_save_options options = { .policy = policy, .policy_count = policy_count };
+	json_t *description = json_object();
+	int rc = description ? add_policy(description, &options, err) : error_memory(err);
+	json_decref(description);
+	return rc;
 }
 
 static int add_options(json_t *description, const struct ckpt_save_options *given,

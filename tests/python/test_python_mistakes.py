@@ -118,3 +118,9 @@ def test_the_way_out_is_a_python_argument_and_not_a_flag(store, tmp_path):
         run.get(tmp_path / "out")
     with pytest.raises(ckptd.Error, match="use force=True$"):
         run.remove(0)
+
+
+@pytest.mark.parametrize("option", [{"keep_best": "accuracy"}, {"keep_last": 0}, {"thin": "x"}])
+def test_a_bad_policy_is_refused_before_any_training(store, option):
+    with pytest.raises(ckptd.Invalid, match=next(iter(option)).replace("_", "-")):
+        ckptd.Run("r", **option)

@@ -154,6 +154,7 @@ _P, _TEXT = c_void_p, c_char_p
 _QUICK: dict[str, tuple[Any, ...]] = {
     "last_error": (_TEXT,),
     "set_interrupt": (c_bool, _P),
+    "check_policy": (c_int, _P, c_size_t),
     "state_new": (_P,),
     "state_free": (None, _P),
     "new_node": (_P, _P, c_int, _TEXT),

@@ -10,7 +10,7 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 from ._client import timeout_field
 from ._keys import Globs, as_list
-from ._library import Metric, Pair, SaveOptions, c_array, c_text
+from ._library import Metric, Pair, SaveOptions, c_array, c_text, check, library
 from ._warn import warn
 from .errors import Invalid
 
@@ -20,13 +20,16 @@ Meta = Mapping[str, object] | None
 
 
 def policy_rules(**options: Any) -> Policy:
-    """Each rule as `ckpt policy` takes it; libckpt checks them."""
-    return [
+    """Each rule as `ckpt policy` takes it. Checked now: the first save may be hours off."""
+    rules = [
         (name.replace("_", "-"), text)
         for name, value in options.items()
         if value is not None
         for text in _rule_values(name, value)
     ]
+    if rules:
+        check(library().check_policy(_pairs(rules, "a policy rule"), len(rules)))
+    return rules
 
 
 def _rule_values(name: str, value: Any) -> list[str]:
