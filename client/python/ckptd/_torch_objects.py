@@ -86,8 +86,8 @@ def _optimizer_expects(optimizer: Optimizer, state: Any, stored: Stored) -> Any:
         there = [len(each or ()) for each in indexes]
         return Unfit(state, f"groups of {there} parameters in the checkpoint, of {counts} here")
     if groups.children and (options := _foreign_options(optimizer, groups.children[0])):
-        kind = f"another kind of optimizer, with {', '.join(options)},"
-        return Unfit(state, f"{kind} in the checkpoint, {type(optimizer).__name__} here")
+        other = f"another kind of optimizer, with {', '.join(options)},"
+        return Unfit(state, f"{other} in the checkpoint, {type(optimizer).__name__} here")
 
     by_index = {str(entry.name): entry for entry in entries.children}  # DCP makes keys text
     expected = state | {"state": {}, "param_groups": []}
