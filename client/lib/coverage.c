@@ -8,7 +8,13 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+/* A grid of shards takes a visit to each in each dimension. Pieces that overlap in many dimensions
+ * could take one for every element. */
+#define VISITS_FREE (1U << 22)
+#define VISITS_PER_PIECE 1024
+
 struct sweep {
+	int64_t visits_left;
 	uint32_t dims;
 	const uint64_t *start, *shape;
 	uint64_t at[TENSOR_DIMS_MAX]; /* ends on an element that is missing, if one is */
@@ -57,7 +63,9 @@ static bool sweep_covers(struct sweep *sweep, uint32_t dim, const struct piece *
 			pieces[low++] = piece;
 		}
 		sweep->at[dim] = at;
-		if (!sweep_covers(sweep, dim + 1, pieces + low, high - low))
+		sweep->visits_left -= (int64_t)(high - low);
+		if (sweep->visits_left < 0 ||
+		    !sweep_covers(sweep, dim + 1, pieces + low, high - low))
 			return false;
 	}
 	return true;
@@ -97,8 +105,14 @@ int coverage_check(const struct tensor *tensor, const uint64_t *start, const uin
 		if (piece_meets(&tensor->pieces[i], tensor->dims, start, shape))
 			pieces[count++] = &tensor->pieces[i];
 
-	struct sweep sweep = { .dims = tensor->dims, .start = start, .shape = shape };
+	struct sweep sweep = { .visits_left = VISITS_FREE + (int64_t)count * VISITS_PER_PIECE,
+			       .dims = tensor->dims,
+			       .start = start,
+			       .shape = shape };
 	bool covered = sweep_covers(&sweep, 0, pieces, count);
 	free(pieces);
+	if (sweep.visits_left < 0)
+		return error_set(err, ERROR_UNSUPPORTED,
+				 "its %zu shards overlap in too many ways to join", count);
 	return covered ? 0 : hole_error(&sweep, err);
 }

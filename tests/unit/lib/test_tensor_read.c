@@ -1,6 +1,7 @@
 /* Boxes of tensors with any strides and pieces, against a model that goes element by element. */
 #include "client/lib/tensor_read.h"
 
+#include "client/lib/coverage.h"
 #include "proto/limits.h"
 #include "tests/unit/lib/memory_parts.h"
 #include "tests/unit/suite.h"
@@ -313,6 +314,25 @@ START_TEST(a_box_that_leaves_its_tensor_is_refused)
 	source_close(source);
 }
 
+/* One piece is whole, and each other is the first half of one dimension. */
+START_TEST(pieces_that_cut_a_tensor_into_every_element_are_refused)
+{
+	enum {
+		DIMS = 50
+	};
+	uint64_t shape[DIMS];
+	for (uint32_t d = 0; d < DIMS; d++)
+		shape[d] = 2;
+	struct arena arena = { 0 };
+	struct tensor *tensor = node_new_tensor(&arena, "uint8", 1, DIMS, shape, DIMS + 1)->tensor;
+	for (uint32_t i = 0; i <= DIMS; i++)
+		for (uint32_t d = 0; d < DIMS; d++)
+			tensor->pieces[i].shape[d] = d == i ? 1 : 2;
+	ck_assert_int_eq(coverage_check(tensor, tensor->pieces->start, shape, &err),
+			 ERROR_UNSUPPORTED);
+	arena_free(&arena);
+}
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("tensor_read");
@@ -324,6 +344,7 @@ Suite *test_suite(void)
 	tcase_add_test(tests, a_column_of_wide_rows_reads_only_its_own_bytes);
 	tcase_add_test(tests, a_hole_is_found_even_where_pieces_overlap);
 	tcase_add_test(tests, a_box_that_leaves_its_tensor_is_refused);
+	tcase_add_test(tests, pieces_that_cut_a_tensor_into_every_element_are_refused);
 	suite_add_tcase(suite, tests);
 	return suite;
 }
