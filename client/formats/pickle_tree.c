@@ -300,8 +300,10 @@ static struct node *build_call(struct unpickler *unpickler, struct value *call)
 		return build_complex(unpickler->scan, call);
 	if (call->call.state)
 		return build_object(unpickler, call, type);
+	/* Python 2 gives a deque its items as an argument. */
 	if (strcmp(type, "collections.deque") == 0 && !value_is(entries, VALUE_DICT))
-		return build_container(unpickler, NODE_LIST, type, entries);
+		return build_container(unpickler, NODE_LIST, type,
+				       !entries && value_is_sequence(first) ? first : entries);
 	if (value_is(entries, VALUE_LIST) && !first)
 		return build_container(unpickler, NODE_LIST, type, entries);
 	if (call->constructed && !entries)

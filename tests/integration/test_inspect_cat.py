@@ -171,3 +171,9 @@ def test_cut_array_of_records_is_not_read_as_shorter_records(store, tmp_path):
     path.write_bytes(path.read_bytes()[:-7])
     done = store.ckpt("cat", path, "--raw", status=None)
     assert done.returncode and "whole records" in done.stderr
+
+
+def test_deque_that_python_2_pickled_keeps_its_items(store, tmp_path):
+    path = tmp_path / "a.pkl"
+    path.write_bytes(b"\x80\x02}U\x01xccollections\ndeque\n](K\x01K\x02e\x85Rs.")
+    assert value(store, path, "x") == [1, 2]
