@@ -189,12 +189,15 @@ static bool has_folder_document(const struct source *source)
 /* Files that hold no tree, such as a vocabulary. An index says only how tensors were sharded. */
 static void rank_companions(const struct source *source, struct ranking *names)
 {
+	const struct document *document = source->documents;
+	const struct document *end = document + source->document_count;
 	for (uint32_t i = 0; i < source->file_count; i++) {
 		const struct file *file = &source->files[i];
-		bool companion = file->kind == FILE_REGULAR && !strstr(file->name, ".index.json");
-		for (uint32_t j = 0; companion && j < source->document_count; j++)
-			companion = strcmp(file->name, source->documents[j].name) != 0;
-		if (companion)
+		/* Both are sorted by name. */
+		while (document < end && strcmp(document->name, file->name) < 0)
+			document++;
+		if (file->kind == FILE_REGULAR && !strstr(file->name, ".index.json") &&
+		    (document == end || strcmp(document->name, file->name) != 0))
 			ranking_add(names, ranking_hash_text(file->name, 0), file);
 	}
 }
