@@ -56,7 +56,6 @@ static void move_children(struct node *from, struct node *to)
 {
 	for (struct node *child = from->children.first, *next; child; child = next) {
 		next = child->next;
-		child->next = NULL;
 		node_append(to, child->key, child);
 	}
 }
@@ -73,7 +72,6 @@ static int flatten_module(struct scan *scan, struct node *module)
 		const char *name = field->key->kind == NODE_STRING ? field->key->text.bytes : "";
 
 		next = field->next;
-		field->next = NULL;
 		if (field->kind == NODE_DICT &&
 		    IS_ONE_OF(name, "_parameters", "_buffers", "_modules"))
 			move_children(field, module);

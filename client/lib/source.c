@@ -93,7 +93,6 @@ static bool graft(struct arena *arena, struct node *parent, struct node *key,
 	if (!copy || !key)
 		return false;
 	*copy = *node;
-	copy->next = NULL;
 	node_append(parent, key, copy);
 	return true;
 }

@@ -86,7 +86,6 @@ static struct node *take_children(struct node *parent)
 
 static void put_back(struct node *parent, struct node *child)
 {
-	child->next = NULL;
 	node_append(parent, child->key, child);
 }
 
