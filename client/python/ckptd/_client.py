@@ -44,6 +44,8 @@ def timeout_field(timeout: float | None) -> int:
 
 
 def _wait(function: Callable[[int, int], int], handle: int, timeout: float | None) -> int:
+    if timeout == 0:
+        return function(handle, 0)
     limit_ms = timeout_field(timeout)
     deadline = time.monotonic() + (limit_ms / 1000 if limit_ms else math.inf)
     while True:

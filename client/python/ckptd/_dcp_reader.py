@@ -65,7 +65,7 @@ class Reader(StorageReader):
         group = group_of(call, self._run._group) if call else ALONE
         seat = group if call else self._run._group or ALONE
         self._flat = getattr((call or {}).get("planner"), "flatten_state_dict", True)
-        # Their classes are noted now, since DCP is about to replace those it does not know by None.
+        # Kept now, since DCP is about to replace values of classes that it does not know by None.
         self._templates = flatten_state_dict((call or {}).get("state_dict", {}))[0]
         self._ranks, self._failure = seat.size, None
         try:
@@ -118,13 +118,16 @@ class Reader(StorageReader):
     def _plan(self, opened: Opened, items: list[ReadItem], planner: Any) -> Callable[[], None]:
         root, values = self._root(opened), Values(opened)
         leaves = self._leaves(root)
-        items, skipped = _movable(items, root, opened, self._ranks)
+        passed_over, skipped = _immovable(items, root, opened, self._ranks)
         matcher = Matcher(values, Patterns(None), Patterns(None), foreign=False)
         commits = []
         for item in items:
             path, node = leaves[item.storage_index.fqn]
-            if item.type == LoadItemType.BYTE_IO:
-                matcher.learn(self._templates.get(item.dest_index.fqn))
+            template = self._templates.get(item.dest_index.fqn)
+            if item.storage_index.fqn in passed_over:
+                commits += [(item, template)] if item.type == LoadItemType.BYTE_IO else []
+            elif item.type == LoadItemType.BYTE_IO:
+                matcher.learn(template)
                 commits.append((item, values.value(node, path)))
             else:
                 commits.append((item, _land(values, node, item, planner)))
@@ -166,10 +169,11 @@ def _describe(node: Stored) -> Any:
     return TensorStorageMetadata(TensorProperties(dtype=dtype), size, [whole])
 
 
-def _movable(
+def _immovable(
     items: list[ReadItem], root: Stored, opened: Opened, ranks: int
-) -> tuple[list[ReadItem], Skipped | None]:
-    notes = {}
+) -> tuple[set[str], Skipped | None]:
+    """The keys that keep their present values, because the world size has changed."""
+    notes, passed_over = {}, set()
     for each in stranded(root, opened.info.ranks, ranks) if opened.info.ranks != ranks else ():
         key = dotted(each.path)
         asked = {
@@ -184,9 +188,9 @@ def _movable(
         if asked:
             notes[key] = f"{key}: {each.reason}"
         if not each.restored:
-            items = [item for item in items if item.storage_index.fqn not in asked]
+            passed_over |= asked
     message = f"{opened.info} was restored in part: {'; '.join(list(notes.values())[:4])}"
-    return items, Skipped(message, changed=list(notes)) if notes else None
+    return passed_over, Skipped(message, changed=list(notes)) if notes else None
 
 
 def _land(values: Values, node: Stored, item: ReadItem, planner: Any) -> Any:

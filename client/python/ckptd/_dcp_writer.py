@@ -64,6 +64,12 @@ class Writer(StorageWriter, AsyncStager):
             *flatten_state_dict(state_dict)
         )  # of which only shapes are read
 
+    def synchronize_staging(self) -> None:
+        """`stage` has finished when it returns."""
+
+    def close(self) -> None:
+        """The staging memory is the run's."""
+
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         """The ranks agree in write_data."""
 

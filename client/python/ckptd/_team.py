@@ -58,8 +58,6 @@ class Team:
     def save(self, order: Order, group: Group | None) -> Ticket:
         """With no `group`, the state is saved whole, and cannot hold shards."""
         deadline = Deadline(order.timeout)
-        if self.mirror:
-            self.mirror.warn()
         if group is None:
             return self._save_alone(order, deadline)
         with Part(Patterns(order.skip), self._per_rank) as part:
@@ -80,6 +78,7 @@ class Team:
 
     def _save_alone(self, order: Order, deadline: Deadline) -> Ticket:
         step = step_number(order.step)
+        self._report()
         self._settle([self._poll()])
         details = order.metrics, order.meta, order.tags, current_versions(), order.policy
         options = save_options(*details, deadline.left)
@@ -88,6 +87,12 @@ class Team:
             flattened.set_root(order.state())
             pending = self.client.start_save(self.site.c_name, step, flattened.handle, options)
         return self.adopt(Ticket(pending.id, step, pending))
+
+    def _report(self) -> None:
+        """Of what has gone wrong in the background."""
+        self._marker.report()
+        if self.mirror:
+            self.mirror.warn()
 
     def floor(self) -> int:
         return self.mirror.floor() if self.mirror else 0
@@ -106,7 +111,7 @@ class Team:
         offer = self.site.propose(self.client, deadline)
         if group.rank == 0:
             offer["id"] = max(offer["id"], self.floor() + 1)
-        self._marker.report()
+        self._report()
         return offer | {
             "step": step,
             "metrics": {k: metric_value(k, v) for k, v in (order.metrics or {}).items()},
@@ -192,7 +197,9 @@ class Team:
                 if ticket.failed or any(listed) and not all(listed):
                     del self._open[id]
                 elif None not in states:
-                    self._durable = self._open.pop(id)
+                    del self._open[id]
+                    if not self._durable or self._durable.id < id:
+                        self._durable = ticket
                     if ticket.ranks == len(polls):
                         self._mark(ticket, any(states))
 

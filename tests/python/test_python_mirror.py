@@ -1,0 +1,142 @@
+"""One process with a mirror, and with DCP."""
+
+import shutil
+import threading
+
+import ckptd
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from ckptd._torch_digest import device_digests
+from harness import PATIENCE_S
+from processes import python
+from s3_server import Request, refusal
+
+
+def remote(store, mirror, field="step"):
+    return [each[field] for each in store.json("ls", "r", "--remote", mirror)]
+
+
+def wipe(store):
+    store.stop()
+    shutil.rmtree(store.path)
+
+
+def test_a_clean_node_resumes_from_the_mirror_and_counts_on(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("CKPT_MIRROR", str(tmp_path / "mirror"))
+    with ckptd.Run("r", keep_last=2, keep_best="loss") as run:
+        assert run.resume({"w": torch.zeros(3)}) == 0
+        for step in range(5):
+            run.save(step, {"w": torch.full((3,), step)}, metrics={"loss": abs(step - 1)}).wait()
+    assert remote(store, run.mirror) == [1, 3, 4]
+    wipe(store)
+
+    state = {"w": torch.zeros(3, dtype=torch.int64)}
+    assert run.resume(state) == 5 and state["w"].tolist() == [4] * 3
+    assert run.load("best")["w"][0] == 1 and run.load(3)["w"][0] == 3
+    with pytest.raises(ckptd.NotFound, match="4, 3, 1"):
+        run.load(2)
+    with ckptd.Run("r") as unresumed:
+        unresumed.save(0, state)
+    assert remote(store, run.mirror, "id")[-1] == 6
+    with ckptd.Run("r", mirror="") as unmirrored:
+        unmirrored.save(9, state)
+    assert run.resume(state) == 10 and 9 not in remote(store, run.mirror)
+
+
+def test_a_slow_remote_never_holds_up_a_save_and_gets_the_newest(store, s3, proxy):
+    reached, go_on = threading.Event(), threading.Event()
+
+    def stall(request):
+        if request.kind == "put":
+            reached.set()
+            go_on.wait(PATIENCE_S)
+        return request.forward()
+
+    proxy.handle = stall
+    with ckptd.Run("r", mirror=s3, keep_last=2) as run:
+        run.save(0, {"w": torch.zeros(9)})
+        assert reached.wait(PATIENCE_S)
+        saves = [run.save(step, {"w": torch.full((9,), step)}) for step in range(1, 6)]
+        with pytest.raises(ckptd.Timeout):
+            run.wait(timeout=0.2)
+        assert not saves[-1].done()
+        go_on.set()
+        run.wait()
+        assert all(each.done() for each in saves)
+    assert remote(store, s3) == [0, 5]
+
+
+def test_wait_reports_a_failed_push_and_the_next_tries_again(store, s3, proxy):
+    with ckptd.Run("r", mirror=s3) as run:
+        run.save(0, {"a": 0}).wait()
+        proxy.handle = lambda request: refusal(403, "AccessDenied")
+        run.save(1, {"a": 1})
+        with pytest.raises(ckptd.Denied, match='step 1 of run "r" was not copied to s3://'):
+            run.wait()
+        with pytest.raises(ckptd.Denied):
+            run.resume({"a": 0})
+        proxy.handle = Request.forward
+        run.wait()
+    assert remote(store, s3) == [0, 1]
+
+
+def test_an_id_given_while_the_mirror_was_away_does_not_pass_for_copied(store, tmp_path):
+    mirror = tmp_path / "share" / "mirror"
+    mirror.parent.mkdir()
+    with ckptd.Run("r", mirror=mirror) as run:
+        run.save(0, {"a": 0}).wait()
+    wipe(store)
+    mirror.parent.rename(tmp_path / "away")
+    with run:
+        with pytest.raises(ckptd.Unreachable):
+            run.resume({"a": 0})
+        with pytest.raises(ckptd.Unreachable):
+            run.save(1, {"a": 1}).wait()
+        (tmp_path / "away").rename(mirror.parent)
+        with pytest.raises(ckptd.Error, match="the next save will be copied"):
+            run.wait()
+        run.save(2, {"a": 2}).wait()
+    assert remote(store, mirror) == [0, 2]
+
+
+def test_a_normal_exit_finishes_the_copy_or_says_that_it_failed(store, tmp_path):
+    program = "ckptd.Run('r', mirror=sys.argv[1]).save(3, {'a': 1})"
+    python(program, tmp_path / "mirror")
+    assert remote(store, tmp_path / "mirror") == [3]
+    assert "was not copied" in python(program, tmp_path / "no" / "mirror", status=1)[1]
+
+
+def test_files_that_are_put_are_mirrored_too(store, tmp_path):
+    (tmp_path / "notes.txt").write_text("text")
+    with ckptd.Run("r", mirror=tmp_path / "mirror") as run:
+        run.put(tmp_path / "notes.txt", 4)
+    wipe(store)
+    assert run.get(tmp_path / "out").step == 4
+    assert (tmp_path / "out" / "notes.txt").read_text() == "text"
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_dcp_in_one_process_neither_pickles_nor_unpickles(store, monkeypatch):
+    for name in "save", "load":
+        monkeypatch.delattr(torch, name)
+    state = {"model": torch.nn.Linear(3, 2), "notes": {"epoch": 2, "seen": {1, 2}}}
+    found = {"model": torch.nn.Linear(3, 2).double(), "notes": {"epoch": 0, "seen": set()}}
+    with ckptd.Run("r") as run:
+        dcp.save(state, storage_writer=run.writer(1))
+        dcp.async_save(state, storage_writer=run.writer(2)).result()
+        dcp.load(found, storage_reader=run.reader())
+        assert run.reader(1).read_metadata().state_dict_metadata["model.weight"].size == (2, 3)
+    assert run.restored.step == 2 and found["notes"] == state["notes"]
+    assert torch.equal(found["model"].weight, state["model"].weight.double())
+    assert store.ckpt("cat", "r@1", "notes.epoch").stdout.strip() == "2"
+
+
+def test_the_digest_for_devices_sees_every_bit_and_no_layout(seed):
+    values = torch.randn(1001, generator=torch.Generator().manual_seed(seed)).half()
+    signs, last = values.clone(), values.clone()
+    signs[[3, 7]] *= -1
+    last.view(torch.int16)[-1] ^= 1
+    unaligned = torch.cat([values[:1], values])[1:]
+    digests = device_digests([[each] for each in (values, unaligned, signs, last)])
+    assert digests[0] == digests[1] and len(set(digests)) == 3
