@@ -1,5 +1,6 @@
 """ckpt diff, between sources of every kind."""
 
+import pickle
 import shutil
 
 import numpy as np
@@ -152,3 +153,10 @@ def test_tensors_with_equal_digests_are_not_read(store, tmp_path):
         assert [change["key"] for change in report["changed"]] == ["adapter"]
         assert report["bytes_read"] < base.nbytes / 8
     assert report["renamed"] == [{"from": "base", "to": "frozen"}]
+
+
+def test_changed_byte_strings_are_told_by_their_length(store, tmp_path):
+    for name, state in {"a": bytes(5056), "b": b"\1" + bytes(5055)}.items():
+        (tmp_path / name).write_bytes(pickle.dumps({"rng": state}))
+    shown = store.ckpt("diff", tmp_path / "a", tmp_path / "b", status=1).stdout
+    assert "5056 bytes -> 5056 other bytes" in shown

@@ -21,9 +21,16 @@ struct comparison {
 
 static json_t *change_json(const struct leaf *before, const struct leaf *after, const char *change)
 {
+	/* A generator's state, say: thousands of escapes would tell no one anything. */
+	bool opaque = before->node->kind == NODE_BYTES && after->node->kind == NODE_BYTES;
 	return json_pack("{so so ss so so}", "key", datum_json_text(after->key), "file",
-			 datum_json_text(after->tree[0] ? after->file : NULL), "change", change,
-			 "before", datum_json(before->node), "after", datum_json(after->node));
+			 datum_json_text(after->tree[0] ? after->file : NULL), "change",
+			 opaque ? "bytes" : change, "before",
+			 opaque ? json_integer((json_int_t)before->node->text.size)
+				: datum_json(before->node),
+			 "after",
+			 opaque ? json_integer((json_int_t)after->node->text.size)
+				: datum_json(after->node));
 }
 
 /* Of a scalar, or of a tensor of one number; "" if it has none. */

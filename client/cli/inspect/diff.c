@@ -139,6 +139,9 @@ static void add_change(struct listing *listing, json_t *change)
 		buffer_printf(text, "%lld of %lld elements",
 			      field_integer(change, "changed_elements"),
 			      field_integer(change, "elements"));
+	else if (strcmp(field_text(change, "change"), "bytes") == 0)
+		buffer_printf(text, "%lld bytes -> %lld other bytes",
+			      field_integer(change, "before"), field_integer(change, "after"));
 	else
 		spell_both(before, after, text);
 	if (!one_number && field_present(change, "max_abs"))
