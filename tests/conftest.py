@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import shutil
 
 import pytest
@@ -9,6 +10,9 @@ from harness import BUILD, Store
 from s3_server import Proxy, Seaweed
 
 os.environ["CKPT_LIBRARY"] = str(BUILD / ".libs" / "libckpt.so")
+
+# A shell's background job ignores SIGINT, and would pass that on to the programs under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
