@@ -100,6 +100,33 @@ def test_an_id_given_while_the_mirror_was_away_does_not_pass_for_copied(store, t
     assert remote(store, mirror) == [0, 2]
 
 
+def mirror_four_steps_and_wipe(store, mirror):
+    with ckptd.Run("r", mirror=mirror) as run:
+        for step in range(4):
+            run.save(step, {"w": torch.full((99,), step)}).wait()
+    wipe(store)
+    return run, {"w": torch.full((99,), -1)}
+
+
+def flip_last_byte(path):
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_garbled_commit_stops_a_resume_only_if_it_is_the_newest(store, tmp_path):
+    run, state = mirror_four_steps_and_wipe(store, tmp_path / "mirror")
+    commits = sorted(tmp_path.glob("mirror/r/commits/*"))
+    flip_last_byte(commits[0])
+    with run:
+        assert run.resume(state) == 4
+        flip_last_byte(commits[3])
+        with pytest.raises(ckptd.Damaged, match="r@id:4"):
+            run.resume(state)
+        assert run.resume(state, "healthy") == 3
+        assert run.save(3, state).id == 5
+
+
 def test_a_normal_exit_finishes_the_copy_or_says_that_it_failed(store, tmp_path):
     program = "ckptd.Run('r', mirror=sys.argv[1]).save(3, {'a': 1})"
     python(program, tmp_path / "mirror")

@@ -34,7 +34,7 @@ class Candidate:
     remote: Copy | None = None
 
     def __str__(self) -> str:
-        return f"{self.run}@{self.step}"
+        return f"{self.run}@{self.step}" if self.uuid else f"{self.run}@id:{self.id}"
 
     @property
     def missing(self) -> list[int]:
@@ -78,7 +78,7 @@ def merge(run: str, stores: list[Any], mirror: list[Any]) -> list[Candidate]:
     found: dict[str, Candidate] = {}
     for rank, summaries in [*enumerate(stores), (-1, mirror)]:
         for id, uuid, step, ranks, parts, tags, complete, nan, damaged, thinned in summaries or ():
-            each = found.setdefault(uuid, Candidate(run, id, uuid, step, ranks))
+            each = found.setdefault(uuid or str(id), Candidate(run, id, uuid, step, ranks))
             each.marked |= complete
             each.nan |= nan
             each.tags.update(tags)

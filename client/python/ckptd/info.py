@@ -34,14 +34,15 @@ class Checkpoint:
 
 
 def parse_checkpoint(text: bytes) -> Checkpoint:
+    """Of a remote's garbled commit object only the id is known, and its step is -1."""
     given: dict[str, Any] = json.loads(text)
     return Checkpoint(
-        run=given["run"],
+        run=given.get("run", ""),
         id=given["id"],
         step=given["step"],
-        time=given["time"],
+        time=given.get("time", 0.0),
         host=given.get("host", ""),
-        kind=given["kind"],
+        kind=given.get("kind", ""),
         complete=given["complete"],
         healthy=given["healthy"],
         damaged=bool(given.get("damaged")),
@@ -52,7 +53,7 @@ def parse_checkpoint(text: bytes) -> Checkpoint:
         meta=given.get("meta", {}),
         versions=given.get("versions", {}),
         tags=given.get("tags", []),
-        uuid=given["uuid"],
-        ranks=given["ranks"],
+        uuid=given.get("uuid", ""),
+        ranks=given.get("ranks", 0),
         parts=given.get("parts", []),
     )
