@@ -127,6 +127,22 @@ def test_a_garbled_commit_stops_a_resume_only_if_it_is_the_newest(store, tmp_pat
         assert run.save(3, state).id == 5
 
 
+def test_healthy_gets_past_bytes_that_have_rotted_on_the_mirror(store, tmp_path):
+    run, state = mirror_four_steps_and_wipe(store, tmp_path / "mirror")
+    parts = sorted(tmp_path.glob("mirror/r/parts/*"))
+    for part in parts[2:]:
+        flip_last_byte(part)
+    with run:
+        with pytest.raises(ckptd.Damaged, match='"healthy"'):
+            run.resume(state)
+        with pytest.warns(RuntimeWarning, match="SHA-256"):
+            assert run.resume(state, "healthy") == 2 and state["w"].tolist() == [1] * 99
+        for part in parts[:2]:
+            flip_last_byte(part)
+        with pytest.warns(RuntimeWarning), pytest.raises(ckptd.Damaged, match="no sound"):
+            run.resume(state, "healthy")
+
+
 def test_a_normal_exit_finishes_the_copy_or_says_that_it_failed(store, tmp_path):
     program = "ckptd.Run('r', mirror=sys.argv[1]).save(3, {'a': 1})"
     python(program, tmp_path / "mirror")

@@ -15,7 +15,7 @@ from ._library import OpenOptions
 from ._stored import Opened
 from ._team import Team
 from ._warn import warn
-from .errors import Error, NotFound, PartMissing
+from .errors import Damaged, Error, NotFound, PartMissing
 
 T = TypeVar("T")
 
@@ -31,6 +31,7 @@ class Search(contextlib.ExitStack):
         self._group, self._seat = group, seat
         self._hosts: list[str] = []
         self._leader = 0  # the first rank that shares this one's store
+        self._spoilt: set[str] = set()  # UUIDs of those whose bytes have failed their check
         self.which = ""  # as rank 0 gave it
         self.fresh = False  # the run has no checkpoint anywhere
 
@@ -53,11 +54,25 @@ class Search(contextlib.ExitStack):
             possible = [each for each in candidates if each.uuid == uuid]
         else:
             possible = matches(candidates, self.which, unthinned)
+        possible = [each for each in possible if each.uuid not in self._spoilt]
         if not possible and candidates and not any(each.complete for each in candidates):
             possible = candidates if self.which in ("latest", "healthy") else []
         if not possible:
             raise not_found(self._site.name, candidates, self.which)
         return self._first_whole(possible, self.which)
+
+    def choose_after_damage(self, failed: Candidate, error: Damaged) -> Candidate:
+        """For "healthy". A store remembers damage, and the mirror's copy may then do; a remote
+        does not, and would offer the same bytes for ever."""
+        try:
+            chosen = self.choose(lambda: "healthy", True, None)
+            if chosen == failed:
+                self._spoilt.add(failed.uuid)
+                chosen = self.choose(lambda: "healthy", True, None)
+        except NotFound:
+            raise Damaged(f"{error} There is no sound checkpoint before it.") from None
+        warn(f"{error} Trying {chosen} now.", RuntimeWarning)
+        return chosen
 
     def _hello(self, which: str) -> list[Any]:
         proposal = self._site.propose(self._team.client, self.deadline)
@@ -117,27 +132,29 @@ class Search(contextlib.ExitStack):
         self, chosen: Candidate, plan: Callable[[Opened], T], partial: bool, shared: bool = False
     ) -> T:
         with contextlib.ExitStack() as stack:
-            opened = self._everywhere(
+            opened = self.everywhere(
                 lambda: stack.enter_context(self._open_chosen(chosen, partial, shared))
             )
-            planned = self._everywhere(lambda: plan(opened))
+            planned = self.everywhere(lambda: plan(opened))
             self.enter_context(stack.pop_all())
         return planned
 
-    def _everywhere(self, work: Callable[[], T]) -> T:
-        """Raises PartMissing on all ranks or on none, so that all try again together."""
+    def everywhere(self, work: Callable[[], T]) -> T:
+        """Raises PartMissing or Damaged on all ranks or on none, so that all try again together."""
         results: list[T] = []
 
-        def lack() -> str | None:
+        def setback() -> tuple[bool, str] | None:
             try:
                 results.append(work())
-            except PartMissing as error:
-                return str(error)
+            except (PartMissing, Damaged) as error:
+                return isinstance(error, Damaged), str(error)
             return None
 
-        for rank, message in enumerate(self.gather(lack)):
-            if message:
-                raise PartMissing(f"rank {rank}: {message}" if self._group.size > 1 else message)
+        for rank, reply in enumerate(self.gather(setback)):
+            if reply:
+                damaged, message = reply
+                kind = Damaged if damaged else PartMissing
+                raise kind(f"rank {rank}: {message}" if self._group.size > 1 else message)
         return results[0]
 
     def _open_chosen(self, chosen: Candidate, partial: bool, shared: bool) -> Opened:

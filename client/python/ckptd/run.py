@@ -337,10 +337,16 @@ class Run:
                 if search.fresh and search.which in _MAY_BE_FRESH:
                     return None
                 raise
-            with _advising_on_damage():
-                restoring = search.prepare(chosen, lambda opened: Restoring(opened, request, True))
-                search.gather(lambda: restoring.finish() is None)
-        return restoring
+            while True:
+                try:
+                    with _advising_on_damage(search.which != "healthy"):
+                        restoring = search.prepare(chosen, lambda o: Restoring(o, request, True))
+                        search.everywhere(restoring.finish)
+                    return restoring
+                except Damaged as error:
+                    if search.which != "healthy":
+                        raise
+                    chosen = search.choose_after_damage(chosen, error)
 
     @property
     def _seat(self) -> Group:
@@ -462,11 +468,12 @@ def _torch_group(group: object) -> Group:
 
 
 @contextlib.contextmanager
-def _advising_on_damage() -> Iterator[None]:
+def _advising_on_damage(way_out: bool = True) -> Iterator[None]:
     try:
         yield
     except Damaged as error:
-        raise Damaged(f"{error}; the state may be partly restored. {_WAY_OUT}") from None
+        advice = f" {_WAY_OUT}" if way_out else ""
+        raise Damaged(f"{error}; the state may be partly restored.{advice}") from None
 
 
 def _abandon(reference: "weakref.ref[Drainable]") -> None:
