@@ -340,6 +340,8 @@ def a_job_on_clean_nodes_resumes_from_the_mirror(job):
 
     with pytest.raises(ckptd.Unreachable):
         resumed(job, job.run("r", 2, mirror=job.folder / "unmounted" / "mirror"))
+    with pytest.raises(ckptd.Invalid, match="only one has a mirror"):
+        resumed(job, job.run("r", 2, mirror=mirror if job.rank else ""))
     assert resumed(job, run) == 8
     saved = run.save(9, own(job, 9))
     saved.wait()

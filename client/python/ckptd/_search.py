@@ -13,7 +13,7 @@ from ._candidates import Candidate, best_of, lacks_parts, matches, merge, not_fo
 from ._group import Deadline, Group, spell_ranks
 from ._library import OpenOptions
 from ._stored import Opened
-from ._team import Team
+from ._team import Team, check_mirrored
 from ._warn import warn
 from .errors import Damaged, Error, NotFound, PartMissing
 
@@ -41,7 +41,8 @@ class Search(contextlib.ExitStack):
     def choose(self, which: Callable[[], str], unthinned: bool, best: str | None) -> Candidate:
         """Rank 0's `which` counts. `best` is the run's keep-best rule, if it is known."""
         hellos = self.gather(lambda: self._hello(which()))
-        daemons, self._hosts, names = map(list, zip(*hellos, strict=True))
+        daemons, self._hosts, names, mirrored = map(list, zip(*hellos, strict=True))
+        check_mirrored(mirrored)
         self.which = names[0]
         self._leader = daemons.index(daemons[self._group.rank])
         stores, mirrors = zip(*self.gather(self._list), strict=True)
@@ -76,7 +77,7 @@ class Search(contextlib.ExitStack):
 
     def _hello(self, which: str) -> list[Any]:
         proposal = self._site.propose(self._team.client, self.deadline)
-        return [proposal["daemon"], socket.gethostname(), which]
+        return [proposal["daemon"], socket.gethostname(), which, bool(self._mirror)]
 
     def _list(self) -> list[Any]:
         rank, mirror = self._group.rank, self._mirror

@@ -66,6 +66,7 @@ class Team:
             offers = group.gather("save", offer, deadline)
             self._settle([each["durable"] for each in offers])
             _check_steps(offers)
+            check_mirrored([each["mirrored"] for each in offers])
             shares = self._plan(outline, offers, group, deadline)
             failure = shares.apply(part, self.client, group, deadline)
 
@@ -255,7 +256,12 @@ def _check_steps(offers: list[Any]) -> None:
                 f"rank 0 saves step {offers[0]['step']} and rank {rank} step {offer['step']}; "
                 "every rank must save the same step"
             )
-        if offer["mirrored"] != offers[0]["mirrored"]:
+
+
+def check_mirrored(by_rank: list[bool]) -> None:
+    """Ranks with and without a mirror would go through different collectives."""
+    for rank, mirrored in enumerate(by_rank):
+        if mirrored != by_rank[0]:
             raise Invalid(f"of ranks 0 and {rank}, only one has a mirror; give all the same")
 
 
