@@ -49,7 +49,14 @@ def mirror_address(given: str | os.PathLike[str] | None) -> str | None:
     if given is not None and not isinstance(given, str | os.PathLike):
         raise Invalid(f'mirror must be "s3://BUCKET/PREFIX" or a folder, not {given!r}')
     address = os.environ.get("CKPT_MIRROR", "") if given is None else os.fspath(given)
-    return address and (address if "://" in address else os.path.abspath(address)) or None
+    if not address or re.match(r"(?i:s3)://[\w.-]+(/|$)|file:///", address):
+        return address or None
+    if "://" in address or address.lower().startswith("s3:"):  # not shown: it may hold a password
+        raise Invalid(
+            f'the mirror that begins with "{address.partition(":")[0]}:" is neither a folder nor '
+            'a string "s3://BUCKET/PREFIX"; credentials and endpoints go in AWS_* variables'
+        )
+    return os.path.abspath(os.path.expanduser(address))
 
 
 def step_number(step: SupportsIndex) -> int:
