@@ -134,7 +134,8 @@ static int commit_check_whole(const struct remote_run *run, const json_t *commit
 	const json_t *checkpoint = json_object_get(commit, "checkpoint");
 	const json_t *missing = json_array_get(json_object_get(checkpoint, "missing_ranks"), 0);
 	if (field_present(commit, "problem"))
-		return error_set(err, ERROR_DAMAGED, "%s", field_text(commit, "problem"));
+		return error_set(err, ERROR_DAMAGED, "%s; push it again, or take %s@healthy",
+				 field_text(commit, "problem"), run->name);
 	if (!field_flag(checkpoint, "damaged"))
 		return 0;
 	if (missing)
