@@ -15,12 +15,14 @@ static int backend_new(const char *address, struct remote **remote, struct error
 	if (strncmp(address, "file:///", 8) == 0)
 		return remote_folder_new(address + 7, remote, err);
 
-	/* Only the scheme is shown, since a URL may hold a password. */
+	/* The HOST:PATH of scp or rclone must not pass for a folder on this node. Only the scheme
+	 * is shown, since a URL may hold a password. */
 	size_t scheme = strcspn(address, ":/");
-	if (strncmp(address + scheme, "://", 3) == 0 || strncasecmp(address, "s3:", 3) == 0)
+	if (address[scheme] == ':')
 		return error_set(err, ERROR_INVALID,
 				 "this \"%.*s:\" address is no remote; give s3://BUCKET/PREFIX, "
-				 "with AWS_ENDPOINT_URL for another provider, or a folder",
+				 "with AWS_ENDPOINT_URL for another provider, or a folder, as "
+				 "./NAME if its name has a colon",
 				 (int)scheme, address);
 	return remote_folder_new(address, remote, err);
 }

@@ -355,7 +355,8 @@ def test_a_share_that_is_not_mounted_is_no_empty_remote(store, tmp_path):
         for command in (["push", "run"], ["pull", "run"], ["ls", "run", "--remote"]):
             assert words in fails(store, *command, tmp_path / path)
     assert not (tmp_path / "share").exists()
-    assert "s3://BUCKET/PREFIX" in fails(store, "push", "run", "gs://bucket/runs")
+    for address in "gs://bucket/runs", "host:runs":
+        assert "s3://BUCKET/PREFIX" in fails(store, "push", "run", address)
     assert "empty" in fails(store, "push", "run", "")
 
 

@@ -143,7 +143,7 @@ def test_healthy_gets_past_bytes_that_have_rotted_on_the_mirror(store, tmp_path)
             run.resume(state, "healthy")
 
 
-@pytest.mark.parametrize("address", ["s3://key:hidden@b/p", "https://u:hidden@h", "s3:b", "gs://b"])
+@pytest.mark.parametrize("address", ["s3://key:hidden@b/p", "https://u:hidden@h", "s3:b", "host:p"])
 def test_an_address_that_is_no_remote_is_refused_at_once_and_not_shown(address):
     with pytest.raises(ckptd.Invalid, match="s3://BUCKET/PREFIX") as caught:
         ckptd.Run("r", mirror=address)

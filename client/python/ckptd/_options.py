@@ -51,7 +51,7 @@ def mirror_address(given: str | os.PathLike[str] | None) -> str | None:
     address = os.environ.get("CKPT_MIRROR", "") if given is None else os.fspath(given)
     if not address or re.match(r"(?i:s3)://[\w.-]+(/|$)|file:///", address):
         return address or None
-    if "://" in address or address.lower().startswith("s3:"):  # not shown: it may hold a password
+    if ":" in address.partition("/")[0]:  # not shown: it may hold a password
         raise Invalid(
             f'the mirror that begins with "{address.partition(":")[0]}:" is neither a folder nor '
             'a string "s3://BUCKET/PREFIX"; credentials and endpoints go in AWS_* variables'
