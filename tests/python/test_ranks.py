@@ -357,6 +357,22 @@ def a_job_on_clean_nodes_resumes_from_the_mirror(job):
         assert resumed(job, run) == 9
 
 
+@scenario(2)
+def all_ranks_go_back_together_from_a_part_that_has_rotted(job):
+    with job.run("r", 2, mirror=job.folder / "mirror") as run:
+        for step in 1, 2:
+            run.save(step, own(job, step)).wait()
+    wipe(job, 2)
+    if job.rank:
+        part = max(job.folder.glob("mirror/r/parts/*.1.*.part"))
+        data = part.read_bytes()
+        part.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(ckptd.Damaged, match="rank 1"):
+        resumed(job, run)
+    with pytest.warns(RuntimeWarning, match="Trying r@1"):
+        assert resumed(job, run, "healthy") == 1
+
+
 def remote_steps(job, mirror):
     listing = job.node(job.rank).ckpt("ls", "--json", "r", "--remote", mirror, status=None)
     return [each["step"] for each in json.loads(listing.stdout or "[]")]
