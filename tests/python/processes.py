@@ -12,7 +12,14 @@ from harness import PATIENCE_S, ROOT
 
 # Importing a framework takes seconds, so processes are forked from one that has only done that.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "torch", "torch._dynamo", "jax", "optax", "flax.nnx"])
+_preloaded = ["pytest", "torch", "torch._dynamo", "jax", "optax", "flax.nnx"]
+_context.set_forkserver_preload(_preloaded)
+
+
+def preload(*modules):
+    """Adds to those imports. Call it while tests are being collected."""
+    _preloaded.extend(modules)
+    _context.set_forkserver_preload(_preloaded)
 
 
 def _call(file, name, args, environment, results):

@@ -1,0 +1,177 @@
+"""What the adapters for training frameworks share: choosing the checkpoint to resume from, and
+carrying out a framework's retention beside the run's own policy."""
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ._group import Deadline
+from ._stored import Opened
+from .errors import Busy, Damaged, Invalid, NotFound, Unsupported
+from .info import Checkpoint
+from .run import Run
+
+
+def as_run(run: str | Run) -> Run:
+    if isinstance(run, str):
+        return Run(run)
+    if not isinstance(run, Run):
+        raise Invalid(f"expected a run's name or a ckptd.Run, not {run!r}")
+    if run._group is not None:
+        raise Unsupported(f"the framework coordinates its own ranks; leave group= out of {run!r}")
+    return run
+
+
+def by_id(checkpoint: Checkpoint) -> str:
+    return f"id:{checkpoint.id}"
+
+
+@contextlib.contextmanager
+def opening(run: Run, which: str) -> Iterator[Opened]:
+    with contextlib.ExitStack() as stack:
+        yield run._open(stack, which, None, lambda opened: opened)
+
+
+def describe(run: Run, which: str) -> Checkpoint:
+    with opening(run, which) as opened:
+        return opened.info
+
+
+def local(run: Run) -> list[Checkpoint]:
+    return [each for each in run.checkpoints() if each.complete]
+
+
+def stored(run: Run) -> list[Checkpoint]:
+    """The complete checkpoints of the store and the mirror, oldest first. Empty only if the run
+    has none anywhere."""
+    mirror = run._teamed().mirror if run.mirror else None
+    listed = [*(mirror.checkpoints(Deadline(None)) if mirror else ()), *run.checkpoints()]
+    copies = sorted(listed, key=lambda each: (each.id, not each.damaged, not each.thinned))
+    complete = list({each.id: each for each in copies if each.complete}.values())
+    if listed and not complete:
+        raise NotFound(f'run "{run.name}" has only unfinished checkpoints; `ckpt ls` shows them')
+    return complete
+
+
+def to_resume(listed: Sequence[Checkpoint], healthy: bool, way_out: str) -> Checkpoint:
+    """The newest unthinned one of a list that is not empty, or the newest such healthy one."""
+    whole = [each for each in listed if not each.thinned and (each.healthy or not healthy)]
+    if not whole:
+        raise Damaged(
+            f'every checkpoint of run "{listed[-1].run}" is thinned, is damaged or holds NaN; '
+            "name one to take it as it is, or start again under another run's name"
+        )
+    if not whole[-1].healthy:
+        fault = "is damaged" if whole[-1].damaged else "holds NaN"
+        raise Damaged(f"{whole[-1]} {fault}; `ckpt doctor` names the tensors. {way_out}")
+    return whole[-1]
+
+
+@contextlib.contextmanager
+def naming(way_out: str) -> Iterator[None]:
+    """For damage that only reading reveals."""
+    try:
+        yield
+    except Damaged as error:
+        raise Damaged(f"{error}. {way_out}") from None
+
+
+def warn_of_passing_over(listed: Sequence[Checkpoint], path: object) -> None:
+    if listed:
+        warnings.warn(f"resuming from {path} as asked, not from {listed[-1]}", stacklevel=2)
+
+
+class Keeper:
+    """Tags what a framework wants kept, so that no policy takes it, and removes what it is done
+    with, unless the Run has keep rules to decide that. Works behind the trainer's back, once the
+    latest save is durable. A crash leaves at worst a checkpoint too many."""
+
+    def __init__(self, run: Run, tag: str) -> None:
+        self.run = run
+        self.spared: list[int] = []  # dropped, but in use, or the only way back from NaN
+        self._tag = tag
+        self._untagged: int | None = None
+        self._thread: threading.Thread | None = None
+        self._failure: Exception | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_thread": None}
+
+    @property
+    def removes(self) -> bool:
+        return not any(rule.startswith("keep-") for rule, _ in self.run._policy)
+
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
+        """All are ids. Call `settle` before the next save, whose policy must find the tags set."""
+        self._thread = threading.Thread(target=self._work, args=(saved, keep, drop), name="ckptd")
+        self._thread.start()
+
+    def settle(self) -> None:
+        """Returns once every save is durable and tidied after, or raises why not."""
+        self._join()
+        if self.run._client:
+            self.run._client.wait(None)
+        untagged, self._untagged = self._untagged, None
+        if untagged:
+            with contextlib.suppress(NotFound):
+                self.run.tag(f"id:{untagged}", self._tag)
+
+    def wait(self) -> None:
+        """Also waits for the mirror."""
+        self._join()
+        self.run.wait()
+        self.settle()
+
+    def _join(self) -> None:
+        if self._thread:
+            self._thread.join()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        """Raises Busy if it is being read, or has a tag of the user's."""
+        if self._tag in checkpoint.tags:
+            self.run.untag(by_id(checkpoint), self._tag)
+        self.run.remove(by_id(checkpoint))
+
+    def _work(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
+        try:
+            listed = local(self.run)
+            if any(each.id == saved for each in listed):  # else the run reports its failure
+                self._tidy(listed, keep, drop)
+        except Exception as failure:
+            self._failure = failure
+            raise  # onto stderr, in case nobody waits
+
+    def _tidy(self, listed: list[Checkpoint], keep: Collection[int], drop: Collection[int]) -> None:
+        healthy = [each.id for each in listed if each.healthy]
+        self.spared = [] if listed[-1].healthy else [id for id in healthy[-1:] if id in drop]
+        for each in reversed(listed):
+            with contextlib.suppress(NotFound):
+                if each.id in keep:
+                    self._hold(each, newest=each is listed[-1])
+                else:
+                    self._release(each, dropped=each.id in drop and each.id not in self.spared)
+
+    def _hold(self, checkpoint: Checkpoint, newest: bool) -> None:
+        if self._tag in checkpoint.tags:
+            return
+        if newest and self.run.mirror:  # a tag copied with it would stay there for ever
+            self._untagged = checkpoint.id
+        else:
+            self.run.tag(by_id(checkpoint), self._tag)
+
+    def _release(self, checkpoint: Checkpoint, dropped: bool) -> None:
+        if dropped and self.removes:
+            try:
+                self.remove(checkpoint)
+            except Busy:
+                self.spared.append(checkpoint.id)
+        elif self._tag in checkpoint.tags:
+            self.run.untag(by_id(checkpoint), self._tag)

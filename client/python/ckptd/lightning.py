@@ -1,0 +1,331 @@
+"""Sends a Lightning Trainer's checkpoints to a run, and resumes from there.
+
+Lightning's own ModelCheckpoint goes on deciding what to save and keep. A CheckpointIO would not
+do: "last" and "best" are looked up around it, and a miss starts from step 0. Nothing of Lightning
+is imported here, so `lightning.pytorch` and `pytorch_lightning` are served alike.
+"""
+
+import dataclasses
+import functools
+import glob
+import importlib
+import json
+import os
+import urllib.parse
+from types import ModuleType
+from typing import Any, TypeVar, cast
+
+import torch
+
+from ._adapter import (
+    Keeper,
+    as_run,
+    by_id,
+    describe,
+    naming,
+    stored,
+    to_resume,
+    warn_of_passing_over,
+)
+from ._peers import Peers
+from .errors import Invalid, Mismatch, NotFound, Unsupported
+from .info import Checkpoint
+from .run import Run, Which
+
+__all__ = ["attach", "load_from_checkpoint"]
+
+T = TypeVar("T")
+
+_META = "lightning"
+_WAY_OUT = 'To go back to the newest sound checkpoint, pass ckpt_path="healthy".'
+_REPLACED = ("_save_checkpoint", "_save_last_checkpoint", "_remove_checkpoint", "file_exists")
+
+
+def attach(trainer: Any, run: str | Run) -> Run:
+    """From now on `trainer` saves to `run`, and `fit` resumes from it. Gives the Run."""
+    lightning = _package_of(type(trainer), "Trainer")
+    if "resume_start" in vars(trainer._checkpoint_connector):
+        raise Invalid("this Trainer is already attached to a run")
+    _check_trainer(trainer, lightning)
+    return _Attachment(trainer, as_run(run)).run
+
+
+def load_from_checkpoint(
+    cls: type[T],
+    run: str | Run,
+    which: Which = "last",
+    /,
+    *,
+    strict: bool | None = None,
+    **hyperparameters: Any,
+) -> T:
+    """As `cls.load_from_checkpoint`, onto the CPU. `which` is "last", "best", a ModelCheckpoint's
+    path, or whatever `Run.load` takes."""
+    lightning, run = _package_of(cls, "LightningModule", "LightningDataModule"), as_run(run)
+    state = _read(run, _find(run, stored(run), str(which)))
+    saving = lightning.core.saving
+    state = saving._pl_migrate_checkpoint(state)
+    return cast(T, saving._load_state(cls, state, strict=strict, **hyperparameters))
+
+
+def _package_of(cls: type, *bases: str) -> ModuleType:
+    for base in cls.__mro__:
+        for name in "lightning.pytorch", "pytorch_lightning":
+            if base.__name__ in bases and base.__module__.startswith(f"{name}."):
+                return importlib.import_module(name)
+    raise Invalid(f"expected Lightning's {' or '.join(bases)}, not {cls.__qualname__}")
+
+
+def _overrides(value: object, base: type, *methods: str) -> bool:
+    return any(getattr(type(value), name) is not getattr(base, name) for name in methods)
+
+
+def _check_trainer(trainer: Any, lightning: ModuleType) -> None:
+    def refuse(part: object, reason: str) -> Unsupported:
+        return Unsupported(f"ckptd.lightning cannot serve {type(part).__name__}: {reason}")
+
+    strategy, model_checkpoint = trainer.strategy, lightning.callbacks.ModelCheckpoint
+    if _overrides(strategy, lightning.strategies.Strategy, "save_checkpoint", "load_checkpoint"):
+        raise refuse(strategy, "it writes its own files; store those with Run.put, or use DDP")
+    if type(strategy.checkpoint_io) is not lightning.plugins.TorchCheckpointIO:
+        raise refuse(strategy.checkpoint_io, "the run takes the place of a CheckpointIO")
+    for callback in trainer.checkpoint_callbacks:
+        if not isinstance(callback, model_checkpoint):
+            raise refuse(callback, "use ModelCheckpoint, which also has save_on_exception")
+        if _overrides(callback, model_checkpoint, *_REPLACED):
+            raise refuse(callback, "it overrides how checkpoint files are written or removed")
+        if "://" in str(callback.dirpath).removeprefix("file://"):
+            raise refuse(callback, f"its dirpath is {callback.dirpath}; give the Run a mirror=")
+    for logger in trainer.loggers:
+        if getattr(logger, "_log_model", False):
+            raise refuse(logger, "log_model uploads checkpoint files, and there are none")
+
+
+@dataclasses.dataclass
+class _Ledger:
+    """Which checkpoint each of Lightning's paths stands for. Every checkpoint carries it as
+    metadata, with 0 for its own id. `held` and `best` are by the state key of a ModelCheckpoint."""
+
+    held: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
+    best: dict[str, str] = dataclasses.field(default_factory=dict)
+    dropped: list[int] = dataclasses.field(default_factory=list)
+    path: str = ""
+    weights_only: bool = False
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "_Ledger":
+        given = json.loads(checkpoint.meta.get(_META, "{}"))
+        ledger = cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
+        ledger.set_own_id(checkpoint.id)
+        return ledger
+
+    def set_own_id(self, own: int) -> None:
+        for paths in self.held.values():
+            paths.update({path: id or own for path, id in paths.items()})
+
+    def ids(self) -> dict[str, int]:
+        return {path: id for paths in self.held.values() for path, id in paths.items()}
+
+    def note_save(self, callback: Any, path: str) -> list[int]:
+        """Gives the ids that the callback is done with."""
+        keeps_all = callback.save_top_k == -1
+        wanted = {callback.best_model_path, *(() if keeps_all else callback.best_k_models)} - {path}
+        before = self.held.get(callback.state_key, {})
+        self.held[callback.state_key] = {p: before[p] for p in before if p in wanted} | {path: 0}
+        self.best[callback.state_key] = callback.best_model_path
+        self.path, self.weights_only = path, callback.save_weights_only
+        done = before.keys() - wanted
+        return [before[p] for p in done if not keeps_all or p == callback.last_model_path]
+
+
+def _folder(run: Run) -> str:
+    """Stands in for `dirpath`. Lightning forgets its top k if that changes between processes."""
+    return f"ckptd:{urllib.parse.quote(run.name, safe='')}"
+
+
+def _find(run: Run, listed: list[Checkpoint], which: str, owner: str | None = None) -> Checkpoint:
+    """`owner` is the state key of the callback whose best is meant."""
+    if not listed:
+        raise NotFound(f'run "{run.name}" has no checkpoint, so none is "{which}"')
+    if which in ("last", "latest", "healthy", f"{_folder(run)}/last.ckpt"):
+        resumable = [each for each in listed if not _Ledger.of(each).weights_only]
+        return to_resume(resumable or listed, which == "healthy", _WAY_OUT)
+    ledger = _Ledger.of(listed[-1])
+    if which == "best":
+        which = ledger.best.get(owner or "") or next(filter(None, ledger.best.values()), which)
+    if which in ledger.ids():
+        return describe(run, f"id:{ledger.ids()[which]}")
+    named = [each for each in listed if _Ledger.of(each).path == which]
+    return named[-1] if named else describe(run, which)
+
+
+def _read(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
+    with naming(_WAY_OUT):
+        state = run.load(by_id(checkpoint))
+    if not isinstance(state, dict) or "pytorch-lightning_version" not in state:
+        raise Mismatch(f"{checkpoint} is not a Lightning checkpoint; use another run's name")
+    return state
+
+
+def _metrics(trainer: Any) -> dict[str, Any]:
+    logged = trainer.callback_metrics.items()
+    return {name: value for name, value in logged if torch.is_tensor(value) and value.numel() == 1}
+
+
+def _do_nothing(*arguments: object) -> None:
+    pass
+
+
+def _path_is_taken(callback: Any, path: str, trainer: Any) -> bool:
+    return path in callback.best_k_models
+
+
+class _Attachment:
+    """Replaces methods of one Trainer's parts with its own. All of it can be pickled, for spawn."""
+
+    def __init__(self, trainer: Any, run: Run) -> None:
+        self.run = run
+        self._trainer = trainer
+        self._keeper = Keeper(run, _META)
+        self._ledger = _Ledger()
+        self._asked: str | None = None  # the ckpt_path that the run is yet to answer
+        self._chosen: int | None = None  # Lightning never removes what it was told to resume from
+        trainer._checkpoint_connector._select_ckpt_path = self._select_ckpt_path
+        trainer._checkpoint_connector.resume_start = self._resume_start
+        trainer._teardown = self._teardown
+
+    def _select_ckpt_path(
+        self, state_fn: str, ckpt_path: Any, model_provided: bool, model_connected: bool
+    ) -> Any:
+        """The ranks cannot talk yet, so this only notes what the run will be asked for."""
+        connector = self._trainer._checkpoint_connector
+        asked = ckpt_path or (connector._ckpt_path if connector._user_managed else None)
+        if not asked and state_fn == "fit":
+            asked = "last" if self._starts_training() else None
+        elif not asked and not model_provided:
+            asked = "best"
+        self._asked = str(asked) if asked else None
+        if asked and self._is_in_run(str(asked)):
+            return asked
+        select = type(connector)._select_ckpt_path
+        return select(connector, state_fn, ckpt_path, model_provided, model_connected)
+
+    def _starts_training(self) -> bool:
+        trainer = self._trainer
+        tuning = any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+        return not (trainer.global_step or trainer.fast_dev_run or tuning)
+
+    def _is_in_run(self, asked: str) -> bool:
+        prefixes = f"{self.run.name}@", f"{_folder(self.run)}/"
+        return asked in ("last", "best", "healthy") or asked.startswith(prefixes)
+
+    def _resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
+        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        lightning = _package_of(type(trainer), "Trainer")
+        _check_trainer(trainer, lightning)  # again, with the model's own callbacks
+        asked, self._asked = self._asked, None
+        state = None
+        if asked:
+            fetch = functools.partial(self._fetch, asked, checkpoint_path)
+            checkpoint_path, state = Peers().from_first(fetch)
+        for callback in trainer.checkpoint_callbacks:
+            self._adopt(callback)
+        if state is None:
+            type(connector).resume_start(connector, checkpoint_path, *args, **kwargs)
+        else:
+            connector._ckpt_path = checkpoint_path
+            connector._loaded_checkpoint = lightning.core.saving._pl_migrate_checkpoint(state)
+
+    def _fetch(self, asked: str, path: Any) -> tuple[Any, dict[str, Any] | None]:
+        """A checkpoint's name and contents; or a file's path, or None for a fresh start."""
+        self._keeper.settle()
+        listed, fitting = stored(self.run), self._trainer.state.fn == "fit"
+        if not self._is_in_run(asked):
+            warn_of_passing_over(listed if fitting else [], path)
+            return path, None
+        if fitting and asked in ("last", "healthy", "best") and not listed:
+            return self._last_file(), None
+        if fitting and asked == "last" and (requeued := self._requeue_file(listed[-1].time)):
+            return requeued, None
+        owner = getattr(self._trainer.checkpoint_callback, "state_key", None)
+        checkpoint = _find(self.run, listed, asked.removeprefix(f"{self.run.name}@"), owner)
+        state = _read(self.run, checkpoint)
+        if fitting:
+            self._ledger = ledger = _Ledger.of(checkpoint)
+            self._chosen = None if asked in ("last", "healthy") else checkpoint.id
+            self._keeper.start(checkpoint.id, set(ledger.ids().values()), ledger.dropped)
+        return f"{self.run.name}@{by_id(checkpoint)}", state
+
+    def _requeue_file(self, since: float) -> str | None:
+        """What Lightning wrote when Slurm last warned of the time limit, if that came later."""
+        if "SLURM_NTASKS" not in os.environ:
+            return None
+        path: str | None = self._trainer._checkpoint_connector._hpc_resume_path
+        is_older = path and os.path.exists(path) and os.path.getmtime(path) <= since
+        return None if is_older else path
+
+    def _last_file(self) -> str | None:
+        """An empty run carries on from the files that the job wrote without it."""
+        if requeued := self._requeue_file(0):
+            return requeued
+        files = [
+            f"{callback.dirpath}/{name}"
+            for callback in self._trainer.checkpoint_callbacks
+            for name in glob.glob(f"*{callback.FILE_EXTENSION}", root_dir=callback.dirpath)
+        ]
+        return max(files, key=os.path.getmtime, default=None)
+
+    def _adopt(self, callback: Any) -> None:
+        callback.dirpath = _folder(self.run)
+        callback._save_checkpoint = functools.partial(self._save, callback)
+        callback._save_last_checkpoint = functools.partial(self._save_last, callback)
+        callback._remove_checkpoint = _do_nothing  # the ledger sees it coming
+        callback.file_exists = functools.partial(_path_is_taken, callback)
+
+    def _save(self, callback: Any, trainer: Any, path: str) -> None:
+        with trainer.profiler.profile("save_checkpoint"):
+            state = trainer._checkpoint_connector.dump_checkpoint(callback.save_weights_only)
+            if trainer.is_global_zero:
+                self._store(callback, path, state)
+            trainer.strategy.barrier("ckptd.save")
+        callback._last_global_step_saved = trainer.global_step
+        callback._last_checkpoint_saved = path
+
+    def _store(self, callback: Any, path: str, state: dict[str, Any]) -> None:
+        self._keeper.settle()
+        ledger = _Ledger(**dataclasses.asdict(self._ledger))  # a refused save changes nothing
+        done = [id for id in ledger.note_save(callback, path) if id != self._chosen]
+        ledger.dropped = self._keeper.spared + done
+        meta = {_META: json.dumps(dataclasses.asdict(ledger))}
+        step, metrics = self._trainer.global_step, _metrics(self._trainer)
+        save = self.run.save(step, _without_omegaconf(state), metrics=metrics, meta=meta)
+        ledger.set_own_id(save.id)
+        self._ledger = ledger
+        self._keeper.start(save.id, set(ledger.ids().values()), ledger.dropped)
+
+    def _save_last(self, callback: Any, trainer: Any, monitor_candidates: object) -> None:
+        """The newest checkpoint is the last, so a step that was just saved is not saved again."""
+        if not callback.save_last:
+            return
+        callback.last_model_path = f"{_folder(self.run)}/last.ckpt"
+        linked = callback.save_last == "link" and callback.save_top_k != 0
+        current = callback._last_global_step_saved == trainer.global_step
+        if not (callback._last_checkpoint_saved and (linked or current)):
+            self._save(callback, trainer, callback.last_model_path)
+
+    def _teardown(self) -> None:
+        try:
+            type(self._trainer)._teardown(self._trainer)
+        finally:
+            self._keeper.wait()
+
+
+def _without_omegaconf(state: dict[str, Any]) -> dict[str, Any]:
+    """Lightning saves a config's class beside it, and reads a name there as AttributeDict."""
+    for prefix in "", "datamodule_":
+        key, type_key = f"{prefix}hyper_parameters", f"{prefix}hparams_type"
+        if isinstance(state.get(type_key), type):
+            omegaconf = importlib.import_module("omegaconf")
+            state[key] = omegaconf.OmegaConf.to_container(state[key], resolve=True)
+            state[type_key] = state[type_key].__name__
+    return state

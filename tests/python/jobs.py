@@ -1,0 +1,80 @@
+"""Runs the training jobs of the adapters' tests, so that pytest itself imports no framework."""
+
+import concurrent.futures
+import importlib
+import os
+import re
+import signal
+import socket
+
+import ckptd
+from harness import ROOT
+from processes import fresh
+
+KILLED = -signal.SIGKILL
+
+
+def _call(target, folder, environment, options):
+    os.chdir(folder)
+    os.environ.update(environment, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    module, name = target.split(".")
+    return getattr(importlib.import_module(module), name)(**options)
+
+
+def job(target, folder, status=0, environment=None, devices=1, **options):
+    """Calls "module.function" in a new process, whose working directory is `folder`."""
+    folder.mkdir(exist_ok=True)
+    return fresh(_call, target, folder, environment or {}, options, status=status, devices=devices)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def loopback():
+    port = str(free_port())
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def two_ranks(target, folder, **options):
+    """The same, as torchrun would start it twice. Gives both results."""
+    shared = loopback() | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
+    shared |= {"TORCHELASTIC_RUN_ID": "test", "OMP_NUM_THREADS": "1"}
+
+    def rank(number):
+        environment = shared | {"RANK": number, "LOCAL_RANK": number}
+        return job(target, folder, environment=environment, **options)
+
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        return list(pool.map(rank, "01"))
+
+
+def example(page):
+    """Runs the first program of a page of the manual."""
+    text = (ROOT / "docs" / page).read_text()
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], {"__name__": "example"})
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def bits(module):
+    return {name: tensor.numpy().tobytes() for name, tensor in module.state_dict().items()}
+
+
+def steps(run):
+    return [checkpoint.step for checkpoint in ckptd.Run(run).checkpoints()]
+
+
+def damage(store):
+    """Flips bits all through the newest pack."""
+    store.stop()
+    packs = [path for path in (store.path / "packs").rglob("*") if path.is_file()]
+    newest = max(packs, key=lambda path: path.stat().st_mtime_ns)
+    data = bytearray(newest.read_bytes())
+    for offset in range(64, len(data) // 2, 16):
+        data[offset] ^= 0xFF
+    newest.chmod(0o600)
+    newest.write_bytes(data)

@@ -1,0 +1,151 @@
+"""Lightning programs for test_lightning.py."""
+
+import importlib
+import multiprocessing
+import os
+import pickle
+
+import ckptd.lightning
+import pytest
+import torch
+from jobs import bits, die, steps
+from torch.utils.data import DataLoader
+
+pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
+
+SCORES = [5.0, 2.0, 1.0, 4.0, 3.0, 1.5]  # by epoch, each of 4 steps
+
+
+class Model(pl.LightningModule):
+    def __init__(self, width=8, lr=0.05, layers=(1, 2)):
+        super().__init__()
+        self.save_hyperparameters()
+        torch.manual_seed(0)
+        self.net = torch.nn.Sequential(
+            torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width), torch.nn.Linear(width, 1)
+        )
+
+    def training_step(self, batch):
+        return (self.net(batch) - batch[:, :1]).square().mean()
+
+    def validation_step(self, batch):
+        self.log("score", SCORES[self.current_epoch % len(SCORES)])
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.parameters(), self.hparams.lr)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)]
+
+
+class Script(pl.Callback):
+    """Counts the steps of all processes, and brings about a job's mishaps."""
+
+    def __init__(self, kill_at, nan_at):
+        self.kill_at, self.nan_at = kill_at, nan_at
+        self.count, self.first_step = 0, None
+
+    def on_train_batch_start(self, trainer, model, *_):
+        if self.first_step is None:
+            self.first_step = trainer.global_step
+        if trainer.global_step == self.kill_at:
+            die()
+        if trainer.global_step == self.nan_at:
+            model.net[0].weight.data.fill_(torch.nan)
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def data():
+    return DataLoader(torch.randn(16, 4, generator=torch.Generator().manual_seed(1)), 4)
+
+
+def make_trainer(*callbacks, **options):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    return pl.Trainer(callbacks=list(callbacks), **(quiet | {"max_epochs": 6} | options))
+
+
+def fit(run=None, ckpt_path=None, kill_at=None, nan_at=None, keep=None, trainer=None, **options):
+    """With Lightning's own files if there is no `run`."""
+    if keep is None:
+        keep = {"monitor": "score", "save_top_k": 2, "save_last": True, "dirpath": "files"}
+    script, checkpoint, model = (
+        Script(kill_at, nan_at),
+        pl.callbacks.ModelCheckpoint(**keep),
+        Model(),
+    )
+    trainer = make_trainer(script, checkpoint, **(trainer or {}), **options)
+    if run:
+        ckptd.lightning.attach(trainer, run)
+    try:
+        trainer.fit(model, data(), data(), ckpt_path=ckpt_path)
+    except ckptd.Error as error:
+        return error
+    return {
+        "weights": bits(model),
+        "first_step": script.first_step,
+        "count": script.count,
+        "top": {os.path.basename(path): float(v) for path, v in checkpoint.best_k_models.items()},
+        "best": os.path.basename(checkpoint.best_model_path),
+    }
+
+
+def load_best(run, file):
+    own = Model.load_from_checkpoint(file)
+    ours = ckptd.lightning.load_from_checkpoint(Model, run, "best")
+    assert bits(ours) == bits(own) and ours.hparams == own.hparams
+    assert ckptd.lightning.load_from_checkpoint(Model, run, lr=3).hparams.lr == 3
+    trainer, model = make_trainer(), Model()
+    ckptd.lightning.attach(trainer, run)
+    trainer.validate(model, data(), ckpt_path="best")
+    assert bits(model) == bits(own)
+
+
+def one_trainer_many_calls():
+    best = pl.callbacks.ModelCheckpoint(monitor="score", save_weights_only=True)
+    often = pl.callbacks.ModelCheckpoint(every_n_train_steps=5)
+    trainer, model = make_trainer(best, often, max_epochs=3), Model()
+    ckptd.lightning.attach(trainer, "run")
+    with pytest.raises(ckptd.NotFound, match="no checkpoint"):
+        trainer.validate(model, data(), ckpt_path="last")
+    pl.tuner.Tuner(trainer).lr_find(model, data(), num_training=3, update_attr=False)
+    assert steps("run") == []
+    trainer.fit(model, data(), data())
+    assert steps("run") == [10, 12]
+    trainer.fit_loop.max_epochs = 4
+    trainer.fit(model, data(), data())
+    assert steps("run") == [12, 15]
+    trainer.validate(dataloaders=data(), ckpt_path=best.best_model_path)
+    assert bits(model) == bits(ckptd.lightning.load_from_checkpoint(Model, "run", 12))
+    trainer.save_checkpoint("export.ckpt")
+    assert torch.load("export.ckpt")["global_step"] == 16
+
+
+def forked_ranks():
+    multiprocessing.current_process().daemon = False
+    trainer = make_trainer(max_epochs=2, devices=2, strategy="ddp_fork")
+    ckptd.lightning.attach(trainer, "run")
+    pickle.loads(pickle.dumps(trainer))  # as ddp_spawn does
+    trainer.fit(model := Model(), data())
+    assert bits(model) == bits(ckptd.lightning.load_from_checkpoint(Model, "run"))
+
+
+def refusals():
+    class Uploading(pl.callbacks.ModelCheckpoint):
+        def _save_checkpoint(self, trainer, filepath):
+            raise AssertionError
+
+    for name, trainer in {
+        "ModelParallelStrategy": make_trainer(strategy=pl.strategies.ModelParallelStrategy()),
+        "AsyncCheckpointIO": make_trainer(plugins=[pl.plugins.AsyncCheckpointIO()]),
+        "OnExceptionCheckpoint": make_trainer(pl.callbacks.OnExceptionCheckpoint(".")),
+        "Uploading": make_trainer(Uploading()),
+    }.items():
+        with pytest.raises(ckptd.Unsupported, match=name):
+            ckptd.lightning.attach(trainer, "run")
+    ckptd.lightning.attach(trainer := make_trainer(), "run")
+    with pytest.raises(ckptd.Invalid, match="already attached"):
+        ckptd.lightning.attach(trainer, "other")

@@ -1,0 +1,241 @@
+"""Programs for test_orbax.py. Most run once with Orbax's manager and once with ckptd's."""
+
+import os
+import random
+import subprocess
+
+import ckptd.orbax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from comparing import canonical
+from flax import linen
+from flax.training.train_state import TrainState
+from jobs import die, steps
+
+args, policies = ocp.args, ocp.checkpoint_managers
+
+
+def theirs(name, **options):
+    return ocp.CheckpointManager(
+        os.path.abspath(name), options=ocp.CheckpointManagerOptions(**options)
+    )
+
+
+def ours(run, **options):
+    return ckptd.orbax.CheckpointManager(run, options=ocp.CheckpointManagerOptions(**options))
+
+
+def new_state():
+    model = linen.Dense(2)
+    params = model.init(jax.random.key(0), jnp.ones(3))
+    return TrainState.create(apply_fn=model.apply, params=params, tx=optax.adam(0.1))
+
+
+@jax.jit
+def advance(state):
+    batch = jax.random.normal(jax.random.key(state.step), (4, 3))
+    grads = jax.grad(lambda params: jnp.square(state.apply_fn(params, batch)).mean())(state.params)
+    return state.apply_gradients(grads=grads)
+
+
+def train(manager, kill_at=None):
+    with globals()[manager]("run", save_interval_steps=2, max_to_keep=2) as saver:
+        state, latest = new_state(), saver.latest_step()
+        if latest is not None:
+            state = saver.restore(latest, args=args.StandardRestore(state))
+        for step in range(int(state.step) + 1, 11):
+            state = advance(state)
+            saver.save(step, args=args.StandardSave(state))
+            if step == kill_at:
+                if manager == "theirs":
+                    saver.wait_until_finished()
+                die()
+    return latest, [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(state)]
+
+
+def loss(metrics):
+    return metrics["eval"]["loss"]
+
+
+OPTIONS = [
+    {"save_interval_steps": 3, "save_on_steps": [4]},
+    {"max_to_keep": 2, "keep_period": 3},
+    {"max_to_keep": 2, "best_fn": loss, "best_mode": "min"},
+    {
+        "max_to_keep": 1,
+        "best_fn": loss,
+        "keep_period": 4,
+        "keep_checkpoints_without_metrics": False,
+    },
+    {"should_save_fn": lambda step, _: step % 3 == 1, "enable_async_checkpointing": False},
+    {
+        "save_decision_policy": policies.FixedIntervalPolicy(2),
+        "preservation_policy": policies.LatestN(2),
+    },
+]
+
+
+def retention_log(make, name, options, seed):
+    draw, log = random.Random(seed), []
+    for part in range(1, 5), range(5, 9):  # the second manager finds what the first left
+        with make(name, **options) as manager:
+            for step in part:
+                metrics = {"eval": {"loss": draw.randrange(4)}} if draw.random() < 0.8 else None
+                item, force = args.JsonSave({"step": step}), draw.random() < 0.2
+                log.append(manager.should_save(step))
+                log.append(manager.save(step, args=item, metrics=metrics, force=force))
+                log.append((list(manager.all_steps()), manager.latest_step(), manager.best_step()))
+    with make(name, **options) as manager:
+        return log, {s: manager.restore(s, args=args.JsonRestore()) for s in manager.all_steps()}
+
+
+def same_retention(seed):
+    for number, options in enumerate(OPTIONS):
+        log, kept = retention_log(theirs, f"run{number}", options, seed + number)
+        assert retention_log(ours, f"same{number}", options, seed + number) == (log, kept), options
+        assert steps(f"same{number}") == list(kept)
+
+
+def shapes(metadata):
+    return jax.tree.map(lambda leaf: (leaf.shape, np.dtype(leaf.dtype).name), metadata.tree)
+
+
+def values_log(make, name):
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
+    state = advance(new_state())
+    extra = {"a": (np.arange(3), [jnp.ones(2, jnp.bfloat16), 7, 0.5]), "b": {1: 2}, "c": None}
+    config = {"name": "é", "sizes": (1, 2), 3: None}
+    saved = args.Composite(
+        state=args.StandardSave(state),
+        extra=args.StandardSave(extra),
+        big=args.StandardSave({"x": jax.device_put(jnp.arange(8.0), sharding)}),
+        key=args.PyTreeSave({"key": jax.random.key(3)}),
+        config=args.JsonSave(config),
+    )
+    with make(name) as manager:
+        with pytest.raises(FileNotFoundError):
+            manager.restore(None)
+        manager.save(1, args=saved, custom_metadata={"commit": "abc"})
+        with pytest.raises(ValueError, match="already exists"):
+            manager.save(1, args=saved, force=True)
+    with make(name) as manager:
+        bare = manager.restore(1)
+        typed = manager.restore(
+            None,
+            args=args.Composite(
+                state=args.StandardRestore(jax.tree.map(ocp.utils.to_shape_dtype_struct, state)),
+                extra=args.StandardRestore(extra),
+                big=args.StandardRestore({"x": jax.ShapeDtypeStruct([8], "f4", sharding=sharding)}),
+                config=args.JsonRestore(),
+            ),
+        )
+        assert type(typed.state) is TrainState and typed.big["x"].sharding == sharding
+        metadata = manager.item_metadata(1)
+        like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), metadata.state.tree)
+        again = manager.restore(1, args=args.Composite(state=args.StandardRestore(like)))
+        with pytest.raises(KeyError):
+            manager.restore(1, args=args.Composite(absent=args.JsonRestore()))
+        with pytest.raises(FileNotFoundError):
+            manager.restore(2)
+        log = {
+            **{f"bare {item}": bare[item] for item in bare},
+            **{f"typed {item}": typed[item] for item in typed},
+            "again": again.state,
+            "shapes": [shapes(metadata.state), shapes(metadata.extra), metadata.config],
+            "custom": manager.metadata(1).custom_metadata,
+        }
+        manager.delete(1)
+        assert not manager.all_steps()
+    return {key: comparable(value) for key, value in log.items()}
+
+
+def comparable(tree):
+    """Orbax forgets that an array's type was weak."""
+    leaves, structure = jax.tree.flatten(tree)
+    strong = [jnp.asarray(x, x.dtype) if getattr(x, "weak_type", False) else x for x in leaves]
+    return (
+        jax.tree.leaves_with_path(jax.tree.map(str, tree)),
+        canonical(strong),
+        type(tree),
+        (structure if isinstance(tree, dict) else None),
+    )
+
+
+def same_values():
+    own, made = values_log(theirs, "own"), values_log(ours, "run")
+    assert made.keys() == own.keys()
+    for key in own:
+        assert made[key] == own[key], key
+
+
+def tree(value):
+    return args.StandardSave({"x": jnp.full(2, value)})
+
+
+def beside_the_runs_policy():
+    with ours(ckptd.Run("policy", keep_last=1), best_fn=loss, keep_period=3) as manager:
+        for step in range(1, 6):
+            manager.save(step, args=tree(1.0), metrics={"eval": {"loss": jnp.float32(step == 2)}})
+    assert manager.all_steps() == steps("policy") == [2, 3, 5]
+    assert ckptd.Run("policy").checkpoints()[0].metrics == {"eval.loss": 1.0}
+    with ours("tagged", max_to_keep=1) as manager:
+        manager.save(1, args=tree(1.0))
+        subprocess.run(["ckpt", "tag", "tagged@1", "release"], check=True)
+        for step in 2, 3:
+            manager.save(step, args=tree(1.0))
+    assert steps("tagged") == [1, 3]
+
+
+def never_from_step_0():
+    with ours("run", max_to_keep=1) as manager:
+        for step, value in enumerate([1.0, 2.0, jnp.nan, jnp.nan]):
+            manager.save(step, args=tree(value))
+    with ours("run") as manager:
+        assert manager.all_steps() == [1, 3]
+        with pytest.raises(ckptd.Damaged, match="delete"):
+            manager.restore(None)
+        with pytest.warns(UserWarning, match="NaN"):
+            manager.restore(3)
+        with pytest.warns(UserWarning, match="run@3 exists"):
+            assert not manager.save(0, args=tree(0.0))
+        manager.delete(3)
+        assert manager.restore(None)["x"].tolist() == [2.0, 2.0]
+    with ours(mirrored := ckptd.Run("far", mirror=os.path.abspath("mirror"))) as manager:
+        manager.save(1, args=tree(1.0))
+    subprocess.run(["ckpt", "rm", "--run", "far", "--force"], check=True)
+    with ours(mirrored, max_to_keep=1) as manager:
+        assert manager.restore(manager.latest_step())["x"].tolist() == [1.0, 1.0]
+        manager.save(2, args=tree(2.0))
+    assert manager.all_steps() == [2]
+    with theirs("old") as manager:
+        manager.save(1, args=tree(1.0))
+    with pytest.raises(ckptd.Invalid, match="Orbax's directory"):
+        ours(os.path.abspath("old"))
+    with pytest.raises(ckptd.Error, match="gone"):
+        ours(ckptd.Run("run", socket="gone"))
+
+
+def refusals():
+    manager = ours("run")
+    manager.save(0, args=args.StandardSave({"x": jnp.ones(2), "sizes": [1, 2]}))
+    for name, call in {
+        "step_prefix": lambda: ours("run", step_prefix="step"),
+        "async_options": lambda: ours("run", async_options=ocp.AsyncOptions()),
+        "item_handlers": lambda: ckptd.orbax.CheckpointManager("run", item_handlers={}),
+        "ArraySave": lambda: manager.save(1, args=args.ArraySave(jnp.ones(2))),
+        "save_args": lambda: manager.save(1, args=args.StandardSave({}, save_args={})),
+        "items": lambda: manager.save(1, items={}),
+        "strict": lambda: manager.restore(0, args=args.StandardRestore(strict=False)),
+    }.items():
+        with pytest.raises(ckptd.Unsupported, match=name):
+            call()
+    for like in {"x": jnp.ones(3), "sizes": [0, 0]}, {"x": jnp.ones(2), "sizes": [0]}:
+        with pytest.raises(ckptd.Mismatch):
+            manager.restore(0, args=args.StandardRestore(like))
+    assert not ours("run", read_only=True).save(1, args=tree(1.0))
+    assert steps("run") == [0]

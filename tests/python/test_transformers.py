@@ -1,0 +1,99 @@
+"""ckptd.transformers, beside the Trainer's own checkpointing."""
+
+import ckptd
+import pytest
+from jobs import KILLED, damage, job, steps, two_ranks
+from processes import preload
+
+preload("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft")
+
+TRAIN = "transformers_jobs.train"
+pytestmark = pytest.mark.usefixtures("store")
+
+
+def folders(path):
+    return sorted(int(each.name.split("-")[1]) for each in (path / "out").iterdir())
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_killed_job_resumes_in_an_empty_folder_as_the_trainer_would(tmp_path, lora):
+    job(TRAIN, tmp_path / "own", KILLED, kill_at=7, lora=lora)
+    own = job(TRAIN, tmp_path / "own", resume=True, lora=lora)
+    job(TRAIN, tmp_path / "first", KILLED, run="run", resume=True, kill_at=7, lora=lora)
+    ours = job(TRAIN, tmp_path / "second", run="run", lora=lora)
+    assert ours == own and ours["steps"] == (6, 10)
+    assert (folders(tmp_path / "first"), folders(tmp_path / "second")) == ([6], [10])
+    assert steps("run") == [2, 4, 6, 8, 10]
+    assert all(each.metrics["loss"] > 0 for each in ckptd.Run("run").checkpoints())
+
+
+def test_the_best_model_outlives_the_limit_the_policy_and_its_folder(tmp_path):
+    own = job(TRAIN, tmp_path / "own", best=True, save_total_limit=3)
+    job(TRAIN, tmp_path / "first", KILLED, run="run", kill_at=9, best=True, save_total_limit=3)
+    ours = job(TRAIN, tmp_path / "second", run="run", best=True, save_total_limit=3)
+    assert ours == own | {"steps": (8, 10)}
+    assert steps("run") == folders(tmp_path / "own") == [4, 8, 10]
+    assert folders(tmp_path / "second") == [4, 10]
+    assert ckptd.Run("run").checkpoints()[0].metrics["eval_score"] == 1.0
+    job(TRAIN, tmp_path / "third", run=ckptd.Run("policy", keep_last=1), best=True)
+    assert steps("policy") == [4, 10]
+    assert job(TRAIN, tmp_path, run="policy", resume="best", best=True)["steps"] == (4, 10)
+
+
+def test_sigterm_saves_between_steps(tmp_path):
+    unbroken = job(TRAIN, tmp_path / "own")
+    jit = {"run": "run", "enable_jit_checkpoint": True, "save_steps": 100}
+    assert job(TRAIN, tmp_path / "first", term_at=2, **jit)["steps"] == (0, 3)
+    assert job(TRAIN, tmp_path / "second", **jit) == unbroken | {"steps": (3, 10)}
+
+
+def test_two_ranks_stop_together_and_resume_as_the_trainer_would(tmp_path):
+    two_ranks(TRAIN, tmp_path / "own")
+    own = two_ranks(TRAIN, tmp_path / "own", resume="out/checkpoint-4")
+    first = two_ranks(TRAIN, tmp_path / "first", run="run", term_at=3, enable_jit_checkpoint=True)
+    assert [each["steps"] for each in first] == [(0, 4)] * 2
+    assert two_ranks(TRAIN, tmp_path / "second", run="run") == own
+    ckptd.Run("run").get(tmp_path / "got")
+    assert len(list(tmp_path.glob("got/rng_state_*.pth"))) == 2
+    errors = two_ranks("transformers_jobs.train_apart", tmp_path, run="run")
+    assert [type(error) for error in errors] == [ckptd.Unsupported] * 2
+
+
+def test_no_way_in_starts_from_step_0(store, tmp_path):
+    job(TRAIN, tmp_path, run="run", nan_at=4, max_steps=8, save_total_limit=1)
+    assert steps("run") == [4, 8]
+    error = job(TRAIN, tmp_path, run="run")
+    assert isinstance(error, ckptd.Damaged) and '"healthy"' in str(error)
+    assert isinstance(job(TRAIN, tmp_path, run="run", resume=False), ckptd.Invalid)
+    assert isinstance(job(TRAIN, tmp_path, run="run", resume="out/checkpoint-5"), ckptd.NotFound)
+    assert "gone" in str(job(TRAIN, tmp_path, run=ckptd.Run("run", socket=tmp_path / "gone")))
+    assert job(TRAIN, tmp_path, run="run", resume="healthy")["steps"] == (4, 10)
+    assert job(TRAIN, tmp_path, run="run", resume="out/checkpoint-6")["steps"] == (6, 10)
+    job(TRAIN, tmp_path / "other", run="other", max_steps=2, learning_rate=0.02)
+    damage(store)
+    assert isinstance(job(TRAIN, tmp_path / "other", run="other"), ckptd.Damaged)
+
+
+def test_folders_that_no_run_has_are_resumed_from_and_left_alone(tmp_path):
+    job(TRAIN, tmp_path, KILLED, kill_at=7)
+    (tmp_path / "out/checkpoint-6/checkpoint-is-incomplete.txt").touch()
+    assert job(TRAIN, tmp_path, run="run")["steps"] == (4, 10)
+    assert steps("run") == [4, 6, 8, 10] and folders(tmp_path) == [2, 10]
+
+
+def test_what_cannot_be_served_is_refused_by_name(tmp_path):
+    job("transformers_jobs.refusals", tmp_path)
+
+
+def test_the_manuals_example_runs_and_then_resumes(tmp_path):
+    job("jobs.example", tmp_path / "first", page="transformers.md")
+    saved = ckptd.Run("tiny").checkpoints()
+    job("jobs.example", tmp_path / "second", page="transformers.md")
+    assert steps("tiny") == [4, 6] and ckptd.Run("tiny").checkpoints() == saved
+
+
+def test_a_new_node_resumes_from_the_mirror(store, tmp_path):
+    run = ckptd.Run("run", mirror=tmp_path / "mirror")
+    job(TRAIN, tmp_path / "first", run=run, max_steps=4)
+    store.ckpt("rm", "--run", "run", "--force")
+    assert job(TRAIN, tmp_path / "second", run=run, max_steps=6)["steps"] == (4, 6)

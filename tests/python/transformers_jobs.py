@@ -1,0 +1,95 @@
+"""Hugging Face Trainer programs for test_transformers.py."""
+
+import os
+import signal
+
+import ckptd.transformers
+import peft
+import pytest
+import torch
+import transformers
+from harness import wait_until
+from jobs import bits, die
+
+SCORES = {2: 3.0, 4: 1.0, 6: 4.0, 8: 2.0, 10: 5.0}  # by step; an epoch has 5 on one rank
+
+BEST = {
+    "eval_strategy": "steps",
+    "eval_steps": 2,
+    "load_best_model_at_end": True,
+    "metric_for_best_model": "score",
+    "greater_is_better": False,
+}
+
+
+class Script(transformers.TrainerCallback):
+    """Brings about a job's mishaps, each in the middle of a step."""
+
+    def __init__(self, kill_at=None, nan_at=None, term_at=None):
+        self.kill_at, self.nan_at, self.term_at = kill_at, nan_at, term_at
+        self.first_step = self.trainer = None
+
+    def on_train_begin(self, args, state, control, **_):
+        self.first_step = state.global_step
+
+    def on_step_begin(self, args, state, control, model, **_):
+        if state.global_step == self.kill_at:
+            die()
+        if state.global_step == self.nan_at:
+            next(model.parameters()).data.fill_(torch.nan)
+        if state.global_step == self.term_at and args.process_index == args.world_size - 1:
+            callbacks = self.trainer.callback_handler.callbacks
+            manager = next(each.jit_manager for each in callbacks if hasattr(each, "jit_manager"))
+            manager.kill_wait = 0
+            os.kill(os.getpid(), signal.SIGTERM)
+            wait_until(lambda: manager.is_checkpoint_requested, "the request to save")
+
+
+def make_trainer(script, lora=False, **options):
+    transformers.set_seed(0)
+    config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1, n_positions=8)
+    model = transformers.GPT2LMHeadModel(config)  # its dropout needs the generators restored
+    if lora:
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (10, 6)).tolist()]
+    defaults = {"max_steps": 10, "save_steps": 2, "logging_steps": 2, "learning_rate": 0.01}
+    defaults |= {"per_device_train_batch_size": 2, "use_cpu": True, "disable_tqdm": True}
+    script.trainer = transformers.Trainer(
+        model,
+        transformers.TrainingArguments(os.path.abspath("out"), **(defaults | options)),
+        train_dataset=data,
+        eval_dataset=data[:2],
+        compute_metrics=lambda _: {"score": SCORES[script.trainer.state.global_step]},
+        callbacks=[script],
+    )
+    return script.trainer
+
+
+def train(run=None, resume=None, kill_at=None, nan_at=None, term_at=None, best=False, **options):
+    """With the Trainer's own folders if there is no `run`."""
+    script = Script(kill_at, nan_at, term_at)
+    trainer = make_trainer(script, **(BEST if best else {}), **options)
+    if run:
+        ckptd.transformers.attach(trainer, run)
+    try:
+        trainer.train(resume_from_checkpoint=resume)
+    except ckptd.Error as error:
+        return error
+    return {"weights": bits(trainer.model), "steps": (script.first_step, trainer.state.global_step)}
+
+
+def refusals():
+    with pytest.raises(ckptd.Unsupported, match="save_on_each_node"):
+        ckptd.transformers.attach(make_trainer(Script(), save_on_each_node=True), "run")
+    ckptd.transformers.attach(trainer := make_trainer(Script()), "run")
+    with pytest.raises(ckptd.Unsupported, match="hyperparameter_search"):
+        trainer.train(trial={"seed": 1})
+    with pytest.raises(ckptd.Invalid, match="already attached"):
+        ckptd.transformers.attach(trainer, "other")
+
+
+def train_apart(**options):
+    """As on nodes that share no folder."""
+    os.mkdir(os.environ["RANK"])
+    os.chdir(os.environ["RANK"])
+    return train(**options)
