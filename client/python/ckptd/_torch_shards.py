@@ -31,7 +31,7 @@ def is_sharded(cls: type) -> bool:
         ("torch.distributed._shard.sharded_tensor", "ShardedTensor"),
     )
     found = (getattr(sys.modules.get(module), name, Pieces) for module, name in classes)
-    return issubclass(cls, tuple(found))
+    return issubclass(cls, (Pieces, *found))
 
 
 @functools.lru_cache(maxsize=8192)

@@ -1,6 +1,7 @@
 """Work that goes on behind the trainer's back: one job at a time, on a thread that exists only
 while there is one. A normal exit waits for it."""
 
+import _thread
 import collections
 import threading
 from collections.abc import Callable
@@ -26,7 +27,7 @@ class Worker:
             if len(self._jobs) > 1:
                 return
         try:
-            threading.Thread(target=self._run, name="ckptd", daemon=True).start()
+            _thread.start_new_thread(self._run, ())  # Thread.start would wait until it runs
         except RuntimeError:  # Python is exiting
             self._run()
 
