@@ -34,14 +34,11 @@ class Launch:
             "GLOO_SOCKET_IFNAME": "lo",
             "OMP_NUM_THREADS": "1",
         }
+        self.log = folder / f"{names[0]}.log"  # a daemon would hold a pipe open
         try:
-            self.done = subprocess.run(
-                command,
-                env=inherited | settings | (env or {}),
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
+            with open(self.log, "w") as log:
+                env = inherited | settings | (env or {})
+                self.status = subprocess.call(command, env=env, stdout=log, stderr=log)
         finally:
             for lock in folder.glob("*/node*/lock"):
                 Store(lock.parent).close()
@@ -49,7 +46,7 @@ class Launch:
     @property
     def report(self):
         """What the ranks said, without torchrun's own traceback."""
-        return self.done.stdout.partition("torch/distributed/elastic/multiprocessing/api.py")[0]
+        return self.log.read_text().partition("torch/distributed/elastic/multiprocessing/api.py")[0]
 
     def check(self, scenario):
         assert (self.folder / f"{scenario.__name__}.passed").exists(), self.report

@@ -100,7 +100,7 @@ def requeued(tmp_path_factory, seaweed):
     with pytest.MonkeyPatch.context() as patch:
         env = seaweed.environment() | {"MIRRORS": f"{seaweed.use(patch)} {folder / 'mirror'}"}
     first = Launch(folder, 4, [train_until_killed], env)
-    assert first.done.returncode and (folder / "expected.pt").exists(), first.report
+    assert first.status and (folder / "expected.pt").exists(), first.report
     shutil.rmtree(folder / "train_until_killed")
     return Launch(folder, 2, [resume_from_s3, resume_from_a_folder, save_with_the_first_fsdp], env)
 
