@@ -107,3 +107,37 @@ def test_loading_starts_no_gpu_yet_its_generator_is_restored(store):
         """
     )
     assert out == f"{torch.rand(3, device='cuda').tolist()}\n"
+
+
+def test_sharded_state_resumes_through_an_nccl_group(store, tmp_path):
+    python(
+        f"""
+        import torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+        from torch.distributed.fsdp import fully_shard
+
+        def trained(seed):
+            torch.manual_seed(seed)
+            model = fully_shard(torch.nn.Linear(512, 300).cuda())
+            optimizer = torch.optim.AdamW(model.parameters())
+            model(torch.randn(4, 512, device="cuda")).sum().backward()
+            optimizer.step()
+            return dict(model=model, optimizer=optimizer, plain=torch.rand(9, device="cuda"))
+
+        def values(state):
+            weight = state["model"].weight
+            moment = state["optimizer"].state[weight]["exp_avg"]
+            return [weight.full_tensor().tolist(), moment.full_tensor().tolist()]
+
+        dist.init_process_group("nccl", "file://{tmp_path}/meeting", rank=0, world_size=1)
+        run, saved, resumed = ckptd.Run("r", group=dist.group.WORLD), trained(0), trained(1)
+        run.save(3, saved).wait()
+        assert run.resume(resumed) == 4
+        assert values(resumed) == values(saved) and resumed["plain"].equal(saved["plain"])
+
+        other = trained(2)["model"]
+        dcp.save(saved["model"].state_dict(), storage_writer=run.writer(5))
+        dcp.load(other.state_dict(), storage_reader=run.reader())
+        assert other.weight.full_tensor().equal(saved["model"].weight.full_tensor())
+        dist.destroy_process_group()
+        """
+    )
