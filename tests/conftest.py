@@ -2,8 +2,8 @@
 
 import os
 import random
-import signal
 import shutil
+import signal
 
 import pytest
 from harness import BUILD, Store
