@@ -22,8 +22,9 @@ static uint64_t place_box(struct joining *join, const struct piece *chunk, uint6
 	uint32_t axis = 0;
 
 	/* The last axis always fits, since `at` and `left` are whole elements. */
-	while (axis + 1 < join->shape.dims && (join->at % (uint64_t)join->strides[axis] != 0 ||
-					       (uint64_t)join->strides[axis] > left))
+	while (axis + 1 < join->shape.dims &&
+	       (join->strides[axis] == 0 || join->at % (uint64_t)join->strides[axis] != 0 ||
+		(uint64_t)join->strides[axis] > left))
 		axis++;
 
 	uint64_t stride = (uint64_t)join->strides[axis];

@@ -155,9 +155,9 @@ int state_array_extend(ckpt_state *state, struct state_array *first,
 		       const struct ckpt_tensor *given, struct error *err)
 {
 	struct tensor *tensor = first->tensor;
-	struct state_array *made;
+	struct state_array *made = NULL;
 	int rc = state_array_new(state, given, &made, err);
-	if (rc < 0)
+	if (!made)
 		return rc;
 	if (tensor->piece_count == 0 || !same_whole(tensor, made->tensor))
 		return error_set(err, ERROR_INVALID,

@@ -29,8 +29,8 @@ int remote_run_init(struct remote_run *run, struct remote *remote, const char *n
 		return rc;
 	*run = (struct remote_run){ .remote = remote, .name = name };
 	size_t length = strlen(name);
-	if (length <= PLAIN_NAME_BYTES_MAX && strspn(name, PLAIN_CHARACTERS) == length &&
-	    name[0] != '.' && name[length - 1] != '.') {
+	if (length > 0 && length <= PLAIN_NAME_BYTES_MAX &&
+	    strspn(name, PLAIN_CHARACTERS) == length && name[0] != '.' && name[length - 1] != '.') {
 		memcpy(run->folder, name, length);
 		return 0;
 	}

@@ -242,7 +242,7 @@ static int serve_gc(struct session *session, struct exchange *exchange, struct e
 static int serve_compact(struct session *session, struct exchange *exchange, struct error *err)
 {
 	struct buffer runs = { 0 };
-	struct compact_result done;
+	struct compact_result done = { 0 };
 	int64_t id;
 	int all = 0;
 	int rc = exchange_unpack(exchange, err, "{s?b}", "all", &all);

@@ -11,7 +11,7 @@ lint_format() {
 
 lint_tidy() {
 	c_files '*.c' | xargs -0 -P "$(nproc)" -I {} nice -n 19 clang-tidy --quiet {} -- \
-		-std=c11 -D_GNU_SOURCE -DPACKAGE_VERSION='"0"' -I. -Iclient/lib 2>&1 | sed '/ warnings\? generated\.$/d'
+		-std=c11 -D_GNU_SOURCE -DPACKAGE_VERSION='"0"' -DBINDIR='"/bin"' -I. -Iclient/lib 2>&1 | sed '/ warnings\? generated\.$/d'
 }
 
 lint_shell() {

@@ -95,7 +95,7 @@ START_TEST(only_the_attached_elements_are_stored_and_ties_once)
 	int32_t got[6] = { 0 }, expected[6] = { 2, 6, 10, 1, 5, 9 };
 	assert_ok(ckpt_read_tensor(checkpoint, "tied",
 				   INT32S(.dims = 2, .shape = SHAPE(2, 3), .data = got)));
-	ck_assert_mem_eq(got, expected, sizeof(got));
+	ck_assert_int_eq(memcmp(got, expected, sizeof(got)), 0);
 	ck_assert_int_ne(describe(checkpoint, "view").tie, 0);
 	ck_assert_int_eq(describe(checkpoint, "view").tie, describe(checkpoint, "tied").tie);
 	ck_assert_int_eq(describe(checkpoint, "empty").shape[1], 5);
