@@ -202,7 +202,10 @@ class Flattened:
         if isinstance(value, types.MethodType) and value.__self__ is self._owner:
             return _LEFT_OUT  # the object that is restored has its own
         if isinstance(value, type) and hasattr(value, "state_dict"):
-            raise Refusal(f"it is a class; put an instance, {value.__name__}(), in the state")
+            raise Refusal(
+                f"it is a class, a callable with no state; put an instance, {value.__name__}(), "
+                "in the state"
+            )
         if isinstance(value, types.MethodType) and value.__name__ == "state_dict":
             raise Refusal("it is the method state_dict; put the object itself in the state")
         if callable(value):
