@@ -81,6 +81,15 @@ def test_folders_that_no_run_has_are_resumed_from_and_left_alone(tmp_path):
     assert steps("run") == [4, 6, 8, 10] and folders(tmp_path) == [2, 10]
 
 
+def test_a_store_that_is_empty_or_behind_carries_on_from_the_folder(store, tmp_path):
+    job(TRAIN, tmp_path, run="run", max_steps=4)
+    store.ckpt("rm", "--run", "run", "--force")
+    assert job(TRAIN, tmp_path, run="run", max_steps=6)["steps"] == (4, 6)
+    ckptd.Run("run").remove(6, force=True)
+    assert job(TRAIN, tmp_path, run="run", max_steps=8)["steps"] == (6, 8)
+    assert job(TRAIN, tmp_path, run="another", max_steps=2)["steps"] == (0, 2)
+
+
 def test_what_cannot_be_served_is_refused_by_name(tmp_path):
     job("transformers_jobs.refusals", tmp_path)
 

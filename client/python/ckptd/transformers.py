@@ -96,10 +96,15 @@ class _Folders:
         found = map(_step_of, self.root.glob("checkpoint-*"))
         return sorted(step for step in found if step is not None)
 
-    def unstored(self) -> list[int]:
-        """Finished ones that no run has: from before ckptd, or from a process killed in `put`."""
-        unmarked = (step for step in self.steps() if not (self.of(step) / _MARKER).exists())
-        return [step for step in unmarked if _finished_state(self.of(step))]
+    def resumable(self) -> list[int]:
+        """Finished ones that are no other run's: from before ckptd, from a process killed in `put`,
+        or put into this run, perhaps in another node's store."""
+        return [
+            step
+            for step in self.steps()
+            if self.is_copy(self.of(step)) or not (self.of(step) / _MARKER).exists()
+            if _finished_state(self.of(step))
+        ]
 
     def is_copy(self, folder: Path) -> bool:
         marker = folder / _MARKER
@@ -112,6 +117,7 @@ class _Folders:
             raise Invalid(f"the Trainer left no finished checkpoint in {folder}")
         best = _step_of(state.get("best_model_checkpoint"))
         meta = {} if best is None else {"best_step": best}
+        (folder / _MARKER).unlink(missing_ok=True)
         id = self._run.put(folder, step, metrics=_metrics(state), meta=meta)
         self._mark(folder)
         return id
@@ -220,7 +226,7 @@ class _Attachment:
 
     def _prepare_newest(self, listed: list[Checkpoint], refuse: bool) -> str | None:
         folders = self._folders
-        later = [step for step in folders.unstored() if not listed or step > listed[-1].step]
+        later = [step for step in folders.resumable() if not listed or step > listed[-1].step]
         if not listed and not later:
             return None
         if refuse:
