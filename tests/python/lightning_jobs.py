@@ -124,6 +124,34 @@ def one_trainer_many_calls():
     assert torch.load("export.ckpt")["global_step"] == 16
 
 
+def best_of_two_callbacks():
+    best = pl.callbacks.ModelCheckpoint(monitor="score")
+    often = pl.callbacks.ModelCheckpoint(every_n_train_steps=2)
+    ckptd.lightning.attach(trainer := make_trainer(best, often, max_epochs=4), "run")
+    trainer.fit(Model(), data(), data())
+    load = ckptd.lightning.load_from_checkpoint
+    assert bits(load(Model, "run", "best")) == bits(load(Model, "run", 12))
+    with pytest.raises(ckptd.Unsupported, match="map_location"):
+        load(Model, "run", map_location="meta")
+
+
+def first_step_after_validating(filename):
+    script = Script(None, None)
+    trainer = make_trainer(script, pl.callbacks.ModelCheckpoint("files", filename), max_epochs=3)
+    ckptd.lightning.attach(trainer, "run")
+    trainer.validate(model := Model(), data())
+    trainer.fit(model, data())
+    return script.first_step
+
+
+def fit_with_a_finder(run, max_epochs):
+    script, model = Script(None, None), Model()
+    finder = pl.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
+    ckptd.lightning.attach(trainer := make_trainer(script, finder, max_epochs=max_epochs), run)
+    trainer.fit(model, data())
+    return script.first_step, bits(model)
+
+
 def forked_ranks():
     multiprocessing.current_process().daemon = False
     trainer = make_trainer(max_epochs=2, devices=2, strategy="ddp_fork")

@@ -67,6 +67,23 @@ def test_an_empty_run_carries_on_from_lightnings_files(tmp_path):
     assert job(FIT, tmp_path, run="run")["first_step"] == 8
 
 
+@pytest.mark.parametrize("filename", [None, "{epoch}/model"])
+def test_the_files_are_found_after_validate_and_in_subfolders(tmp_path, filename):
+    job(FIT, tmp_path, max_epochs=2, keep={"dirpath": "files", "filename": filename})
+    assert job("lightning_jobs.first_step_after_validating", tmp_path, filename=filename) == 8
+
+
+def test_a_finder_callback_does_not_undo_the_resume(tmp_path):
+    fit = "lightning_jobs.fit_with_a_finder"
+    _, unbroken = job(fit, tmp_path, run="unbroken", max_epochs=3)
+    job(fit, tmp_path, run="run", max_epochs=2)
+    assert job(fit, tmp_path, run="run", max_epochs=3) == (8, unbroken)
+
+
+def test_best_is_the_first_callbacks_whichever_saved_first(tmp_path):
+    job("lightning_jobs.best_of_two_callbacks", tmp_path)
+
+
 def test_two_ranks_resume_as_with_lightnings_own_files(tmp_path):
     ddp = {"devices": 2, "strategy": "ddp"}
     own = two_ranks(FIT, tmp_path / "own", trainer=ddp)

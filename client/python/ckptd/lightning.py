@@ -61,6 +61,9 @@ def load_from_checkpoint(
 ) -> T:
     """As `cls.load_from_checkpoint`, onto the CPU. `which` is "last", "best", a ModelCheckpoint's
     path, or whatever `Run.load` takes."""
+    for name in "map_location", "hparams_file":  # Lightning would drop them as unknown
+        if hyperparameters.get(name) is not None:
+            raise Unsupported(f"ckptd.lightning does not serve {name}; leave it out")
     lightning, run = _package_of(cls, "LightningModule", "LightningDataModule"), as_run(run)
     state = _read(run, _find(run, stored(run), str(which)))
     saving = lightning.core.saving
@@ -172,6 +175,13 @@ def _metrics(trainer: Any) -> dict[str, Any]:
     return {name: value for name, value in logged if torch.is_tensor(value) and value.numel() == 1}
 
 
+def _file_patterns(callback: Any) -> list[str]:
+    """A `filename` with slashes makes subfolders, which last.ckpt stays out of."""
+    folder = glob.escape(str(callback.dirpath))
+    depths = range((callback.filename or "").count("/") + 1)
+    return [f"{folder}/{'*/' * depth}*{callback.FILE_EXTENSION}" for depth in depths]
+
+
 def _do_nothing(*arguments: object) -> None:
     pass
 
@@ -190,8 +200,10 @@ class _Attachment:
         self._ledger = _Ledger()
         self._asked: str | None = None  # the ckpt_path that the run is yet to answer
         self._chosen: int | None = None  # Lightning never removes what it was told to resume from
+        self._file_patterns: list[str] = []  # of what the callbacks wrote before they were adopted
         trainer._checkpoint_connector._select_ckpt_path = self._select_ckpt_path
         trainer._checkpoint_connector.resume_start = self._resume_start
+        trainer._checkpoint_connector.restore = self._restore
         trainer._teardown = self._teardown
 
     def _select_ckpt_path(
@@ -223,18 +235,26 @@ class _Attachment:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
         lightning = _package_of(type(trainer), "Trainer")
         _check_trainer(trainer, lightning)  # again, with the model's own callbacks
+        for callback in trainer.checkpoint_callbacks:
+            self._adopt(callback)
         asked, self._asked = self._asked, None
         state = None
         if asked:
             fetch = functools.partial(self._fetch, asked, checkpoint_path)
             checkpoint_path, state = Peers().from_first(fetch)
-        for callback in trainer.checkpoint_callbacks:
-            self._adopt(callback)
         if state is None:
             type(connector).resume_start(connector, checkpoint_path, *args, **kwargs)
         else:
             connector._ckpt_path = checkpoint_path
             connector._loaded_checkpoint = lightning.core.saving._pl_migrate_checkpoint(state)
+
+    def _restore(self, *args: Any, **kwargs: Any) -> None:
+        """A finder callback undoes its trials with this, halfway through a resume. Lightning would
+        then forget the optimizer and the step that it has yet to restore."""
+        connector = self._trainer._checkpoint_connector
+        pending = connector._ckpt_path, connector._loaded_checkpoint
+        type(connector).restore(connector, *args, **kwargs)
+        connector._ckpt_path, connector._loaded_checkpoint = pending
 
     def _fetch(self, asked: str, path: Any) -> tuple[Any, dict[str, Any] | None]:
         """A checkpoint's name and contents; or a file's path, or None for a fresh start."""
@@ -268,14 +288,12 @@ class _Attachment:
         """An empty run carries on from the files that the job wrote without it."""
         if requeued := self._requeue_file(0):
             return requeued
-        files = [
-            f"{callback.dirpath}/{name}"
-            for callback in self._trainer.checkpoint_callbacks
-            for name in glob.glob(f"*{callback.FILE_EXTENSION}", root_dir=callback.dirpath)
-        ]
+        files = [path for pattern in self._file_patterns for path in glob.glob(pattern)]
         return max(files, key=os.path.getmtime, default=None)
 
     def _adopt(self, callback: Any) -> None:
+        if callback.dirpath != _folder(self.run):
+            self._file_patterns += _file_patterns(callback)
         callback.dirpath = _folder(self.run)
         callback._save_checkpoint = functools.partial(self._save, callback)
         callback._save_last_checkpoint = functools.partial(self._save_last, callback)
@@ -294,6 +312,8 @@ class _Attachment:
     def _store(self, callback: Any, path: str, state: dict[str, Any]) -> None:
         self._keeper.settle()
         ledger = _Ledger(**dataclasses.asdict(self._ledger))  # a refused save changes nothing
+        owners = (each.state_key for each in self._trainer.checkpoint_callbacks)
+        ledger.best = dict.fromkeys(owners, "") | ledger.best  # "best" is the first one's
         done = [id for id in ledger.note_save(callback, path) if id != self._chosen]
         ledger.dropped = self._keeper.spared + done
         meta = {_META: json.dumps(dataclasses.asdict(ledger))}
