@@ -7,6 +7,9 @@ LINT_STAGES=(format shell manuals python-lint tidy)
 SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer'
 LOGS=build/logs
 
+# These start hundreds of processes, each slow under ASan, over code that other tests reach too.
+UNSANITIZED=(--ignore=tests/integration/test_{inspect_samples,cli_usage}.py)
+
 # A sanitizer's usual exit status is 1, which ckpt also gives when it finds something.
 export ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1
 
@@ -32,7 +35,7 @@ stage() {
 	tidy) lint_tidy ;;
 	python-lint) lint_python ;;
 	pytest) build release && run_pytest release ;;
-	pytest-asan) stage asan && run_pytest asan tests/integration ;;
+	pytest-asan) stage asan && run_pytest asan tests/integration "${UNSANITIZED[@]}" ;;
 	esac
 }
 
