@@ -175,22 +175,27 @@ static bool is_same_part(const struct save *save, const void *context)
 	       strcmp(save->commit.uuid, other->commit.uuid) == 0;
 }
 
+bool save_is_of_run(const struct save *save, uid_t uid, const char *run)
+{
+	return save->commit.uid == uid && strcmp(save->run, run) == 0;
+}
+
 struct run_filter {
 	uid_t uid;
 	const char *run;
 	bool only_orphans;
 };
 
-static bool is_of_run(const struct save *save, const void *context)
+static bool passes_filter(const struct save *save, const void *context)
 {
 	const struct run_filter *filter = context;
-	return save->commit.uid == filter->uid && strcmp(save->run, filter->run) == 0 &&
+	return save_is_of_run(save, filter->uid, filter->run) &&
 	       !(filter->only_orphans && save->caller && !save->caller->gone);
 }
 
 void saves_settle(struct service *service, uid_t uid, const char *run, bool only_orphans)
 {
-	settle(service, is_of_run, &(struct run_filter){ uid, run, only_orphans });
+	settle(service, passes_filter, &(struct run_filter){ uid, run, only_orphans });
 }
 
 static int admit(struct save *save, struct save_request request, struct window **window,
@@ -341,8 +346,7 @@ bool saves_use_checkpoint(struct service *service, const struct run *run, int64_
 {
 	const struct save *save;
 	LIST_FOREACH(save, &service->saves, link)
-		if (is_of_run(save, &(struct run_filter){ run->uid, run->name, false }) &&
-		    (id == 0 || save->commit.id == id))
+		if (save_is_of_run(save, run->uid, run->name) && (id == 0 || save->commit.id == id))
 			return true;
 	return false;
 }

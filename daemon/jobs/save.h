@@ -102,6 +102,8 @@ int saves_next_id(struct service *service, uid_t uid, const char *run, int64_t *
 
 /* ---- Between the save's own files ---- */
 
+bool save_is_of_run(const struct save *save, uid_t uid, const char *run);
+
 /* Fills in what the request says. */
 int save_parse(struct save *save, const json_t *checkpoint, struct error *err);
 

@@ -126,11 +126,6 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 	return 0;
 }
 
-static bool is_in_run(const struct save *save, uid_t uid, const char *run)
-{
-	return save->commit.uid == uid && strcmp(save->run, run) == 0;
-}
-
 int saves_next_id(struct service *service, uid_t uid, const char *run, int64_t *id,
 		  struct error *err)
 {
@@ -143,7 +138,7 @@ int saves_next_id(struct service *service, uid_t uid, const char *run, int64_t *
 
 	const struct save *save;
 	LIST_FOREACH(save, &service->saves, link)
-		if (is_in_run(save, uid, run))
+		if (save_is_of_run(save, uid, run))
 			*id = MAX(*id, save->commit.id + 1);
 	return 0;
 }
@@ -213,7 +208,7 @@ static int choose_id_and_step(struct save *save, struct error *err)
 	int rc = meet_stored(save, &neighbours, err);
 	const struct save *other;
 	LIST_FOREACH(other, &save->service->saves, link)
-		if (rc == 0 && is_in_run(other, own->uid, save->run))
+		if (rc == 0 && save_is_of_run(other, own->uid, save->run))
 			rc = meet(&neighbours, &other->commit, true, err);
 	if (rc < 0)
 		return error_prefix(err, "run \"%s\"", save->run);

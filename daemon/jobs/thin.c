@@ -84,20 +84,16 @@ struct part {
 	struct layout layout;
 	uint64_t *nan_counts;
 	struct buffer chunks;
+	uint64_t kept_bytes;
 };
 
-static int keep_chunks(struct part *part, const struct blob *old, uint64_t new_offset,
-		       struct error *err)
+/* The kept blobs lie end to end, and so do their chunks. */
+static int keep_chunk(const struct chunk_place *chunk, void *context, struct error *err)
 {
-	uint64_t end = old->stream_offset + old->size_bytes;
-	for (struct chunk_place chunk = { .end = old->stream_offset }; chunk.end < end;) {
-		int rc = manifest_chunk_holding(part->manifest, chunk.end, &chunk, err);
-		if (rc < 0)
-			return rc;
-		struct manifest_chunk kept = { chunk.end - old->stream_offset + new_offset,
-					       chunk.digest };
-		buffer_put(&part->chunks, &kept, sizeof(kept));
-	}
+	struct part *part = context;
+	part->kept_bytes += chunk->end - chunk->start;
+	struct manifest_chunk kept = { part->kept_bytes, chunk->digest };
+	buffer_put(&part->chunks, &kept, sizeof(kept));
 	return part->chunks.failed ? error_memory(err) : 0;
 }
 
@@ -111,12 +107,13 @@ static int drop_blobs(struct part *part, struct tally *tally, struct error *err)
 	int rc = old && origins ? layout_drop_unused(layout, origins, err) : error_memory(err);
 
 	for (uint32_t i = 0, kept = 0; rc == 0 && i < old_count; i++) {
+		uint64_t from = old[i].stream_offset, to = from + old[i].size_bytes;
 		if (kept < layout->blob_count && origins[kept] == i) {
-			part->nan_counts[kept] = part->nan_counts[i];
-			rc = keep_chunks(part, &old[i], layout->blobs[kept++].stream_offset, err);
+			part->nan_counts[kept++] = part->nan_counts[i];
+			rc = manifest_each_in_range(part->manifest, from, to, keep_chunk, part,
+						    err);
 		} else if (tally) {
-			rc = tally_range(tally, part->manifest, old[i].stream_offset,
-					 old[i].stream_offset + old[i].size_bytes, err);
+			rc = tally_range(tally, part->manifest, from, to, err);
 		}
 	}
 	return rc;

@@ -120,24 +120,10 @@ static int free_unused(struct tally *tally, uint64_t freed_bytes, struct error *
 	return rc;
 }
 
-/* Visits the chunks in a range of the stream, which begins and ends where chunks do. */
-static int each_in_range(struct manifest *manifest, uint64_t from, uint64_t to,
-			 int (*visit)(const struct chunk_place *, void *, struct error *),
-			 void *context, struct error *err)
-{
-	int rc = 0;
-	for (struct chunk_place chunk = { .end = from }; rc == 0 && chunk.end < to;) {
-		rc = manifest_chunk_holding(manifest, chunk.end, &chunk, err);
-		if (rc == 0)
-			rc = visit(&chunk, context, err);
-	}
-	return rc;
-}
-
 int tally_range(struct tally *tally, struct manifest *manifest, uint64_t from, uint64_t to,
 		struct error *err)
 {
-	int rc = each_in_range(manifest, from, to, tally_chunk, tally, err);
+	int rc = manifest_each_in_range(manifest, from, to, tally_chunk, tally, err);
 	return rc < 0 ? rc : free_unused(tally, 0, err);
 }
 
@@ -263,9 +249,9 @@ int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest
 	for (uint32_t i = 0; rc == 0 && i < layout.blob_count; i++) {
 		const struct blob *blob = &layout.blobs[i];
 		usage.tally.held_bytes = usage.tally.freed_bytes = usage.digests.size = 0;
-		rc = each_in_range(manifest, blob->stream_offset,
-				   blob->stream_offset + blob->size_bytes, add_to_blob, &usage,
-				   err);
+		rc = manifest_each_in_range(manifest, blob->stream_offset,
+					    blob->stream_offset + blob->size_bytes, add_to_blob,
+					    &usage, err);
 
 		struct digest digest = digest_of(buffer_text(&usage.digests), usage.digests.size);
 		buffer_put(out, &digest, DIGEST_BYTES);

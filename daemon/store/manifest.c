@@ -266,3 +266,16 @@ int manifest_each_chunk(struct manifest *manifest,
 	}
 	return rc;
 }
+
+int manifest_each_in_range(struct manifest *manifest, uint64_t from, uint64_t to,
+			   int (*visit)(const struct chunk_place *, void *, struct error *),
+			   void *context, struct error *err)
+{
+	int rc = 0;
+	for (struct chunk_place chunk = { .end = from }; rc == 0 && chunk.end < to;) {
+		rc = manifest_chunk_holding(manifest, chunk.end, &chunk, err);
+		if (rc == 0)
+			rc = visit(&chunk, context, err);
+	}
+	return rc;
+}

@@ -75,3 +75,8 @@ int manifest_each_chunk(struct manifest *manifest,
 			int (*visit)(const struct chunk_place *chunk, void *context,
 				     struct error *err),
 			void *context, struct error *err);
+
+/* Likewise for bytes [from, to) of the stream, which begin and end where chunks do. */
+int manifest_each_in_range(struct manifest *manifest, uint64_t from, uint64_t to,
+			   int (*visit)(const struct chunk_place *, void *, struct error *),
+			   void *context, struct error *err);
