@@ -42,6 +42,23 @@ int index_unused_bases(struct index *index, struct buffer *chunks, struct error 
 	return txn.rc;
 }
 
+int index_owners_with_unknown_bases(struct index *index, bool any_unlisted, struct buffer *owners,
+				    struct error *err)
+{
+	static const char sql[] =
+		"WITH RECURSIVE above(uid, digest, refs) AS ("
+		" SELECT uid, digest, refs FROM chunk INDEXED BY chunk_damaged"
+		"   WHERE damaged AND pack = 0 AND (? OR uid IN (SELECT uid FROM pack WHERE NOT "
+		"whole))"
+		" UNION SELECT c.uid, c.digest, c.refs FROM above a CROSS JOIN chunk c"
+		"   INDEXED BY chunk_base ON c.uid = a.uid AND c.base = a.digest WHERE a.refs = 0)"
+		" SELECT DISTINCT uid FROM above WHERE refs > 0";
+	struct txn txn = TXN(index, err);
+	while (txn_attempt(&txn))
+		txn_integers(&txn, sql, SQL_ARGS(sql_int(any_unlisted)), owners);
+	return txn.rc;
+}
+
 int index_chunk_set_tried(struct index *index, uid_t uid, const struct digest *digest,
 			  uint32_t tried, struct error *err)
 {

@@ -240,6 +240,11 @@ int index_chunk_dependants(struct index *index, uid_t uid, const struct digest *
 /* Bases with no reference that do not rest on another such, by owner and place. */
 int index_unused_bases(struct index *index, struct buffer *chunks, struct error *err);
 
+/* The int64 owners who use a chunk whose record, and so whose base, may lie in what could not be
+ * read of a pack. `any_unlisted` says that some pack could not be read at all. */
+int index_owners_with_unknown_bases(struct index *index, bool any_unlisted, struct buffer *owners,
+				    struct error *err);
+
 int index_chunk_set_tried(struct index *index, uid_t uid, const struct digest *digest,
 			  uint32_t tried, struct error *err);
 

@@ -12,7 +12,8 @@
 #include <inttypes.h>
 #include <sys/param.h>
 
-int gc_check_possible(struct service *service, const struct caller *caller, struct error *err)
+/* Fails, naming the checkpoint in the way, while no chunk can be proved dead. */
+static int check_possible(struct service *service, const struct caller *caller, struct error *err)
 {
 	uint64_t number = 0;
 	int64_t id = 0;
@@ -40,6 +41,33 @@ int gc_check_possible(struct service *service, const struct caller *caller, stru
 	return rc;
 }
 
+/* A record that cannot be read may be a delta on any chunk of its owner. */
+static int list_spared(struct service *service, const struct caller *caller, struct buffer *owners,
+		       struct error *warning, struct error *err)
+{
+	int rc = index_owners_with_unknown_bases(service->index, service->pack_unread, owners, err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(owners, uint64_t); i++)
+		if (caller->is_operator || caller->uid == BUFFER_ITEMS(owners, uint64_t)[i])
+			error_format(
+				warning, ERROR_DAMAGED,
+				"deleted data is kept, since checkpoints in a pack that cannot be "
+				"read may be built on it; mend the pack and restart ckptd, or "
+				"remove the checkpoints that `ckpt verify` names");
+	return rc;
+}
+
+int gc_check_unhindered(struct service *service, const struct caller *caller, struct error *err)
+{
+	struct buffer owners = { 0 };
+	struct error warning = { 0 };
+	int rc = check_possible(service, caller, err);
+	if (rc == 0 && (rc = list_spared(service, caller, &owners, &warning, err)) == 0 &&
+	    (rc = warning.code) < 0)
+		*err = warning;
+	buffer_free(&owners);
+	return rc;
+}
+
 static int remove_orphan_manifests(struct service *service, const struct caller *caller,
 				   struct error *err)
 {
@@ -47,7 +75,7 @@ static int remove_orphan_manifests(struct service *service, const struct caller 
 	int rc = store_list(&service->store, SHELF_MANIFESTS, &listed, err);
 	service_lock(service);
 	if (rc == 0 && (rc = index_files(service->index, SHELF_MANIFESTS, &indexed, err)) == 0)
-		rc = gc_check_possible(service, caller, err);
+		rc = check_possible(service, caller, err);
 	service_unlock(service);
 
 	const struct indexed_file *files = BUFFER_ITEMS(&indexed, struct indexed_file);
@@ -84,10 +112,24 @@ static int catch_up(struct service *service, const struct caller *caller, struct
 	return rc;
 }
 
-/* No commit is half counted while `changing` is held. */
-static int sweep_chunks(struct service *service, const struct caller *caller, struct error *err)
+struct sparing {
+	struct service *service;
+	struct buffer owners;
+};
+
+static bool is_spared(uid_t uid, const struct digest *digest, void *context)
 {
-	struct sweep sweep = { .is_pinned = saves_pin_chunk, .context = service };
+	struct sparing *sparing = context;
+	return buffer_has_u64(&sparing->owners, uid) ||
+	       saves_pin_chunk(uid, digest, sparing->service);
+}
+
+/* No commit is half counted while `changing` is held. */
+static int sweep_chunks(struct service *service, const struct caller *caller,
+			struct gc_result *result, struct error *err)
+{
+	struct sparing sparing = { .service = service };
+	struct sweep sweep = { .is_pinned = is_spared, .context = &sparing };
 	int rc = 0;
 	while (rc == 0 && !sweep.done && (rc = caller_check_present(caller, err)) == 0) {
 		io_priority_raise();
@@ -95,13 +137,16 @@ static int sweep_chunks(struct service *service, const struct caller *caller, st
 		if ((rc = store_check_writable(&service->store, err)) == 0 &&
 		    (rc = catch_up(service, caller, err)) == 0) {
 			service_lock(service);
-			if ((rc = gc_check_possible(service, caller, err)) == 0)
+			if ((rc = list_spared(service, caller, &sparing.owners, &result->warning,
+					      err)) == 0 &&
+			    (rc = check_possible(service, caller, err)) == 0)
 				rc = index_sweep(service->index, &sweep, err);
 			service_unlock(service);
 		}
 		pthread_mutex_unlock(&service->changing);
 		io_priority_restore();
 	}
+	buffer_free(&sparing.owners);
 	return rc;
 }
 
@@ -229,7 +274,7 @@ int gc_add_run(struct service *service, const struct caller *caller, enum gc_eff
 	       struct gc_result *result, struct error *err)
 {
 	pthread_mutex_lock(&service->collecting);
-	int rc = sweep_chunks(service, caller, err);
+	int rc = sweep_chunks(service, caller, result, err);
 	if (rc == 0)
 		rc = reclaim_packs(service, caller, effort, 0, result, err);
 	if (rc == 0)

@@ -27,8 +27,8 @@ int gc_add_run(struct service *service, const struct caller *caller, enum gc_eff
 int gc_reclaim_pack(struct service *service, const struct caller *caller, uint64_t number,
 		    struct gc_result *result, struct error *err);
 
-/* Fails, naming the checkpoint in the way, while no chunk can be proved dead. */
-int gc_check_possible(struct service *service, const struct caller *caller, struct error *err);
+/* Fails, saying what is in the way, while unreadable files keep chunks from being proved dead. */
+int gc_check_unhindered(struct service *service, const struct caller *caller, struct error *err);
 
 /* Copies the live records of a pack into a new one. Needs service->collecting. */
 int gc_rewrite_pack(struct service *service, struct worker *worker, uint64_t number,

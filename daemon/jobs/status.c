@@ -52,7 +52,7 @@ static json_t *describe_warnings(struct service *service, const struct caller *c
 	 * while a commit is stuck. */
 	int rc = store_check_writable(&service->store, &err);
 	if (pthread_mutex_trylock(&service->changing) == 0) {
-		rc = gc_check_possible(service, caller, &err);
+		rc = gc_check_unhindered(service, caller, &err);
 		pthread_mutex_unlock(&service->changing);
 	}
 	if (rc < 0)

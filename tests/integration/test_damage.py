@@ -181,6 +181,38 @@ def test_a_pack_that_could_not_be_read_is_tried_again_at_the_next_start(history)
     assert get(history, "run@1") == state(1)
 
 
+@pytest.mark.parametrize("kept_bytes", [0, 64], ids=["unreadable", "readable in part"])
+def test_gc_keeps_a_base_that_only_an_unreadable_pack_may_need(store, kept_bytes):
+    store.path.mkdir()
+    (store.path / "ckptd.conf").write_text("compaction = off\n")
+    states = save_series(store, "run", 3)
+    before = files(store, "packs")
+    assert store.json("compact")["deltas"] == 1
+    pack = min(set(files(store, "packs")) - set(before))
+    content = pack.read_bytes()
+
+    lose_index(store)
+    os.truncate(pack, kept_bytes)
+    for step in (2, 3):
+        store.ckpt("rm", f"run@{step}")
+    assert "cannot be read" in store.json("gc")["warning"]
+    assert "cannot be read" in store.json("status")["warnings"][0]
+
+    lose_index(store)
+    pack.write_bytes(content)
+    check(store, "run", {1: states[1]})
+
+
+def test_gc_goes_on_once_nothing_needs_the_unreadable_pack(history):
+    lose_index(history)
+    files(history, "packs")[-1].write_bytes(b"")
+    history.ckpt("rm", "run@1")
+    assert history.json("gc")["freed_bytes"] == 0
+    history.ckpt("rm", "run@3")
+    assert "warning" not in history.json("gc")
+    assert not any(noise(1, MIB // 4)[:32] in pack.read_bytes() for pack in files(history, "packs"))
+
+
 def test_one_flipped_bit_in_any_small_file_costs_nothing(history, seed):
     chance = random.Random(seed)
     before = history.json("ls", "run"), history.json("policy", "run")
