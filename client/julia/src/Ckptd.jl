@@ -9,10 +9,14 @@ using LinearAlgebra: Adjoint, Hermitian, Symmetric, Transpose
 export Run, save, load, checkpoints
 public Save, Checkpoint, Raw, tag, untag, remove
 public Error, NotFound, Invalid, Unsupported, StoreFull, Damaged, Busy, Timeout, Denied, Failed
-public Mismatch
+public Mismatch, Unreachable
 
 include("errors.jl")
 include("library.jl")
+include("deadline.jl")
+include("listing.jl")
+include("background.jl")
+include("mirror.jl")
 include("client.jl")
 
 # Every model is a type of its own. Compiling the walks for each would take longer than they run.
@@ -31,6 +35,7 @@ include("rebuild.jl")
 include("arrays.jl")
 include("options.jl")
 include("run.jl")
+include("search.jl")
 
 # Hooks run last to first, so this one follows any of the user's that saves.
 __init__() = atexit(drain_at_exit)

@@ -1,5 +1,5 @@
 # A libckpt client, and the promise that no background failure goes unheard: a client whose saves
-# may be unfinished outlives its Run, and is drained when the process exits.
+# or pushes may be unfinished outlives its Run, and is drained when the process exits.
 
 # A wait is cut into slices, between which the thread's other tasks run.
 const SLICE_MS = 50
@@ -7,6 +7,7 @@ const SLICE_MS = 50
 mutable struct Client
     handle::Handle
     const callers::Vector{Task} # those that are using the handle
+    const mirror::Union{Mirror,Nothing}
     started::Int                # saves
     policy_sent::Bool
     unheard::Union{Error,Nothing}
@@ -15,13 +16,14 @@ end
 const CLIENTS_LOCK = ReentrantLock() # of UNDRAINED, of each client's fields and each Run's client
 const UNDRAINED = Set{Client}()
 
-function Client(store, socket, staging_bytes)
+function Client(store, socket; staging_bytes=0, timeout_ms=0, mirror=nothing)
     pins, handle = Pins(), Ref(C_NULL)
-    options = CClientOptions(; store=pin(pins, store), socket=pin(pins, socket), staging_bytes)
+    options =
+        CClientOptions(; store=pin(pins, store), socket=pin(pins, socket), staging_bytes, timeout_ms)
     GC.@preserve pins checked() do
         @ccall libckpt.ckpt_client_open(options::Ref{CClientOptions}, handle::Ref{Handle})::Cint
     end
-    return finalizer(release, Client(handle[], Task[], 0, false, nothing))
+    return finalizer(release, Client(handle[], Task[], mirror, 0, false, nothing))
 end
 
 "Closes it, unless it is in use: then its finalizer will."
@@ -45,6 +47,16 @@ function with_handle(@nospecialize(use), client::Client)
     end
 end
 
+"With a client that has no saves: waiting for a trainer's could take for ever."
+function with_own_client(@nospecialize(use), store, socket, timeout_ms::Int)
+    client = Client(store, socket; timeout_ms)
+    try
+        return use(client.handle)
+    finally
+        finalize(client)
+    end
+end
+
 function note_started(client::Client)
     @lock CLIENTS_LOCK begin
         client.started += 1
@@ -58,29 +70,30 @@ function throw_unheard(client::Client)
 end
 
 "`wait_ms` is a library call that waits at most so many milliseconds."
-function wait_in_slices(@nospecialize(wait_ms), client::Client, timeout)
-    limit_ms, start_ns = timeout_field(timeout), time_ns()
+function wait_in_slices(@nospecialize(wait_ms), client::Client, deadline::Deadline)
     while true
-        left_ms = limit_ms == 0 ? typemax(Int) : limit_ms - Int((time_ns() - start_ns) ÷ 10^6)
+        left = left_ms(deadline)
         try
-            return checked(() -> wait_ms(clamp(left_ms, 0, SLICE_MS)))
+            return checked(() -> wait_ms(clamp(left, 0, SLICE_MS)))
         catch failure
             # A policy is stored only with its checkpoint.
             failure isa Timeout || (client.policy_sent = false)
-            failure isa Timeout && left_ms > SLICE_MS || rethrow()
+            failure isa Timeout && left > SLICE_MS || rethrow()
         end
         yield()
     end
 end
 
-function wait_for_saves(client::Client, timeout)
+"And for their copies."
+function wait_for_saves(client::Client, deadline::Deadline)
     throw_unheard(client)
     started = client.started
     with_handle(client) do handle
-        wait_in_slices(client, timeout) do ms
+        wait_in_slices(client, deadline) do ms
             @ccall gc_safe = true libckpt.ckpt_client_wait(handle::Handle, ms::Int64)::Cint
         end
     end
+    client.mirror === nothing || wait_for_pushes(client.mirror, deadline)
     @lock CLIENTS_LOCK started == client.started && delete!(UNDRAINED, client)
     return
 end
@@ -91,7 +104,7 @@ undrained() = @lock CLIENTS_LOCK collect(UNDRAINED)
 function forget_finished()
     for client in undrained()
         try
-            wait_for_saves(client, 0)
+            wait_for_saves(client, Deadline(0))
         catch failure
             failure isa Error || rethrow()
             failure isa Timeout || @lock CLIENTS_LOCK client.unheard = failure
@@ -104,7 +117,7 @@ function drain(client::Client)
     failures = Error[]
     while client.handle != C_NULL && @lock CLIENTS_LOCK client in UNDRAINED
         try
-            wait_for_saves(client, nothing)
+            wait_for_saves(client, Deadline(nothing))
         catch failure
             failure isa Error || rethrow()
             push!(failures, failure)

@@ -12,6 +12,7 @@ for (name, meaning) in (
     :Busy => "Another process writes the run, or the checkpoint is in use.",
     :Timeout => "The time given ran out.",
     :Denied => "The daemon does not allow this user to do that.",
+    :Unreachable => "The mirror does not answer, keeps failing, or does not exist.",
     :Failed => "Any other failure, such as a library or a daemon that cannot be reached.",
 )
     @eval @doc $meaning struct $name <: Error
@@ -35,10 +36,13 @@ const ERRORS = Dict{Cint,DataType}(
     Libc.EINVAL => Invalid,
     Libc.EOPNOTSUPP => Unsupported,
     Libc.ENOSPC => StoreFull,
+    Libc.EDQUOT => StoreFull,
     Libc.EBADMSG => Damaged,
     Libc.EBUSY => Busy,
     Libc.ETIMEDOUT => Timeout,
     Libc.EPERM => Denied,
+    Libc.ENXIO => Unreachable,
+    Libc.EHOSTUNREACH => Unreachable,
 )
 
 "The first line of what a caller's own method threw. Ctrl-C passes through."

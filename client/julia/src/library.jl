@@ -91,6 +91,12 @@ end
     tags::CSpan{Ptr{UInt8}}
     policy::CSpan{CPair}
     timeout_ms::Int64
+    after_id::Int64
+end
+
+@kwdef struct CRemoteOptions
+    size::Csize_t = sizeof(CRemoteOptions)
+    timeout_ms::Int64
 end
 
 @kwdef struct COpenOptions
@@ -112,6 +118,7 @@ struct CInfo
     metrics::CSpan{CMetric}
     tags::CSpan{Ptr{UInt8}}
     json::Ptr{UInt8}
+    uuid::Ptr{UInt8}
 end
 
 mutable struct CNodeInfo

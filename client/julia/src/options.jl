@@ -2,14 +2,6 @@
 
 const Rules = Vector{Pair{String,String}}
 
-"Seconds as a `timeout_ms` field, where 0 means no limit."
-function timeout_field(timeout)
-    (timeout === nothing || timeout == Inf) && return 0
-    timeout isa Real && timeout >= 0 ||
-        throw(Invalid("timeout must be nothing or a number of seconds, not $(repr(timeout))"))
-    return max(1, ceil(Int, min(Float64(timeout), 1e12) * 1000))
-end
-
 function step_number(step)
     step isa Integer && 0 <= step <= typemax(Int64) ||
         throw(Invalid("a step is a whole number from 0 to 2^63 - 1, not $(repr(step))"))
@@ -58,13 +50,13 @@ function c_pairs(pins::Pins, pairs::Vector)
     return pin_span(pins, CPair[CPair(text(name), text(value)) for (name, value) in pairs])
 end
 
-function save_options(pins::Pins, metrics::Vector, meta::Vector, tags, policy::Rules, timeout_ms)
+function save_options(pins::Pins, metrics::Vector, meta::Vector, tags, policy::Rules; others...)
     return CSaveOptions(;
         metrics=pin_span(pins, CMetric[c_metric(pins, name, value) for (name, value) in metrics]),
         meta=c_pairs(pins, meta),
         versions=c_pairs(pins, ["julia" => string(VERSION)]),
         tags=pin_span(pins, Ptr{UInt8}[pin(pins, tag) for tag in tags]),
         policy=c_pairs(pins, policy),
-        timeout_ms,
+        others...,
     )
 end

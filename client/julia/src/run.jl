@@ -1,34 +1,8 @@
 # A run: the checkpoints of one training job.
 
-"One entry of `ckpt ls RUN`."
-struct Checkpoint
-    id::Int
-    step::Int
-    time::Float64 # seconds since 1970
-    complete::Bool
-    healthy::Bool
-    thinned::Bool
-    logical_bytes::Int
-    metrics::Dict{String,Float64}
-    tags::Vector{String}
-    json::String # all of it and more, as `ckpt ls RUN --json` has it
-end
-
-function Checkpoint(pointer::Ptr{CInfo})
-    info = unsafe_load(pointer)
-    metrics = Dict(unsafe_string(m.name) => m.value for m in items_of(info.metrics))
-    tags = String[unsafe_string(tag) for tag in items_of(info.tags)]
-    return Checkpoint(
-        info.id, info.step, info.time, info.complete, info.healthy, info.thinned,
-        info.logical_bytes, metrics, tags, unsafe_string(info.json),
-    )
-end
-
-Base.show(io::IO, c::Checkpoint) = print(io, "Checkpoint(id=", c.id, ", step=", c.step, ")")
-
 """
     Run(name; keep_last, keep_every, keep_best, keep_within, keep_daily, max_size, thin,
-        skip, store, socket, staging_bytes)
+        skip, store, socket, staging_bytes, mirror)
     Run(f, name; ...)
 
 Saves to and restores from the run `name`. Creating one does not reach the daemon. The second form
@@ -37,7 +11,8 @@ calls `f(run)`, then closes it.
 The `keep_*`, `max_size` and `thin` options are those of `ckpt policy`, and replace the run's policy
 at the first save. `skip` has patterns of keys that are neither saved nor restored. `store` and
 `socket` override `CKPT_STORE` and `CKPT_SOCKET`. `staging_bytes` caps the shared memory through
-which a state passes. `run.restored` is the `Checkpoint` that the last `load` read.
+which a state passes. `mirror` is "s3://BUCKET/PREFIX" or a folder, and overrides `CKPT_MIRROR`; ""
+means none. `run.restored` is the `Checkpoint` that the last `load` read.
 """
 mutable struct Run
     const name::String
@@ -46,6 +21,7 @@ mutable struct Run
     const store::Union{String,Nothing}
     const socket::Union{String,Nothing}
     const staging_bytes::Int
+    const mirror::Union{String,Nothing}
     client::Union{Client,Nothing}
     restored::Union{Checkpoint,Nothing}
 end
@@ -54,7 +30,7 @@ function Run(
     name::Union{AbstractString,Symbol};
     keep_last=nothing, keep_every=nothing, keep_best=nothing, keep_within=nothing,
     keep_daily=nothing, max_size=nothing, thin=nothing,
-    skip=nothing, store=nothing, socket=nothing, staging_bytes=nothing,
+    skip=nothing, store=nothing, socket=nothing, staging_bytes=nothing, mirror=nothing,
 )
     @nospecialize
     open_library()
@@ -64,7 +40,8 @@ function Run(
     path(given) = given === nothing ? nothing : abspath(c_text(given, "a path"))
     return Run(
         c_text(name, "a run's name"), policy_rules(policy), texts(skip, "a pattern"),
-        path(store), path(socket), something(staging_bytes, 0), nothing, nothing,
+        path(store), path(socket), something(staging_bytes, 0), mirror_address(mirror),
+        nothing, nothing,
     )
 end
 
@@ -79,10 +56,17 @@ end
 
 Base.show(io::IO, run::Run) = print(io, "Run(", repr(run.name), ")")
 
+function new_client(run::Run)
+    (; store, socket, staging_bytes) = run
+    mirror =
+        run.mirror === nothing ? nothing : Mirror(; address=run.mirror, run=run.name, store, socket)
+    return Client(store, socket; staging_bytes, mirror)
+end
+
 function connected(run::Run)::Client
     run.client === nothing && forget_finished()
     @lock CLIENTS_LOCK begin
-        run.client === nothing && (run.client = Client(run.store, run.socket, run.staging_bytes))
+        run.client === nothing && (run.client = new_client(run))
         run.client
     end
 end
@@ -111,11 +95,14 @@ function save(
 )
     @nospecialize
     client, pins = connected(run), Pins()
+    mirror = client.mirror
+    mirror === nothing || warn_of_trouble(mirror)
+    after_id = mirror === nothing ? 0 : id_floor(mirror)
     # Sent once, so that `ckpt policy` can change it under a running job.
     policy = client.policy_sent ? Rules() : run.policy
     options = save_options(
         pins, named_values(metrics, "metrics"), named_values(meta, "meta"),
-        texts(tags, "a tag"), policy, timeout_field(timeout),
+        texts(tags, "a tag"), policy; timeout_ms=timeout_field(Deadline(timeout)), after_id,
     )
     pending = finalizer(free, Save(Ref(C_NULL), client, step_number(step), 0))
     root = encode(Encoder(; skip=[run.skip; texts(skip, "a pattern")]), state, "")
@@ -141,6 +128,7 @@ function start_save(pending::Save, name::String, state::Handle, options::CSaveOp
     end
     client.policy_sent = true
     pending.id = GC.@preserve pending @ccall libckpt.ckpt_save_id(pending.handle[]::Handle)::Int64
+    client.mirror === nothing || enqueue(client.mirror, [Ticket(pending.id, pending.step)])
     return
 end
 
@@ -148,19 +136,25 @@ end
     wait(run; timeout)
     wait(save; timeout)
 
-Returns once every save of the run, or that one, is durable; or throws why it is not. After a
-`Timeout` the save goes on.
+Returns once every save of the run, or that one, is durable, and the newest is on the mirror; or
+throws why not. After a `Timeout` the save goes on, and after a failed copy the next `wait` tries
+again.
 """
 function Base.wait(run::Run; timeout=nothing)
     client = run.client
-    client === nothing || wait_for_saves(client, timeout)
-    return
+    client === nothing && return
+    client.mirror === nothing || try_again(client.mirror)
+    wait_for_saves(client, Deadline(timeout))
 end
 
 function Base.wait(save::Save; timeout=nothing)
-    GC.@preserve save wait_in_slices(save.client, timeout) do ms
+    deadline, mirror = Deadline(timeout), save.client.mirror
+    GC.@preserve save wait_in_slices(save.client, deadline) do ms
         @ccall gc_safe = true libckpt.ckpt_save_wait(save.handle[]::Handle, ms::Int64)::Cint
     end
+    mirror === nothing && return
+    try_again(mirror)
+    wait_for_pushes(mirror, deadline)
 end
 
 "Waits, then lets go of the run and its staging memory. It can be used again."
@@ -176,7 +170,8 @@ end
 """
     load(run, which="latest"; like, skip, timeout)
 
-The state of a checkpoint: a step, "latest", "healthy", "best", "id:N" or a tag.
+The state of a checkpoint: a step, "latest", "healthy", "best", "id:N" or a tag. It warns of
+one that holds NaN.
 
 With `like`, the result is a new state of the template's types, or a `Mismatch`; the template is
 never changed. Without, arrays come as `Array`s and structs as `NamedTuple`s.
@@ -185,8 +180,8 @@ function load(run::Run, which="latest"; like=nothing, skip=nothing, timeout=noth
     @nospecialize
     patterns = [run.skip; texts(skip, "a pattern")]
     template = Ref{Any}(like) # or the closure would be compiled for each type of state
-    return with_checkpoint(run, which_text(which), timeout_field(timeout)) do checkpoint
-        info = Checkpoint(@ccall libckpt.ckpt_checkpoint_info(checkpoint::Handle)::Ptr{CInfo})
+    return with_found(run, which_text(which), Deadline(timeout)) do checkpoint
+        info = info_of(checkpoint)
         reader = Reader(checkpoint)
         matcher, title = Matcher(; reader, skip=patterns), "$(run.name)@$(info.step)"
         plan = plan_for(matcher, template[], stored_root(reader), "")
@@ -194,49 +189,16 @@ function load(run::Run, which="latest"; like=nothing, skip=nothing, timeout=noth
         read_wanted(reader)
         state = rebuild(matcher, plan)
         throw_differences(matcher, title)
+        info.healthy || @warn unhealthy_text(title, info)
         run.restored = info
         return state
     end
 end
 
-"Retention leaves the checkpoint alone while `use` runs."
-function with_checkpoint(use, run::Run, which::String, timeout_ms::Int)
-    options, checkpoint = COpenOptions(; timeout_ms), Ref(C_NULL)
-    with_handle(connected(run)) do client
-        try
-            checked() do
-                @ccall gc_safe = true libckpt.ckpt_open(
-                    client::Handle, run.name::Cstring, which::Cstring,
-                    options::Ref{COpenOptions}, checkpoint::Ref{Handle},
-                )::Cint
-            end
-            return use(checkpoint[])
-        finally
-            @ccall gc_safe = true libckpt.ckpt_close(checkpoint[]::Handle)::Cvoid
-        end
-    end
-end
-
-"The run's `Checkpoint`s, oldest first, once the saves under way have ended. A fresh run has none."
-function checkpoints(run::Run)
-    list = Ref(C_NULL)
-    try
-        with_handle(connected(run)) do client
-            checked() do
-                @ccall gc_safe = true libckpt.ckpt_list_open(
-                    client::Handle, run.name::Cstring, list::Ref{Handle}
-                )::Cint
-            end
-        end
-        count = @ccall libckpt.ckpt_list_count(list[]::Handle)::Csize_t
-        entry(i) = @ccall libckpt.ckpt_list_get(list[]::Handle, (i - 1)::Csize_t)::Ptr{CInfo}
-        return Checkpoint[Checkpoint(entry(i)) for i in 1:count]
-    catch failure
-        failure isa NotFound || rethrow()
-        return Checkpoint[]
-    finally
-        @ccall libckpt.ckpt_list_close(list[]::Handle)::Cvoid
-    end
+function unhealthy_text(title::String, info::Checkpoint)
+    fault = info.damaged ? "is damaged; `ckpt verify`" : "holds NaN; `ckpt doctor`"
+    way_out = "To go back to the newest sound checkpoint, call load(run, \"healthy\")."
+    return "$title $fault names the tensors. $way_out"
 end
 
 function change(call, run::Run, which)

@@ -1,6 +1,9 @@
 # What another process saved.
 
-run(`$(Base.julia_cmd()) --project=$(Base.active_project()) $(@__DIR__)/first_process.jl $SEED`)
+const MIRROR = mktempdir()
+const JULIA = `$(Base.julia_cmd()) --project=$(Base.active_project()) --threads=1`
+
+run(`$JULIA $(@__DIR__)/first_process.jl $SEED $MIRROR`)
 
 @testset "training continues bit for bit" begin
     template = new_training(SEED + 1)

@@ -18,6 +18,16 @@
     end
 end
 
+@testset "NaN is never loaded in silence" begin
+    run = Run("diverged")
+    save(run, 1, [1.0])
+    save(run, 2, [NaN])
+    for which in ("latest", 2)
+        @test_logs (:warn, r"diverged@2 holds NaN.*\"healthy\"") load(run, which; like=[0.0])
+    end
+    @test (@test_logs load(run, "healthy")) == [1.0]
+end
+
 @testset "bad arguments are named" begin
     @test_throws Ckptd.Invalid save(SCRATCH, -1, 1)
     @test_throws Ckptd.Invalid save(SCRATCH, 0, 1; metrics=(loss="low",))

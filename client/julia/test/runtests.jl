@@ -7,6 +7,7 @@ const SEED = parse(Int, get(ENV, "CKPT_TEST_SEED", string(rand(UInt32))))
 println("CKPT_TEST_SEED=$SEED")
 
 delete!(ENV, "CKPT_SOCKET")
+delete!(ENV, "CKPT_MIRROR")
 ENV["CKPT_STORE"] = get(ARGS, 1) do
     joinpath(mktempdir(), "store")
 end
@@ -46,6 +47,7 @@ try
         include("processes.jl")
         include("values.jl")
         include("runs.jl")
+        include("mirrors.jl")
     end
 finally
     close(SCRATCH)

@@ -1,0 +1,67 @@
+# What is known of checkpoints without reading them.
+
+"One entry of `ckpt ls RUN`."
+struct Checkpoint
+    id::Int
+    uuid::String
+    step::Int
+    time::Float64 # seconds since 1970
+    complete::Bool
+    healthy::Bool # neither holds NaN nor is damaged
+    damaged::Bool
+    thinned::Bool
+    logical_bytes::Int
+    metrics::Dict{String,Float64}
+    tags::Vector{String}
+    json::String # all of it and more, as `ckpt ls RUN --json` has it
+end
+
+function Checkpoint(pointer::Ptr{CInfo})
+    info = unsafe_load(pointer)
+    metrics = Dict(unsafe_string(m.name) => m.value for m in items_of(info.metrics))
+    tags = String[unsafe_string(tag) for tag in items_of(info.tags)]
+    json = unsafe_string(info.json)
+    damaged = occursin("\"damaged\":true", json) # no metric or metadata of a user's is a boolean
+    return Checkpoint(
+        info.id, unsafe_string(info.uuid), info.step, info.time, info.complete, info.healthy,
+        damaged, info.thinned, info.logical_bytes, metrics, tags, json,
+    )
+end
+
+info_of(opened::Handle) =
+    Checkpoint(@ccall libckpt.ckpt_checkpoint_info(opened::Handle)::Ptr{CInfo})
+
+Base.show(io::IO, c::Checkpoint) = print(io, "Checkpoint(id=", c.id, ", step=", c.step, ")")
+
+"`open_list` is a library call that makes a ckpt_list. A run that does not exist has none."
+function read_list(@nospecialize(open_list))
+    list = Ref(C_NULL)
+    try
+        checked(() -> open_list(list))
+        count = @ccall libckpt.ckpt_list_count(list[]::Handle)::Csize_t
+        entry(i) = @ccall libckpt.ckpt_list_get(list[]::Handle, (i - 1)::Csize_t)::Ptr{CInfo}
+        return Checkpoint[Checkpoint(entry(i)) for i in 1:count]
+    catch failure
+        failure isa NotFound || rethrow()
+        return Checkpoint[]
+    finally
+        @ccall libckpt.ckpt_list_close(list[]::Handle)::Cvoid
+    end
+end
+
+function store_list(client::Handle, run::String)
+    read_list() do list
+        @ccall gc_safe = true libckpt.ckpt_list_open(
+            client::Handle, run::Cstring, list::Ref{Handle}
+        )::Cint
+    end
+end
+
+function remote_list(address::String, run::String, timeout_ms::Int)
+    options = CRemoteOptions(; timeout_ms)
+    read_list() do list
+        @ccall gc_safe = true libckpt.ckpt_remote_list(
+            address::Cstring, run::Cstring, options::Ref{CRemoteOptions}, list::Ref{Handle}
+        )::Cint
+    end
+end

@@ -1,0 +1,123 @@
+# Finds a checkpoint in the store or on the mirror, and opens it.
+
+"A checkpoint as one of the two places has it."
+struct Copy
+    info::Checkpoint
+    remote::Bool
+end
+
+"Retention leaves a checkpoint of the store alone while `use` runs."
+function with_checkpoint(@nospecialize(use), run::Run, which::String, remote::Bool, deadline)
+    pins, opened = Pins(), Ref(C_NULL)
+    options = COpenOptions(;
+        timeout_ms=timeout_field(deadline), remote=pin(pins, run.mirror), remote_only=remote
+    )
+    with_handle(connected(run)) do client
+        try
+            GC.@preserve pins checked() do
+                @ccall gc_safe = true libckpt.ckpt_open(
+                    client::Handle, run.name::Cstring, which::Cstring,
+                    options::Ref{COpenOptions}, opened::Ref{Handle},
+                )::Cint
+            end
+            return use(opened[])
+        finally
+            @ccall gc_safe = true libckpt.ckpt_close(opened[]::Handle)::Cvoid
+        end
+    end
+end
+
+"Of a run with a mirror: newest first, and of one checkpoint's copies the better first."
+function all_copies(run::Run, deadline::Deadline)
+    here = with_own_client(run.store, run.socket, timeout_field(deadline)) do client
+        store_list(client, run.name)
+    end
+    afar = mirror_list(connected(run).mirror, timeout_field(deadline))
+    copies = Copy[Copy.(here, false); Copy.(afar, true)]
+    mirrored = Set(each.uuid for each in afar)
+    function worth(copy::Copy)
+        (; id, uuid, complete, damaged, thinned) = copy.info
+        return (id, uuid in mirrored, complete, !damaged, !thinned, !copy.remote)
+    end
+    return sort!(copies; by=worth, rev=true)
+end
+
+"The checkpoints that `which` could mean, the likeliest first."
+function matches(run::Run, copies::Vector{Copy}, which::String, deadline::Deadline)
+    listed = Checkpoint[copy.info for copy in copies]
+    which == "latest" && return filter(each -> each.complete, listed)
+    which == "healthy" && return filter(each -> each.complete && each.healthy, listed)
+    which == "best" && return bests(run, deadline)
+    step = all(isdigit, which) ? tryparse(Int, which) : nothing
+    named = filter(c -> c.step == step || which == "id:$(c.id)" || which in c.tags, listed)
+    return sort!(named; by=each -> !each.complete)
+end
+
+"The best of each place, the better first."
+function bests(run::Run, deadline::Deadline)
+    found = Checkpoint[]
+    for remote in (false, true)
+        try
+            push!(found, with_checkpoint(info_of, run, "best", remote, deadline))
+        catch failure
+            failure isa NotFound || rethrow()
+        end
+    end
+    rules = [value for (name, value) in run.policy if name == "keep-best"]
+    function score(info::Checkpoint)
+        losses = sort!(filter(contains("loss"), collect(keys(info.metrics))))
+        name, details... = split(first([rules; losses; ""]), ':')
+        value = get(info.metrics, name, NaN) * ("max" in details ? -1 : 1)
+        return (isnan(value) ? Inf : value, -info.id)
+    end
+    return sort!(found; by=score)
+end
+
+"The copies to try, in order. Only \"healthy\" goes on to other checkpoints."
+function choose(run::Run, which::String, deadline::Deadline)
+    copies = all_copies(run, deadline)
+    found = matches(run, copies, which, deadline)
+    meant = which == "healthy" ? found : first(found, 1)
+    chosen = filter(copy -> any(each -> same_checkpoint(each, copy.info), meant), copies)
+    isempty(chosen) || return chosen
+    steps = first(unique(copy.info.step for copy in copies), 8)
+    throw(NotFound(
+        "run \"$(run.name)\" has no checkpoint \"$which\" here or on its mirror; " *
+        "its newest steps are $(isempty(steps) ? "none" : join(steps, ", "))",
+    ))
+end
+
+same_checkpoint(a::Checkpoint, b::Checkpoint) = a.id == b.id && a.uuid == b.uuid
+
+"Gives what `use` makes of the open checkpoint. It is called again for another copy, after damage."
+function with_found(@nospecialize(use), run::Run, which::String, deadline::Deadline)
+    run.mirror === nothing && return with_checkpoint(use, run, which, false, deadline)
+    copies = choose(run, which, deadline)
+    while true
+        (; info, remote) = popfirst!(copies)
+        try
+            return with_checkpoint(use, run, "id:$(info.id)", remote, deadline)
+        catch failure
+            if failure isa NotFound # a trainer's retention took it before it was open
+                copies = choose(run, which, deadline)
+                same_checkpoint(copies[1].info, info) && copies[1].remote == remote && rethrow()
+            elseif failure isa Damaged && !isempty(copies)
+                place = copies[1].remote ? run.mirror : "the store"
+                @warn "$(failure.message). Trying step $(copies[1].info.step) from $place now."
+            else
+                rethrow()
+            end
+        end
+    end
+end
+
+"""
+The run's `Checkpoint`s, oldest first, once the saves under way have ended. Those of the mirror are
+among them, so only a fresh run has none.
+"""
+function checkpoints(run::Run)
+    run.mirror === nothing &&
+        return with_handle(client -> store_list(client, run.name), connected(run))
+    listed = Checkpoint[copy.info for copy in all_copies(run, Deadline(nothing))]
+    return reverse!(unique(each -> (each.id, each.uuid), listed))
+end

@@ -1,0 +1,75 @@
+# Copying to a mirror, and resuming from there.
+
+steps(run::Run) = [checkpoint.step for checkpoint in checkpoints(run)]
+
+function lose_store(lost::Run)
+    close(lost)
+    run(pipeline(`ckpt rm --run $(lost.name) --force`; stdout=devnull))
+end
+
+"Flips bits in the tensors of the newest part on a mirror."
+function damage(mirror::String)
+    files = [joinpath(folder, name) for (folder, _, names) in walkdir(mirror) for name in names]
+    part = argmax(mtime, filter(file -> filesize(file) > 1 << 15, files))
+    bytes = read(part)
+    bytes[(end ÷ 2):(end ÷ 2 + 64)] .⊻= 0xff
+    chmod(part, 0o600)
+    write(part, bytes)
+end
+
+@testset "a requeued job resumes from the mirror, and goes on above its ids" begin
+    lose_store(Run("requeued"))
+    withenv("CKPT_MIRROR" => MIRROR) do
+        @test isempty(checkpoints(Run("requeued"; mirror="")))
+        @test steps(Run("requeued")) == [1, 4]
+        @test load(Run("requeued"); like=[0]) == [4]
+    end
+    Run("requeued"; mirror=MIRROR, keep_last=1, keep_best="loss") do run
+        wait(save(run, 5, [5]; metrics=(loss=5.0,)))
+        @test steps(run) == [1, 5] && checkpoints(run)[end].id == 5
+        @test load(run) == [5] && load(run, "best") == load(run, 1) == load(run, "id:1") == [1]
+        @test occursin("5, 1", thrown(() -> load(run, 4)).message)
+    end
+    Run(run -> save(run, 6, [6]), "requeued"; mirror="")
+    @test load(Run("requeued"; mirror=MIRROR)) == [6]
+end
+
+@testset "a missing mirror is no fresh start, and stops no save" begin
+    parent = joinpath(mktempdir(), "unmounted")
+    run = Run("cut-off"; mirror=joinpath(parent, "mirror"))
+    @test_throws Ckptd.Unreachable checkpoints(run)
+    save(run, 1, [1])
+    @test timedwait(() -> !run.client.mirror.busy, 60; pollint=0.01) == :ok
+    @test_logs (:warn, r"step 1 .* was not copied") save(run, 2, [2])
+    @test_throws Ckptd.Unreachable load(run)
+    @test_throws Ckptd.Unreachable wait(run)
+    mkdir(parent)
+    wait(run)
+    lose_store(run)
+    @test steps(run) == [2]
+    refusal = thrown(() -> Run("cut-off"; mirror="https://me:secret@host"))
+    @test refusal isa Ckptd.Invalid && !occursin("secret", refusal.message)
+end
+
+@testset "a save that got too low an id while the mirror was away is reported" begin
+    link = joinpath(mktempdir(), "mount")
+    lose_store(Run("requeued"))
+    run = Run("requeued"; mirror=joinpath(link, basename(MIRROR)))
+    save(run, 7, [7])
+    @test_throws Ckptd.Unreachable wait(run)
+    symlink(dirname(MIRROR), link)
+    @test occursin("the next save will be copied", thrown(() -> wait(run)).message)
+    wait(save(run, 8, [8]))
+    @test load(run) == [8]
+end
+
+@testset "healthy goes back past damage on the mirror" begin
+    mirror, sound = mktempdir(), rand(Xoshiro(SEED), UInt8, 1 << 16)
+    run = Run("rotten"; mirror)
+    wait(save(run, 1, sound))
+    wait(save(run, 2, reverse(sound)))
+    lose_store(run)
+    damage(mirror)
+    @test_throws Ckptd.Damaged load(run)
+    @test (@test_logs (:warn, r"Trying step 1") load(run, "healthy")) == sound
+end
