@@ -39,8 +39,8 @@ class Model(pl.LightningModule):
 class Script(pl.Callback):
     """Counts the steps of all processes, and brings about a job's mishaps."""
 
-    def __init__(self, kill_at, nan_at):
-        self.kill_at, self.nan_at = kill_at, nan_at
+    def __init__(self, kill_at=None, nan_at=None, raise_at=None):
+        self.kill_at, self.nan_at, self.raise_at = kill_at, nan_at, raise_at
         self.count, self.first_step = 0, None
 
     def on_train_batch_start(self, trainer, model, *_):
@@ -48,6 +48,8 @@ class Script(pl.Callback):
             self.first_step = trainer.global_step
         if trainer.global_step == self.kill_at:
             die()
+        if trainer.global_step == self.raise_at:
+            raise InterruptedError
         if trainer.global_step == self.nan_at:
             model.net[0].weight.data.fill_(torch.nan)
         self.count += 1
@@ -133,10 +135,12 @@ def best_of_two_callbacks():
     assert bits(load(Model, "run", "best")) == bits(load(Model, "run", 12))
     with pytest.raises(ckptd.Unsupported, match="map_location"):
         load(Model, "run", map_location="meta")
+    first_step("alike", {"monitor": "score"}, {}, max_epochs=1)  # both choose one name
+    assert [each.tags for each in ckptd.Run("alike").checkpoints()] == [["lightning"]] * 2
 
 
 def first_step_after_validating(filename):
-    script = Script(None, None)
+    script = Script()
     trainer = make_trainer(script, pl.callbacks.ModelCheckpoint("files", filename), max_epochs=3)
     ckptd.lightning.attach(trainer, "run")
     trainer.validate(model := Model(), data())
@@ -144,8 +148,55 @@ def first_step_after_validating(filename):
     return script.first_step
 
 
+def first_step(run, *keeps, model=None, raise_at=None, ckpt_path=None, max_epochs=3):
+    """With a ModelCheckpoint for each of `keeps`."""
+    script = Script(raise_at=raise_at)
+    callbacks = (pl.callbacks.ModelCheckpoint(**keep) for keep in keeps)
+    trainer = make_trainer(script, *callbacks, max_epochs=max_epochs)
+    if run:
+        ckptd.lightning.attach(trainer, run)
+    trainer.fit(model or Model(), data(), data(), ckpt_path=ckpt_path)
+    return script.first_step
+
+
+def earlier_versions():
+    first_step(None, {"every_n_train_steps": 3}, {"save_weights_only": True}, max_epochs=2)
+    os.mkdir("lightning_logs/version_1")
+    with pytest.warns(UserWarning, match="version_0/checkpoints/epoch=1-step=6.ckpt"):
+        assert first_step("run", max_epochs=2) == 6
+    assert first_step("apart", {"dirpath": "apart"}, max_epochs=1) == 0
+
+
+def weights_only():
+    keep = {"dirpath": "files", "monitor": "score", "save_weights_only": True}
+    first_step("run", keep, max_epochs=1)
+    first_step(None, keep, max_epochs=1)
+    file = "files/epoch=0-step=4.ckpt"
+    for run, ckpt_path in ("run", None), ("run", "best"), ("empty", None), ("empty", file):
+        with pytest.raises(ckptd.Mismatch, match=r"4.* no optimizer.*save_weights_only"):
+            first_step(run, keep, ckpt_path=ckpt_path)
+
+
+def saved_on_exceptions():
+    class Regrouped(Model):
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.net[0].parameters())
+
+    keep = {"dirpath": "files", "monitor": "score", "save_last": True, "save_on_exception": True}
+    for run in "run", None:
+        for raise_at in 6, 10:
+            with pytest.raises(InterruptedError):
+                first_step(run, keep, raise_at=raise_at, ckpt_path="last")
+        assert first_step(run, keep, ckpt_path="last", max_epochs=5) == 10
+    own = {torch.load(f"files/{name}")["global_step"] for name in os.listdir("files")}
+    assert steps("run") == sorted(own) and {6, 10} < own
+    with pytest.raises(ValueError, match="parameter group"):
+        first_step("run", keep, model=Regrouped(), max_epochs=6)
+    assert steps("run") == sorted(own)
+
+
 def fit_with_a_finder(run, max_epochs):
-    script, model = Script(None, None), Model()
+    script, model = Script(), Model()
     finder = pl.callbacks.LearningRateFinder(num_training_steps=3, update_attr=False)
     ckptd.lightning.attach(trainer := make_trainer(script, finder, max_epochs=max_epochs), run)
     trainer.fit(model, data())

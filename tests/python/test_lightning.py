@@ -73,6 +73,18 @@ def test_the_files_are_found_after_validate_and_in_subfolders(tmp_path, filename
     assert job("lightning_jobs.first_step_after_validating", tmp_path, filename=filename) == 8
 
 
+def test_the_newest_file_with_an_optimizer_is_found_in_an_earlier_version(tmp_path):
+    job("lightning_jobs.earlier_versions", tmp_path)
+
+
+def test_resuming_from_weights_alone_says_what_is_missing(tmp_path):
+    job("lightning_jobs.weights_only", tmp_path)
+
+
+def test_what_is_saved_on_an_exception_stays_as_with_lightnings_own_files(tmp_path):
+    job("lightning_jobs.saved_on_exceptions", tmp_path)
+
+
 def test_a_finder_callback_does_not_undo_the_resume(tmp_path):
     fit = "lightning_jobs.fit_with_a_finder"
     _, unbroken = job(fit, tmp_path, run="unbroken", max_epochs=3)

@@ -7,11 +7,11 @@ is imported here, so `lightning.pytorch` and `pytorch_lightning` are served alik
 
 import dataclasses
 import functools
-import glob
 import importlib
 import json
 import os
 import urllib.parse
+import warnings
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -27,6 +27,7 @@ from ._adapter import (
     to_resume,
     warn_of_passing_over,
 )
+from ._lightning_files import file_patterns, newest_file
 from ._peers import Peers
 from .errors import Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
@@ -129,12 +130,19 @@ class _Ledger:
     def ids(self) -> dict[str, int]:
         return {path: id for paths in self.held.values() for path, id in paths.items()}
 
-    def note_save(self, callback: Any, path: str) -> list[int]:
-        """Gives the ids that the callback is done with."""
+    def kept(self) -> set[int]:
+        """Two callbacks may each hold a checkpoint under one path."""
+        return {id for paths in self.held.values() for id in paths.values()}
+
+    def note_save(self, callback: Any, path: str, on_exception: bool) -> list[int]:
+        """Gives the ids that the callback is done with. One that it saves on an exception it
+        neither holds nor ever removes."""
         keeps_all = callback.save_top_k == -1
-        wanted = {callback.best_model_path, *(() if keeps_all else callback.best_k_models)} - {path}
+        new = {} if on_exception else {path: 0}
+        top = () if keeps_all else callback.best_k_models
+        wanted = {callback.best_model_path, *top} - new.keys()
         before = self.held.get(callback.state_key, {})
-        self.held[callback.state_key] = {p: before[p] for p in before if p in wanted} | {path: 0}
+        self.held[callback.state_key] = {p: before[p] for p in before if p in wanted} | new
         self.best[callback.state_key] = callback.best_model_path
         self.path, self.weights_only = path, callback.save_weights_only
         done = before.keys() - wanted
@@ -175,11 +183,14 @@ def _metrics(trainer: Any) -> dict[str, Any]:
     return {name: value for name, value in logged if torch.is_tensor(value) and value.numel() == 1}
 
 
-def _file_patterns(callback: Any) -> list[str]:
-    """A `filename` with slashes makes subfolders, which last.ckpt stays out of."""
-    folder = glob.escape(str(callback.dirpath))
-    depths = range((callback.filename or "").count("/") + 1)
-    return [f"{folder}/{'*/' * depth}*{callback.FILE_EXTENSION}" for depth in depths]
+def _check_resumable(name: object, state: dict[str, Any]) -> None:
+    if "optimizer_states" not in state:
+        raise Mismatch(
+            f"fit cannot resume from {name}, which has no optimizer state, as with "
+            "save_weights_only=True. Add a ModelCheckpoint without that; to train on from these "
+            "weights, load them with load_from_checkpoint and attach another run",
+            missing=["optimizer_states"],
+        )
 
 
 def _do_nothing(*arguments: object) -> None:
@@ -244,6 +255,10 @@ class _Attachment:
             checkpoint_path, state = Peers().from_first(fetch)
         if state is None:
             type(connector).resume_start(connector, checkpoint_path, *args, **kwargs)
+            state, connector._loaded_checkpoint = connector._loaded_checkpoint, {}
+            if state and trainer.state.fn == "fit":
+                _check_resumable(checkpoint_path, state)
+            connector._loaded_checkpoint = state
         else:
             connector._ckpt_path = checkpoint_path
             connector._loaded_checkpoint = lightning.core.saving._pl_migrate_checkpoint(state)
@@ -271,9 +286,10 @@ class _Attachment:
         checkpoint = _find(self.run, listed, asked.removeprefix(f"{self.run.name}@"), owner)
         state = _read(self.run, checkpoint)
         if fitting:
+            _check_resumable(checkpoint, state)
             self._ledger = ledger = _Ledger.of(checkpoint)
             self._chosen = None if asked in ("last", "healthy") else checkpoint.id
-            self._keeper.start(checkpoint.id, set(ledger.ids().values()), ledger.dropped)
+            self._keeper.start(checkpoint.id, ledger.kept(), ledger.dropped)
         return f"{self.run.name}@{by_id(checkpoint)}", state
 
     def _requeue_file(self, since: float) -> str | None:
@@ -288,12 +304,17 @@ class _Attachment:
         """An empty run carries on from the files that the job wrote without it."""
         if requeued := self._requeue_file(0):
             return requeued
-        files = [path for pattern in self._file_patterns for path in glob.glob(pattern)]
-        return max(files, key=os.path.getmtime, default=None)
+        if path := newest_file(self._file_patterns):
+            warnings.warn(
+                f'run "{self.run.name}" is empty, so fit resumes from {path}. If that is another '
+                "job's, give ModelCheckpoint a dirpath of its own, or the logger another name.",
+                stacklevel=2,
+            )
+        return path
 
     def _adopt(self, callback: Any) -> None:
         if callback.dirpath != _folder(self.run):
-            self._file_patterns += _file_patterns(callback)
+            self._file_patterns += file_patterns(callback)
         callback.dirpath = _folder(self.run)
         callback._save_checkpoint = functools.partial(self._save, callback)
         callback._save_last_checkpoint = functools.partial(self._save_last, callback)
@@ -301,6 +322,8 @@ class _Attachment:
         callback.file_exists = functools.partial(_path_is_taken, callback)
 
     def _save(self, callback: Any, trainer: Any, path: str) -> None:
+        if trainer.interrupted and trainer._checkpoint_connector._loaded_checkpoint:
+            return  # a resume failed halfway: this would be the newest, with a fresh optimizer
         with trainer.profiler.profile("save_checkpoint"):
             state = trainer._checkpoint_connector.dump_checkpoint(callback.save_weights_only)
             if trainer.is_global_zero:
@@ -314,14 +337,14 @@ class _Attachment:
         ledger = _Ledger(**dataclasses.asdict(self._ledger))  # a refused save changes nothing
         owners = (each.state_key for each in self._trainer.checkpoint_callbacks)
         ledger.best = dict.fromkeys(owners, "") | ledger.best  # "best" is the first one's
-        done = [id for id in ledger.note_save(callback, path) if id != self._chosen]
-        ledger.dropped = self._keeper.spared + done
+        done = ledger.note_save(callback, path, on_exception=self._trainer.interrupted)
+        ledger.dropped = self._keeper.spared + [id for id in done if id != self._chosen]
         meta = {_META: json.dumps(dataclasses.asdict(ledger))}
         step, metrics = self._trainer.global_step, _metrics(self._trainer)
         save = self.run.save(step, _without_omegaconf(state), metrics=metrics, meta=meta)
         ledger.set_own_id(save.id)
         self._ledger = ledger
-        self._keeper.start(save.id, set(ledger.ids().values()), ledger.dropped)
+        self._keeper.start(save.id, ledger.kept(), ledger.dropped)
 
     def _save_last(self, callback: Any, trainer: Any, monitor_candidates: object) -> None:
         """The newest checkpoint is the last, so a step that was just saved is not saved again."""
