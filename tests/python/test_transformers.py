@@ -90,6 +90,14 @@ def test_a_store_that_is_empty_or_behind_carries_on_from_the_folder(store, tmp_p
     assert job(TRAIN, tmp_path, run="another", max_steps=2)["steps"] == (0, 2)
 
 
+def test_a_fresh_optimizer_must_be_asked_for(tmp_path):
+    job("transformers_jobs.without_an_optimizer", tmp_path)
+
+
+def test_only_a_folder_of_output_dir_stands_for_a_step(tmp_path):
+    job("transformers_jobs.folders_by_name", tmp_path)
+
+
 def test_what_cannot_be_served_is_refused_by_name(tmp_path):
     job("transformers_jobs.refusals", tmp_path)
 

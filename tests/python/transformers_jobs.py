@@ -78,6 +78,24 @@ def train(run=None, resume=None, kill_at=None, nan_at=None, term_at=None, best=F
     return {"weights": bits(trainer.model), "steps": (script.first_step, trainer.state.global_step)}
 
 
+def without_an_optimizer():
+    train("run", save_only_model=True, max_steps=2)
+    for resume in None, True, "healthy":
+        error = train("run", resume)
+        assert isinstance(error, ckptd.Mismatch) and '"run@2"' in str(error)
+    with pytest.warns(UserWarning, match="save_only_model"):
+        assert train("run", "run@2", max_steps=4)["steps"] == (2, 4)
+
+
+def folders_by_name():
+    train("run", max_steps=4)
+    error = train("run", "anywhere/checkpoint-4")
+    assert isinstance(error, ckptd.NotFound) and "anywhere/checkpoint-4 does not" in str(error)
+    ckptd.Run("run").remove(4, force=True)
+    assert train("run", "out/checkpoint-4", max_steps=5)["steps"] == (4, 5)
+    assert train("run", "out/checkpoint-2", max_steps=3)["steps"] == (2, 3)
+
+
 def refusals():
     with pytest.raises(ckptd.Unsupported, match="save_on_each_node"):
         ckptd.transformers.attach(make_trainer(Script(), save_on_each_node=True), "run")

@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,11 @@ def _finished_state(folder: Path) -> dict[str, Any] | None:
     return None
 
 
+def _has_optimizer(folder: Path) -> bool:
+    """DeepSpeed keeps it in a folder named for the step."""
+    return any(folder.glob("*optimizer*")) or any(folder.glob("global_step*"))
+
+
 def _metrics(state: dict[str, Any]) -> dict[str, float]:
     return {
         name: value
@@ -105,6 +111,12 @@ class _Folders:
             if self.is_copy(self.of(step)) or not (self.of(step) / _MARKER).exists()
             if _finished_state(self.of(step))
         ]
+
+    def stands_for_step(self, folder: Path) -> bool:
+        """Whether it is a copy from the run, or one of `output_dir` that has been cleared away."""
+        if folder.exists():
+            return self.is_copy(folder)
+        return folder.resolve().parent == self.root.resolve()
 
     def is_copy(self, folder: Path) -> bool:
         marker = folder / _MARKER
@@ -201,17 +213,38 @@ class _Attachment:
 
     def _prepare(self, asked: Any) -> str | None:
         """The folder to resume from, or None for a fresh start."""
+        folder = self._choose(asked)
+        if folder is None or _has_optimizer(Path(folder)):
+            return folder
+        fault = f"{folder} has no optimizer or scheduler state, as with save_only_model=True"
+        if asked in (None, True, "latest", "healthy"):
+            raise Mismatch(
+                f"{fault}. To go on from its weights with a fresh optimizer and schedule, pass "
+                f'resume_from_checkpoint="{self.run.name}@{_step_of(folder)}"'
+            )
+        warnings.warn(f"{fault}; both start afresh", stacklevel=2)
+        return folder
+
+    def _choose(self, asked: Any) -> str | None:
         listed = stored(self.run)
         if asked is None or asked is True or asked is False:
             return self._prepare_newest(listed, refuse=asked is False)
         name, prefix = os.fspath(asked), f"{self.run.name}@"
         if name in ("latest", "healthy", "best") or name.startswith(prefix):
             return self._prepare_named(listed, name.removeprefix(prefix))
-        folder, step = Path(name), _step_of(name)
-        if step is not None and (self._folders.is_copy(folder) or not folder.exists()):
+        return self._prepare_folder(listed, Path(name))
+
+    def _prepare_folder(self, listed: list[Checkpoint], folder: Path) -> str:
+        step, finished = _step_of(folder), _finished_state(folder) is not None
+        is_all_there_is = finished and all(each.step != step for each in listed)
+        if step is not None and self._folders.stands_for_step(folder) and not is_all_there_is:
             return self._restore(describe(self.run, str(step)))
-        if _finished_state(folder) is None:
-            raise NotFound(f"{folder} is not a finished checkpoint; pass nothing, for the newest")
+        if not finished:
+            fault = "is not a finished checkpoint" if folder.exists() else "does not exist"
+            raise NotFound(
+                f'{folder} {fault}; pass "{self.run.name}@STEP" for a step of the run, '
+                "or nothing for the newest"
+            )
         warn_of_passing_over(listed, folder)
         return str(folder)
 
