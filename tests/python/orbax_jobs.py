@@ -19,14 +19,14 @@ from jobs import die, steps
 args, policies = ocp.args, ocp.checkpoint_managers
 
 
-def theirs(name, **options):
-    return ocp.CheckpointManager(
-        os.path.abspath(name), options=ocp.CheckpointManagerOptions(**options)
-    )
+def theirs(name, metadata=None, **options):
+    options = ocp.CheckpointManagerOptions(**options)
+    return ocp.CheckpointManager(os.path.abspath(name), options=options, metadata=metadata)
 
 
-def ours(run, **options):
-    return ckptd.orbax.CheckpointManager(run, options=ocp.CheckpointManagerOptions(**options))
+def ours(run, metadata=None, **options):
+    options = ocp.CheckpointManagerOptions(**options)
+    return ckptd.orbax.CheckpointManager(run, options=options, metadata=metadata)
 
 
 def new_state():
@@ -91,6 +91,15 @@ def retention_log(make, name, options, seed):
                 log.append((list(manager.all_steps()), manager.latest_step(), manager.best_step()))
     with make(name, **options) as manager:
         return log, {s: manager.restore(s, args=args.JsonRestore()) for s in manager.all_steps()}
+
+
+def root_metadata_log(make, name):
+    log = []
+    for step, given in enumerate([None, {"model": "first"}, None, {"model": "second"}, None]):
+        with make(name, given, max_to_keep=1) as manager:
+            manager.save(step, args=args.JsonSave({}))
+            log.append(manager.metadata().custom_metadata)
+    return log
 
 
 def same_retention(seed):
@@ -167,6 +176,8 @@ def comparable(tree):
 
 
 def same_values():
+    roots = root_metadata_log(ours, "roots")
+    assert roots == root_metadata_log(theirs, "own-roots") and roots[-1] == {"model": "first"}
     own, made = values_log(theirs, "own"), values_log(ours, "run")
     assert made.keys() == own.keys()
     for key in own:

@@ -181,6 +181,8 @@ class CheckpointManager:
                 _Step(step, _utc(each.time), _notes(each)["metrics"], each.id)
                 for step, each in sorted({each.step: each for each in listed}.items())
             ]
+            if listed:  # as in Orbax, the first root metadata stays
+                self._metadata = _notes(listed[-1])["root_metadata"] or self._metadata
 
     def all_steps(self, read: bool = False) -> list[int]:
         if read:
@@ -351,12 +353,9 @@ class CheckpointManager:
         return next((each.metrics for each in self._steps if each.step == step), None)
 
     def metadata(self, step: SupportsIndex | None = None) -> Any:
-        """A step's StepMetadata; or the RootMetadata, as the latest save had it."""
+        """A step's StepMetadata, or the RootMetadata."""
         if step is None:
-            root = self._metadata
-            if not root and self._steps:
-                root = _notes(self._checkpoint(self._steps[-1].step))["root_metadata"]
-            return ocp.metadata.RootMetadata(custom_metadata=root)
+            return ocp.metadata.RootMetadata(custom_metadata=_as_json(self._metadata))
         checkpoint = self._checkpoint(step)
         return ocp.metadata.StepMetadata(
             item_metadata=self.item_metadata(step),
