@@ -7,6 +7,7 @@ import signal
 
 import pytest
 from harness import BUILD, Store
+from remotes import Bucket, Folder
 from s3_server import Proxy, Seaweed
 
 os.environ["CKPT_LIBRARY"] = str(BUILD / ".libs" / "libckpt.so")
@@ -56,3 +57,24 @@ def proxy(seaweed, s3, monkeypatch):
     with Proxy(seaweed) as made:
         monkeypatch.setenv("AWS_ENDPOINT_URL", made.url)
         yield made
+
+
+@pytest.fixture(params=["folder", "s3"])
+def remote(request, tmp_path):
+    """An empty remote of each kind."""
+    if request.param == "folder":
+        return Folder(tmp_path / "remote")
+    return request.getfixturevalue("bucket")
+
+
+@pytest.fixture
+def bucket(seaweed, s3):
+    return Bucket(seaweed, s3)
+
+
+@pytest.fixture
+def other(tmp_path):
+    """The store of another node."""
+    made = Store(tmp_path / "other")
+    yield made
+    made.close()

@@ -1,11 +1,20 @@
-"""A remote's objects as a test sees them, whether it is a folder or on S3."""
+"""A remote's objects as a test sees them, whether it is a folder or on S3; and what the tests of
+remotes share."""
 
+import json
+import random
+import struct
 import subprocess
+import tempfile
 from pathlib import Path
 from urllib.parse import quote
 
+import numpy as np
+from command_line import put
 from harness import BUILD
-from s3_server import BUCKET
+from s3_server import BUCKET, KEY_ID, SECRET
+
+MIB = 1 << 20
 
 
 class Folder:
@@ -75,3 +84,51 @@ def start(store, *args):
 
 def flipped(data, offset):
     return data[:offset] + bytes([data[offset] ^ 0x10]) + data[offset:][1:]
+
+
+def tensors(**arrays):
+    header, at = {}, 0
+    for name, array in arrays.items():
+        offsets = [at, at := at + array.nbytes]
+        header[name] = {"dtype": "F32", "shape": list(array.shape), "data_offsets": offsets}
+    text, data = json.dumps(header).encode(), b"".join(map(np.ndarray.tobytes, arrays.values()))
+    return {"model.safetensors": struct.pack("<Q", len(text)) + text + data}
+
+
+def weights(seed, mib):
+    return np.random.default_rng(seed).standard_normal(mib * MIB // 4, np.float32)
+
+
+def large(seed):
+    """Enough for a multipart upload."""
+    return {"noise": random.Random(seed).randbytes(7 * MIB)}
+
+
+def get(store, ref, *options):
+    with tempfile.TemporaryDirectory(dir=store.path.parent) as folder:
+        store.ckpt("get", *options, "--", ref, folder)
+        return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def listed(store, remote, run="run"):
+    done = store.ckpt("ls", "--json", "--remote", remote.address, "--", run, status=None)
+    assert done.returncode in (0, 3), done.stderr
+    return json.loads(done.stdout or "[]")
+
+
+def fails(store, *args, status=2):
+    done = store.ckpt(*args, status=status)
+    assert SECRET not in done.stdout + done.stderr and KEY_ID not in done.stdout + done.stderr
+    return done.stderr
+
+
+def push_steps(store, remote, *numbers):
+    for step in numbers:
+        put(store, "run", step, "--metric", f"loss={abs(step - 2)}")
+        store.ckpt("push", "run", remote.address)
+
+
+def assert_whole(store, remote, files_by_step):
+    for checkpoint in listed(store, remote):
+        restored = get(store, f"run@id:{checkpoint['id']}", "--remote", remote.address)
+        assert restored == files_by_step[checkpoint["step"]]

@@ -235,3 +235,26 @@ class Proxy(ThreadingHTTPServer):
 
     def count(self, *kinds):
         return sum(kind in kinds for kind, _ in self.seen)
+
+
+class Gate:
+    """Holds the first request that `matches`, before or after the server has served it."""
+
+    def __init__(self, matches, after=False):
+        self.matches, self.after, self.lock = matches, after, threading.Lock()
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def __call__(self, request, onward=lambda request: request.forward()):
+        if not (self.matches(request) and self.lock.acquire(blocking=False)):
+            return onward(request)
+        reply = onward(request) if self.after else None
+        self.reached.set()
+        self.opened.wait(PATIENCE_S)
+        return reply or onward(request)
+
+    def wait(self):
+        assert self.reached.wait(PATIENCE_S)
+
+
+def asks(kind, suffix=""):
+    return lambda request: request.kind == kind and request.key.endswith(suffix)

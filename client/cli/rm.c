@@ -3,6 +3,7 @@
 #include "client/cli/output.h"
 #include "client/cli/request.h"
 #include "client/cli/text.h"
+#include "client/remote/revise.h"
 #include "proto/name.h"
 
 static const char space_note[] = "Space comes back in the background; ckpt gc frees it all now.";
@@ -12,7 +13,7 @@ static int run_remove(struct invocation *call, const char *run, struct error *er
 	if (call->operand_count > 0)
 		return usage_error(call, err, "give either RUN@WHICH or --run RUN");
 	json_t *reply;
-	if (run_name_check(run, err) < 0 ||
+	if (options_exclusive(call, "run", "remote", err) < 0 || run_name_check(run, err) < 0 ||
 	    request_call(call,
 			 json_pack("{sssssb}", "op", "remove_run", "run", run, "force",
 				   option_given(call, "force")),
@@ -43,23 +44,37 @@ static int refs_parse(struct invocation *call, struct source_ref *refs, struct e
 	return 0;
 }
 
+static int removal_request(struct invocation *call, const struct source_ref *ref,
+			   json_t **checkpoint, struct error *err)
+{
+	bool force = option_given(call, "force");
+	struct remote *remote = NULL;
+	json_t *reply = NULL;
+	int rc = ref->remote ? request_remote(call, &remote, err)
+			     : request_call(call,
+					    json_pack("{sssssssb}", "op", "remove", "run", ref->run,
+						      "which", ref->which, "force", force),
+					    &reply, err);
+	*checkpoint = json_incref(json_object_get(reply, "checkpoint"));
+	if (remote)
+		rc = revise_remove(remote, (struct revision){ ref->run, ref->which, NULL }, force,
+				   checkpoint, err);
+	json_decref(reply);
+	remote_close(remote);
+	return rc;
+}
+
 static int checkpoint_remove(struct invocation *call, const struct source_ref *ref, json_t *removed,
 			     struct error *err)
 {
-	json_t *reply;
-	int rc = request_call(call,
-			      json_pack("{sssssssb}", "op", "remove", "run", ref->run, "which",
-					ref->which, "force", option_given(call, "force")),
-			      &reply, err);
+	json_t *checkpoint;
+	int rc = removal_request(call, ref, &checkpoint, err);
 	if (rc < 0)
 		return rc;
-	json_t *checkpoint = json_object_get(reply, "checkpoint");
 	if (!call->json)
 		print_line("Removed %s@%lld (id %lld).", ref->run,
 			   field_integer(checkpoint, "step"), field_integer(checkpoint, "id"));
-	rc = json_array_append(removed, checkpoint) < 0 ? error_memory(err) : 0;
-	json_decref(reply);
-	return rc;
+	return json_array_append_new(removed, checkpoint) < 0 ? error_memory(err) : 0;
 }
 
 static int rm_run(struct invocation *call, struct error *err)
@@ -78,7 +93,7 @@ static int rm_run(struct invocation *call, struct error *err)
 		rc = print_json(json_pack("{sIsO}", "removed", (json_int_t)call->operand_count,
 					  "checkpoints", removed),
 				err);
-	else if (rc == 0)
+	else if (rc == 0 && !option_given(call, "remote"))
 		print_line("%s", space_note);
 	json_decref(removed);
 	return rc;
@@ -99,6 +114,8 @@ const struct command rm_command = {
 		(const struct option_spec[]){
 			{ "run", "RUN", "delete this run and all its checkpoints", false },
 			{ "force", NULL, "even what is tagged or being read", false },
+			{ "remote", "REMOTE", "delete the copy there, not that in the store",
+			  false },
 			{ 0 },
 		},
 	.run = rm_run,

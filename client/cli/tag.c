@@ -2,7 +2,28 @@
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
+#include "client/remote/revise.h"
 #include "proto/name.h"
+
+static int tag_change(struct invocation *call, const struct source_ref *ref, const char *tag,
+		      bool deleting, json_t **checkpoint, struct error *err)
+{
+	struct remote *remote = NULL;
+	json_t *reply = NULL;
+	int rc = ref->remote ? request_remote(call, &remote, err)
+			     : request_call(call,
+					    json_pack("{sssssssssb}", "op", "tag", "run", ref->run,
+						      "which", ref->which, "tag", tag, "delete",
+						      deleting),
+					    &reply, err);
+	*checkpoint = json_incref(json_object_get(reply, "checkpoint"));
+	if (remote)
+		rc = revise_tag(remote, (struct revision){ ref->run, ref->which, NULL }, tag,
+				deleting, checkpoint, err);
+	json_decref(reply);
+	remote_close(remote);
+	return rc;
+}
 
 static int tag_run(struct invocation *call, struct error *err)
 {
@@ -13,15 +34,11 @@ static int tag_run(struct invocation *call, struct error *err)
 		return error_code(err);
 
 	/* Whoever deletes a tag from a bare run means the checkpoint that has it. */
-	const char *which = ref.which ? ref.which : deleting ? tag : "latest";
-	json_t *reply;
-	int rc = request_call(call,
-			      json_pack("{sssssssssb}", "op", "tag", "run", ref.run, "which", which,
-					"tag", tag, "delete", deleting),
-			      &reply, err);
+	ref.which = ref.which ? ref.which : deleting ? tag : "latest";
+	json_t *checkpoint;
+	int rc = tag_change(call, &ref, tag, deleting, &checkpoint, err);
 	if (rc < 0)
 		return rc;
-	json_t *checkpoint = json_object_get(reply, "checkpoint");
 	long long step = field_integer(checkpoint, "step");
 	if (call->json)
 		rc = print_json(json_incref(checkpoint), err);
@@ -29,7 +46,7 @@ static int tag_run(struct invocation *call, struct error *err)
 		print_line("Took the tag %s off %s@%lld.", tag, ref.run, step);
 	else
 		print_line("Tagged %s@%lld as %s.", ref.run, step, tag);
-	json_decref(reply);
+	json_decref(checkpoint);
 	return rc;
 }
 
@@ -48,6 +65,7 @@ const struct command tag_command = {
 	.options =
 		(const struct option_spec[]){
 			{ "delete", NULL, "take the tag off; with a bare RUN, off RUN@TAG", false },
+			{ "remote", "REMOTE", "tag the copy there, not that in the store", false },
 			{ 0 },
 		},
 	.run = tag_run,

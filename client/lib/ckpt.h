@@ -391,7 +391,7 @@ struct ckpt_remote_options {
 	bool one_rank;
 	uint32_t rank;
 
-	/* For pushing and pulling: CKPT_CONFLICT unless `which` names this UUID. May be NULL. */
+	/* For calls that take `which`: CKPT_CONFLICT unless it names this UUID. May be NULL. */
 	const char *uuid;
 };
 
@@ -431,6 +431,15 @@ int ckpt_remote_list(const char *remote, const char *run, const struct ckpt_remo
  * has nothing of the run. */
 int ckpt_remote_prune(const char *remote, const char *run, const struct ckpt_pair *policy,
 		      size_t policy_count, const struct ckpt_remote_options *options);
+
+/* As ckpt_tag, ckpt_untag and ckpt_remove, on the remote alone. They need no daemon. A push of that
+ * checkpoint that is under way, or comes later, undoes them, so change the store's copy first. */
+int ckpt_remote_tag(const char *remote, const char *run, const char *which, const char *tag,
+		    const struct ckpt_remote_options *options);
+int ckpt_remote_untag(const char *remote, const char *run, const char *which, const char *tag,
+		      const struct ckpt_remote_options *options);
+int ckpt_remote_remove(const char *remote, const char *run, const char *which, bool force,
+		       const struct ckpt_remote_options *options);
 
 #ifdef __cplusplus
 }

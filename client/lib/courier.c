@@ -3,6 +3,7 @@
 
 #include "client/lib/info.h"
 #include "client/remote/lookup.h"
+#include "client/remote/revise.h"
 #include "client/remote/sweep.h"
 #include "proto/field.h"
 #include "proto/policy.h"
@@ -138,4 +139,44 @@ int ckpt_remote_prune(const char *remote, const char *run, const struct ckpt_pai
 	json_decref(plan.policy);
 	remote_close(opened);
 	return rc;
+}
+
+/* Without a `tag` it removes, and `flag` forces that; with one, `flag` takes it off. */
+static int revision_run(const char *remote, struct revision revision, const char *tag, bool flag,
+			const struct ckpt_remote_options *options)
+{
+	struct error *err = api_error();
+	struct ckpt_remote_options own;
+	struct remote *opened = NULL;
+	json_t *checkpoint = NULL;
+	int rc;
+	if ((rc = api_options(options, &own, sizeof(own), err)) == 0 &&
+	    (rc = remote_open_with(remote, options, &opened, err)) == 0) {
+		revision.uuid = own.uuid;
+		rc = tag ? revise_tag(opened, revision, tag, flag, &checkpoint, err)
+			 : revise_remove(opened, revision, flag, &checkpoint, err);
+	}
+	json_decref(checkpoint);
+	remote_close(opened);
+	return rc;
+}
+
+int ckpt_remote_tag(const char *remote, const char *run, const char *which, const char *tag,
+		    const struct ckpt_remote_options *options)
+{
+	return revision_run(remote, (struct revision){ run, which, NULL }, tag ? tag : "", false,
+			    options);
+}
+
+int ckpt_remote_untag(const char *remote, const char *run, const char *which, const char *tag,
+		      const struct ckpt_remote_options *options)
+{
+	return revision_run(remote, (struct revision){ run, which, NULL }, tag ? tag : "", true,
+			    options);
+}
+
+int ckpt_remote_remove(const char *remote, const char *run, const char *which, bool force,
+		       const struct ckpt_remote_options *options)
+{
+	return revision_run(remote, (struct revision){ run, which, NULL }, NULL, force, options);
 }

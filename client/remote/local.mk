@@ -10,6 +10,7 @@ client_remote_libremote_la_SOURCES = \
 	client/remote/part_object.c client/remote/part_object.h \
 	client/remote/remote.c client/remote/remote.h \
 	client/remote/remote_folder.c \
+	client/remote/revise.c client/remote/revise.h \
 	client/remote/s3.c client/remote/s3.h client/remote/s3_call.c client/remote/s3_put.c \
 	client/remote/s3_settings.c client/remote/s3_settings.h \
 	client/remote/s3_sign.c client/remote/s3_sign.h \

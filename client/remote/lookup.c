@@ -1,7 +1,6 @@
 /* Answers from a survey. */
 #include "client/remote/lookup.h"
 
-#include "client/remote/survey.h"
 #include "proto/field.h"
 #include "proto/name.h"
 
@@ -72,14 +71,14 @@ int lookup_checkpoints(const struct remote_run *run, json_t **checkpoints, struc
 	return rc;
 }
 
-static bool has_tag(const json_t *checkpoint, const char *tag)
+ptrdiff_t lookup_tag(const json_t *checkpoint, const char *tag)
 {
 	size_t index;
 	json_t *own;
 	json_array_foreach(json_object_get(checkpoint, "tags"), index, own)
 		if (json_is_string(own) && strcmp(json_string_value(own), tag) == 0)
-			return true;
-	return false;
+			return (ptrdiff_t)index;
+	return -1;
 }
 
 static bool matches(const json_t *checkpoint, const char *text, struct which which, bool unthinned)
@@ -90,7 +89,7 @@ static bool matches(const json_t *checkpoint, const char *text, struct which whi
 		return field_integer(checkpoint, which.kind == WHICH_ID ? "id" : "step") ==
 		       which.number;
 	if (which.kind == WHICH_TAG)
-		return has_tag(checkpoint, text);
+		return lookup_tag(checkpoint, text) >= 0;
 	return !(unthinned && field_flag(checkpoint, "thinned")) &&
 	       (which.kind == WHICH_LATEST || field_flag(checkpoint, "healthy"));
 }
@@ -148,22 +147,35 @@ static int commit_check_whole(const struct remote_run *run, const json_t *commit
 			    run->name);
 }
 
+int lookup_in_survey(const struct remote_run *run, const char *which, bool unthinned,
+		     struct survey *survey, size_t *index, struct error *err)
+{
+	struct which parsed;
+	which = which ? which : "latest";
+	int rc;
+	if ((rc = which_parse(which, &parsed, err)) < 0 || (rc = survey_take(run, survey, err)) < 0)
+		return rc;
+	ptrdiff_t chosen = choose(survey, which, parsed, unthinned);
+	if (chosen >= 0) {
+		*index = (size_t)chosen;
+		return 0;
+	}
+	rc = survey->count ? explain_absence(run, survey, which, parsed, err)
+			   : survey_absent(run, err);
+	survey_free(survey);
+	return rc;
+}
+
 int lookup_commit(const struct remote_run *run, const char *which, bool unthinned, json_t **commit,
 		  struct error *err)
 {
-	struct which parsed;
 	struct survey survey;
-	which = which ? which : "latest";
-	int rc;
-	if ((rc = which_parse(which, &parsed, err)) < 0 ||
-	    (rc = survey_take(run, &survey, err)) < 0)
+	size_t index = 0;
+	int rc = lookup_in_survey(run, which, unthinned, &survey, &index, err);
+	if (rc < 0)
 		return rc;
-	ptrdiff_t index = choose(&survey, which, parsed, unthinned);
-	if (survey.count == 0)
-		rc = survey_absent(run, err);
-	else if (index < 0)
-		rc = explain_absence(run, &survey, which, parsed, err);
-	else if ((rc = commit_check_whole(run, json_array_get(survey.commits, index), err)) == 0)
+	rc = commit_check_whole(run, json_array_get(survey.commits, index), err);
+	if (rc == 0)
 		*commit = json_incref(json_array_get(survey.commits, index));
 	survey_free(&survey);
 	return rc;

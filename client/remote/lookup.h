@@ -1,7 +1,7 @@
 /* Lists and finds checkpoints on a remote, in the shapes that the daemon gives for a store. */
 #pragma once
 
-#include "client/remote/objects.h"
+#include "client/remote/survey.h"
 
 /* [RUN] */
 int lookup_runs(struct remote *remote, json_t **runs, struct error *err);
@@ -12,3 +12,10 @@ int lookup_checkpoints(const struct remote_run *run, json_t **checkpoints, struc
 /* The commit that `which` names; NULL is "latest". ERROR_DAMAGED if it cannot be read whole. */
 int lookup_commit(const struct remote_run *run, const char *which, bool unthinned, json_t **commit,
 		  struct error *err);
+
+/* The same, whole or not, as a place in a new survey. The caller frees that, on success. */
+int lookup_in_survey(const struct remote_run *run, const char *which, bool unthinned,
+		     struct survey *survey, size_t *index, struct error *err);
+
+/* The tag's index among the checkpoint's, or -1. */
+ptrdiff_t lookup_tag(const json_t *checkpoint, const char *tag);

@@ -166,7 +166,7 @@ static int parts_reprieve(const struct remote_run *run, int64_t id, json_t *part
 
 /* A full disk has no room for the notice, and must still be pruned. A push that then loses the race
  * is not listed either. */
-static int parts_sweep(const struct remote_run *run, int64_t id, json_t *parts, struct error *err)
+int sweep_parts(const struct remote_run *run, int64_t id, json_t *parts, struct error *err)
 {
 	uint64_t nonce;
 	int rc = remote_nonce(&nonce, err);
@@ -216,7 +216,7 @@ static int orphans_sweep(struct sweep *sweep, struct error *err)
 	const char *id, *name;
 	json_object_foreach(groups, id, parts) {
 		if (rc == 0 && !sweep->plan.dry_run)
-			rc = parts_sweep(sweep->run, object_name_id(id, NULL), parts, err);
+			rc = sweep_parts(sweep->run, object_name_id(id, NULL), parts, err);
 		json_object_foreach(parts, name, size)
 			sweep->freed_bytes += json_integer_value(size);
 	}

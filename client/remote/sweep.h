@@ -2,7 +2,7 @@
  * why. One that is killed leaves parts without a commit, which the next sweeps. */
 #pragma once
 
-#include "client/remote/remote.h"
+#include "client/remote/objects.h"
 
 struct sweep_plan {
 	const char *run; /* NULL: every run */
@@ -12,3 +12,7 @@ struct sweep_plan {
 
 /* `report` is as the daemon's reply to "prune". */
 int sweep_remote(struct remote *remote, struct sweep_plan plan, json_t **report, struct error *err);
+
+/* Deletes `parts`, which is {NAME: size} of one id, unless a commit names them after all. Those are
+ * taken out of it. */
+int sweep_parts(const struct remote_run *run, int64_t id, json_t *parts, struct error *err);

@@ -1,16 +1,14 @@
 """One process with a mirror, and with DCP."""
 
 import shutil
-import threading
 
 import ckptd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from ckptd._torch_digest import device_digests
-from harness import PATIENCE_S
 from processes import python
-from s3_server import Request, refusal
+from s3_server import Gate, Request, asks, refusal
 
 
 def remote(store, mirror, field="step"):
@@ -45,26 +43,98 @@ def test_a_clean_node_resumes_from_the_mirror_and_counts_on(store, tmp_path, mon
 
 
 def test_a_slow_remote_never_holds_up_a_save_and_gets_the_newest(store, s3, proxy):
-    reached, go_on = threading.Event(), threading.Event()
-
-    def stall(request):
-        if request.kind == "put":
-            reached.set()
-            go_on.wait(PATIENCE_S)
-        return request.forward()
-
-    proxy.handle = stall
+    proxy.handle = gate = Gate(asks("put"))
     with ckptd.Run("r", mirror=s3, keep_last=2) as run:
         run.save(0, {"w": torch.zeros(9)})
-        assert reached.wait(PATIENCE_S)
+        gate.wait()
         saves = [run.save(step, {"w": torch.full((9,), step)}) for step in range(1, 6)]
         with pytest.raises(ckptd.Timeout):
             run.wait(timeout=0.2)
         assert not saves[-1].done()
-        go_on.set()
+        gate.opened.set()
         run.wait()
         assert all(each.done() for each in saves)
     assert remote(store, s3) == [0, 5]
+
+
+def test_tags_reach_the_mirror_and_its_pruning_heeds_them(store, tmp_path):
+    with ckptd.Run("r", mirror=tmp_path / "mirror", keep_last=1) as run:
+        run.save(0, {"a": 0}, tags="old").wait()
+        run.tag("latest", "paper")
+        run.tag(0, "here", mirror=False)
+        run.untag("old", "old")
+        run.save(1, {"a": 1}).wait()
+    assert remote(store, run.mirror, "tags") == [["paper"], []]
+    wipe(store)
+    with run:
+        run.tag("latest", "last")
+        run.untag(0, "paper")
+        with pytest.raises(ckptd.NotFound, match='no tag "paper"'):
+            run.untag(0, "paper")
+        run.save(2, {"a": 2})
+    assert remote(store, run.mirror) == [1, 2]
+
+
+def test_a_tag_waits_for_no_push_and_is_not_undone_by_one(store, s3, proxy):
+    with ckptd.Run("r", mirror=s3, keep_last=1) as run:
+        run.save(0, {"a": 0}).wait()
+        proxy.handle = gate = Gate(asks("put", ".part"))
+        run.save(1, {"a": 1}, tags="old")
+        gate.wait()
+        run.tag(1, "new")
+        run.untag(1, "old")
+        run.save(2, {"a": 2})
+        gate.opened.set()
+    assert remote(store, s3, "tags") == [["new"], []]
+
+
+def test_a_tag_that_the_mirror_refuses_is_reported_and_sent_again(store, s3, proxy):
+    with ckptd.Run("r", mirror=s3) as run:
+        run.save(0, {"a": 0}).wait()
+        proxy.handle = lambda request: refusal(403, "AccessDenied")
+        run.tag("latest", "paper")
+        with pytest.raises(ckptd.Denied, match='tag "paper"'):
+            run.wait()
+        with pytest.raises(ckptd.Denied):
+            run.remove(0, force=True)
+        proxy.handle = Request.forward
+    assert remote(store, s3, "tags") == [["paper"]] == [each.tags for each in run.checkpoints()]
+
+
+def test_what_is_removed_does_not_come_back_on_a_clean_node(store, tmp_path):
+    with ckptd.Run("r", mirror=tmp_path / "mirror") as run:
+        for step in range(4):
+            run.save(step, {"a": step}, tags=["keep"] * (step == 2)).wait()
+        run.remove(0, mirror=False)
+        run.remove("latest")
+        run.wait()
+    wipe(store)
+    with run:
+        assert run.resume({"a": 0}) == 3
+        with pytest.raises(ckptd.Busy, match="force=True"):
+            run.remove(2)
+        run.remove("keep", force=True)
+        with pytest.raises(ckptd.NotFound):
+            run.remove(2)
+        assert run.resume({"a": 0}) == 2
+    assert remote(store, run.mirror) == [0, 1]
+    assert len(list(tmp_path.glob("mirror/r/parts/*"))) == 2
+
+
+def test_removals_outlast_the_pushes_and_leave_the_newest_copied(store, s3, proxy):
+    proxy.handle = gate = Gate(asks("put", ".part"))
+    with ckptd.Run("r", mirror=s3) as run:
+        run.save(0, {"a": 0})
+        gate.wait()
+        for step in 1, 2:
+            run.save(step, {"a": step})
+        run.remove(2)
+        with pytest.raises(ckptd.Timeout):
+            run.remove(0, timeout=0.3)
+        gate.opened.set()
+        run.remove(0)
+        run.wait()
+        assert remote(store, s3) == [1]
 
 
 def test_wait_reports_a_failed_push_and_the_next_tries_again(store, s3, proxy):

@@ -3,6 +3,7 @@
 from ._classes import Record, register
 from .errors import (
     Busy,
+    Conflict,
     Damaged,
     Denied,
     Error,
@@ -27,6 +28,7 @@ __all__ = [
     "RNG",
     "Busy",
     "Checkpoint",
+    "Conflict",
     "Damaged",
     "Denied",
     "Error",

@@ -119,7 +119,7 @@ class Keeper:
         untagged, self._untagged = self._untagged, None
         if untagged:
             with contextlib.suppress(NotFound):
-                self.run.tag(f"id:{untagged}", self._tag)
+                self.run.tag(f"id:{untagged}", self._tag, mirror=False)
 
     def wait(self) -> None:
         """Also waits for the mirror."""
@@ -134,11 +134,11 @@ class Keeper:
         if failure:
             raise failure
 
-    def remove(self, checkpoint: Checkpoint) -> None:
+    def remove(self, checkpoint: Checkpoint, mirror: bool = True) -> None:
         """Raises Busy if it is being read, or has a tag of the user's."""
         if self._tag in checkpoint.tags:
-            self.run.untag(by_id(checkpoint), self._tag)
-        self.run.remove(by_id(checkpoint))
+            self.run.untag(by_id(checkpoint), self._tag, mirror=mirror)
+        self.run.remove(by_id(checkpoint), mirror=mirror)
 
     def _work(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
         try:
@@ -165,13 +165,13 @@ class Keeper:
         if newest and self.run.mirror:  # a tag copied with it would stay there for ever
             self._untagged = checkpoint.id
         else:
-            self.run.tag(by_id(checkpoint), self._tag)
+            self.run.tag(by_id(checkpoint), self._tag, mirror=False)
 
     def _release(self, checkpoint: Checkpoint, dropped: bool) -> None:
         if dropped and self.removes:
             try:
-                self.remove(checkpoint)
+                self.remove(checkpoint, mirror=False)  # which may not have a newer one yet
             except Busy:
                 self.spared.append(checkpoint.id)
         elif self._tag in checkpoint.tags:
-            self.run.untag(by_id(checkpoint), self._tag)
+            self.run.untag(by_id(checkpoint), self._tag, mirror=False)

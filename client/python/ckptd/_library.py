@@ -201,6 +201,9 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "push": (c_int, _P, _TEXT, _TEXT, _TEXT, _P),
     "remote_list": (c_int, _TEXT, _TEXT, _P, _P),
     "remote_prune": (c_int, _TEXT, _TEXT, _P, c_size_t, _P),
+    "remote_tag": (c_int, _TEXT, _TEXT, _TEXT, _TEXT, _P),
+    "remote_untag": (c_int, _TEXT, _TEXT, _TEXT, _TEXT, _P),
+    "remote_remove": (c_int, _TEXT, _TEXT, _TEXT, c_bool, _P),
 }
 
 _ERRORS: dict[int, type[errors.Error]] = {
@@ -213,6 +216,7 @@ _ERRORS: dict[int, type[errors.Error]] = {
     errno.EBUSY: errors.Busy,
     errno.ETIMEDOUT: errors.Timeout,
     errno.EPERM: errors.Denied,
+    errno.EEXIST: errors.Conflict,
     errno.ENODATA: errors.PartMissing,
     errno.ENXIO: errors.Unreachable,
     errno.EHOSTUNREACH: errors.Unreachable,

@@ -7,15 +7,17 @@ collective. Ranks must only agree on what to skip. They do so in `save`, between
 import contextlib
 import ctypes
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from ._client import timeout_field
 from ._group import Deadline
 from ._library import RemoteOptions, c_path, call, library
+from ._mirror_tags import MirrorTags
 from ._site import Site, Ticket, read_list
 from ._warn import warn
 from ._worker import Worker
-from .errors import Error, NotFound, PartMissing
+from .errors import Conflict, Error, NotFound, PartMissing
 from .info import Checkpoint
 
 # How long a first save waits to learn the remote's ids, if resume has not.
@@ -26,6 +28,7 @@ class Mirror:
     def __init__(self, site: Site, address: str) -> None:
         self.address, self.c_address = address, c_path(address)
         self.worker = Worker(self._queue_newest)
+        self.tags = MirrorTags(site, address)
         self.pushed = 0  # the highest id of which this rank's part is there
         self.committed = 0  # the highest id that this rank has seen whole there
         self._site = site
@@ -36,13 +39,20 @@ class Mirror:
         self._newest: Ticket | None = None
         self._floor: int | None = None  # the remote's highest id, before this job's
         self._looked = False
-        self._warned: Error | None = None
+        self._warned: list[Error | None] = []
+        self._pushing = 0  # the id that the worker is at
+        self._removed = 0  # the highest id, which may leave a skipped checkpoint the newest
+
+    @property
+    def has_saved(self) -> bool:
+        """If so, the mirror has nothing newer than the store."""
+        return self._newest is not None
 
     def checkpoints(self, deadline: Deadline) -> list[Checkpoint]:
         options = ctypes.byref(RemoteOptions(timeout_ms=timeout_field(deadline.left)))
         listed = read_list(library().remote_list, self.c_address, self._site.c_name, options)
         if self._floor is None or not self._newest:
-            self._floor = max((each.id for each in listed), default=0)
+            self._floor = max([self._floor or 0, *(each.id for each in listed)])
         return listed
 
     def floor(self) -> int:
@@ -68,15 +78,42 @@ class Mirror:
                 self._queue = [waiting for waiting in self._queue if waiting.id <= begun]
                 if all(waiting > begun for ids in held for waiting in ids[1:]):
                     self._queue.append(ticket)
-                self._newest = ticket
+                self._newest, self._removed = ticket, 0
         self.worker.submit(self._push_queue)
 
     def warn(self) -> None:
         """A failing remote must not stop training, nor go unnoticed until the end."""
-        failure = self.worker.failure
-        if failure and failure is not self._warned:
-            self._warned = failure
-            warn(str(failure), RuntimeWarning)
+        before, self._warned = self._warned, [self.worker.failure, self.tags.worker.failure]
+        for failure in self._warned:
+            if failure and failure not in before:
+                warn(str(failure), RuntimeWarning)
+
+    @contextlib.contextmanager
+    def removing(self, id: int, deadline: Deadline) -> Iterator[None]:
+        """No push brings the checkpoint back, and no `wait` misses it."""
+        self.hold()
+        try:
+            if self._pushing == id:
+                self.worker.join(deadline, f"{self._site.name}@id:{id} is copied, to remove it")
+            yield
+            if self._newest and id <= self._newest.id:
+                self.pushed, self.committed = max(self.pushed, id), max(self.committed, id)
+            self._removed = max(self._removed, id)
+        finally:
+            self.release()
+
+    def remove(self, id: int, uuid: str, deadline: Deadline) -> None:
+        options = RemoteOptions(timeout_ms=timeout_field(deadline.left), uuid=uuid.encode() or None)
+        place = self.c_address, self._site.c_name, f"id:{id}".encode()
+        with contextlib.suppress(NotFound, Conflict):  # it was skipped, or another node was first
+            call(library().remote_remove, *place, True, ctypes.byref(options))
+
+    def settle(self, deadline: Deadline) -> None:
+        """Waits for what the ranks need not agree on."""
+        if self._removed:
+            self.worker.submit(self._push_uncovered)
+            self.worker.wait(deadline, f'run "{self._site.name}" is copied to {self.address}')
+        self.tags.wait(deadline)
 
     def finish(self, ticket: Ticket, again: bool, deadline: Deadline) -> None:
         """Waits for the push of `ticket` or of a later one, and with `again` repeats one that has
@@ -94,14 +131,24 @@ class Mirror:
             if self._newest and self._newest.id > self._begun:
                 self._queue = [self._newest]
         self.worker.submit(self._push_queue)
+        self.worker.submit(self._push_uncovered)
+
+    def _push_uncovered(self) -> None:
+        """Not at each removal, since going back often takes several."""
+        listed = self._site.checkpoints(Deadline(None)) if self._removed else []
+        if listed and listed[-1].id < self._removed and listed[-1].complete:
+            with contextlib.suppress(NotFound):
+                self.push(listed[-1].id, listed[-1].uuid, None, Deadline(None))
+        self._removed = 0
 
     def _push_queue(self) -> None:
         while True:
             with self._lock:
+                self._pushing = 0
                 if self._holders or not self._queue:
                     return
                 ticket = self._queue.pop(0)
-                self._begun = max(self._begun, ticket.id)
+                self._pushing, self._begun = ticket.id, max(self._begun, ticket.id)
             self._push_ticket(ticket)
 
     def _push_ticket(self, ticket: Ticket) -> None:
@@ -137,7 +184,7 @@ class Mirror:
             rank=rank or 0,
             uuid=uuid and uuid.encode(),
         )
-        with contextlib.suppress(PartMissing):
+        with contextlib.suppress(PartMissing), self.tags.pushing(id):
             arguments = run, f"id:{id}".encode(), self.c_address, ctypes.byref(options)
             self._site.connect().call(lib.push, *arguments)
             self.committed = max(self.committed, id)
@@ -145,6 +192,7 @@ class Mirror:
         if self.committed == id:
             options = RemoteOptions(timeout_ms=timeout_field(deadline.left))
             try:
+                self.tags.send(deadline)
                 call(lib.remote_prune, self.c_address, run, None, 0, ctypes.byref(options))
             except Error as error:
                 message = f"{self.address} has the checkpoint, but was not pruned: {error}"

@@ -40,12 +40,30 @@ class Search(contextlib.ExitStack):
 
     def choose(self, which: Callable[[], str], unthinned: bool, best: str | None) -> Candidate:
         """Rank 0's `which` counts. `best` is the run's keep-best rule, if it is known."""
+        candidates, possible = self._look(which, unthinned, best, ask_mirror=True)
+        if not possible and candidates and not any(each.complete for each in candidates):
+            possible = candidates if self.which in ("latest", "healthy") else []
+        if not possible:
+            raise not_found(self._site.name, candidates, self.which)
+        return self._first_whole(possible, self.which)
+
+    def find(self, which: str, best: str | None, ask_mirror: bool) -> Candidate:
+        """For a change: the checkpoint need not be readable from here."""
+        candidates, possible = self._look(lambda: which, False, best, ask_mirror)
+        if not possible:
+            raise not_found(self._site.name, candidates, self.which)
+        return possible[0]
+
+    def _look(
+        self, which: Callable[[], str], unthinned: bool, best: str | None, ask_mirror: bool
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """All checkpoints, and those that `which` could mean."""
         hellos = self.gather(lambda: self._hello(which()))
         daemons, self._hosts, names, mirrored = map(list, zip(*hellos, strict=True))
         check_mirrored(mirrored)
         self.which = names[0]
         self._leader = daemons.index(daemons[self._group.rank])
-        stores, mirrors = zip(*self.gather(self._list), strict=True)
+        stores, mirrors = zip(*self.gather(lambda: self._list(ask_mirror)), strict=True)
         candidates = merge(self._site.name, list(stores), mirrors[0])
         self.fresh = not candidates
         self.gather(lambda: self._recover(candidates))
@@ -55,12 +73,7 @@ class Search(contextlib.ExitStack):
             possible = [each for each in candidates if each.uuid == uuid]
         else:
             possible = matches(candidates, self.which, unthinned)
-        possible = [each for each in possible if each.uuid not in self._spoilt]
-        if not possible and candidates and not any(each.complete for each in candidates):
-            possible = candidates if self.which in ("latest", "healthy") else []
-        if not possible:
-            raise not_found(self._site.name, candidates, self.which)
-        return self._first_whole(possible, self.which)
+        return candidates, [each for each in possible if each.uuid not in self._spoilt]
 
     def choose_after_damage(self, failed: Candidate, error: Damaged) -> Candidate:
         """For "healthy". A store remembers damage, and the mirror's copy may then do; a remote
@@ -79,8 +92,8 @@ class Search(contextlib.ExitStack):
         proposal = self._site.propose(self._team.client, self.deadline)
         return [proposal["daemon"], socket.gethostname(), which, bool(self._mirror)]
 
-    def _list(self) -> list[Any]:
-        rank, mirror = self._group.rank, self._mirror
+    def _list(self, ask_mirror: bool) -> list[Any]:
+        rank, mirror = self._group.rank, self._mirror if ask_mirror else None
         local = self._site.checkpoints(self.deadline) if rank == self._leader else []
         remote = mirror.checkpoints(self.deadline) if mirror and rank == 0 else []
         return [[summary(info) for info in listed] for listed in (local, remote)]

@@ -53,7 +53,10 @@ class Team:
         self._shares: tuple[int, Shares | None] = (0, None)
 
     def workers(self) -> list[Worker]:
-        return [self._marker, *([self.mirror.worker] if self.mirror else [])]
+        return [
+            self._marker,
+            *([self.mirror.worker, self.mirror.tags.worker] if self.mirror else []),
+        ]
 
     def save(self, order: Order, group: Group | None) -> Ticket:
         """With no `group`, the state is saved whole, and cannot hold shards."""
@@ -235,6 +238,7 @@ class Team:
         self._await_marks(group, deadline)
         if self.mirror and self._durable:
             _await_copy(self.mirror, self._durable, group, deadline)
+        group.gather("wait", lambda: self.mirror and self.mirror.settle(deadline), deadline)
 
 
 def part_has_nan(ticket: Ticket, timeout: float | None = None) -> bool:

@@ -49,11 +49,14 @@ class Worker:
         if failure:
             raise failure
 
-    def wait(self, deadline: Deadline, what: str) -> None:
+    def join(self, deadline: Deadline, what: str) -> None:
         with self._changed:
             left = deadline.left and min(deadline.left or 0, threading.TIMEOUT_MAX)
             if not self._changed.wait_for(lambda: not self._jobs, left):
                 raise Timeout(f"timed out waiting until {what}; that goes on")
+
+    def wait(self, deadline: Deadline, what: str) -> None:
+        self.join(deadline, what)
         self.report()
 
     def drain(self) -> list[Error]:

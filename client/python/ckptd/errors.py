@@ -39,6 +39,10 @@ class Denied(Error):
     """The daemon, or a remote, does not allow this user to do that."""
 
 
+class Conflict(Error):
+    """The id belongs to a checkpoint of another history, or a file is in the way."""
+
+
 class PartMissing(Error):
     """A rank's part of a checkpoint is lost, or is on a node where it cannot be reached."""
 

@@ -29,6 +29,7 @@ from ._options import (
 )
 from ._part import Part
 from ._restore import Request, Restoring
+from ._revise import Revision
 from ._search import Search
 from ._site import Site, Ticket, read_list
 from ._stored import Opened
@@ -352,9 +353,12 @@ class Run:
     def _seat(self) -> Group:
         return self._group or ALONE
 
+    @property
+    def _best_rule(self) -> str | None:
+        return next((rule for name, rule in self._policy if name == "keep-best"), None)
+
     def _choose(self, search: Search, which: Which, resuming: bool) -> Candidate:
-        best = next((rule for name, rule in self._policy if name == "keep-best"), None)
-        chosen = search.choose(lambda: which_text(which), resuming, best)
+        chosen = search.choose(lambda: which_text(which), resuming, self._best_rule)
         if resuming and search.which == "latest" and not chosen.healthy:
             raise _unhealthy(chosen, chosen.best_copy.damaged)
         return chosen
@@ -433,19 +437,45 @@ class Run:
             opened.write_files(c_path(folder), options)
         return opened.info
 
-    def tag(self, which: Which, tag: str) -> None:
-        """Names a checkpoint, which retention then keeps."""
-        self._change(library().tag, which, c_text(tag, "a tag"))
+    def tag(self, which: Which, tag: str, *, mirror: bool = True) -> None:
+        """Names a checkpoint, which retention then keeps. The mirror follows in the background,
+        unless `mirror` is false."""
+        if revision := self._revision(mirror, None):
+            revision.tag(which_text(which), tag, True)
+        else:
+            self._change(library().tag, which, c_text(tag, "a tag"))
 
-    def untag(self, which: Which, tag: str) -> None:
-        self._change(library().untag, which, c_text(tag, "a tag"))
+    def untag(self, which: Which, tag: str, *, mirror: bool = True) -> None:
+        if revision := self._revision(mirror, None):
+            revision.tag(which_text(which), tag, False)
+        else:
+            self._change(library().untag, which, c_text(tag, "a tag"))
 
-    def remove(self, which: Which, *, force: bool = False) -> None:
-        """Deletes a checkpoint. One that is tagged or being read needs `force`."""
-        self._change(library().remove, which, force)
+    def remove(
+        self,
+        which: Which,
+        *,
+        force: bool = False,
+        mirror: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        """Deletes a checkpoint, and returns once the mirror's copy is gone too, unless `mirror` is
+        false. One that is tagged or being read needs `force`."""
+        if revision := self._revision(mirror, timeout):
+            revision.remove(which_text(which), force)
+        else:
+            self._change(library().remove, which, force, timeout)
 
-    def _change(self, function: Any, which: Which, argument: object) -> None:
-        self._connected().wait(None)  # the checkpoint meant may be one that is being written
+    def _revision(self, mirrored: bool, timeout: float | None) -> Revision | None:
+        team = self._teamed() if mirrored and self.mirror else None
+        return (
+            Revision(team, team.mirror, self._best_rule, timeout) if team and team.mirror else None
+        )
+
+    def _change(
+        self, function: Any, which: Which, argument: object, timeout: float | None = None
+    ) -> None:
+        self._connected().wait(timeout)  # the checkpoint meant may be one that is being written
         name = c_text(which_text(which), "a checkpoint's name")
         self._connected().call(function, self._name, name, argument)
 

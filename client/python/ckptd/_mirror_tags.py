@@ -1,0 +1,84 @@
+"""Carries changes of tags to the mirror. They have a thread of their own, so that neither the
+trainer waits for the remote, nor a tag for a long push."""
+
+import contextlib
+import ctypes
+import threading
+from collections.abc import Iterator
+
+from ._client import timeout_field
+from ._group import Deadline
+from ._library import RemoteOptions, c_path, c_text, call, library
+from ._site import Site
+from ._worker import Worker
+from .errors import Conflict, Damaged, Error, NotFound
+
+Key = tuple[int, str, str]  # id, UUID, tag
+
+
+class MirrorTags:
+    def __init__(self, site: Site, address: str) -> None:
+        self.worker = Worker(self._submit)
+        self._site, self._address = site, address
+        self._lock = threading.Lock()  # guards the next two
+        self._unsent: dict[Key, bool] = {}  # whether the tag is to be there
+        self._pushes: dict[object, tuple[int, dict[Key, bool]]] = {}  # and changes made meanwhile
+        self._sending = threading.Lock()
+
+    def change(self, key: Key, present: bool) -> None:
+        """The store has it already."""
+        with self._lock:
+            self._unsent[key] = present
+            for id, changes in self._pushes.values():
+                if id == key[0]:
+                    changes[key] = present
+        self._submit()
+
+    @contextlib.contextmanager
+    def pushing(self, id: int) -> Iterator[None]:
+        """A push commits the tags that it began with, so later changes must be made again."""
+        token = object()
+        with self._lock:
+            self._pushes[token] = id, {}
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._unsent |= self._pushes.pop(token)[1]
+            self._submit()
+
+    def wait(self, deadline: Deadline) -> None:
+        """Raises if a change has failed again. The next call tries once more."""
+        self._submit()
+        self.worker.wait(deadline, f'the tags of run "{self._site.name}" are in {self._address}')
+
+    def _submit(self) -> None:
+        if self._unsent:
+            self.worker.submit(lambda: self.send(Deadline(None)))
+
+    def send(self, deadline: Deadline) -> None:
+        """On the calling thread."""
+        with self._sending:
+            with self._lock:
+                changes, self._unsent = self._unsent, {}
+            try:
+                for key, present in list(changes.items()):
+                    # With no sound copy there, the push that makes one brings the tags.
+                    with contextlib.suppress(NotFound, Conflict, Damaged):
+                        self.send_one(key, present, deadline)
+                    del changes[key]
+                self.worker.failure = None
+            finally:
+                with self._lock:
+                    self._unsent = changes | self._unsent
+
+    def send_one(self, key: Key, present: bool, deadline: Deadline) -> None:
+        id, uuid, tag = key
+        options = RemoteOptions(timeout_ms=timeout_field(deadline.left), uuid=uuid.encode())
+        place = c_path(self._address), self._site.c_name, f"id:{id}".encode()
+        function = library().remote_tag if present else library().remote_untag
+        try:
+            call(function, *place, c_text(tag, "a tag"), ctypes.byref(options))
+        except Error as error:
+            what = f'the tag "{tag}" of {self._site.name}@id:{id}'
+            raise type(error)(f"{what} was not changed in {self._address}: {error}") from None

@@ -1,0 +1,21 @@
+/* Tags and removes one checkpoint of a remote. Either may run beside pushes and prunes. A removal
+ * that is killed leaves parts without a commit, which a prune sweeps once a newer one is complete.
+ */
+#pragma once
+
+#include "client/remote/objects.h"
+
+struct revision {
+	const char *run;
+	const char *which; /* NULL: latest */
+	const char *uuid;  /* ERROR_CONFLICT if `which` names another; may be NULL */
+};
+
+/* Each gives the checkpoint's description. Of two that tag one checkpoint at the same moment, the
+ * later may undo the earlier, since not every remote can replace an object on a condition. */
+int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool delete,
+	       json_t **checkpoint, struct error *err);
+
+/* One that is tagged needs `force`. */
+int revise_remove(struct remote *remote, struct revision revision, bool force, json_t **checkpoint,
+		  struct error *err);
