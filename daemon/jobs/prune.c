@@ -71,14 +71,26 @@ static int load(struct pruning *pruning, struct error *err)
 	return rc;
 }
 
+/* A pulled checkpoint keeps the time of its save, and only its file says when it came here. */
+static bool is_older(const struct pruning *pruning, const struct retention_item *item,
+		     double cutoff_s)
+{
+	struct store_key key = commit_key(pruning->run->number, item->id);
+	struct fs_status status;
+	struct error ignored;
+	return item->time_s < cutoff_s &&
+	       store_stat(&pruning->service->store, key, &status, &ignored) == 0 &&
+	       (double)status.written_s < cutoff_s;
+}
+
 static bool has_expired(const struct pruning *pruning)
 {
 	struct service *service = pruning->service;
 	double cutoff_s = clock_wall_s() - (double)service->config->expire_idle_runs_s;
 	bool idle = service->config->expire_idle_runs_s > 0 && pruning->count > 0;
-	for (size_t i = 0; i < pruning->count; i++)
-		idle &= pruning->items[i].time_s < cutoff_s &&
-			!(pruning->items[i].keep & (KEEP_TAGGED | KEEP_IN_USE));
+	for (size_t i = pruning->count; idle && i-- > 0;)
+		idle = !(pruning->items[i].keep & (KEEP_TAGGED | KEEP_IN_USE)) &&
+		       is_older(pruning, &pruning->items[i], cutoff_s);
 
 	struct error ignored;
 	service_lock(service);

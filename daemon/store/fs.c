@@ -108,6 +108,7 @@ int fs_stat(int dir_fd, const char *name, struct fs_status *status)
 		return -errno;
 	uint64_t written_ns = (uint64_t)file.st_mtim.tv_sec * 1000000000 + file.st_mtim.tv_nsec;
 	status->size_bytes = (uint64_t)file.st_size;
+	status->written_s = file.st_mtim.tv_sec;
 	status->mark = (int64_t)(written_ns ^ file.st_ino * 0x9e3779b97f4a7c15 ^
 				 status->size_bytes * 0xbf58476d1ce4e5b9);
 	return 0;

@@ -39,7 +39,8 @@ int fs_unlink(int dir_fd, const char *name);
 
 struct fs_status {
 	uint64_t size_bytes;
-	int64_t mark; /* differs once the file has been written or replaced */
+	int64_t mark;	   /* differs once the file has been written or replaced */
+	int64_t written_s; /* since 1970 */
 };
 
 /* With the name "", of `dir_fd` itself. */

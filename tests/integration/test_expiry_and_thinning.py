@@ -1,5 +1,6 @@
 """Retention that needs a tree, or a clock that is set back."""
 
+import os
 import time
 
 from harness import SAMPLES
@@ -58,6 +59,23 @@ def test_thinning_does_not_make_a_damaged_checkpoint_the_newest_healthy(store, t
     assert [entry["healthy"] for entry in store.json("ls", "run")] == [True, False, False]
 
 
+def backdate_commits(store, days):
+    for file in files(store, "commits"):
+        os.utime(file, (then := time.time() - days * DAY_S, then))
+
+
+def test_an_old_run_that_was_just_pulled_does_not_expire(store, tmp_path):
+    store.start("--expire-idle-runs", "30d")
+    with Wire(store) as wire:
+        wire.save("old", b"data", time=time.time() - 40 * DAY_S)
+    store.ckpt("push", "old", tmp_path / "remote")
+    store.ckpt("rm", "--run", "old")
+    store.ckpt("pull", "old", tmp_path / "remote")
+    assert not store.json("prune")["runs"][0]["expired"]
+    backdate_commits(store, 31)
+    assert store.json("prune")["runs"][0]["expired"]
+
+
 def test_idle_runs_expire_only_when_the_operator_asks(store):
     def runs():
         store.ckpt("prune")
@@ -68,12 +86,14 @@ def test_idle_runs_expire_only_when_the_operator_asks(store):
         for name, age_days in {"idle": 40, "tagged": 40, "held": 40, "recent": 20}.items():
             wire.save(name, b"data", time=time.time() - age_days * DAY_S)
     store.ckpt("tag", "tagged", "paper")
+    backdate_commits(store, 40)
     assert runs() == ["held", "idle", "recent", "tagged"]
 
     store.stop()
     store.start("--expire-idle-runs", "30d")
     with Wire(store) as trainer:
         trainer.save("held", b"data", writer="job", time=time.time() - 39 * DAY_S)
+        backdate_commits(store, 39)
         store.ckpt("prune", "idle")
         assert len(store.json("ls")) == 4
         assert runs() == ["held", "recent", "tagged"]
