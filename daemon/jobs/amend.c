@@ -89,14 +89,18 @@ int amend_complete(struct service *service, struct reference reference, const ch
 		rc = error_set(err, -EEXIST, "%s@%s belongs to another attempt", reference.run,
 			       reference.which);
 	bool nan_elsewhere = nan && commit_nan_count(&change.commit) == 0;
+	uint64_t changed_run = 0;
 	if (rc == 0 &&
 	    (!change.commit.complete || (nan_elsewhere && !change.commit.nan_elsewhere))) {
 		change.commit.complete = true;
 		change.commit.nan_elsewhere |= nan_elsewhere;
 		if ((rc = change_write(&change, err)) == 0)
-			prune_after_commit(service, &change.run);
+			changed_run = change.run.number;
 	}
-	return change_end(&change, rc, description);
+	rc = change_end(&change, rc, description);
+	if (changed_run)
+		prune_after_commit(service, changed_run);
+	return rc;
 }
 
 static int check_removable(struct service *service, const struct run *run,

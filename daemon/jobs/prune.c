@@ -1,5 +1,6 @@
-/* One run at a time, under service->changing, so that no reader or tag can come between a
- * decision and its effect. */
+/* One run at a time. Sizes take manifests to learn, so a plan is made with no lock held. It is
+ * checked again and carried out under service->changing, so that no reader or tag can come between
+ * that check and its effect. */
 #include "daemon/jobs/prune.h"
 
 #include "daemon/jobs/catalog.h"
@@ -24,10 +25,10 @@ struct verdict {
 
 struct pruning {
 	struct service *service;
-	const struct run *run;
-	const json_t *policy;
-	bool dry_run;
-	struct tally *tally; /* NULL if no one asks about bytes */
+	struct run run;
+	struct prune_request request;
+	const json_t *policy; /* the request's, or else the run's */
+	struct tally *tally;  /* NULL if no one asks about bytes */
 
 	struct buffer list;
 	struct retention_item *items;
@@ -37,10 +38,26 @@ struct pruning {
 	struct error warning;
 };
 
-static int load(struct pruning *pruning, struct error *err)
+static void pruning_free(struct pruning *pruning)
+{
+	retention_items_free(&pruning->list);
+	free(pruning->verdicts);
+	run_free(&pruning->run);
+}
+
+static int load_run(struct pruning *pruning, uint64_t number, struct error *err)
+{
+	int rc = index_run_get(pruning->service->index, number, &pruning->run, err);
+	pruning->policy = pruning->request.policy ? pruning->request.policy
+						  : resolve_policy(pruning->service, &pruning->run);
+	return rc;
+}
+
+/* Decides all that the index alone can tell. */
+static int load_items(struct pruning *pruning, struct error *err)
 {
 	struct service *service = pruning->service;
-	const struct run *run = pruning->run;
+	const struct run *run = &pruning->run;
 	const json_t *own_best = json_object_get(resolve_policy(service, run), "keep_best");
 	bool with_metrics = own_best || json_object_get(pruning->policy, "keep_best");
 	int rc = index_retention_items(service->index, run->number, with_metrics, &pruning->list,
@@ -75,7 +92,7 @@ static int load(struct pruning *pruning, struct error *err)
 static bool is_older(const struct pruning *pruning, const struct retention_item *item,
 		     double cutoff_s)
 {
-	struct store_key key = commit_key(pruning->run->number, item->id);
+	struct store_key key = commit_key(pruning->run.number, item->id);
 	struct fs_status status;
 	struct error ignored;
 	return item->time_s < cutoff_s &&
@@ -94,8 +111,8 @@ static bool has_expired(const struct pruning *pruning)
 
 	struct error ignored;
 	service_lock(service);
-	idle = idle && !saves_use_checkpoint(service, pruning->run, 0) &&
-	       claim_check(service, pruning->run->uid, pruning->run->name, NULL, &ignored) == 0;
+	idle = idle && !saves_use_checkpoint(service, &pruning->run, 0) &&
+	       claim_check(service, pruning->run.uid, pruning->run.name, NULL, &ignored) == 0;
 	service_unlock(service);
 	return idle;
 }
@@ -106,7 +123,7 @@ static int tally_deletion(struct pruning *pruning, size_t i, struct error *err)
 	if (!tally)
 		return 0;
 	uint64_t before = tally->freed_bytes;
-	int rc = tally_checkpoint(tally, pruning->run->number, pruning->items[i].id, err);
+	int rc = tally_checkpoint(tally, pruning->run.number, pruning->items[i].id, err);
 	pruning->verdicts[i].freed_bytes = tally->freed_bytes - before;
 	return rc;
 }
@@ -119,10 +136,14 @@ static void thin(struct pruning *pruning, size_t i, bool dry_run, struct tally *
 	if (!pruning->items[i].keep || !thinning.chosen)
 		return;
 	uint64_t before = tally ? tally->freed_bytes : 0;
-	if (thin_checkpoint(pruning->service, pruning->run->number, pruning->items[i].id, thinning,
-			    &pruning->verdicts[i].thinned, &pruning->warning) < 0)
-		error_format_prefix(&pruning->warning, "step %" PRId64 " was not thinned",
-				    pruning->items[i].step);
+	struct error err;
+	int rc = thin_checkpoint(pruning->service, pruning->run.number, pruning->items[i].id,
+				 thinning, &pruning->verdicts[i].thinned, &err);
+
+	/* While a plan is made, another prune may get there first. */
+	if (rc < 0 && rc != ERROR_NOT_FOUND && dry_run == pruning->request.dry_run)
+		error_format(&pruning->warning, rc, "step %" PRId64 " was not thinned: %s",
+			     pruning->items[i].step, err.message);
 	if (tally)
 		pruning->verdicts[i].freed_bytes = tally->freed_bytes - before;
 }
@@ -132,12 +153,12 @@ static void thin(struct pruning *pruning, size_t i, bool dry_run, struct tally *
 static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct error *err)
 {
 	struct tally kept = { .service = pruning->service,
-			      .uid = pruning->run->uid,
+			      .uid = pruning->run.uid,
 			      .view = TALLY_ALONE };
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < pruning->count; i++)
 		if (pruning->items[i].keep & KEEP_PROTECTED)
-			rc = tally_checkpoint(&kept, pruning->run->number, pruning->items[i].id,
+			rc = tally_checkpoint(&kept, pruning->run.number, pruning->items[i].id,
 					      err);
 	if (kept.held_bytes > limit_bytes)
 		error_format(&pruning->warning, ERROR_FULL,
@@ -151,16 +172,16 @@ static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct 
 		struct retention_item *item = &pruning->items[i];
 		if (!item->keep || item->keep & KEEP_PROTECTED)
 			continue;
-		if (kept.held_bytes - thinned_bytes <= limit_bytes) {
+		if (kept.held_bytes <= limit_bytes + thinned_bytes) {
 			struct tally dropped = { .service = kept.service,
 						 .uid = kept.uid,
 						 .view = TALLY_AS_STORED };
 			thin(pruning, i, true, &dropped);
 			thinned_bytes += dropped.freed_bytes;
 			tally_free(&dropped);
-			rc = tally_checkpoint(&kept, pruning->run->number, item->id, err);
+			rc = tally_checkpoint(&kept, pruning->run.number, item->id, err);
 		}
-		if (kept.held_bytes - thinned_bytes > limit_bytes) {
+		if (kept.held_bytes > limit_bytes + thinned_bytes) {
 			item->keep = 0;
 			pruning->verdicts[i] = (struct verdict){ .override = "over max-size" };
 		}
@@ -176,15 +197,15 @@ static int tally_survivors(struct pruning *pruning, struct error *err)
 		if (!pruning->items[i].keep)
 			buffer_u64(&ids, (uint64_t)pruning->items[i].id);
 	int rc = ids.failed ? error_memory(err)
-			    : tally_exposure(pruning->tally, pruning->run->number, &ids, err);
+			    : tally_exposure(pruning->tally, pruning->run.number, &ids, err);
 	buffer_free(&ids);
 	return rc;
 }
 
-static int decide(struct pruning *pruning, bool expire, struct error *err)
+static int decide(struct pruning *pruning, struct error *err)
 {
-	int rc = load(pruning, err);
-	pruning->expired = rc == 0 && expire && has_expired(pruning);
+	int rc = load_items(pruning, err);
+	pruning->expired = rc == 0 && pruning->request.expire && has_expired(pruning);
 	for (size_t i = 0; pruning->expired && i < pruning->count; i++) {
 		pruning->items[i].keep = 0;
 		pruning->verdicts[i].override = "the run has expired";
@@ -207,7 +228,7 @@ static int decide(struct pruning *pruning, bool expire, struct error *err)
 
 static int apply(struct pruning *pruning, struct error *err)
 {
-	const struct run *run = pruning->run;
+	const struct run *run = &pruning->run;
 	struct buffer ids = { 0 };
 	for (size_t i = 0; i < pruning->count; i++) {
 		const struct retention_item *item = &pruning->items[i];
@@ -229,24 +250,78 @@ static int apply(struct pruning *pruning, struct error *err)
 	return rc;
 }
 
-static void pruning_free(struct pruning *pruning)
+static bool takes_any(const struct pruning *pruning)
 {
-	retention_items_free(&pruning->list);
-	free(pruning->verdicts);
+	for (size_t i = 0; i < pruning->count; i++)
+		if (!pruning->items[i].keep || pruning->items[i].thin_rules)
+			return true;
+	return false;
 }
 
-void prune_after_commit(struct service *service, const struct run *run)
+/* Its report is then that of a checkpoint that stays. */
+static void spare(struct pruning *plan, size_t i)
 {
-	struct pruning pruning = { .service = service,
-				   .run = run,
-				   .policy = resolve_policy(service, run) };
-	if (json_object_size(pruning.policy) == 0)
+	if (plan->tally)
+		plan->tally->freed_bytes -= plan->verdicts[i].freed_bytes;
+	plan->verdicts[i] = (struct verdict){ 0 };
+	plan->items[i].keep = KEEP_ALL;
+	plan->items[i].thin_rules = 0;
+}
+
+static bool may_still_take(const struct pruning *plan, size_t i, const struct retention_item *now)
+{
+	const struct retention_item *item = &plan->items[i];
+	if (item->keep)
+		return (item->thin_rules & now->thin_rules) == item->thin_rules;
+	return !(plan->verdicts[i].override ? now->keep & KEEP_PROTECTED : now->keep);
+}
+
+/* Leaves in the plan only what may still be taken. Whoever changed the run meanwhile has the last
+ * word, and a later prune sees to the rest. */
+static void narrow(struct pruning *plan, const struct pruning *now)
+{
+	if (plan->expired && has_expired(now))
 		return;
+	bool holds = !plan->expired && json_equal(plan->policy, now->policy);
+	plan->expired = false;
+	for (size_t i = 0, n = 0; i < plan->count; i++) {
+		while (n < now->count && now->items[n].id < plan->items[i].id)
+			n++;
+		if (!holds || n == now->count || now->items[n].id != plan->items[i].id ||
+		    !may_still_take(plan, i, &now->items[n]))
+			spare(plan, i);
+	}
+}
+
+static int prune(struct pruning *plan, struct error *err)
+{
+	int rc = decide(plan, err);
+	if (rc < 0 || plan->request.dry_run || !takes_any(plan))
+		return rc;
+
+	struct pruning now = { .service = plan->service, .request = plan->request };
+	pthread_mutex_lock(&plan->service->changing);
+	if ((rc = load_run(&now, plan->run.number, err)) == 0 &&
+	    (rc = load_items(&now, err)) == 0) {
+		narrow(plan, &now);
+		rc = apply(plan, err);
+	}
+	pthread_mutex_unlock(&plan->service->changing);
+	pruning_free(&now);
+	return rc;
+}
+
+void prune_after_commit(struct service *service, uint64_t run)
+{
+	struct pruning pruning = { .service = service };
 	struct error err;
-	if (decide(&pruning, false, &err) < 0 || apply(&pruning, &err) < 0)
+	int rc = load_run(&pruning, run, &err);
+	if (rc == 0 && json_object_size(pruning.policy) > 0)
+		rc = prune(&pruning, &err);
+	if (rc < 0 && rc != ERROR_NOT_FOUND)
 		pruning.warning = err;
 	if (pruning.warning.code)
-		log_write(LOG_WARNING, "pruning run \"%s\": %s", run->name,
+		log_write(LOG_WARNING, "pruning run \"%s\": %s", pruning.run.name,
 			  pruning.warning.message);
 	pruning_free(&pruning);
 }
@@ -258,7 +333,7 @@ static json_t *report(const struct pruning *pruning)
 		const struct retention_item *item = &pruning->items[i];
 		const struct verdict *verdict = &pruning->verdicts[i];
 		const char *kept = verdict->thinned ? "thin" : "keep";
-		if (item->keep && !verdict->thinned && !pruning->dry_run)
+		if (item->keep && !verdict->thinned && !pruning->request.dry_run)
 			continue;
 		json_array_append_new(checkpoints,
 				      json_pack("{s:I,s:I,s:s,s:o,s:I}", "id", (json_int_t)item->id,
@@ -269,8 +344,8 @@ static json_t *report(const struct pruning *pruning)
 							: retention_reasons(item),
 						"freed_bytes", (json_int_t)verdict->freed_bytes));
 	}
-	return json_pack("{s:s,s:o,s:b,s:o*,s:o}", "run", pruning->run->name, "owner",
-			 json_text(user_name(pruning->run->uid).text), "expired", pruning->expired,
+	return json_pack("{s:s,s:o,s:b,s:o*,s:o}", "run", pruning->run.name, "owner",
+			 json_text(user_name(pruning->run.uid).text), "expired", pruning->expired,
 			 "warning",
 			 pruning->warning.code ? json_text(pruning->warning.message) : NULL,
 			 "checkpoints", checkpoints);
@@ -279,28 +354,19 @@ static json_t *report(const struct pruning *pruning)
 static int prune_run(struct service *service, uint64_t number, struct prune_request request,
 		     struct tally *tally, json_t *reports, struct error *err)
 {
-	struct run run = { 0 };
-	struct pruning pruning = {
-		.service = service, .run = &run, .dry_run = request.dry_run, .tally = tally
-	};
-	pthread_mutex_lock(&service->changing);
-	int rc = index_run_get(service->index, number, &run, err);
-	pruning.policy = request.policy ? request.policy : resolve_policy(service, &run);
+	struct pruning pruning = { .service = service, .request = request, .tally = tally };
+	int rc = load_run(&pruning, number, err);
 
 	/* Runs share chunks, and in a dry run the index does not see the earlier ones go. */
-	if (!request.dry_run || tally->uid != run.uid)
+	if (!request.dry_run || tally->uid != pruning.run.uid)
 		tally_free(tally);
-	tally->uid = run.uid;
-	if (rc == 0 && (rc = decide(&pruning, request.expire, err)) == 0 && !request.dry_run)
-		rc = apply(&pruning, err);
-	pthread_mutex_unlock(&service->changing);
-
-	if (rc == 0 && json_array_append_new(reports, report(&pruning)) < 0)
+	tally->uid = pruning.run.uid;
+	if (rc == 0 && (rc = prune(&pruning, err)) == 0 &&
+	    json_array_append_new(reports, report(&pruning)) < 0)
 		rc = error_memory(err);
-	if (rc < 0 && run.number)
-		error_format_prefix(err, "prune run \"%s\"", run.name);
+	if (rc < 0 && pruning.run.number)
+		error_format_prefix(err, "prune run \"%s\"", pruning.run.name);
 	pruning_free(&pruning);
-	run_free(&run);
 	return rc == ERROR_NOT_FOUND ? 0 : rc; /* it was removed meanwhile */
 }
 

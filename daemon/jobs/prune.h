@@ -3,9 +3,9 @@
 
 #include "daemon/jobs/service.h"
 
-/* Applies the run's stored policy, and only logs a failure: the save itself has succeeded. Needs
- * service->changing. */
-void prune_after_commit(struct service *service, const struct run *run);
+/* Applies the run's stored policy, and only logs a failure: the save itself has succeeded. Takes
+ * service->changing itself. */
+void prune_after_commit(struct service *service, uint64_t run);
 
 struct prune_request {
 	const json_t *policy; /* NULL: each run's own */

@@ -186,7 +186,8 @@ static int review_health(struct save *save, const struct run *run, uint64_t mani
 	return rc;
 }
 
-static int publish(struct save *save, struct draft *manifest, struct error *err)
+static int publish(struct save *save, struct draft *manifest, uint64_t *run_number,
+		   struct error *err)
 {
 	struct service *service = save->service;
 	struct run run = { 0 };
@@ -204,7 +205,7 @@ static int publish(struct save *save, struct draft *manifest, struct error *err)
 	    (rc = add_part(save, &run, manifest, err)) == 0 &&
 	    (manifest->fd >= 0 || (rc = review_health(save, &run, manifest->number, err)) == 0) &&
 	    (rc = set_result(save, &run, save->commit.id, err)) == 0)
-		prune_after_commit(service, &run);
+		*run_number = run.number;
 	run_free(&run);
 	return rc;
 }
@@ -219,11 +220,14 @@ int save_commit(struct save *save, struct error *err)
 			   writer_count, err);
 
 	struct draft manifest = { .fd = -1 };
+	uint64_t run = 0;
 	if (rc == 0 && (rc = write_manifest(save, &manifest, err)) == 0) {
 		pthread_mutex_lock(&service->changing);
-		rc = publish(save, &manifest, err);
+		rc = publish(save, &manifest, &run, err);
 		pthread_mutex_unlock(&service->changing);
 	}
 	draft_discard(&service->store, &manifest);
+	if (rc == 0)
+		prune_after_commit(service, run);
 	return rc;
 }

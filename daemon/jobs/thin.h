@@ -11,6 +11,6 @@ struct thinning {
 	struct tally *tally; /* learns what is dropped; may be NULL */
 };
 
-/* Needs service->changing. */
+/* Needs service->changing, unless it is a dry run. */
 int thin_checkpoint(struct service *service, uint64_t run, int64_t id, struct thinning thinning,
 		    bool *dropped, struct error *err);

@@ -69,9 +69,11 @@ static int tally_chunk(const struct chunk_place *place, void *context, struct er
 	if (rc < 0)
 		return rc == ERROR_NOT_FOUND ? 0 : rc;
 
+	/* max-size deletes by TALLY_ALONE, which so must not trust counts that a commit is
+	 * changing. */
 	bool first = true, deleting = tally->view == TALLY_DELETING;
 	uint32_t only = 0, *dropped = &only;
-	if ((chunk.references > 1 || (deleting && chunk.has_base)) &&
+	if ((chunk.references > 1 || tally->view == TALLY_ALONE || (deleting && chunk.has_base)) &&
 	    !(dropped = digest_map_add(&tally->dropped, &place->digest, &first)))
 		return error_memory(err);
 	if (first && tally->view == TALLY_ALONE)
