@@ -25,10 +25,15 @@ void compaction_for(struct compaction *self, size_t count,
 	pool_for(self->background ? service->idle_pool : service->pool, count, work, context);
 }
 
-static void compaction_end(struct compaction *self)
+/* Gives `rc`, or else the failure that was passed over. */
+static int compaction_end(struct compaction *self, int rc, struct error *err)
 {
 	digest_map_free(&self->guarded);
 	worker_close(&self->worker);
+	if (rc < 0 || !self->failure.code)
+		return rc;
+	*err = self->failure;
+	return error_code(err);
 }
 
 /* The lack of room for one step does not keep another from making some. */
@@ -42,6 +47,22 @@ static int forgive_full(struct compaction *self, int rc, const char *what, const
 	return 0;
 }
 
+int compaction_pass_over(struct compaction *self, uint64_t number, int rc, struct error *err)
+{
+	struct run run = { 0 };
+	struct error ignored;
+	if (rc == 0 || rc == ERROR_FULL || rc == ERROR_YIELDED || self->caller->gone ||
+	    self->service->store.halt_reason)
+		return rc;
+	if (index_run_get(self->service->index, number, &run, &ignored) == 0 &&
+	    (self->caller->is_operator || self->caller->uid == run.uid))
+		error_format_prefix(err, "run \"%s\"", run.name);
+	run_free(&run);
+	if (!self->failure.code)
+		self->failure = *err;
+	return 0;
+}
+
 /* On a full disk, deleting a base must make room as deleting anything else does. */
 static int release_with_reserve(struct compaction *self, struct error *err)
 {
@@ -49,7 +70,7 @@ static int release_with_reserve(struct compaction *self, struct error *err)
 	int rc = release_bases(self, err);
 	if (rc != ERROR_FULL || reserve_bytes(&service->store) == 0)
 		return rc;
-	pthread_mutex_lock(&service->collecting);
+	io_priority_lock(&service->collecting);
 	reserve_resize(&service->store, 0);
 	rc = store_sync(&service->store, SHELF_PACKS, err);
 	pthread_mutex_unlock(&service->collecting);
@@ -74,9 +95,11 @@ static int release(struct compaction *self, struct error *err)
 static int compact_each(struct compaction *self, const struct buffer *runs, struct error *err)
 {
 	int rc = 0;
-	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++)
-		rc = forgive_full(self, compact_run(self, BUFFER_ITEMS(runs, uint64_t)[i], err),
-				  "compact", err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++) {
+		uint64_t run = BUFFER_ITEMS(runs, uint64_t)[i];
+		rc = forgive_full(self, compact_run(self, run, err), "compact", err);
+		rc = compaction_pass_over(self, run, rc, err);
+	}
 	return rc;
 }
 
@@ -97,8 +120,7 @@ int compact_runs(struct service *service, const struct caller *caller, const str
 			rc = gc_add_run(service, caller, GC_THOROUGH, &result->collected, err);
 	}
 	service->tending--;
-	compaction_end(&self);
-	return rc;
+	return compaction_end(&self, rc, err);
 }
 
 int compact_collect(struct service *service, const struct caller *caller, struct gc_result *result,
@@ -122,6 +144,7 @@ static int compact_changed_runs(struct compaction *self, struct error *err)
 		if ((rc = compact_run(self, news.run, err)) == 0)
 			rc = index_run_news_handled(index, news, err);
 		rc = forgive_full(self, rc, "compact", err);
+		rc = compaction_pass_over(self, news.run, rc, err);
 	}
 	buffer_free(&runs);
 	return rc;
@@ -144,7 +167,7 @@ static void run_in_background(void *context)
 	if (rc == 0 && result.written_bytes > 0)
 		rc = gc_add_run(service, &service->self, GC_ROUTINE, &result.collected, &err);
 	io_priority_set_idle(false);
-	compaction_end(&self);
+	rc = compaction_end(&self, rc, &err);
 
 	if (compact_freed_bytes(&result) > 0)
 		log_write(LOG_INFO, "compaction freed %s",

@@ -1,5 +1,6 @@
 /* Carries a plan out: fills one new pack, adopts it, frees the packs that it has emptied, and goes
  * on to the next. This file alone gives a chunk a base, so the bound on chains is kept here. */
+#include "daemon/io_priority.h"
 #include "daemon/jobs/compact_work.h"
 #include "daemon/jobs/health.h"
 #include "daemon/jobs/space.h"
@@ -238,7 +239,7 @@ static int adopt_pack(struct recoder *self, struct error *err)
 	size_t expected = self->plan->adopted + BUFFER_COUNT(&self->origins, struct indexed_chunk);
 	uint64_t file_bytes = 0;
 	int rc = pack_take_back(self->writer, err);
-	pthread_mutex_lock(&service->collecting);
+	io_priority_lock(&service->collecting);
 	if (rc == 0 && (rc = store_check_writable(&service->store, err)) == 0) {
 		if ((rc = pack_publish(&self->writer, 1, err)) < 0)
 			service->stale = true;

@@ -63,9 +63,12 @@ int release_newest(struct compaction *self, struct error *err)
 {
 	struct buffer runs = { 0 };
 	int rc = index_runs_with_news(self->service->index, &runs, err);
-	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&runs, struct run_news); i++)
-		if (BUFFER_ITEMS(&runs, struct run_news)[i].exposures > 0)
-			rc = make_newest_whole(self, BUFFER_ITEMS(&runs, struct run_news)[i], err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&runs, struct run_news); i++) {
+		struct run_news news = BUFFER_ITEMS(&runs, struct run_news)[i];
+		if (news.exposures > 0)
+			rc = compaction_pass_over(self, news.run,
+						  make_newest_whole(self, news, err), err);
+	}
 	buffer_free(&runs);
 	return rc;
 }

@@ -23,12 +23,17 @@ struct compaction {
 	uint64_t epoch; /* when the plan in hand was begun */
 
 	struct worker worker; /* for a second look at what failed */
+	struct error failure; /* the first of a run that was passed over */
 };
 
 /* ---- compact.c ---- */
 
 /* Takes no lock, so workers may ask. */
 int compaction_check_wanted(const struct compaction *self, struct error *err);
+
+/* Takes the result of work on one run. A failure that may be that run's alone is kept for the end,
+ * and gives 0. */
+int compaction_pass_over(struct compaction *self, uint64_t number, int rc, struct error *err);
 
 /* pool_for, on the pool that suits. */
 void compaction_for(struct compaction *self, size_t count,

@@ -257,7 +257,7 @@ static int tend_index(struct service *service, enum gc_effort effort, struct err
 int gc_reclaim_pack(struct service *service, const struct caller *caller, uint64_t number,
 		    struct gc_result *result, struct error *err)
 {
-	pthread_mutex_lock(&service->collecting);
+	io_priority_lock(&service->collecting);
 	int rc = reclaim_packs(service, caller, GC_THOROUGH, number, result, err);
 	pthread_mutex_unlock(&service->collecting);
 	return rc;
@@ -273,7 +273,7 @@ int gc_run(struct service *service, const struct caller *caller, enum gc_effort 
 int gc_add_run(struct service *service, const struct caller *caller, enum gc_effort effort,
 	       struct gc_result *result, struct error *err)
 {
-	pthread_mutex_lock(&service->collecting);
+	io_priority_lock(&service->collecting);
 	int rc = sweep_chunks(service, caller, result, err);
 	if (rc == 0)
 		rc = reclaim_packs(service, caller, effort, 0, result, err);

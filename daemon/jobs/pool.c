@@ -93,6 +93,7 @@ static void *serve(void *argument)
 			pthread_cond_broadcast(&pool->drained);
 	}
 	pthread_mutex_unlock(&pool->lock);
+	io_priority_set_idle(false);
 	return NULL;
 }
 

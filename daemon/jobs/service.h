@@ -1,7 +1,7 @@
 /* One open store, and all that the jobs share.
  *
  * Locks are taken in this order, and none by the event loop:
- *   collecting   one GC, or other rewriter of packs, at a time
+ *   collecting   one GC, or other rewriter of packs, at a time; by io_priority_lock
  *   changing     one change to commit and run files at a time, with its syncs
  *   the index's  also guards the lists and counts here; held for no chunk's work, and for no sync
  *                but SQLite's own and those of a rebuild
