@@ -2,7 +2,6 @@
  * descriptors. Memory grows only as a frame's bytes arrive, whatever its header promises. */
 #include "daemon/log.h"
 #include "daemon/server/server.h"
-#include "proto/deadline.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +13,10 @@
 #define TURN_BYTES (4 * MIB)
 
 #define USER_FRAME_BYTES_MAX (2 * GIB)
+
+/* A stopping daemon waits this long for a save to grow by this much, or for a reply to be read. */
+#define DRAIN_PATIENCE_MS 10000
+#define DRAIN_PROGRESS_BYTES MIB
 
 static void on_event(evutil_socket_t fd, short what, void *context);
 
@@ -48,6 +51,28 @@ void connection_hang_up(struct connection *connection)
 	errands_start(connection->server->service->errands, &connection->errand);
 }
 
+void connection_drain(struct connection *connection)
+{
+	bool overdue = clock_monotonic_ms() - connection->active_ms >= DRAIN_PATIENCE_MS ||
+		       deadline_passed(connection->server->drain_deadline);
+	connection->session.caller.gone = true;
+	if (connection->state == CONNECTION_READING
+		    ? overdue || !connection->session.save_unheard
+		    : connection->state == CONNECTION_WRITING && overdue)
+		connection_hang_up(connection);
+}
+
+/* Once the daemon is stopping, mere talk does not count. */
+static void note_activity(struct connection *connection)
+{
+	const struct session *session = &connection->session;
+	if (connection->server->draining && session->save_unheard &&
+	    session->fed_bytes < connection->active_bytes + DRAIN_PROGRESS_BYTES)
+		return;
+	connection->active_ms = clock_monotonic_ms();
+	connection->active_bytes = session->fed_bytes;
+}
+
 static void write_reply(struct connection *connection)
 {
 	const struct exchange *exchange = &connection->exchange;
@@ -71,6 +96,8 @@ static void write_reply(struct connection *connection)
 		connection->moved_bytes = 0;
 		connection->header = (struct frame_header){ 0 };
 		watch(connection, EV_READ);
+		if (connection->server->draining)
+			connection_drain(connection);
 	} else {
 		watch(connection, EV_WRITE);
 	}
@@ -200,7 +227,8 @@ static void on_event(evutil_socket_t fd, short what, void *context)
 {
 	(void)fd, (void)what;
 	struct connection *connection = context;
-	connection->active_ms = clock_monotonic_ms();
+	if (!connection->server->draining)
+		connection->active_ms = clock_monotonic_ms();
 	if (connection->state == CONNECTION_READING)
 		read_request(connection);
 	else if (connection->state == CONNECTION_WRITING)
@@ -226,7 +254,7 @@ void connection_resume(struct connection *connection)
 		return;
 	}
 	connection->state = CONNECTION_WRITING;
-	connection->active_ms = clock_monotonic_ms();
+	note_activity(connection);
 	if (connection->exchange.stops) {
 		struct server *server = connection->server;
 		connection_hang_up(connection);

@@ -3,7 +3,6 @@
 
 #include "daemon/jobs/compact.h"
 #include "daemon/log.h"
-#include "proto/deadline.h"
 
 #include <signal.h>
 #include <string.h>
@@ -16,8 +15,8 @@
 
 #define CONNECTIONS_MAX 4096
 
-/* A stopping daemon waits this long for a save's writer that has gone quiet. */
-#define DRAIN_PATIENCE_MS 10000
+/* After this, a stopping daemon gives up even the saves that are still arriving. */
+#define DRAIN_MS_MAX 600000
 
 static const struct timeval tick_interval = { 1, 0 }, drain_interval = { 0, 10000 };
 
@@ -72,26 +71,13 @@ static void on_accept(evutil_socket_t listener_fd, short what, void *context)
 	}
 }
 
-/* Whether the connection has a save whose end it has not heard. */
-static bool is_saving(const struct connection *connection)
-{
-	return connection->state == CONNECTION_READING && connection->session.save_unheard &&
-	       clock_monotonic_ms() - connection->active_ms < DRAIN_PATIENCE_MS;
-}
-
 static void on_drain(evutil_socket_t fd, short what, void *context)
 {
 	(void)fd, (void)what;
 	struct server *server = context;
 	struct connection *connection;
-	LIST_FOREACH(connection, &server->connections, link) {
-		bool quiet = clock_monotonic_ms() - connection->active_ms >= DRAIN_PATIENCE_MS;
-		connection->session.caller.gone = true;
-		if (connection->state == CONNECTION_READING
-			    ? !is_saving(connection)
-			    : connection->state == CONNECTION_WRITING && quiet)
-			connection_hang_up(connection);
-	}
+	LIST_FOREACH(connection, &server->connections, link)
+		connection_drain(connection);
 	if (server->connection_count == 0 && server->service->saves_open == 0)
 		event_base_loopbreak(server->base);
 	else
@@ -103,6 +89,7 @@ void server_drain(struct server *server)
 	if (server->draining)
 		return;
 	server->draining = true;
+	server->drain_deadline = deadline_in(DRAIN_MS_MAX);
 	server->service->self.gone = true;
 	service_manager_notify("STOPPING=1");
 	set_accepting(server, false);

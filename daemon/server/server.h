@@ -4,6 +4,7 @@
 
 #include "daemon/server/listener.h"
 #include "daemon/server/session.h"
+#include "proto/deadline.h"
 #include "proto/frame.h"
 
 #include <event2/event.h>
@@ -22,7 +23,10 @@ struct connection {
 		CONNECTION_CLOSING, /* an errand is closing the session */
 	} state;
 	bool hung_up;
+
+	/* When it last gave a stopping daemon a reason to wait, and how far its save had come. */
 	int64_t active_ms;
+	uint64_t active_bytes;
 
 	uint8_t header_bytes[FRAME_HEADER_BYTES];
 	struct frame_header header;
@@ -42,6 +46,7 @@ struct server {
 	size_t connection_count, connections_max;
 	int64_t busy_ms; /* when there last was anything to do */
 	bool draining;
+	struct deadline drain_deadline;
 	struct buffer stoppers; /* the sockets of those who asked it to stop */
 
 	/* Errands hand their connections back here, and wake the loop. */
@@ -65,6 +70,9 @@ void connection_open(struct server *server, int fd);
 /* After an errand has handed it back. */
 void connection_resume(struct connection *connection);
 void connection_hang_up(struct connection *connection);
+
+/* While draining: hangs up unless a request, a reply or a save is worth waiting for. */
+void connection_drain(struct connection *connection);
 
 /* From an errand's thread. */
 void server_return(struct connection *connection);

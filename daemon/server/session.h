@@ -11,7 +11,8 @@ struct session {
 	bool greeted;
 	struct window *window;
 	struct save *save;
-	bool save_unheard; /* a stopping daemon stays until the client has heard how it ended */
+	bool save_unheard;  /* a stopping daemon stays until the client has heard how it ended */
+	uint64_t fed_bytes; /* of that save */
 	struct reader *reader;
 };
 

@@ -18,6 +18,7 @@ int session_end_transfers(struct session *session, struct error *err)
 	save_close(session->save);
 	session->save = NULL;
 	session->save_unheard = false;
+	session->fed_bytes = 0;
 	if (session->reader) {
 		restore_end(session->reader->restore);
 		session->reader->restore = NULL;
@@ -96,6 +97,7 @@ static int serve_data(struct session *session, struct exchange *exchange, struct
 	uint64_t released = 0;
 	rc = save_feed(session->save, data, &released, err);
 	session->save_unheard = rc == 0;
+	session->fed_bytes = rc == 0 ? data.filled : 0;
 	exchange->reply = json_pack("{s:I}", "released", (json_int_t)released);
 	return rc;
 }

@@ -1,8 +1,10 @@
 """A daemon starts when needed, stops cleanly, and may be killed at any moment."""
 
+import math
 import random
 import shutil
 import signal
+import struct
 import subprocess
 import time
 import uuid
@@ -66,6 +68,31 @@ def test_sigterm_finishes_saves_and_refuses_new_ones(store):
         assert wire.call("wait")["checkpoint"]["complete"]
     assert daemon.wait(PATIENCE_S) == 0
     assert get(store, "run") == data
+
+
+def test_a_writer_that_only_trickles_does_not_keep_a_daemon_from_stopping(store):
+    daemon = store.start()
+    data = noise(1, 4 * MIB)
+    with Wire(store) as trickler, Wire(store) as writer:
+        trickler.begin("never", 64 * MIB)
+        writer.begin("run", len(data))
+        daemon.send_signal(signal.SIGTERM)
+
+        def trickle(until_s):
+            trickler.send(b"x")
+            return trickler.call("status")["uptime"] > until_s
+
+        # The writer outlasts the daemon's patience with the other, by moving on in between.
+        halfway_s = trickler.call("status")["uptime"] + 5
+        wait_until(lambda: trickle(halfway_s), "half of that patience is spent")
+        writer.send(data[: 2 * MIB])
+        with pytest.raises((struct.error, ConnectionError)):
+            wait_until(lambda: trickle(math.inf), "the daemon hangs up")
+        writer.send(data[2 * MIB :], last=True)
+        assert writer.call("wait")["checkpoint"]["complete"]
+    assert daemon.wait(PATIENCE_S) == 0
+    assert get(store, "run") == data
+    assert len(store.json("ls")) == 1
 
 
 def test_a_restart_needs_no_unlock_and_a_second_daemon_is_refused(store):
