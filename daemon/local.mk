@@ -14,6 +14,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/index/index.c \
 	daemon/index/index.h \
 	daemon/index/manifests.c \
+	daemon/index/query.c \
+	daemon/index/query.h \
 	daemon/index/runs.c \
 	daemon/index/schema.c \
 	daemon/index/snapshot.c \
@@ -76,6 +78,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/jobs/service.h \
 	daemon/jobs/space.c \
 	daemon/jobs/space.h \
+	daemon/jobs/sql.c \
+	daemon/jobs/sql.h \
 	daemon/jobs/status.c \
 	daemon/jobs/thin.c \
 	daemon/jobs/thin.h \

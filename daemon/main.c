@@ -1,5 +1,6 @@
 /* ckptd: starts, recovers, serves, drains. */
 #include "daemon/arguments.h"
+#include "daemon/index/query.h"
 #include "daemon/log.h"
 #include "daemon/server/server.h"
 
@@ -7,6 +8,7 @@
 #include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -129,6 +131,7 @@ static int run(struct arguments *arguments, const struct config *config, struct 
 	signal(SIGXFSZ, SIG_IGN);
 	signal(SIGHUP, SIG_IGN);
 	signal(SIGTERM, SIG_DFL);
+	signal(SIGCHLD, SIG_DFL);
 	umask(0077);
 
 	/* Large buffers go straight back to the system, and threads share a few heaps, so that the
@@ -147,6 +150,9 @@ static int run(struct arguments *arguments, const struct config *config, struct 
 
 int main(int argc, char **argv)
 {
+	if (argc == 1 && strcmp(argv[0], QUERY_PROGRAM_NAME) == 0)
+		return query_main();
+
 	struct config config;
 	struct arguments arguments;
 	struct error err;

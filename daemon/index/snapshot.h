@@ -3,10 +3,10 @@
  * docs/queries.md describes its tables, which are a stable interface. */
 #pragma once
 
+#include "proto/buffer.h"
 #include "proto/error.h"
 
 #include <jansson.h>
-#include <stdatomic.h>
 
 struct snapshot;
 
@@ -17,6 +17,5 @@ void snapshot_free(struct snapshot *snapshot);
 int snapshot_add_run(struct snapshot *snapshot, json_t *run, struct error *err);
 int snapshot_add_checkpoint(struct snapshot *snapshot, json_t *checkpoint, struct error *err);
 
-/* Gives {columns, rows} for one SELECT, within limits of time and memory. */
-int snapshot_query(struct snapshot *snapshot, const char *sql, const atomic_bool *cancelled,
-		   json_t **result, struct error *err);
+/* Appends the database as SQLite would have it in a file. */
+int snapshot_image(struct snapshot *snapshot, struct buffer *out, struct error *err);

@@ -2,8 +2,8 @@
  * no save; a row that is deleted meanwhile is left out. */
 #include "daemon/jobs/describe.h"
 
-#include "daemon/index/snapshot.h"
 #include "daemon/jobs/resolve.h"
+#include "daemon/jobs/sql.h"
 #include "daemon/jobs/usage.h"
 #include "proto/frame.h"
 
@@ -260,7 +260,7 @@ int describe_by_sql(struct service *service, const struct caller *caller, const 
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&numbers, uint64_t); i++)
 		rc = snapshot_run(service, snapshot, BUFFER_ITEMS(&numbers, uint64_t)[i], err);
 	if (rc == 0)
-		rc = snapshot_query(snapshot, sql, &caller->gone, result, err);
+		rc = sql_answer(snapshot, caller, sql, result, err);
 	snapshot_free(snapshot);
 	buffer_free(&numbers);
 	return rc;
