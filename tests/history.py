@@ -89,6 +89,11 @@ class Chunks:
         with contextlib.closing(sqlite3.connect(address, uri=True)) as index:
             index.row_factory = sqlite3.Row
             self.rows = {row["digest"]: row for row in index.execute("SELECT * FROM chunk")}
+            query = "SELECT name, m.number FROM manifest m JOIN run ON run.number = m.run"
+            self.cited = [tuple(row) for row in index.execute(query)]
+
+    def manifests(self, run):
+        return [number for name, number in self.cited if name == run]
 
     def chain(self, digest):
         """The rows that have a base, from this chunk down."""

@@ -1,7 +1,6 @@
 /* Statements about chunks and the packs that hold them. */
-#include "daemon/index/txn.h"
+#include "daemon/index/chunk_row.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define SWEEP_BATCH 1024
@@ -24,8 +23,8 @@ int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
 			txn_first(&txn,
 				  "SELECT refs, pack, offset, footprint, damaged, base, mark, tried"
 				  " FROM chunk c LEFT JOIN pack ON number = pack"
-				  " WHERE c.uid = ? AND digest = ?",
-				  SQL_ARGS(sql_int(uid), sql_digest(digest)));
+				  " WHERE " IS_CHUNK,
+				  SQL_ARGS(sql_chunk(uid, digest)));
 		if (!row)
 			continue;
 		struct indexed_chunk found = {
@@ -47,31 +46,62 @@ int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
 	return txn.rc;
 }
 
-static void adopt(struct txn *txn, const struct pack_contents *contents,
-		  const struct record *record, enum adoption adoption)
+struct chunk_row chunk_row_find(struct txn *txn, uid_t uid, const struct digest *digest)
+{
+	sqlite3_stmt *row = txn_query(txn, "SELECT row, footprint FROM chunk c WHERE " IS_CHUNK,
+				      SQL_ARGS(sql_chunk(uid, digest)));
+	struct chunk_row found = { 0 };
+	if (txn_row(txn, row))
+		found = (struct chunk_row){ sqlite3_column_int64(row, 0),
+					    sqlite3_column_int64(row, 1) };
+	sqlite3_reset(row);
+	return found;
+}
+
+/* Here and in other statements that run for each chunk, OR FAIL spares SQLite a copy of every page
+ * for undoing that one statement. */
+static void insert_chunk(struct txn *txn, uid_t uid, uint64_t pack, const struct record *record,
+			 const struct digest *base)
+{
+	txn_run(txn,
+		"INSERT OR FAIL INTO chunk VALUES (NULL, ?1, ?2, ?3, 0, ?4, ?5, ?6, ?7, ?8, ?4 = "
+		"0, 0)",
+		SQL_ARGS(sql_chunk(uid, &record->digest), sql_int(pack), sql_int(record->offset),
+			 sql_int(pack ? record_footprint(record) : 0), sql_digest(base),
+			 sql_int(base ? digest_key(base) : 0)));
+}
+
+struct chunk_row chunk_row_need(struct txn *txn, uid_t uid, const struct digest *digest)
+{
+	struct chunk_row found = chunk_row_find(txn, uid, digest);
+	if (found.row)
+		return found;
+	insert_chunk(txn, uid, 0, &(struct record){ .digest = *digest }, NULL);
+	return chunk_row_find(txn, uid, digest);
+}
+
+/* Gives the bytes that the pack's row has yet to count as live. */
+static uint64_t adopt(struct txn *txn, const struct pack_contents *contents,
+		      const struct record *record, enum adoption adoption)
 {
 	const struct digest *base = codec_needs_base(record->codec) ? &record->base : NULL;
-	txn_run(txn,
-		"INSERT INTO chunk VALUES (?1, ?2, 0, ?3, ?4, ?5, ?6, 0, 0) ON CONFLICT DO UPDATE"
-		" SET pack = ?3, offset = ?4, footprint = ?5, base = ?6, damaged = 0"
-		" WHERE ?7 OR pack = 0 OR (?6 IS NULL AND (damaged OR base IS NOT NULL))",
-		SQL_ARGS(sql_int(contents->uid), sql_digest(&record->digest),
-			 sql_int(contents->number), sql_int(record->offset),
-			 sql_int(record_footprint(record)), sql_digest(base),
-			 sql_int(adoption == ADOPT_ALWAYS)));
+	int64_t row = chunk_row_find(txn, contents->uid, &record->digest).row;
+	if (row)
+		txn_run(txn,
+			"UPDATE chunk SET pack = ?2, offset = ?3, footprint = ?4, base = ?5,"
+			" base_key = ?6, damaged = 0 WHERE row = ?1"
+			" AND (?7 OR pack = 0 OR (?5 IS NULL AND (damaged OR base IS NOT NULL)))",
+			SQL_ARGS(sql_int(row), sql_int(contents->number), sql_int(record->offset),
+				 sql_int(record_footprint(record)), sql_digest(base),
+				 sql_int(base ? digest_key(base) : 0),
+				 sql_int(adoption == ADOPT_ALWAYS)));
+	else
+		insert_chunk(txn, contents->uid, contents->number, record, base);
 
 	/* A base that is lost gets a row too, so that the loss is seen and a save can mend it. */
 	if (base)
-		txn_run(txn, "INSERT OR IGNORE INTO chunk VALUES (?, ?, 0, 0, 0, 0, NULL, 1, 0)",
-			SQL_ARGS(sql_int(contents->uid), sql_digest(base)));
-}
-
-/* Of two records of one chunk, the earlier stays first. */
-static int compare_records(const void *left, const void *right)
-{
-	const struct record *const *a = left, *const *b = right;
-	int order = memcmp(&(*a)->digest, &(*b)->digest, DIGEST_BYTES);
-	return order ? order : (*a > *b) - (*a < *b);
+		chunk_row_need(txn, contents->uid, base);
+	return row ? 0 : record_footprint(record);
 }
 
 int index_pack_add(struct index *index, const struct pack_contents *contents,
@@ -80,17 +110,10 @@ int index_pack_add(struct index *index, const struct pack_contents *contents,
 	const struct record *records = BUFFER_ITEMS(&contents->records, struct record);
 	size_t count = BUFFER_COUNT(&contents->records, struct record);
 
-	const struct record **sorted = calloc(count + 1, sizeof(const struct record *));
-	if (!sorted)
-		return error_memory(err);
-
 	/* Even the records that a scan has found must not make a damaged pack look full. */
 	uint64_t capacity = contents->whole ? 0 : 1;
-	for (size_t i = 0; i < count; i++) {
+	for (size_t i = 0; i < count; i++)
 		capacity += record_footprint(&records[i]);
-		sorted[i] = &records[i];
-	}
-	qsort(sorted, count, sizeof(const struct record *), compare_records);
 
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
@@ -99,19 +122,15 @@ int index_pack_add(struct index *index, const struct pack_contents *contents,
 				 sql_int(status.size_bytes), sql_int(capacity),
 				 sql_int(contents->whole),
 				 sql_int(contents->whole ? status.mark : 0)));
+		uint64_t new_bytes = 0;
 		for (size_t i = 0; i < count; i++) {
-			enum adoption adoption =
-				adoptions ? adoptions[sorted[i] - records] : ADOPT_IF_BETTER;
+			enum adoption adoption = adoptions ? adoptions[i] : ADOPT_IF_BETTER;
 			if (adoption != ADOPT_NEVER)
-				adopt(&txn, contents, sorted[i], adoption);
+				new_bytes += adopt(&txn, contents, &records[i], adoption);
 		}
-		if (txn_run(&txn, "DELETE FROM resized WHERE true", NULL))
-			txn_run(&txn,
-				"UPDATE run SET stored_bytes = -1, changes = changes + 1 WHERE uid "
-				"= ?",
-				SQL_ARGS(sql_int(contents->uid)));
+		txn_run(&txn, "UPDATE pack SET live_bytes = live_bytes + ? WHERE number = ?",
+			SQL_ARGS(sql_int(new_bytes), sql_int(contents->number)));
 	}
-	free(sorted);
 	return txn.rc;
 }
 
@@ -147,7 +166,7 @@ int index_packs_with_dead_bytes(struct index *index, struct buffer *packs, struc
 }
 
 struct unused_chunk {
-	int64_t uid;
+	int64_t row, uid;
 	struct digest digest;
 	bool has_base;
 };
@@ -156,12 +175,12 @@ static size_t select_unused(struct txn *txn, const struct sweep *sweep, struct u
 {
 	sqlite3_stmt *row =
 		txn_query(txn,
-			  "SELECT uid, digest, base IS NOT NULL FROM chunk INDEXED BY chunk_unused"
-			  " WHERE refs = 0 AND (uid, digest) > (?, ?) ORDER BY uid, digest",
-			  SQL_ARGS(sql_int(sweep->started ? sweep->after_uid : -1),
-				   sql_digest(&sweep->after)));
+			  "SELECT uid, digest, base IS NOT NULL, row FROM chunk"
+			  " INDEXED BY chunk_unused WHERE refs = 0 AND row > ? ORDER BY row",
+			  SQL_ARGS(sql_int(sweep->after_row)));
 	size_t count = 0;
 	while (count < SWEEP_BATCH && txn_row(txn, row)) {
+		chunks[count].row = sqlite3_column_int64(row, 3);
 		chunks[count].uid = sqlite3_column_int64(row, 0);
 		chunks[count].has_base = sqlite3_column_int(row, 2);
 		count += sql_read_digest(row, 1, &chunks[count].digest);
@@ -174,9 +193,10 @@ static bool forget(struct txn *txn, const struct sweep *sweep, const struct unus
 {
 	return !sweep->is_pinned((uid_t)chunk->uid, &chunk->digest, sweep->context) &&
 	       txn_run(txn,
-		       "DELETE FROM chunk WHERE uid = ?1 AND digest = ?2 AND NOT EXISTS"
-		       " (SELECT 1 FROM chunk INDEXED BY chunk_base WHERE uid = ?1 AND base = ?2)",
-		       SQL_ARGS(sql_int(chunk->uid), sql_digest(&chunk->digest)));
+		       "DELETE FROM chunk WHERE row = ? AND NOT EXISTS"
+		       " (SELECT 1 FROM chunk INDEXED BY chunk_base WHERE uid = ? AND base = ?)",
+		       SQL_ARGS(sql_int(chunk->row), sql_int(chunk->uid),
+				sql_digest(&chunk->digest)));
 }
 
 int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
@@ -196,11 +216,8 @@ int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
 	if (txn.rc < 0)
 		return txn.rc == -EAGAIN ? 0 : txn.rc;
 
-	sweep->started = count == SWEEP_BATCH;
-	if (sweep->started) {
-		sweep->after_uid = chunks[count - 1].uid;
-		sweep->after = chunks[count - 1].digest;
-	} else {
+	sweep->after_row = count == SWEEP_BATCH ? chunks[count - 1].row : 0;
+	if (sweep->after_row == 0) {
 		sweep->done = !sweep->freed_a_base;
 		sweep->freed_a_base = false;
 	}
@@ -213,9 +230,9 @@ int index_chunk_set_damaged(struct index *index, uid_t uid, const struct indexed
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
 		txn_run(&txn,
-			"UPDATE chunk SET damaged = ? WHERE uid = ? AND digest = ? AND pack = ?"
-			" AND offset = ?",
-			SQL_ARGS(sql_int(damaged), sql_int(uid), sql_digest(&chunk->digest),
+			"UPDATE chunk AS c SET damaged = ?4 WHERE " IS_CHUNK
+			" AND pack = ?5 AND offset = ?6",
+			SQL_ARGS(sql_chunk(uid, &chunk->digest), sql_int(damaged),
 				 sql_int(chunk->pack), sql_int(chunk->offset)));
 	return txn.rc;
 }

@@ -7,12 +7,18 @@
 
 #define STATEMENT_SLOTS 256 /* well above the number of statements */
 
+/* In KiB. The larger holds the keys of several million chunks. */
+#define USUAL_CACHE "PRAGMA cache_size = -32768;"
+#define BATCH_CACHE "PRAGMA cache_size = -98304;"
+
 struct index {
 	pthread_mutex_t lock; /* recursive */
 	int store_fd;
 	sqlite3 *db; /* NULL if not even a rebuild worked */
 	bool in_memory;
 	bool filling;
+	bool batching;
+	int64_t committed_changes; /* SQLite's count of changed rows at the last commit */
 	int (*fill)(void *context, struct error *err);
 	void *context;
 	struct {
@@ -31,4 +37,4 @@ const char *checked_vfs_register(void);
 #define CHECKED_RESERVE_BYTES 8
 
 extern const char index_schema[];
-#define INDEX_SCHEMA_VERSION 3
+#define INDEX_SCHEMA_VERSION 4

@@ -1,6 +1,6 @@
 /* Statements for compaction: what depends on what, and what is left to do. Only the bases mirror
  * files. The rest saves work, and a new index has it all done again. */
-#include "daemon/index/txn.h"
+#include "daemon/index/chunk_row.h"
 
 static void collect_chunks(struct txn *txn, const char *sql, const struct sql_value *args,
 			   struct buffer *chunks)
@@ -33,8 +33,8 @@ int index_unused_bases(struct index *index, struct buffer *chunks, struct error 
 		"SELECT digest, uid, refs, footprint FROM chunk c INDEXED BY chunk_unused"
 		" WHERE refs = 0 AND EXISTS (SELECT 1 FROM chunk INDEXED BY chunk_base"
 		"   WHERE uid = c.uid AND base = c.digest)"
-		" AND NOT EXISTS (SELECT 1 FROM chunk"
-		"   WHERE uid = c.uid AND digest = c.base AND refs = 0)"
+		" AND NOT EXISTS (SELECT 1 FROM chunk INDEXED BY chunk_key"
+		"   WHERE key = c.base_key AND uid = c.uid AND digest = c.base AND refs = 0)"
 		" ORDER BY uid, pack, offset";
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
@@ -64,8 +64,8 @@ int index_chunk_set_tried(struct index *index, uid_t uid, const struct digest *d
 {
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
-		txn_run(&txn, "UPDATE chunk SET tried = ? WHERE uid = ? AND digest = ?",
-			SQL_ARGS(sql_int(tried), sql_int(uid), sql_digest(digest)));
+		txn_run(&txn, "UPDATE chunk AS c SET tried = ?4 WHERE " IS_CHUNK,
+			SQL_ARGS(sql_chunk(uid, digest), sql_int(tried)));
 	return txn.rc;
 }
 

@@ -32,6 +32,7 @@ static void disconnect(struct index *index)
 	}
 	sqlite3_close(index->db);
 	index->db = NULL;
+	index->committed_changes = 0;
 }
 
 static int read_version(void *version, int columns, char **values, char **names)
@@ -53,17 +54,16 @@ static int create_tables(sqlite3 *db)
 
 /* A power cut may lose the last transactions, which recovery finds again in the files, but cannot
  * leave half of one. */
-static const char settings[] = "PRAGMA locking_mode = EXCLUSIVE;"
-			       "PRAGMA page_size = 4096;"
-			       "PRAGMA auto_vacuum = INCREMENTAL;"
-			       "PRAGMA journal_mode = WAL;"
-			       "PRAGMA synchronous = NORMAL;"
-			       "PRAGMA secure_delete = OFF;"
-			       "PRAGMA temp_store = MEMORY;"
-			       "PRAGMA mmap_size = 0;"
-			       "PRAGMA cache_size = -32768;"
-			       "PRAGMA wal_autocheckpoint = 4096;"
-			       "PRAGMA journal_size_limit = 16777216;";
+static const char settings[] =
+	"PRAGMA locking_mode = EXCLUSIVE;"
+	"PRAGMA page_size = 4096;"
+	"PRAGMA auto_vacuum = INCREMENTAL;"
+	"PRAGMA journal_mode = WAL;"
+	"PRAGMA synchronous = NORMAL;"
+	"PRAGMA secure_delete = OFF;"
+	"PRAGMA temp_store = MEMORY;"
+	"PRAGMA mmap_size = 0;" USUAL_CACHE "PRAGMA wal_autocheckpoint = 4096;"
+	"PRAGMA journal_size_limit = 16777216;";
 
 static int connect_to(struct index *index, bool in_memory, struct error *err)
 {
@@ -185,12 +185,12 @@ uint64_t index_disk_bytes(struct index *index)
 
 int index_shrink(struct index *index, struct error *err)
 {
+	index_lock(index);
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
 		txn_run(&txn, "PRAGMA incremental_vacuum(16384)", NULL);
 
 	/* If this fails, the log merely stays until the next try. */
-	index_lock(index);
 	if (index->db)
 		sqlite3_wal_checkpoint_v2(index->db, NULL, SQLITE_CHECKPOINT_TRUNCATE, NULL, NULL);
 	index_unlock(index);

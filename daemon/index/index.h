@@ -36,6 +36,11 @@ int index_shrink(struct index *index, struct error *err);
 void index_lock(struct index *index);
 void index_unlock(struct index *index);
 
+/* Between these, calls share their transactions, which makes many small ones far cheaper. Hold the
+ * lock throughout. */
+void index_batch_begin(struct index *index);
+int index_batch_end(struct index *index, struct error *err);
+
 /* The one number that the index keeps for its caller; it is 0 in a new index. */
 int index_get_seal(struct index *index, int64_t *seal, struct error *err);
 int index_set_seal(struct index *index, int64_t seal, struct error *err);
@@ -71,16 +76,11 @@ int index_run_pass_id(struct index *index, uid_t uid, const char *name, int64_t 
 struct run_totals {
 	int64_t checkpoints;
 	int64_t logical_bytes;
-	int64_t stored_bytes; /* -1 if the run has changed since it was measured */
-	int64_t changes;      /* counts them */
+	int64_t stored_bytes; /* of its manifests, and once each of the chunks that they name */
 };
 
 int index_run_totals(struct index *index, uint64_t run, struct run_totals *totals,
 		     struct error *err);
-
-/* Keeps a measurement, unless the run has changed since `totals` was read. */
-int index_run_measured(struct index *index, uint64_t run, const struct run_totals *totals,
-		       struct error *err);
 
 /* ---- Checkpoints ---- */
 
@@ -128,6 +128,7 @@ struct indexed_manifest {
 	uid_t uid;
 	bool cited;	  /* by a commit file */
 	uint64_t counted; /* how many of its first chunks have a reference from it */
+	uint64_t run;
 };
 
 /* Those whose references are not all counted, or not all released; cited ones first. */
@@ -138,10 +139,10 @@ int index_manifests_cited(struct index *index, uid_t uid, bool only_damaged,
 			  struct buffer *manifests, struct error *err);
 
 /* Adds a reference to each of the next `count` chunks of a cited manifest, or takes one from each
- * of the last counted chunks of another, and moves `counted`. Reorders `chunks`. ERROR_NOT_FOUND,
+ * of the last counted chunks of another, and moves `counted`. ERROR_NOT_FOUND,
  * with nothing done, if the index no longer agrees with `manifest`. */
 int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
-			 const struct manifest *file, struct digest *chunks, size_t count,
+			 const struct manifest *file, const struct digest *chunks, size_t count,
 			 struct error *err);
 int index_manifest_set_damaged(struct index *index, uint64_t number, bool damaged,
 			       struct error *err);
@@ -203,9 +204,8 @@ struct sweep {
 	void *context;
 	bool done;
 
-	int64_t after_uid;
-	struct digest after;
-	bool started, freed_a_base;
+	int64_t after_row;
+	bool freed_a_base;
 };
 
 int index_sweep(struct index *index, struct sweep *sweep, struct error *err);

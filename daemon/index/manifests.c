@@ -1,11 +1,8 @@
 /* Statements about manifests. A manifest's row says how many of its chunks it has counted, and
  * moves in the same transaction as their counts, so counting can stop anywhere and go on later. */
-#include "daemon/index/txn.h"
+#include "daemon/index/chunk_row.h"
 
-#include <stdlib.h>
-#include <string.h>
-
-#define SELECT_MANIFEST "SELECT number, uid, cited, counted FROM manifest "
+#define SELECT_MANIFEST "SELECT number, uid, cited, counted, run FROM manifest "
 
 static int select_manifests(struct index *index, const char *sql, const struct sql_value *args,
 			    struct buffer *manifests, struct error *err)
@@ -19,6 +16,7 @@ static int select_manifests(struct index *index, const char *sql, const struct s
 				(uid_t)sqlite3_column_int64(row, 1),
 				sqlite3_column_int(row, 2),
 				(uint64_t)sqlite3_column_int64(row, 3),
+				(uint64_t)sqlite3_column_int64(row, 4),
 			};
 			txn_collect(&txn, manifests, &manifest, sizeof(manifest));
 		}
@@ -44,21 +42,31 @@ int index_manifests_cited(struct index *index, uid_t uid, bool only_damaged,
 	return select_manifests(index, sql, SQL_ARGS(sql_uids(uid)), manifests, err);
 }
 
-static int compare_digests(const void *left, const void *right)
+/* Adds a reference to a chunk or takes one, and gives the bytes by which the run grows. */
+static int64_t count_reference(struct txn *txn, const struct indexed_manifest *manifest,
+			       const struct digest *digest)
 {
-	return memcmp(left, right, DIGEST_BYTES);
+	int change = manifest->cited ? 1 : -1;
+	struct chunk_row chunk =
+		(manifest->cited ? chunk_row_need : chunk_row_find)(txn, manifest->uid, digest);
+	txn_run(txn, "UPDATE OR FAIL chunk SET refs = refs + ? WHERE row = ?",
+		SQL_ARGS(sql_int(change), sql_int(chunk.row)));
+
+	const char *sql = manifest->cited
+				  ? "INSERT OR IGNORE INTO share VALUES (?, ?, 1)"
+				  : "DELETE FROM share WHERE chunk = ? AND run = ? AND refs = 1";
+	if (txn_run(txn, sql, SQL_ARGS(sql_int(chunk.row), sql_int(manifest->run))))
+		return change * chunk.footprint;
+	txn_run(txn, "UPDATE OR FAIL share SET refs = refs + ? WHERE chunk = ? AND run = ?",
+		SQL_ARGS(sql_int(change), sql_int(chunk.row), sql_int(manifest->run)));
+	return 0;
 }
 
 int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
-			 const struct manifest *file, struct digest *chunks, size_t count,
+			 const struct manifest *file, const struct digest *chunks, size_t count,
 			 struct error *err)
 {
-	qsort(chunks, count, sizeof(*chunks), compare_digests);
 	uint64_t counted = manifest->cited ? manifest->counted + count : manifest->counted - count;
-	const char *sql = manifest->cited
-				  ? "INSERT INTO chunk VALUES (?, ?, 1, 0, 0, 0, NULL, 1, 0)"
-				    " ON CONFLICT DO UPDATE SET refs = refs + 1"
-				  : "UPDATE chunk SET refs = refs - 1 WHERE uid = ? AND digest = ?";
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
 		if (!txn_run(&txn,
@@ -68,9 +76,12 @@ int index_manifest_count(struct index *index, struct indexed_manifest *manifest,
 				      sql_int(file->file_bytes), sql_int(manifest->number),
 				      sql_int(manifest->counted), sql_int(manifest->cited))))
 			txn_refuse(&txn, ERROR_NOT_FOUND, "the index was rebuilt meanwhile");
+		int64_t growth_bytes = 0;
 		for (size_t i = 0; txn.rc == 0 && i < count; i++)
-			txn_run(&txn, sql,
-				SQL_ARGS(sql_int(manifest->uid), sql_digest(&chunks[i])));
+			growth_bytes += count_reference(&txn, manifest, &chunks[i]);
+		if (growth_bytes != 0)
+			txn_run(&txn, "INSERT INTO run_growth VALUES (?, ?)",
+				SQL_ARGS(sql_int(manifest->run), sql_int(growth_bytes)));
 	}
 	if (txn.rc == 0)
 		manifest->counted = counted;

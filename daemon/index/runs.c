@@ -96,26 +96,15 @@ int index_run_totals(struct index *index, uint64_t run, struct run_totals *total
 {
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
-		sqlite3_stmt *row = txn_first(&txn,
-					      "SELECT checkpoints, logical_bytes, stored_bytes,"
-					      " changes FROM run WHERE number = ?",
-					      SQL_ARGS(sql_int(run)));
+		sqlite3_stmt *row =
+			txn_first(&txn,
+				  "SELECT checkpoints, logical_bytes, bytes FROM run"
+				  " LEFT JOIN run_size ON run = number WHERE number = ?",
+				  SQL_ARGS(sql_int(run)));
 		if (row)
 			*totals = (struct run_totals){ sqlite3_column_int64(row, 0),
 						       sqlite3_column_int64(row, 1),
-						       sqlite3_column_int64(row, 2),
-						       sqlite3_column_int64(row, 3) };
+						       sqlite3_column_int64(row, 2) };
 	}
-	return txn.rc;
-}
-
-int index_run_measured(struct index *index, uint64_t run, const struct run_totals *totals,
-		       struct error *err)
-{
-	struct txn txn = TXN(index, err);
-	while (txn_attempt(&txn))
-		txn_run(&txn, "UPDATE run SET stored_bytes = ? WHERE number = ? AND changes = ?",
-			SQL_ARGS(sql_int(totals->stored_bytes), sql_int(run),
-				 sql_int(totals->changes)));
 	return txn.rc;
 }

@@ -7,8 +7,7 @@ const char index_schema[] =
 	"INSERT INTO seal VALUES (0);"
 
 	"CREATE TABLE run(number INTEGER PRIMARY KEY, uid NOT NULL, name NOT NULL, last_id, policy,"
-	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, stored_bytes DEFAULT -1,"
-	"  changes DEFAULT 0, news DEFAULT 0, exposures);"
+	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, news DEFAULT 0, exposures);"
 	"CREATE INDEX run_name ON run(name, uid);"
 
 	"CREATE TABLE checkpoint(run, id, step, uuid, time, complete, nan, thinned, unreadable,"
@@ -18,12 +17,12 @@ const char index_schema[] =
 	"CREATE INDEX checkpoint_unreadable ON checkpoint(run, id) WHERE unreadable;"
 	"CREATE TRIGGER checkpoint_added AFTER INSERT ON checkpoint BEGIN"
 	"  UPDATE run SET checkpoints = checkpoints + 1, last_id = max(last_id, new.id),"
-	"    logical_bytes = logical_bytes + new.logical_bytes, stored_bytes = -1,"
-	"    changes = changes + 1, news = news + 1 WHERE number = new.run; END;"
+	"    logical_bytes = logical_bytes + new.logical_bytes,"
+	"    news = news + 1 WHERE number = new.run; END;"
 	"CREATE TRIGGER checkpoint_removed AFTER DELETE ON checkpoint BEGIN"
 	"  UPDATE run SET checkpoints = checkpoints - 1,"
-	"    logical_bytes = logical_bytes - old.logical_bytes, stored_bytes = -1,"
-	"    changes = changes + 1, news = news + 1 WHERE number = old.run;"
+	"    logical_bytes = logical_bytes - old.logical_bytes,"
+	"    news = news + 1 WHERE number = old.run;"
 	"  DELETE FROM tag WHERE run = old.run AND id = old.id;"
 	"  UPDATE manifest SET cited = 0 WHERE run = old.run AND id = old.id; END;"
 
@@ -42,36 +41,45 @@ const char index_schema[] =
 	"  live_bytes DEFAULT 0);"
 	"CREATE INDEX pack_dead ON pack(uid) WHERE live_bytes < capacity;"
 
-	/* `refs` counts the places in manifests. A chunk without a record is damaged, in pack 0. */
-	"CREATE TABLE chunk(uid, digest, refs, pack, offset, footprint, base, damaged, tried,"
-	"  PRIMARY KEY(uid, digest)) WITHOUT ROWID;"
-	"CREATE INDEX chunk_unused ON chunk(uid, digest) WHERE refs = 0;"
+	/* `refs` counts the places in manifests. A chunk without a record is damaged, in pack 0.
+	 * Rows lie in the order in which they were saved, and are mostly met in that order again.
+	 * Only `key`, a few bytes of the digest, is indexed in a digest's random order. */
+	"CREATE TABLE chunk(row INTEGER PRIMARY KEY, key, uid, digest, refs, pack, offset,"
+	"  footprint, base, base_key, damaged, tried);"
+	"CREATE INDEX chunk_key ON chunk(key);"
+	"CREATE INDEX chunk_unused ON chunk(refs) WHERE refs = 0;"
 	"CREATE INDEX chunk_base ON chunk(uid, base) WHERE base IS NOT NULL;"
 	"CREATE INDEX chunk_damaged ON chunk(pack, uid) WHERE damaged;"
-	"CREATE TRIGGER chunk_added AFTER INSERT ON chunk BEGIN"
-	"  UPDATE pack SET live_bytes = live_bytes + new.footprint WHERE number = new.pack; END;"
 	"CREATE TRIGGER chunk_removed AFTER DELETE ON chunk BEGIN"
 	"  UPDATE pack SET live_bytes = live_bytes - old.footprint WHERE number = old.pack; END;"
 	"CREATE TRIGGER chunk_moved AFTER UPDATE OF pack ON chunk BEGIN"
 	"  UPDATE pack SET live_bytes = live_bytes - old.footprint WHERE number = old.pack;"
-	"  UPDATE pack SET live_bytes = live_bytes + new.footprint WHERE number = new.pack; END;"
+	"  UPDATE pack SET live_bytes = live_bytes + new.footprint WHERE number = new.pack;"
+	"  UPDATE run_size SET bytes = bytes + new.footprint - old.footprint"
+	"    WHERE run IN (SELECT run FROM share WHERE chunk = new.row); END;"
 
-	/* Owners whose runs have changed in size. It is empty between transactions. */
-	"CREATE TABLE resized(uid);"
-	"CREATE TRIGGER chunk_recoded AFTER UPDATE OF base ON chunk"
-	"  WHEN old.base IS NOT new.base AND new.uid NOT IN resized BEGIN"
-	"  INSERT INTO resized VALUES (new.uid); END;"
+	/* How many of a chunk's references each run holds; and the bytes of a run's manifests and
+	 * of the chunks that it has a share in. These outlast the run's own row for a moment. */
+	"CREATE TABLE share(chunk, run, refs, PRIMARY KEY(chunk, run)) WITHOUT ROWID;"
+	"CREATE TABLE run_size(run INTEGER PRIMARY KEY, bytes);"
 
 	"CREATE TABLE owner(uid INTEGER PRIMARY KEY, stored_bytes);"
 	"CREATE VIEW growth(uid, bytes) AS SELECT 0, 0;"
 	"CREATE TRIGGER grown INSTEAD OF INSERT ON growth BEGIN"
 	"  INSERT INTO owner VALUES (new.uid, new.bytes)"
 	"    ON CONFLICT DO UPDATE SET stored_bytes = stored_bytes + new.bytes; END;"
+	"CREATE VIEW run_growth(run, bytes) AS SELECT 0, 0;"
+	"CREATE TRIGGER run_grown INSTEAD OF INSERT ON run_growth BEGIN"
+	"  INSERT INTO run_size VALUES (new.run, new.bytes)"
+	"    ON CONFLICT DO UPDATE SET bytes = bytes + new.bytes;"
+	"  DELETE FROM run_size WHERE run = new.run AND bytes = 0; END;"
 	"CREATE TRIGGER pack_added AFTER INSERT ON pack BEGIN"
 	"  INSERT INTO growth VALUES (new.uid, new.file_bytes); END;"
 	"CREATE TRIGGER pack_removed AFTER DELETE ON pack BEGIN"
 	"  INSERT INTO growth VALUES (old.uid, -old.file_bytes); END;"
 	"CREATE TRIGGER manifest_sized AFTER UPDATE OF file_bytes ON manifest BEGIN"
-	"  INSERT INTO growth VALUES (new.uid, new.file_bytes - old.file_bytes); END;"
+	"  INSERT INTO growth VALUES (new.uid, new.file_bytes - old.file_bytes);"
+	"  INSERT INTO run_growth VALUES (new.run, new.file_bytes - old.file_bytes); END;"
 	"CREATE TRIGGER manifest_removed AFTER DELETE ON manifest BEGIN"
-	"  INSERT INTO growth VALUES (old.uid, -old.file_bytes); END;";
+	"  INSERT INTO growth VALUES (old.uid, -old.file_bytes);"
+	"  INSERT INTO run_growth VALUES (old.run, -old.file_bytes); END;";

@@ -1,6 +1,9 @@
 /* Runs statements, and tries a transaction again on a new index when SQLite fails. */
 #include "daemon/index/database.h"
 
+/* A batch is committed after this many changes to rows. */
+#define BATCH_CHANGES 1000000
+
 static void note(struct txn *txn, int rc)
 {
 	if (rc == SQLITE_OK || rc == SQLITE_ROW || rc == SQLITE_DONE || txn->failure)
@@ -17,15 +20,40 @@ void txn_refuse(struct txn *txn, int code, const char *message)
 		txn->rc = error_set(txn->err, code, "%s", message);
 }
 
-static void finish(struct txn *txn)
+static int64_t total_changes(const struct index *index)
+{
+	return index->db ? sqlite3_total_changes64(index->db) : 0;
+}
+
+static void end_transaction(struct txn *txn, bool commit)
 {
 	sqlite3 *db = txn->index->db;
 	for (sqlite3_stmt *at = NULL; db && (at = sqlite3_next_stmt(db, at));)
 		if (sqlite3_stmt_busy(at))
 			sqlite3_reset(at);
-	txn_run(txn, txn->rc == 0 ? "COMMIT" : "ROLLBACK", NULL);
+	if (commit)
+		txn_run(txn, "COMMIT", NULL);
 	if (db && !sqlite3_get_autocommit(db))
 		sqlite3_exec(db, "ROLLBACK", NULL, NULL, NULL);
+	txn->index->committed_changes = total_changes(txn->index);
+}
+
+/* SQLite's transaction stays open while it has only read, as ending it costs more than a lookup.
+ * There is no other connection to keep waiting. */
+static void finish(struct txn *txn)
+{
+	struct index *index = txn->index;
+	bool undo = txn->rc < 0 && total_changes(index) != txn->changes_before;
+
+	/* The rest of the batch is undone with it. */
+	if (undo && index->batching)
+		note(txn, SQLITE_ABORT);
+
+	if (undo || txn->failure)
+		end_transaction(txn, false);
+	else if (index->batching ? total_changes(index) - index->committed_changes >= BATCH_CHANGES
+				 : sqlite3_txn_state(index->db, NULL) == SQLITE_TXN_WRITE)
+		end_transaction(txn, true);
 }
 
 /* True if the attempt failed in SQLite, and there is a new index to try it on. */
@@ -56,8 +84,28 @@ bool txn_attempt(struct txn *txn)
 		}
 	}
 	txn->attempts++;
-	txn_run(txn, "BEGIN", NULL);
+	if (!txn->index->db || sqlite3_get_autocommit(txn->index->db))
+		txn_run(txn, "BEGIN", NULL);
+	txn->changes_before = total_changes(txn->index);
 	return true;
+}
+
+void index_batch_begin(struct index *index)
+{
+	index->batching = true;
+	if (index->db)
+		sqlite3_exec(index->db, BATCH_CACHE, NULL, NULL, NULL);
+}
+
+int index_batch_end(struct index *index, struct error *err)
+{
+	index->batching = false;
+	struct txn txn = TXN(index, err);
+	while (txn_attempt(&txn))
+		continue;
+	if (index->db)
+		sqlite3_exec(index->db, USUAL_CACHE, NULL, NULL, NULL);
+	return txn.rc;
 }
 
 int sql_bind(sqlite3_stmt *statement, const struct sql_value *args)

@@ -19,6 +19,7 @@ struct txn {
 	int rc;
 	int attempts;
 	int failure; /* SQLite's */
+	int64_t changes_before;
 };
 
 #define TXN(of_index, to_err) ((struct txn){ .index = (of_index), .err = (to_err) })

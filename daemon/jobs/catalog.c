@@ -9,9 +9,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* Digests are random, so a transaction rewrites about as many pages of the index whether it has a
- * few thousand rows or this many. */
-#define COUNT_BATCH 32768
+/* Bounds how long one transaction keeps others from the index. */
+#define COUNT_BATCH 8192
 
 /* Stands in for the commit's run file, if that is lost. Its policy is unknown, so it keeps
  * everything. It is nameless until a commit file can be read. */

@@ -188,8 +188,7 @@ static int run_item(void *context, int64_t number, json_t **item, struct error *
 	json_t *made = NULL;
 	int rc = index_run_get(service->index, (uint64_t)number, &run, err);
 	if (rc == 0)
-		rc = listing->sizes ? usage_of_run(service, &run, &totals, err)
-				    : index_run_totals(service->index, run.number, &totals, err);
+		rc = index_run_totals(service->index, run.number, &totals, err);
 	if (rc == 0) {
 		json_t *policy = resolve_policy(service, &run);
 		made = json_pack("{s:s,s:o,s:I,s:I,s:n,s:n,s:n,s:I,s:I,s:o,s:n,s:[]}", "run",

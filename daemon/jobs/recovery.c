@@ -87,7 +87,7 @@ static int adopt_packs(struct service *service, const struct buffer *keys, struc
 	return rc < 0 ? rc : index_set_seal(service->index, 0, err);
 }
 
-int recovery_reconcile(struct service *service, struct error *err)
+static int reconcile(struct service *service, struct error *err)
 {
 	struct difference packs = { 0 }, runs = { 0 }, commits = { 0 };
 	service->orphans_possible = true;
@@ -112,6 +112,15 @@ out:
 	difference_free(&runs);
 	difference_free(&commits);
 	return rc;
+}
+
+int recovery_reconcile(struct service *service, struct error *err)
+{
+	struct error later;
+	index_batch_begin(service->index);
+	int rc = reconcile(service, err);
+	int end_rc = index_batch_end(service->index, rc < 0 ? &later : err);
+	return rc < 0 ? rc : end_rc;
 }
 
 /* Changes whenever a file is added to a shelf, replaced or removed. Always odd. */

@@ -210,24 +210,6 @@ int tally_deletion_alone(struct tally *tally, uint64_t run, int64_t id, struct e
 	return rc < 0 ? rc : tally_checkpoint(tally, run, id, err);
 }
 
-int usage_of_run(struct service *service, const struct run *run, struct run_totals *totals,
-		 struct error *err)
-{
-	int rc = index_run_totals(service->index, run->number, totals, err);
-	if (rc < 0 || totals->stored_bytes >= 0)
-		return rc;
-
-	struct buffer ids = { 0 };
-	struct tally tally = { .service = service, .uid = run->uid, .view = TALLY_AS_STORED };
-	rc = index_checkpoint_ids(service->index, run->number, 0, INT32_MAX, &ids, err);
-	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&ids, int64_t); i++)
-		rc = tally_checkpoint(&tally, run->number, BUFFER_ITEMS(&ids, int64_t)[i], err);
-	totals->stored_bytes = (int64_t)tally.held_bytes;
-	tally_free(&tally);
-	buffer_free(&ids);
-	return rc < 0 ? rc : index_run_measured(service->index, run->number, totals, err);
-}
-
 struct blob_usage {
 	struct tally tally;
 	struct buffer digests;

@@ -43,10 +43,6 @@ int checkpoint_each_chunk(struct service *service, uint64_t run, int64_t id,
 int tally_range(struct tally *tally, struct manifest *manifest, uint64_t from, uint64_t to,
 		struct error *err);
 
-/* Of the whole run; remembered until the run changes. */
-int usage_of_run(struct service *service, const struct run *run, struct run_totals *totals,
-		 struct error *err);
-
 /* Appends the body of the reply to "usage". */
 int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest,
 		   struct buffer *out, struct error *err);

@@ -376,6 +376,18 @@ class Mill:
             for key in [key for key in self.states if key[0] == run][-2:]:
                 assert chunks.is_whole(self.kept(key)), key
 
+    def measure(self):
+        """A run's size is that of its manifests, and of each chunk that it uses."""
+        sizes = {run["run"]: run["stored_bytes"] for run in self.store.json("ls")}
+        chunks = Chunks(self.store)
+        for run, size in sizes.items():
+            paths = [
+                self.store.path / f"manifests/{n:016x}.manifest" for n in chunks.manifests(run)
+            ]
+            manifests = b"".join(path.read_bytes() for path in paths)
+            used = [row["footprint"] for digest, row in chunks.rows.items() if digest in manifests]
+            assert size == len(manifests) + sum(used)
+
     def rebuild(self):
         lose_index(self.store)
         self.store.ckpt("verify")
@@ -394,11 +406,11 @@ class Mill:
 def test_any_order_of_work_restores_every_checkpoint_and_ends_empty(store, seed, with_all):
     mill = Mill(store, seed)
     odds = {mill.save: 12, mill.delete: 3, mill.thin: 1, mill.compact: 4, mill.gc: 2}
-    odds |= {mill.rebuild: 1, mill.compact_all: with_all}
+    odds |= {mill.measure: 2, mill.rebuild: 1, mill.compact_all: with_all}
     for turn in range(1, 81):
         [act] = mill.chance.choices(list(odds), list(odds.values())) if mill.states else [mill.save]
         act()
-        if act not in (mill.save, mill.rebuild):
+        if act not in (mill.save, mill.measure, mill.rebuild):
             store.ckpt("verify")
         if turn % 40 == 0:
             mill.check()
