@@ -68,9 +68,9 @@ class Daemon(Store):
         os.environ["CKPT_STORE"] = str(self.path)
         self.start()
 
-    def start(self):
+    def start(self, *args, **options):
         with open(self.path.with_suffix(".log"), "a") as log:
-            self.process = psutil.Process(super().start(stderr=log).pid)
+            self.process = psutil.Process(super().start(*args, stderr=log, **options).pid)
 
     def ckpt(self, *args, **options):
         return super().ckpt(*args, timeout=None, **options)
@@ -83,6 +83,11 @@ class Daemon(Store):
         """Resident memory beside staging, which is all that the daemon shares."""
         status = Path(f"/proc/{self.process.pid}/status").read_text()
         return sum(map(int, re.findall(r"Rss(?:Anon|File):\s*(\d+)", status))) / 1024
+
+    def peak_memory_mib(self):
+        """The most that has been resident since it started, staging too."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return sum(map(int, re.findall(r"VmHWM:\s*(\d+)", status))) / 1024
 
 
 @contextlib.contextmanager
