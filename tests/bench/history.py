@@ -10,7 +10,7 @@ import subprocess
 from collections import defaultdict
 
 from files import check_same_files
-from measure import disk_bytes, evict, timed
+from measure import disk_bytes, evict, release_heap, timed
 from peers import Ckptd, Moonclip, Orbax, Zipnn, ZipnnChained
 from workloads import check_exact, read_state, series
 
@@ -75,6 +75,7 @@ def time_loads(bench, folders):
     for _ in range(bench.repeats(5)):
         for name, step in {"newest": max(folders), "oldest": min(folders)}.items():
             evict(peer.folder)
+            release_heap()
             rows[name].append(timed(peer.load, step)[0])
     load = bench.table("Load with a cold cache, after compaction", "s", rows)
     bench.target("oldest over newest", load["oldest"] / load["newest"], at_most=4)

@@ -1,6 +1,8 @@
 """What the benchmarks share: a daemon to measure, clocks and gauges, and the report."""
 
 import contextlib
+import ctypes
+import gc
 import json
 import os
 import platform
@@ -45,6 +47,13 @@ def evict(folder):
         if file.is_file():
             with contextlib.suppress(FileNotFoundError), open(file, "rb") as opened:
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def release_heap():
+    """Gives freed memory back to the kernel. A restarted job has none to reuse, and which peer
+    would find some here is a matter of their order."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def timed(function, *arguments):

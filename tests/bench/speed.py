@@ -4,7 +4,7 @@ import gc
 import os
 from collections import defaultdict
 
-from measure import evict, timed
+from measure import evict, release_heap, timed
 from peers import RIVALS, Ckptd, Dcp, Limit, Orbax, Safetensors, TorchSave
 from workloads import change, check_exact, pretrain_state, state_bytes, tiny_state
 
@@ -32,7 +32,7 @@ def race(bench, peers, state):
     for _ in range(bench.repeats(3)):
         for peer in peers:
             evict(peer.folder)
-            gc.collect()
+            release_heap()
             seconds, loaded = timed(peer.load, last)
             samples["load"][peer.name].append(seconds)
             check_exact(loaded, state, peer.name)
