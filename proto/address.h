@@ -7,6 +7,7 @@
 
 #define SYSTEM_SOCKET_PATH "/run/ckptd/socket"
 #define STORE_SOCKET_NAME "socket" /* every daemon listens here, inside its store */
+#define STORE_FORMAT_NAME "format" /* a folder with this file is a store */
 #define STORE_LOG_NAME "daemon.log"
 
 /* A second daemon for one store exits with this status. */

@@ -45,6 +45,7 @@ struct invocation {
 	struct given_option *options;
 	size_t option_count;
 	struct ckpt_client *client; /* see request_client */
+	bool needs_no_store;	    /* --store may name one that is not there yet */
 	struct arena arena;	    /* for whatever should last until the command ends */
 };
 

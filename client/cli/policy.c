@@ -126,6 +126,7 @@ static int policy_run(struct invocation *call, struct error *err)
 	if (run_name_check(run, err) < 0 || change_parse(call, &change, err) < 0)
 		return error_code(err);
 	bool changed = change != NULL;
+	call->needs_no_store = json_is_object(change);
 	int rc = request_call(call,
 			      json_pack("{ssssso*}", "op", "policy", "run", run, "policy", change),
 			      &reply, err);

@@ -86,6 +86,7 @@ static int push_run(struct invocation *call, struct error *err)
 
 static int pull_run(struct invocation *call, struct error *err)
 {
+	call->needs_no_store = true;
 	struct courier_order order = { 0 };
 	order.tags = option_values(call, "tag", &order.tag_count);
 	return request_check_own(call, err) < 0 ? error_code(err) : order_run(call, &order, err);

@@ -101,6 +101,7 @@ static int put_run(struct invocation *call, struct error *err)
 	options.tags = option_values(call, "tag", &options.tag_count);
 	int64_t step = CKPT_NEXT_STEP;
 	ckpt_client *client;
+	call->needs_no_store = true;
 	if (run_name_check(run, err) < 0 || option_count(call, "step", &step, err) < 0 ||
 	    metrics_parse(call, &options, err) < 0 || meta_parse(call, &options, err) < 0 ||
 	    request_check_own(call, err) < 0 || request_client(call, &client, err) < 0)

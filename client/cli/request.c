@@ -1,6 +1,7 @@
 #include "client/cli/request.h"
 
 #include "client/cli/field.h"
+#include "proto/address.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
 
@@ -29,6 +30,20 @@ static int timeout_parse(const char *text, int64_t *timeout_ms, struct error *er
 	return 0;
 }
 
+/* A slip in --store must not pass for an empty store, nor leave one behind. */
+static int check_store_is_there(const char *store, struct error *err)
+{
+	struct buffer path = { 0 };
+	buffer_printf(&path, "%s/" STORE_FORMAT_NAME, store);
+	bool absent = !path.failed && access(buffer_text(&path), F_OK) < 0 && errno == ENOENT;
+	buffer_free(&path);
+	return absent ? error_set(err, -ENOENT,
+				  "there is no store in %s; check --store, or make one with `ckpt "
+				  "put`",
+				  store)
+		      : 0;
+}
+
 static int client_start(struct invocation *call, struct error *err)
 {
 	struct ckpt_client_options options = {
@@ -43,6 +58,8 @@ static int client_start(struct invocation *call, struct error *err)
 	int rc = options_exclusive(call, "store", "socket", err);
 	if (rc == 0 && timeout)
 		rc = timeout_parse(timeout, &options.timeout_ms, err);
+	if (rc == 0 && options.store && !call->needs_no_store && !option_given(call, "remote"))
+		rc = check_store_is_there(options.store, err);
 	if (rc < 0)
 		return rc;
 	rc = ckpt_client_open(&options, &call->client);

@@ -155,6 +155,7 @@ const struct command verify_command = {
 static int stop_run(struct invocation *call, struct error *err)
 {
 	ckpt_client *client;
+	call->needs_no_store = true;
 	int rc = request_client(call, &client, err);
 	if (rc < 0)
 		return rc;

@@ -193,3 +193,21 @@ int index_next_tag_number(struct index *index, uint64_t run, const char *tag, in
 					  SQL_ARGS(sql_int(run), sql_text(tag)));
 	return txn.rc;
 }
+
+int index_tag_names(struct index *index, uint64_t run, int limit, struct buffer *names,
+		    struct error *err)
+{
+	static const char sql[] = "SELECT DISTINCT tag FROM tag WHERE run = ? ORDER BY tag LIMIT ?";
+	struct txn txn = TXN(index, err);
+	while (txn_attempt(&txn)) {
+		names->size = 0;
+		sqlite3_stmt *row = txn_query(&txn, sql, SQL_ARGS(sql_int(run), sql_int(limit)));
+		while (txn_row(&txn, row)) {
+			const unsigned char *name = sqlite3_column_text(row, 0);
+			if (name)
+				txn_collect(&txn, names, name,
+					    (size_t)sqlite3_column_bytes(row, 0) + 1);
+		}
+	}
+	return txn.rc;
+}

@@ -117,6 +117,10 @@ int index_retention_items(struct index *index, uint64_t run, bool with_metrics,
 			  struct buffer *items, struct error *err);
 void retention_items_free(struct buffer *items);
 
+/* Up to `limit` of a run's tags, in order, each ending in a NUL. */
+int index_tag_names(struct index *index, uint64_t run, int limit, struct buffer *names,
+		    struct error *err);
+
 /* A number higher than that of any checkpoint of the run with this tag. */
 int index_next_tag_number(struct index *index, uint64_t run, const char *tag, int64_t *number,
 			  struct error *err);

@@ -12,8 +12,8 @@ int describe_checkpoints(struct service *service, const struct run *run, int64_t
 int describe_runs(struct service *service, uid_t scope, uint64_t after, json_t **page,
 		  struct error *err);
 
-int describe_status(struct service *service, const struct caller *caller, json_t **status,
-		    struct error *err);
+int describe_status(struct service *service, const struct caller *caller, uid_t scope,
+		    json_t **status, struct error *err);
 
 /* Runs a user's SQL over a snapshot of those listings. */
 int describe_by_sql(struct service *service, const struct caller *caller, const char *sql,

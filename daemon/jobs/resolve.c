@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define STEPS_SHOWN 8
+#define TAGS_SHOWN 8
 
 static int find_any_owner(struct service *service, const struct caller *caller, const char *name,
 			  uid_t *uid, struct error *err)
@@ -81,11 +82,29 @@ static void list_steps(struct service *service, const struct run *run, bool by_i
 	buffer_free(&ids);
 }
 
+static void list_tags(struct service *service, const struct run *run, struct buffer *out)
+{
+	struct buffer names = { 0 };
+	struct error ignored;
+	index_tag_names(service->index, run->number, TAGS_SHOWN + 1, &names, &ignored);
+	for (size_t at = 0, shown = 0; at < names.size; shown++) {
+		const char *name = (const char *)names.data + at;
+		at += strlen(name) + 1;
+		const char *joint = at < names.size ? ", " : " and ";
+		if (shown == TAGS_SHOWN)
+			buffer_printf(out, " and more");
+		else
+			buffer_printf(out, "%s\"%s\"", shown ? joint : "", name);
+	}
+	buffer_printf(out, "%s", out->size ? "" : "no tags");
+	buffer_free(&names);
+}
+
 static int explain_absence(struct service *service, const struct run *run, const char *text,
 			   struct which which, bool unthinned, struct error *err)
 {
 	const char *whole = unthinned ? ", unthinned" : "";
-	struct buffer wanted = { 0 }, steps = { 0 };
+	struct buffer wanted = { 0 }, present = { 0 };
 	if (which.kind == WHICH_LATEST || which.kind == WHICH_HEALTHY)
 		buffer_printf(&wanted, "%s%s checkpoint",
 			      which.kind == WHICH_LATEST ? "complete" : "healthy", whole);
@@ -97,11 +116,14 @@ static int explain_absence(struct service *service, const struct run *run, const
 	else
 		buffer_printf(&wanted, "%s%s", which.kind == WHICH_STEP ? "step " : "", text);
 
-	list_steps(service, run, which.kind == WHICH_ID, &steps);
+	if (which.kind == WHICH_TAG)
+		list_tags(service, run, &present);
+	else
+		list_steps(service, run, which.kind == WHICH_ID, &present);
 	error_format(err, ERROR_NOT_FOUND, "run \"%s\" has no %s; it has %s", run->name,
-		     buffer_text(&wanted), buffer_text(&steps));
+		     buffer_text(&wanted), buffer_text(&present));
 	buffer_free(&wanted);
-	buffer_free(&steps);
+	buffer_free(&present);
 	return error_code(err);
 }
 

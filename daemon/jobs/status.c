@@ -65,11 +65,10 @@ static json_t *describe_warnings(struct service *service, const struct caller *c
 	return warnings;
 }
 
-int describe_status(struct service *service, const struct caller *caller, json_t **status,
-		    struct error *err)
+int describe_status(struct service *service, const struct caller *caller, uid_t scope,
+		    json_t **status, struct error *err)
 {
 	const struct config *config = service->config;
-	uid_t scope = caller_scope(caller);
 	struct store_totals totals;
 	struct fs_space disk = { 0 };
 	uint64_t stored;

@@ -39,18 +39,6 @@ static int check_owner_is_meant(struct session *session, struct exchange *exchan
 	return rc;
 }
 
-/* Whose runs a request without `run` covers. */
-static int unpack_scope(struct session *session, struct exchange *exchange, uid_t *scope,
-			struct error *err)
-{
-	const char *owner = "*";
-	int rc = exchange_unpack(exchange, err, "{s?s}", "owner", &owner);
-	*scope = caller_scope(&session->caller);
-	if (rc < 0 || strcmp(owner, "*") == 0)
-		return rc;
-	return resolve_owner(session->service, &session->caller, owner, NULL, scope, err);
-}
-
 /* The numbers of the request's run, or of all that it covers; and the id of any `which`. */
 static int unpack_runs(struct session *session, struct exchange *exchange, struct buffer *runs,
 		       int64_t *id, struct error *err)
@@ -58,7 +46,7 @@ static int unpack_runs(struct session *session, struct exchange *exchange, struc
 	struct service *service = session->service;
 	struct reference reference;
 	if (!json_object_get(exchange->request, "run")) {
-		int rc = unpack_scope(session, exchange, &reference.uid, err);
+		int rc = session_name_scope(session, exchange, &reference.uid, err);
 		return rc < 0 ? rc
 			      : index_run_numbers(service->index, reference.uid, NULL, 0, runs,
 						  err);
@@ -83,7 +71,7 @@ static int serve_runs(struct session *session, struct exchange *exchange, struct
 	json_int_t after = 0;
 	uid_t scope;
 	int rc = exchange_unpack(exchange, err, "{s?I}", "after", &after);
-	if (rc < 0 || (rc = unpack_scope(session, exchange, &scope, err)) < 0)
+	if (rc < 0 || (rc = session_name_scope(session, exchange, &scope, err)) < 0)
 		return rc;
 	return describe_runs(session->service, scope, (uint64_t)after, &exchange->reply, err);
 }

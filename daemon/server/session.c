@@ -122,6 +122,17 @@ int session_name_run(struct session *session, struct exchange *exchange, uid_t *
 		      : resolve_owner(session->service, &session->caller, owner, *name, uid, err);
 }
 
+int session_name_scope(struct session *session, struct exchange *exchange, uid_t *scope,
+		       struct error *err)
+{
+	const char *owner = "*";
+	int rc = exchange_unpack(exchange, err, "{s?s}", "owner", &owner);
+	*scope = caller_scope(&session->caller);
+	if (rc < 0 || strcmp(owner, "*") == 0)
+		return rc;
+	return resolve_owner(session->service, &session->caller, owner, NULL, scope, err);
+}
+
 static int serve_hello(struct session *session, struct exchange *exchange, struct error *err)
 {
 	json_int_t version, features = 0;
@@ -145,7 +156,11 @@ static int serve_hello(struct session *session, struct exchange *exchange, struc
 
 static int serve_status(struct session *session, struct exchange *exchange, struct error *err)
 {
-	int rc = describe_status(session->service, &session->caller, &exchange->reply, err);
+	uid_t scope;
+	int rc = session_name_scope(session, exchange, &scope, err);
+	if (rc == 0)
+		rc = describe_status(session->service, &session->caller, scope, &exchange->reply,
+				     err);
 	json_object_set_new(exchange->reply, "connections",
 			    json_integer((json_int_t)exchange->connections));
 	return rc;

@@ -62,6 +62,10 @@ int exchange_unpack(struct exchange *exchange, struct error *err, const char *fo
 int session_name_run(struct session *session, struct exchange *exchange, uid_t *uid,
 		     const char **name, struct error *err);
 
+/* Whose runs a request without `run` covers: its `owner`'s, or all that the caller sees. */
+int session_name_scope(struct session *session, struct exchange *exchange, uid_t *scope,
+		       struct error *err);
+
 /* The request's `rank`, of the open checkpoint. */
 int session_name_rank(struct session *session, struct exchange *exchange, uint32_t *rank,
 		      struct error *err);

@@ -3,6 +3,7 @@
 #include "daemon/log.h"
 #include "daemon/store/shelf.h"
 #include "daemon/store/stamp.h"
+#include "proto/address.h"
 #include "proto/deadline.h"
 
 #include <fcntl.h>
@@ -13,7 +14,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define FORMAT_NAME "format"
 #define FORMAT_MAGIC "CKPTSTOR"
 #define LOCK_NAME "lock"
 #define PID_NAME "pid" /* a symbolic link, which needs no block of the disk */
@@ -87,13 +87,13 @@ static int check_names_are_free(struct store *store, struct error *err)
 static int read_format(struct store *store, struct error *err)
 {
 	uint8_t bytes[STAMP_BYTES];
-	int fd = fs_open(store->fd, FORMAT_NAME, O_RDONLY);
+	int fd = fs_open(store->fd, STORE_FORMAT_NAME, O_RDONLY);
 	ssize_t size = fd < 0 ? fd : fs_read(fd, bytes, sizeof(bytes), 0);
 	fs_close(fd);
 	if (size == -ENOENT || size == 0)
 		return check_names_are_free(store, err);
 	if (size < 0)
-		return error_errno(err, (int)size, "read " FORMAT_NAME);
+		return error_errno(err, (int)size, "read " STORE_FORMAT_NAME);
 
 	struct cursor in = cursor_over(bytes, (size_t)size);
 	int rc = stamp_check(&in, FORMAT_MAGIC, err);
@@ -105,7 +105,7 @@ static int read_format(struct store *store, struct error *err)
 	if (fs_stat(store->fd, shelf_folder(SHELF_COMMITS), &status) == 0)
 		return 0;
 	return error_set(err, ERROR_INVALID,
-			 "it holds a file \"" FORMAT_NAME
+			 "it holds a file \"" STORE_FORMAT_NAME
 			 "\" that is not ckptd's; use another folder");
 }
 
@@ -113,13 +113,13 @@ static int write_format(struct store *store, struct error *err)
 {
 	struct buffer stamp = { 0 };
 	stamp_put(&stamp, FORMAT_MAGIC);
-	int fd = stamp.failed ? -ENOMEM : fs_open(store->fd, FORMAT_NAME, O_WRONLY | O_CREAT);
+	int fd = stamp.failed ? -ENOMEM : fs_open(store->fd, STORE_FORMAT_NAME, O_WRONLY | O_CREAT);
 	int rc = fd < 0 ? fd : fs_write(fd, stamp.data, stamp.size, 0);
 	if (rc == 0)
 		rc = fs_sync(fd);
 	fs_close(fd);
 	buffer_free(&stamp);
-	return rc < 0 ? error_errno(err, rc, "write " FORMAT_NAME) : 0;
+	return rc < 0 ? error_errno(err, rc, "write " STORE_FORMAT_NAME) : 0;
 }
 
 /* The kernel drops the lock with the process, so no restart ever needs an unlock. */

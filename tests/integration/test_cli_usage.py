@@ -125,6 +125,27 @@ def test_store_and_socket_options_override_the_environment(store, tmp_path):
     assert not other.path.exists()
 
 
+def test_a_slip_in_the_store_option_makes_no_store(store, tmp_path):
+    (notes := tmp_path / "notes").write_text("no store")
+    for line in ["ls", "status", "show gpt", "get gpt out", "policy gpt", "prune", "rm gpt@1"]:
+        for slip in (store.path, tmp_path):
+            refusal = store.ckpt(*line.split(), "--store", slip, status=2)
+            assert f"no store in {slip}" in refusal.stderr
+    store.ckpt("stop", "--store", store.path)
+    assert list(tmp_path.iterdir()) == [notes]
+    store.ckpt("put", "gpt", notes, "--store", store.path)
+    assert steps(store, "gpt", "--store", store.path) == [0]
+
+
+def test_a_missing_tag_is_answered_with_the_tags_that_there_are(store):
+    put(store, "gpt", 1)
+    assert "it has no tags" in store.ckpt("get", "gpt@papr", "out", status=3).stderr
+    put(store, "gpt", 2, "--tag", "paper", "--tag", "demo")
+    put(store, "gpt", 3, "--tag", "paper")
+    refusal = store.ckpt("get", "gpt@papr", "out", status=3).stderr
+    assert 'has no tag "papr"; it has "demo" and "paper"' in refusal
+
+
 def test_a_daemon_that_does_not_answer_times_out(store):
     store.ckpt("status")
     os.kill(store.pid, signal.SIGSTOP)

@@ -165,3 +165,4 @@ def test_du_and_prune_say_whose_run_it_is_and_count_shared_data_once(node):
     usage = node.json(BOB, "du")
     assert usage["disk_bytes"] == node.json(BOB, "status")["stored_bytes"]
     assert usage["disk_bytes"] < sum(run["stored_bytes"] for run in usage["runs"])
+    assert node.json(OPERATOR, f"du --owner {BOB}") == usage

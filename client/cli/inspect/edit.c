@@ -267,6 +267,7 @@ static int edit_source(struct edit *edit, const char *run, struct error *err)
 
 static int edit_run(struct invocation *call, struct error *err)
 {
+	call->needs_no_store = true;
 	const char *run = option_value(call, "into");
 	if (!run)
 		return usage_error(call, err, "edit needs --into RUN: the source is never changed");
