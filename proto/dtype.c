@@ -1,6 +1,8 @@
-/* The table of element types. */
+/* The table of element types, and the values of the narrow floats. */
 #include "proto/dtype.h"
 
+#include <math.h>
+#include <stdbool.h>
 #include <string.h>
 
 static const struct dtype dtypes[] = {
@@ -42,4 +44,37 @@ const struct dtype *dtype_find(const char *name)
 		if (strcmp(dtypes[i].name, name) == 0)
 			return &dtypes[i];
 	return NULL;
+}
+
+static double power_of_two(int exponent)
+{
+	uint64_t bits = (uint64_t)(exponent + 1023) << 52;
+	double value;
+	memcpy(&value, &bits, sizeof value);
+	return value;
+}
+
+double dtype_narrow_value(const struct dtype *dtype, uint32_t bits)
+{
+	uint32_t mantissa_max = (1U << dtype->mantissa_bits) - 1;
+	uint32_t exponent_max = (1U << dtype->exponent_bits) - 1;
+	uint32_t mantissa = bits & mantissa_max;
+	uint32_t exponent = (bits >> dtype->mantissa_bits) & exponent_max;
+	bool negative = (bits >> (dtype->mantissa_bits + dtype->exponent_bits)) & 1;
+
+	if (dtype->nan == NAN_IEEE && exponent == exponent_max)
+		return mantissa ? NAN : negative ? -INFINITY : INFINITY;
+	if (dtype->nan == NAN_ALL_ONES && exponent == exponent_max && mantissa == mantissa_max)
+		return NAN;
+	if (dtype->nan == NAN_NEGATIVE_ZERO && negative && !exponent && !mantissa)
+		return NAN;
+
+	/* A type without a mantissa has neither subnormals nor zero. */
+	if (exponent || !dtype->mantissa_bits)
+		mantissa += mantissa_max + 1;
+	else
+		exponent = 1;
+	double value = mantissa *
+		       power_of_two((int)exponent - dtype->exponent_bias - dtype->mantissa_bits);
+	return negative ? -value : value;
 }

@@ -36,3 +36,6 @@ const struct dtype *dtype_find(const char *name);
 
 /* The listed types, by index; NULL past the last. */
 const struct dtype *dtype_at(size_t index);
+
+/* The value of any float of at most 16 bits. */
+double dtype_narrow_value(const struct dtype *dtype, uint32_t bits);

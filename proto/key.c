@@ -2,24 +2,13 @@
 #include "proto/key.h"
 
 #include "proto/frame.h"
+#include "proto/spelling.h"
 
 #include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* The fewest digits that read back as the same number. */
-static void spell_float(double value, struct buffer *out)
-{
-	char text[32];
-	for (int digits = 15; digits <= 17; digits++) {
-		snprintf(text, sizeof(text), "%.*g", digits, value);
-		if (strtod(text, NULL) == value)
-			break;
-	}
-	buffer_printf(out, "%s%s", text, strpbrk(text, ".,en") ? "" : ".0");
-}
 
 static void spell(const struct node *key, bool quoted, struct buffer *out)
 {
@@ -34,7 +23,7 @@ static void spell(const struct node *key, bool quoted, struct buffer *out)
 		buffer_printf(out, "%" PRId64, key->integer);
 		break;
 	case NODE_FLOAT:
-		spell_float(key->number.real, out);
+		real_spell(key->number.real, false, out);
 		break;
 	case NODE_COMPLEX:
 		buffer_printf(out, "(%g%+gj)", key->number.real, key->number.imaginary);

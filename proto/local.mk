@@ -32,6 +32,8 @@ proto_libproto_la_SOURCES = \
 	proto/quantity.h \
 	proto/retention.c \
 	proto/retention.h \
+	proto/spelling.c \
+	proto/spelling.h \
 	proto/thread.c \
 	proto/thread.h \
 	proto/tree.c \

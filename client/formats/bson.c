@@ -5,7 +5,6 @@
 #include "proto/dtype.h"
 
 #include <ctype.h>
-#include <math.h>
 #include <stdio.h>
 
 #define BACKREFS_NAME "_backrefs"
@@ -179,17 +178,6 @@ static struct node *build_array(struct lifter *lifter, const struct value *tagge
 	return array.element.dtype ? scan_array(lifter->scan, &array, &storage, &data->blob) : NULL;
 }
 
-static double half_to_float(uint64_t bits)
-{
-	int exponent = (int)(bits >> 10 & 0x1f);
-	double mantissa = (double)(bits & 0x3ff), sign = bits >> 15 ? -1 : 1;
-
-	if (exponent == 0x1f)
-		return mantissa > 0 ? NAN : sign * INFINITY;
-	return sign * (exponent ? (0x400 + mantissa) * (1 << (exponent - 1)) : mantissa) /
-	       (1 << 24);
-}
-
 /* A number of any type but BSON's own few is a struct of its bytes. */
 static struct node *build_primitive(struct lifter *lifter, const struct value *type,
 				    const struct value *data)
@@ -208,8 +196,7 @@ static struct node *build_primitive(struct lifter *lifter, const struct value *t
 		return scan_unsigned(lifter->scan, bits);
 	if (dtype->size > 2)
 		return scan_float(lifter->scan, bits_to_float(bits, dtype->size));
-	return scan_float(lifter->scan, dtype->exponent_bits == 8 ? bits_to_float(bits << 16, 4)
-								  : half_to_float(bits));
+	return scan_float(lifter->scan, dtype_narrow_value(dtype, (uint32_t)bits));
 }
 
 /* A struct lists its fields' values and not their names, but for two kinds that tell them. */

@@ -80,8 +80,10 @@ static int root_load(ckpt_checkpoint *checkpoint, struct error *err)
 {
 	struct node *root;
 	int rc = source_root(checkpoint->source, &root, err);
-	if (rc == 0)
-		rc = ties_find(&checkpoint->ties, root, checkpoint->source->blob_count, err);
+	if (rc == 0) {
+		ties_add(&checkpoint->ties, root);
+		rc = ties_find(&checkpoint->ties, checkpoint->source->blob_count, err);
+	}
 	if (rc == 0)
 		checkpoint->root = root;
 	else

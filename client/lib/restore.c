@@ -8,6 +8,7 @@
 #include "proto/dtype.h"
 #include "proto/key.h"
 #include "proto/limits.h"
+#include "proto/spelling.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -25,14 +26,6 @@ struct restore {
 	struct buffer streams; /* void *, for each of `device` */
 };
 
-static void shape_spell(struct buffer *out, uint32_t dims, const uint64_t *shape)
-{
-	buffer_u8(out, '[');
-	for (uint32_t d = 0; d < dims; d++)
-		buffer_printf(out, "%s%" PRId64, d ? ", " : "", (int64_t)shape[d]);
-	buffer_u8(out, ']');
-}
-
 static int shape_check(const struct tensor *tensor, const struct ckpt_tensor *array,
 		       struct error *err)
 {
@@ -46,9 +39,9 @@ static int shape_check(const struct tensor *tensor, const struct ckpt_tensor *ar
 		return 0;
 
 	struct buffer text = { 0 };
-	shape_spell(&text, tensor->dims, tensor->shape);
+	shape_spell(tensor->dims, tensor->shape, &text);
 	buffer_printf(&text, ", but the array's is ");
-	shape_spell(&text, array->dims, shape);
+	shape_spell(array->dims, shape, &text);
 	int rc = error_set(err, ERROR_INVALID, "its shape is %s", buffer_text(&text));
 	buffer_free(&text);
 	return rc;

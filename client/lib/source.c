@@ -74,14 +74,19 @@ static int problem_error(const struct problem *problem, struct error *err)
 	return error_set(err, code, "%s", problem->message);
 }
 
+bool problem_loses_data(const struct problem *problem)
+{
+	if (strcmp(problem->kind, "unsupported") == 0)
+		return false;
+	return problem->unreadable || strcmp(problem->kind, "truncated") == 0 ||
+	       strcmp(problem->kind, "damaged") == 0 || strcmp(problem->kind, "missing-file") == 0;
+}
+
 int source_check_whole(const struct source *source, struct error *err)
 {
-	for (uint32_t i = 0; i < source->problem_count; i++) {
-		const struct problem *problem = &source->problems[i];
-		if (strcmp(problem->kind, "missing-file") == 0 ||
-		    (problem->unreadable && strcmp(problem->kind, "unsupported") != 0))
-			return problem_error(problem, err);
-	}
+	for (uint32_t i = 0; i < source->problem_count; i++)
+		if (problem_loses_data(&source->problems[i]))
+			return problem_error(&source->problems[i], err);
 	return 0;
 }
 

@@ -57,8 +57,10 @@ int source_parse(struct source *source, struct error *err);
  * is no document. */
 int source_root(struct source *source, struct node **root, struct error *err);
 
-/* Fails, with the problem's message, if a damaged or missing file has left tensors out of the
- * trees. */
+/* Whether tensors or shards are absent from the trees because of it. */
+bool problem_loses_data(const struct problem *problem);
+
+/* Fails, with its message, if the source has such a problem. */
 int source_check_whole(const struct source *source, struct error *err);
 
 struct blob_read {

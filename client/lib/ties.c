@@ -39,7 +39,8 @@ static int view_compare(const void *left, const void *right)
 	for (uint32_t d = 0; !order && d < a->dims; d++)
 		order = COMPARE(a->shape[d], b->shape[d]);
 	if (!order)
-		order = COMPARE(2 * a->negated + a->conjugated, 2 * b->negated + b->conjugated);
+		order = COMPARE(4 * a->big_endian + 2 * a->negated + a->conjugated,
+				4 * b->big_endian + 2 * b->negated + b->conjugated);
 	return order ? order : strcmp(a->dtype, b->dtype);
 }
 
@@ -49,14 +50,13 @@ static int address_compare(const void *left, const void *right)
 		       (uintptr_t)((const struct tie *)right)->tensor);
 }
 
-static void tensors_list(const struct node *node, struct buffer *list, uint32_t *uses)
+void ties_add(struct ties *ties, const struct node *node)
 {
-	if (node->kind == NODE_TENSOR && node->tensor->piece_count) {
-		buffer_put(list, &(struct tie){ .tensor = node->tensor }, sizeof(struct tie));
-		uses[node->tensor->pieces[0].blob]++;
-	}
+	if (node->kind == NODE_TENSOR && node->tensor->piece_count)
+		buffer_put(&ties->tied, &(struct tie){ .tensor = node->tensor },
+			   sizeof(struct tie));
 	node_foreach(child, node)
-		tensors_list(child, list, uses);
+		ties_add(ties, child);
 }
 
 /* Numbers the runs of equal views, and keeps only those. */
@@ -78,14 +78,15 @@ static size_t views_number(struct tie *all, size_t count)
 	return kept;
 }
 
-int ties_find(struct ties *ties, const struct node *root, uint32_t blob_count, struct error *err)
+int ties_find(struct ties *ties, uint32_t blob_count, struct error *err)
 {
 	uint32_t *uses = calloc(blob_count + 1UL, sizeof(*uses));
 	if (!uses)
 		return error_memory(err);
-	tensors_list(root, &ties->tied, uses);
-
 	struct tie *all = BUFFER_ITEMS(&ties->tied, struct tie);
+	for (size_t i = 0; i < BUFFER_COUNT(&ties->tied, struct tie); i++)
+		uses[all[i].tensor->pieces[0].blob]++;
+
 	size_t sharing = 0;
 	for (size_t i = 0; i < BUFFER_COUNT(&ties->tied, struct tie); i++)
 		if (uses[all[i].tensor->pieces[0].blob] > 1)

@@ -8,6 +8,7 @@
 #include "client/cli/request.h"
 #include "client/cli/suggest.h"
 #include "proto/key.h"
+#include "proto/spelling.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -174,7 +175,7 @@ static int cat_stats(struct invocation *call, const struct lookup *lookup, struc
 		return about ? stats_print(view, about, err) : error_memory(err);
 	}
 	struct buffer shape = { 0 };
-	datum_shape_text(view.tensor, &shape);
+	shape_spell(view.tensor->dims, view.tensor->shape, &shape);
 	print_line("%s %s", view.tensor->dtype, buffer_text(&shape));
 	buffer_free(&shape);
 	return stats_print(view, NULL, err);

@@ -1,9 +1,9 @@
 #include "client/cli/inspect/catalog.h"
 
 #include "client/cli/inspect/datum.h"
-#include "client/cli/inspect/ranking.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
+#include "client/lib/ties.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 
@@ -100,19 +100,24 @@ static int collect_leaves(struct catalog *catalog, struct error *err)
 	return rc < 0 ? error_memory(err) : 0;
 }
 
-static int find_ties(struct catalog *catalog, struct error *err)
+/* Points each leaf at the first that it is tied to. */
+static int link_ties(struct catalog *catalog, struct error *err)
 {
-	struct ranking places = { 0 };
-	for (size_t i = 0; i < catalog->count; i++) {
-		const struct tensor *tensor = catalog->leaves[i].tensor;
-		if (tensor && tensor->piece_count && tensor_bytes(tensor))
-			ranking_add(&places, view_place(tensor), &catalog->leaves[i]);
+	struct ties ties = { 0 };
+	catalog_foreach(leaf, catalog)
+		if (leaf->tensor && tensor_bytes(leaf->tensor))
+			ties_add(&ties, leaf->node);
+	const struct leaf **firsts = calloc(catalog->count + 1, sizeof(const struct leaf *));
+	int rc = firsts ? ties_find(&ties, catalog->source->blob_count, err) : error_memory(err);
+	for (size_t i = 0; rc == 0 && i < catalog->count; i++) {
+		struct leaf *leaf = &catalog->leaves[i];
+		int64_t number = ties_get(&ties, leaf->tensor);
+		leaf->tie = firsts[number];
+		if (number && !leaf->tie)
+			firsts[number] = leaf;
 	}
-	int rc = ranking_sort(&places, err);
-	ranking_foreach(run, &places)
-		for (size_t i = 1; i < run.count; i++)
-			((struct leaf *)run.ranks[i].item)->tie = run.ranks[0].item;
-	ranking_free(&places);
+	free(firsts);
+	ties_free(&ties);
 	return rc;
 }
 
@@ -127,15 +132,7 @@ int catalog_read(struct source *source, struct catalog *catalog, struct error *e
 			   own_tree_name(source->documents)) != 0)
 			catalog->many_trees = true;
 	rc = collect_leaves(catalog, err);
-	return rc < 0 ? rc : find_ties(catalog, err);
-}
-
-bool problem_loses_data(const struct problem *problem)
-{
-	if (strcmp(problem->kind, "unsupported") == 0)
-		return false;
-	return problem->unreadable || strcmp(problem->kind, "truncated") == 0 ||
-	       strcmp(problem->kind, "damaged") == 0 || strcmp(problem->kind, "missing-file") == 0;
+	return rc < 0 ? rc : link_ties(catalog, err);
 }
 
 int catalog_check(const struct source *source, const char *file, struct error *err)

@@ -31,9 +31,6 @@ struct catalog {
 /* Takes `source`, even on failure, and parses it. Accepts files that cannot be read. */
 int catalog_read(struct source *source, struct catalog *catalog, struct error *err);
 
-/* Whether tensors or shards are absent from the trees because of it. */
-bool problem_loses_data(const struct problem *problem);
-
 /* Fails if nothing was found, or if a file could not be read whole; warns of lesser problems. With
  * `file`, only that file matters. */
 int catalog_check(const struct source *source, const char *file, struct error *err);

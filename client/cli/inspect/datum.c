@@ -2,6 +2,7 @@
 
 #include "client/cli/inspect/element.h"
 #include "proto/key.h"
+#include "proto/spelling.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -20,14 +21,6 @@ const char *datum_kind(const struct node *node)
 		[NODE_CYCLE] = "cycle",
 	};
 	return names[node->kind];
-}
-
-void datum_shape_text(const struct tensor *tensor, struct buffer *out)
-{
-	buffer_u8(out, '[');
-	for (uint32_t d = 0; d < tensor->dims; d++)
-		buffer_printf(out, "%s%" PRIu64, d ? ", " : "", tensor->shape[d]);
-	buffer_u8(out, ']');
 }
 
 static void quoted_text(const struct node *node, size_t end, struct buffer *out)
@@ -92,7 +85,7 @@ static void text_until(const struct node *node, size_t end, struct buffer *out)
 		buffer_put(out, node->text.bytes, node->text.size);
 		break;
 	case NODE_FLOAT:
-		element_real_text(node->number.real, false, out);
+		real_spell(node->number.real, false, out);
 		break;
 	case NODE_COMPLEX:
 		element_text(dtype_find("complex128"), (const uint8_t *)&node->number,
@@ -104,7 +97,7 @@ static void text_until(const struct node *node, size_t end, struct buffer *out)
 		break;
 	case NODE_TENSOR:
 		buffer_printf(out, "%s ", node->tensor->dtype);
-		datum_shape_text(node->tensor, out);
+		shape_spell(node->tensor->dims, node->tensor->shape, out);
 		break;
 	case NODE_CODE:
 		buffer_printf(out, "<callable %s>", node->type ? node->type : "?");

@@ -10,7 +10,6 @@ const char *datum_kind(const struct node *node);
 /* As Python spells it; a tensor as "float32 [33, 16]". Cut off with "..." after about `limit`
  * bytes. */
 void datum_text(const struct node *node, size_t limit, struct buffer *out);
-void datum_shape_text(const struct tensor *tensor, struct buffer *out);
 
 /* Whether a node is reported as one thing: a tensor, a scalar, something empty, or a sequence of
  * scalars alone. */

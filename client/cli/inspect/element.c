@@ -1,5 +1,7 @@
 #include "client/cli/inspect/element.h"
 
+#include "proto/spelling.h"
+
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
@@ -33,40 +35,6 @@ static uint64_t load_integer(const struct dtype *dtype, const uint8_t *bytes)
 	return dtype->class == DTYPE_SIGNED ? (uint64_t)((int64_t)top >> spare) : top >> spare;
 }
 
-static double power_of_two(int exponent)
-{
-	uint64_t bits = (uint64_t)(exponent + 1023) << 52;
-	double value;
-	memcpy(&value, &bits, sizeof value);
-	return value;
-}
-
-/* Any float of at most 16 bits. */
-static double narrow_float(const struct dtype *dtype, uint32_t bits)
-{
-	uint32_t mantissa_max = (1U << dtype->mantissa_bits) - 1;
-	uint32_t exponent_max = (1U << dtype->exponent_bits) - 1;
-	uint32_t mantissa = bits & mantissa_max;
-	uint32_t exponent = (bits >> dtype->mantissa_bits) & exponent_max;
-	bool negative = (bits >> (dtype->mantissa_bits + dtype->exponent_bits)) & 1;
-
-	if (dtype->nan == NAN_IEEE && exponent == exponent_max)
-		return mantissa ? NAN : negative ? -INFINITY : INFINITY;
-	if (dtype->nan == NAN_ALL_ONES && exponent == exponent_max && mantissa == mantissa_max)
-		return NAN;
-	if (dtype->nan == NAN_NEGATIVE_ZERO && negative && !exponent && !mantissa)
-		return NAN;
-
-	/* A type without a mantissa has neither subnormals nor zero. */
-	if (exponent || !dtype->mantissa_bits)
-		mantissa += mantissa_max + 1;
-	else
-		exponent = 1;
-	double value = mantissa *
-		       power_of_two((int)exponent - dtype->exponent_bias - dtype->mantissa_bits);
-	return negative ? -value : value;
-}
-
 static size_t part_size(const struct dtype *dtype)
 {
 	return dtype->class == DTYPE_COMPLEX ? dtype->size / 2U : dtype->size;
@@ -84,7 +52,7 @@ static double load_float(const struct dtype *dtype, const uint8_t *bytes)
 		memcpy(&wide, bytes, sizeof wide);
 		return wide;
 	default:
-		return narrow_float(dtype, (uint32_t)load_unsigned(bytes, part_size(dtype)));
+		return dtype_narrow_value(dtype, (uint32_t)load_unsigned(bytes, part_size(dtype)));
 	}
 }
 
@@ -149,31 +117,12 @@ double element_distance(const struct dtype *dtype_a, const uint8_t *a, const str
 			 imaginary_part(dtype_a, a) - imaginary_part(dtype_b, b));
 }
 
-void element_real_text(double value, bool single, struct buffer *out)
-{
-	if (!isfinite(value)) {
-		buffer_printf(out, "%s", isnan(value) ? "nan" : value < 0 ? "-inf" : "inf");
-		return;
-	}
-	if (value == trunc(value) && fabs(value) < 1e16) {
-		buffer_printf(out, "%.1f", value);
-		return;
-	}
-	char text[32];
-	for (int digits = single ? FLT_DIG : DBL_DIG; digits <= DBL_DECIMAL_DIG; digits++) {
-		snprintf(text, sizeof text, "%.*g", digits, value);
-		if (single ? strtof(text, NULL) == (float)value : strtod(text, NULL) == value)
-			break;
-	}
-	buffer_printf(out, "%s", text);
-}
-
 /* JSON readers take numbers as doubles, so JSON gets the digits of the exact value. */
 static void part_text(const struct dtype *dtype, double value, bool json, struct buffer *out)
 {
 	const char *quote = json && !isfinite(value) ? "\"" : "";
 	buffer_printf(out, "%s", quote);
-	element_real_text(value, !json && part_size(dtype) < sizeof(double), out);
+	real_spell(value, !json && part_size(dtype) < sizeof(double), out);
 	buffer_printf(out, "%s", quote);
 }
 
@@ -216,7 +165,7 @@ static bool encode_narrow(const struct dtype *dtype, double value, uint8_t *out)
 	uint32_t best = 0;
 	double best_error = INFINITY, largest = 0;
 	for (uint32_t bits = 0; bits < 1U << (8 * part_size(dtype)); bits++) {
-		double candidate = narrow_float(dtype, bits);
+		double candidate = dtype_narrow_value(dtype, bits);
 		double error = fabs(candidate - value);
 		if (isfinite(candidate) && candidate > largest)
 			largest = candidate;

@@ -29,9 +29,6 @@ double element_distance(const struct dtype *dtype_a, const uint8_t *a, const str
 void element_text(const struct dtype *dtype, const uint8_t *bytes, size_t size, bool json,
 		  struct buffer *out);
 
-/* The fewest digits that read back as `value`, never looking like an integer. */
-void element_real_text(double value, bool single, struct buffer *out);
-
 /* Rounds a float to the nearest. False if the value is out of range, or if an integer dtype
  * cannot hold it exactly. `number` is an integer, a float or a bool. */
 bool element_encode(const struct dtype *dtype, const struct node *number, uint8_t *out);

@@ -4,6 +4,7 @@
 #include "client/cli/table.h"
 #include "client/cli/text.h"
 #include "proto/quantity.h"
+#include "proto/spelling.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -49,7 +50,7 @@ static void describe_tensor(struct source *source, const struct row *row, struct
 	const struct node *device = node_child(row->node->notes, "device");
 	if (row->node->tensor->dims || is_folded(row) ||
 	    view_scalar_text((struct view){ source, row->node->tensor }, out, &ignored) < 0)
-		datum_shape_text(row->node->tensor, out);
+		shape_spell(row->node->tensor->dims, row->node->tensor->shape, out);
 	if (device && device->kind == NODE_STRING && strcmp(device->text.bytes, "cpu") != 0)
 		buffer_printf(out, " on %s", device->text.bytes);
 	if (row->leaf->tie)

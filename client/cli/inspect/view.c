@@ -34,7 +34,7 @@ static void hash_number(XXH3_state_t *state, uint64_t number)
 	XXH3_128bits_update(state, &number, sizeof number);
 }
 
-/* Names each blob by its digest if there are `facts`, and else by its number. */
+/* Names each blob by its digest. */
 static XXH128_hash_t hash_pieces(const struct tensor *tensor, const struct blob_facts *facts)
 {
 	XXH3_state_t state;
@@ -43,11 +43,7 @@ static XXH128_hash_t hash_pieces(const struct tensor *tensor, const struct blob_
 	hash_number(&state, tensor->big_endian | tensor->negated << 1 | tensor->conjugated << 2);
 	for (uint32_t i = 0; i < tensor->piece_count; i++) {
 		const struct piece *piece = &tensor->pieces[i];
-		if (facts)
-			XXH3_128bits_update(&state, facts[piece->blob].digest,
-					    sizeof facts->digest);
-		else
-			hash_number(&state, piece->blob);
+		XXH3_128bits_update(&state, facts[piece->blob].digest, sizeof facts->digest);
 		hash_number(&state, piece->offset);
 		for (uint32_t d = 0; d < tensor->dims; d++) {
 			hash_number(&state, piece->start[d]);
@@ -56,11 +52,6 @@ static XXH128_hash_t hash_pieces(const struct tensor *tensor, const struct blob_
 		}
 	}
 	return XXH3_128bits_digest(&state);
-}
-
-XXH128_hash_t view_place(const struct tensor *tensor)
-{
-	return hash_pieces(tensor, NULL);
 }
 
 int view_digest(struct view view, XXH128_hash_t *digest, bool *known, struct error *err)

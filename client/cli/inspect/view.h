@@ -17,9 +17,6 @@ bool view_same_dtype(const struct tensor *a, const struct tensor *b);
 /* A hash of the dtype and the shape. */
 uint64_t view_form(const struct tensor *tensor);
 
-/* Equal for tensors of one source that are the very same elements. */
-XXH128_hash_t view_place(const struct tensor *tensor);
-
 /* Equal, across sources, only for equal tensors. `known` is false unless a store has digests of
  * all the blobs. Reads no element. */
 int view_digest(struct view view, XXH128_hash_t *digest, bool *known, struct error *err);
