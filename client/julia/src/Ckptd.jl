@@ -9,7 +9,7 @@ using LinearAlgebra: Adjoint, Hermitian, Symmetric, Transpose
 export Run, save, load, checkpoints
 public Save, Checkpoint, Raw, tag, untag, remove
 public Error, NotFound, Invalid, Unsupported, StoreFull, Damaged, Busy, Timeout, Denied, Failed
-public Mismatch, Unreachable
+public Mismatch, Unreachable, Conflict
 
 include("errors.jl")
 include("library.jl")
@@ -36,6 +36,7 @@ include("arrays.jl")
 include("options.jl")
 include("run.jl")
 include("search.jl")
+include("revise.jl")
 
 # Hooks run last to first, so this one follows any of the user's that saves.
 __init__() = atexit(drain_at_exit)

@@ -18,8 +18,9 @@ const UNDRAINED = Set{Client}()
 
 function Client(store, socket; staging_bytes=0, timeout_ms=0, mirror=nothing)
     pins, handle = Pins(), Ref(C_NULL)
-    options =
-        CClientOptions(; store=pin(pins, store), socket=pin(pins, socket), staging_bytes, timeout_ms)
+    options = CClientOptions(;
+        store=pin(pins, store), socket=pin(pins, socket), staging_bytes, timeout_ms
+    )
     GC.@preserve pins checked() do
         @ccall libckpt.ckpt_client_open(options::Ref{CClientOptions}, handle::Ref{Handle})::Cint
     end
@@ -84,15 +85,19 @@ function wait_in_slices(@nospecialize(wait_ms), client::Client, deadline::Deadli
     end
 end
 
-"And for their copies."
 function wait_for_saves(client::Client, deadline::Deadline)
     throw_unheard(client)
-    started = client.started
     with_handle(client) do handle
         wait_in_slices(client, deadline) do ms
             @ccall gc_safe = true libckpt.ckpt_client_wait(handle::Handle, ms::Int64)::Cint
         end
     end
+end
+
+"For the saves, and for their copies."
+function wait_for_all(client::Client, deadline::Deadline)
+    started = client.started
+    wait_for_saves(client, deadline)
     client.mirror === nothing || wait_for_pushes(client.mirror, deadline)
     @lock CLIENTS_LOCK started == client.started && delete!(UNDRAINED, client)
     return
@@ -104,7 +109,7 @@ undrained() = @lock CLIENTS_LOCK collect(UNDRAINED)
 function forget_finished()
     for client in undrained()
         try
-            wait_for_saves(client, Deadline(0))
+            wait_for_all(client, Deadline(0))
         catch failure
             failure isa Error || rethrow()
             failure isa Timeout || @lock CLIENTS_LOCK client.unheard = failure
@@ -117,7 +122,7 @@ function drain(client::Client)
     failures = Error[]
     while client.handle != C_NULL && @lock CLIENTS_LOCK client in UNDRAINED
         try
-            wait_for_saves(client, Deadline(nothing))
+            wait_for_all(client, Deadline(nothing))
         catch failure
             failure isa Error || rethrow()
             push!(failures, failure)

@@ -12,6 +12,7 @@ for (name, meaning) in (
     :Busy => "Another process writes the run, or the checkpoint is in use.",
     :Timeout => "The time given ran out.",
     :Denied => "The daemon does not allow this user to do that.",
+    :Conflict => "The mirror has that id from another history.",
     :Unreachable => "The mirror does not answer, keeps failing, or does not exist.",
     :Failed => "Any other failure, such as a library or a daemon that cannot be reached.",
 )
@@ -41,6 +42,7 @@ const ERRORS = Dict{Cint,DataType}(
     Libc.EBUSY => Busy,
     Libc.ETIMEDOUT => Timeout,
     Libc.EPERM => Denied,
+    Libc.EEXIST => Conflict,
     Libc.ENXIO => Unreachable,
     Libc.EHOSTUNREACH => Unreachable,
 )

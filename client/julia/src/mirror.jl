@@ -42,7 +42,9 @@ end
 function mirror_list(mirror::Mirror, timeout_ms::Int)
     listed = remote_list(mirror.address, mirror.run, timeout_ms)
     highest = maximum(each -> each.id, listed; init=0)
-    @lock mirror.lock (mirror.floor === nothing || !mirror.saved) && (mirror.floor = highest)
+    @lock mirror.lock if mirror.floor === nothing || !mirror.saved
+        mirror.floor = max(highest, something(mirror.floor, 0))
+    end
     return listed
 end
 
@@ -91,7 +93,7 @@ function push_newest(mirror::Mirror, tickets::Vector{Ticket})
     for ticket in reverse(tickets)
         try
             check_id(mirror, ticket)
-            push(mirror, ticket)
+            push(mirror, ticket.id)
             prune(mirror)
             break
         catch cause
@@ -115,8 +117,8 @@ function check_id(mirror::Mirror, ticket::Ticket)
     ))
 end
 
-function push(mirror::Mirror, ticket::Ticket)
-    which = "id:$(ticket.id)"
+function push(mirror::Mirror, id::Int)
+    which = "id:$id"
     with_own_client(mirror.store, mirror.socket, 0) do client
         checked() do
             @ccall gc_safe = true libckpt.ckpt_push(

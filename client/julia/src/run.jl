@@ -128,7 +128,10 @@ function start_save(pending::Save, name::String, state::Handle, options::CSaveOp
     end
     client.policy_sent = true
     pending.id = GC.@preserve pending @ccall libckpt.ckpt_save_id(pending.handle[]::Handle)::Int64
-    client.mirror === nothing || enqueue(client.mirror, [Ticket(pending.id, pending.step)])
+    if client.mirror !== nothing
+        enqueue(client.mirror, [Ticket(pending.id, pending.step)])
+        note_started(client) # again, in case another task's wait ended in between
+    end
     return
 end
 
@@ -144,7 +147,7 @@ function Base.wait(run::Run; timeout=nothing)
     client = run.client
     client === nothing && return
     client.mirror === nothing || try_again(client.mirror)
-    wait_for_saves(client, Deadline(timeout))
+    wait_for_all(client, Deadline(timeout))
 end
 
 function Base.wait(save::Save; timeout=nothing)
@@ -199,33 +202,4 @@ function unhealthy_text(title::String, info::Checkpoint)
     fault = info.damaged ? "is damaged; `ckpt verify`" : "holds NaN; `ckpt doctor`"
     way_out = "To go back to the newest sound checkpoint, call load(run, \"healthy\")."
     return "$title $fault names the tensors. $way_out"
-end
-
-function change(call, run::Run, which)
-    wait(run) # the checkpoint meant may be one that is still being written
-    name = which_text(which)
-    with_handle(client -> checked(() -> call(client, name)), connected(run))
-end
-
-for (verb, meaning) in (
-    :tag => "Names a checkpoint, which retention then keeps.",
-    :untag => "Takes a tag off a checkpoint.",
-)
-    @eval @doc $meaning function $verb(run::Run, which, label)
-        text = c_text(label, "a tag")
-        change(run, which) do client, name
-            @ccall gc_safe = true libckpt.$(Symbol(:ckpt_, verb))(
-                client::Handle, run.name::Cstring, name::Cstring, text::Cstring
-            )::Cint
-        end
-    end
-end
-
-"Deletes a checkpoint. One that is tagged or being read needs `force`."
-function remove(run::Run, which; force::Bool=false)
-    change(run, which) do client, name
-        @ccall gc_safe = true libckpt.ckpt_remove(
-            client::Handle, run.name::Cstring, name::Cstring, force::Bool
-        )::Cint
-    end
 end

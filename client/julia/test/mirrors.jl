@@ -73,3 +73,20 @@ end
     @test_throws Ckptd.Damaged load(run)
     @test (@test_logs (:warn, r"Trying step 1") load(run, "healthy")) == sound
 end
+
+@testset "tags and removals reach the mirror" begin
+    Run(run -> save(run, 1, [1]), "revised"; mirror="")
+    run = Run("revised"; mirror=mktempdir())
+    save(run, 2, [2])
+    Ckptd.tag(run, 2, "paper")
+    Ckptd.untag(run, 2, "paper"; mirror=false)
+    @test_throws Ckptd.Busy Ckptd.remove(run, 2)
+    Ckptd.untag(run, "paper", "paper")
+    Ckptd.remove(run, "latest")
+    lose_store(run)
+    @test steps(run) == [1]
+    Ckptd.tag(run, 1, "only")
+    @test load(run, "only") == [1]
+    Ckptd.remove(run, 1; force=true)
+    @test isempty(checkpoints(run))
+end
