@@ -231,6 +231,26 @@ def never_from_step_0():
         ours(ckptd.Run("run", socket="gone"))
 
 
+def deleted_for_good():
+    run = ckptd.Run("run", mirror=os.path.abspath("mirror"))
+    with ours(run, max_to_keep=5) as manager:
+        for step in 1, 2, 3:
+            manager.save(step, args=tree(float(step)))
+            manager.wait_until_finished()
+        manager.delete(3)
+        assert manager.all_steps(read=True) == [1, 2]
+    subprocess.run(["ckpt", "tag", "run@2", "orbax", "--remote", "mirror"], check=True)
+    subprocess.run(["ckpt", "rm", "--run", "run", "--force"], check=True)
+    with ours(run) as manager:
+        assert manager.all_steps() == [1, 2]
+        manager.delete(2)
+        assert manager.all_steps() == manager.all_steps(read=True) == [1]
+        with pytest.raises(FileNotFoundError):
+            manager.delete(2)
+        assert manager.save(2, args=tree(5.0))
+        assert manager.restore(None)["x"].tolist() == [5.0, 5.0]
+
+
 def refusals():
     manager = ours("run")
     manager.save(0, args=args.StandardSave({"x": jnp.ones(2), "sizes": [1, 2]}))

@@ -136,8 +136,9 @@ class Keeper:
 
     def remove(self, checkpoint: Checkpoint, mirror: bool = True) -> None:
         """Raises Busy if it is being read, or has a tag of the user's."""
-        if self._tag in checkpoint.tags:
-            self.run.untag(by_id(checkpoint), self._tag, mirror=mirror)
+        if mirror or self._tag in checkpoint.tags:  # the mirror's copy alone may have the tag
+            with contextlib.suppress(NotFound):
+                self.run.untag(by_id(checkpoint), self._tag, mirror=mirror)
         self.run.remove(by_id(checkpoint), mirror=mirror)
 
     def _work(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:

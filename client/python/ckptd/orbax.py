@@ -365,8 +365,15 @@ class CheckpointManager:
         )
 
     def delete(self, step: SupportsIndex) -> None:
+        """Every save of the step, here and on the mirror. None is opened: it may be damaged."""
         self._check_writable()
-        self._keeper.remove(self._checkpoint(step))
+        self._keeper.settle()
+        saves = [each for each in stored(self.run) if each.step == operator.index(step)]
+        if not saves:
+            raise _NoSuchStep(f'run "{self.run.name}" has no step {step}')
+        for each in saves:
+            self._keeper.remove(each)
+            self._afar = [other for other in self._afar if other.id != each.id]
         self._settle()
 
     def is_saving_in_progress(self) -> bool:
