@@ -378,10 +378,11 @@ int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
  * its id and UUID, and parts with different UUIDs never mix.
  *
  * These calls block until done, hold no state between them, and may run on many threads, processes
- * and nodes at once; none delays a save. They retry what may pass, and end at their timeout or by
- * ckpt_set_interrupt. CKPT_NOT_FOUND always means that the place answered and lacks the run or the
- * checkpoint; a failing remote is CKPT_UNREACHABLE, CKPT_NO_REMOTE or CKPT_DENIED. Nothing pins a
- * remote checkpoint: reading one that is pruned meanwhile gives -ESTALE. */
+ * and nodes at once; a push pauses while its process builds and stages a state. They retry what may
+ * pass, and end at their timeout or by ckpt_set_interrupt. CKPT_NOT_FOUND always means that the
+ * place answered and lacks the run or the checkpoint; a failing remote is CKPT_UNREACHABLE,
+ * CKPT_NO_REMOTE or CKPT_DENIED. Nothing pins a remote checkpoint: reading one that is pruned
+ * meanwhile gives -ESTALE. */
 
 struct ckpt_remote_options {
 	size_t size;

@@ -45,6 +45,7 @@ client_lib_libclient_la_SOURCES += \
 	client/lib/export.c client/lib/export.h \
 	client/lib/folder.c client/lib/folder.h \
 	client/lib/get.c client/lib/get.h \
+	client/lib/precedence.c client/lib/precedence.h \
 	client/lib/put.c client/lib/put.h \
 	client/lib/recipe.c client/lib/recipe.h \
 	client/lib/selection.c client/lib/selection.h \

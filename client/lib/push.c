@@ -2,6 +2,7 @@
  * bytes that any lane can produce any range of, as often as a backend needs, in constant memory. */
 #include "client/lib/courier.h"
 #include "client/lib/lane.h"
+#include "client/lib/precedence.h"
 #include "client/remote/attempt.h"
 #include "client/remote/part_object.h"
 #include "proto/field.h"
@@ -11,6 +12,9 @@
 #include <sys/param.h>
 
 #define PUSH_TRIES 5
+
+/* Beside a trainer, the most that a lane does between two chances to pause: about one chunk. */
+#define STEP_BYTES (512 * KIB)
 
 /* A lane, and the records that it has at hand. */
 struct feeder {
@@ -24,6 +28,7 @@ struct push {
 	struct lane control; /* holds the pin throughout */
 	struct remote_run run;
 	struct feeder feeders[REMOTE_LANES];
+	uint64_t step_bytes;
 	json_t *policy;
 	json_t *uploaded; /* the names of the parts that this push has made */
 
@@ -39,6 +44,7 @@ static int chunks_fetch(struct push *push, struct error *err)
 	struct buffer *chunks = &push->part.chunks;
 	for (uint64_t have = 0, total = 1; have < total;) {
 		json_t *reply;
+		precedence_yield(push->control.deadline);
 		int rc = lane_call(&push->control,
 				   json_pack("{s:s,s:i,s:I}", "op", "chunks", "rank",
 					     (int)push->part.name.rank, "first", (json_int_t)have),
@@ -102,9 +108,13 @@ static int object_view(void *context, uint32_t lane, uint64_t offset, uint64_t m
 		}
 
 	struct feeder *feeder = &push->feeders[lane];
-	if ((offset < feeder->from || offset >= feeder->to) &&
-	    feeder_load(feeder, &push->part, offset, offset + most, err) < 0)
-		return error_code(err);
+	precedence_yield(push->control.deadline);
+	if (offset < feeder->from || offset >= feeder->to) {
+		if (feeder_load(feeder, &push->part, offset, offset + most, err) < 0)
+			return error_code(err);
+		precedence_yield(push->control.deadline);
+	}
+	most = MIN(most, push->step_bytes);
 	*span = (struct span){ feeder->records + (offset - feeder->from),
 			       MIN(most, feeder->to - offset) };
 	return 0;
@@ -132,8 +142,13 @@ static int part_upload(struct push *push, struct attempt *attempt, uint32_t rank
 	int rc;
 	if ((rc = attempt_name_part(attempt, rank, &part->name, err)) == 0 &&
 	    (rc = head_make(push, err)) == 0) {
-		struct upload upload = { part_object_bytes(part), false, object_view, object_sent,
-					 push };
+		struct upload upload = {
+			.size_bytes = part_object_bytes(part),
+			.step_bytes = push->step_bytes,
+			.view = object_view,
+			.sent = object_sent,
+			.context = push,
+		};
 		struct object_key name = part_name_text(&part->name);
 		push->expected_bytes = push->sent_bytes + parts_left * upload.size_bytes;
 		rc = push->run.remote->ops->put(
@@ -245,6 +260,7 @@ int courier_push(ckpt_client *client, const struct courier_order *order, json_t 
 	struct push push = {
 		.order = order,
 		.control = { .client = client, .deadline = deadline },
+		.step_bytes = precedence_is_used() ? STEP_BYTES : LANE_BYTES,
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 	};
 	struct remote *remote = NULL;

@@ -1,6 +1,7 @@
 /* Makes a state and its nodes. Nothing here makes a system call or touches an array's elements. */
 #include "client/lib/state.h"
 
+#include "client/lib/precedence.h"
 #include "proto/key.h"
 
 #include <stdlib.h>
@@ -17,6 +18,7 @@ ckpt_state *ckpt_state_new(void)
 	}
 	state->layout.root = &root->node;
 	state->edition = 1;
+	precedence_take(); /* a state is built to be saved, and its maker waits for that too */
 	return state;
 }
 
@@ -29,6 +31,7 @@ void ckpt_state_free(ckpt_state *state)
 	buffer_free(&state->arrays);
 	free(state->named);
 	free(state);
+	precedence_drop();
 }
 
 /* From the topmost node that it is attached to so far. */

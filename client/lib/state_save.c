@@ -2,6 +2,7 @@
  * time that a trainer waits. */
 #include "client/lib/cuda.h"
 #include "client/lib/parallel.h"
+#include "client/lib/precedence.h"
 #include "client/lib/save.h"
 #include "client/lib/state.h"
 #include "proto/key.h"
@@ -216,6 +217,7 @@ int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_sta
 	struct filling filling;
 	struct save_input input;
 	json_t *description = NULL;
+	precedence_take();
 	int rc = input_of(client, state, &filling, &input, err);
 	if (rc == 0)
 		rc = api_options(options, &own, sizeof(own), err);
@@ -224,6 +226,7 @@ int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_sta
 	if (rc == 0)
 		rc = save_start(client, description, &input,
 				client_deadline(client, own.timeout_ms), save, err);
+	precedence_drop();
 	json_decref(description);
 	return rc;
 }

@@ -76,6 +76,7 @@ static int buffer_view(void *context, uint32_t lane, uint64_t offset, uint64_t m
 struct upload upload_of_buffer(struct buffer *buffer)
 {
 	return (struct upload){ .size_bytes = buffer->size,
+				.step_bytes = buffer->size,
 				.view = buffer_view,
 				.context = buffer };
 }

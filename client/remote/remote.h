@@ -33,7 +33,8 @@ struct span {
 
 struct upload {
 	uint64_t size_bytes;
-	bool exclusive; /* ERROR_CONFLICT if the key is taken, where the remote can tell */
+	uint64_t step_bytes; /* the most to ask for at once, of bytes that are needed only once */
+	bool exclusive;	     /* ERROR_CONFLICT if the key is taken, where the remote can tell */
 
 	/* Gives 1 to `most` bytes from `offset` on, valid until that lane's next call. Each lane
 	 * below REMOTE_LANES is one thread's, and any bytes may be asked for again. */

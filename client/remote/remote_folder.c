@@ -183,7 +183,8 @@ static int piece_write(void *context, uint32_t lane, size_t index, struct error 
 		if (deadline_passed(draft->remote->deadline))
 			return remote_timeout(draft->remote, err);
 		struct span span;
-		int rc = upload->view(upload->context, lane, at, end - at, &span, err);
+		int rc = upload->view(upload->context, lane, at, MIN(end - at, upload->step_bytes),
+				      &span, err);
 		if (rc < 0)
 			return rc;
 		ssize_t put = pwrite(draft->fd, span.bytes, span.size, (off_t)at);

@@ -1,37 +1,71 @@
-"""What a mirror adds to the stall. The two runs take turns, so that noise falls on both."""
+"""What a mirror adds to the stall. Two runs take turns for about a minute, so that noise falls on
+both. A push costs the same whatever has changed, so little does, which leaves time for more saves.
+"""
 
 import gc
+import itertools
+import random
+import time
 from collections import defaultdict
+from statistics import median, quantiles
 
 import ckptd
-from measure import timed
+from measure import check, timed
 from workloads import change, check_exact, pretrain_state, state_bytes
+
+SECONDS = 50
+SAVES_IN_A_TURN = 5
+PLAIN, RESTING, PUSHING = "no mirror", "mirror, at rest", "mirror, while it pushes"
+
+
+def turn(run, state, steps, rows):
+    """With a mirror, the first save starts a push, and the others meet it at random points."""
+    saved = None
+    for step in itertools.islice(steps, SAVES_IN_A_TURN):
+        change(itertools.islice(state.values(), 1))
+        gc.collect()
+        time.sleep(random.uniform(0.02, 0.1))
+        row = PLAIN if not run.mirror else PUSHING if saved and not saved.done() else RESTING
+        seconds, saved = timed(run.save, step, state)
+        rows[row].append(seconds)
+        run.checkpoints()  # waits for the disk, and not for the mirror
+    run.wait()
+
+
+def interval(samples, baseline):
+    """Of 95%, for the ratio of the medians, by resampling."""
+
+    def draw(values):
+        return median(random.choices(values, k=len(values)))
+
+    cuts = quantiles([draw(samples) / draw(baseline) for _ in range(2000)], n=40)
+    return f"{cuts[0]:.2f} to {cuts[-1]:.2f}"
 
 
 def stall(bench):
-    state, rows = pretrain_state(bench), defaultdict(list)
-    mirror = bench.daemon.path.with_name("mirror")
-    runs = {"no mirror": "", "mirror": mirror}
-    runs = {name: ckptd.Run(name, mirror=place, keep_last=1) for name, place in runs.items()}
-    for run in runs.values():
+    state, steps = pretrain_state(bench), itertools.count()
+    places = {"plain": "", "mirrored": bench.daemon.path.with_name("mirror")}
+    places["mirrored"].mkdir()
+    runs = [ckptd.Run(name, mirror=place, keep_last=1) for name, place in places.items()]
+    for run in runs:
         run.warm(state)
+        run.save(next(steps), state).wait()
 
-    # The second save of a turn falls while the first is being pushed.
-    for step in range(0, 2 * bench.repeats(7), 2):
-        for name, run in runs.items():
-            for offset, moment in enumerate(["at rest", "straight after a durable save"]):
-                change(state.values())
-                gc.collect()
-                rows[f"{name}, {moment}"].append(timed(run.save, step + offset, state)[0])
-                run.checkpoints()  # waits for the disk, and not for the mirror
-            run.wait()
-            bench.daemon.ckpt("gc")
+    rows, turns = defaultdict(list, {PLAIN: []}), bench.repeats(1000)
+    end = time.monotonic() + (float("inf") if bench.options.repeats else SECONDS)
+    while turns and time.monotonic() < end:
+        turns -= 1
+        for run in runs:
+            turn(run, state, steps, rows)
+    check(bench.quick or PUSHING in rows, "no save met a push")
 
-    for run in runs.values():
+    for run in runs:
         run.close()
-    bench.daemon.ckpt("rm", "--run", "mirror")
-    check_exact(runs["mirror"].load(), state, "the mirror")
+    bench.daemon.ckpt("rm", "--run", "mirrored")
+    check_exact(runs[1].load(), state, "the mirror")
     medians = bench.table(f"Trainer blocked, {state_bytes(state) / 1e6:.0f} MB", "s", rows)
-    for moment in "at rest", "straight after a durable save":
-        ratio = medians[f"mirror, {moment}"] / medians[f"no mirror, {moment}"]
-        bench.target(f"stall with a mirror over that without, {moment}", ratio, at_most=1.1)
+    for row in [row for row in rows if row != PLAIN]:
+        counts = f"{len(rows[row])} saves against {len(rows[PLAIN])}"
+        print(f"  {row}: {counts}; the ratio is {interval(rows[row], rows[PLAIN])}, at 95%")
+        ratio = medians[row] / medians[PLAIN]
+        bench.target(f"stall over that with no mirror: {row}", ratio, at_most=1.1)
