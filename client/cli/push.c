@@ -37,11 +37,17 @@ static void signals_defer(void)
 static int report(const struct invocation *call, json_t *result, bool pushed, double seconds,
 		  struct error *err)
 {
+	size_t index;
+	json_t *message;
+	json_array_foreach(json_object_get(result, "passed_over"), index, message)
+		print_diagnostic("warning: passed over %s", json_string_value(message));
 	if (call->json)
 		return print_json(json_incref(result), err);
 	const char *run = field_text(result, "run"), *remote = call->operands[1];
 	long long step = field_integer(result, "step");
 	long long moved = field_integer(result, "transferred_bytes");
+	if (field_flag(result, "made_folder"))
+		print_line("Made the folder %s, which did not exist.", remote);
 	if (moved == 0 && (pushed || field_integer(result, "logical_bytes") > 0))
 		print_line("%s already has %s@%lld.", pushed ? remote : "The store", run, step);
 	else

@@ -1,6 +1,7 @@
 #include "client/cli/request.h"
 
 #include "client/cli/field.h"
+#include "client/cli/output.h"
 #include "proto/address.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
@@ -144,7 +145,12 @@ int request_remote(struct invocation *call, struct remote **remote, struct error
 	if (options_exclusive(call, "remote", "owner", err) < 0 ||
 	    request_client(call, &client, err) < 0)
 		return error_code(err);
-	return remote_open(option_value(call, "remote"), client_deadline(client, 0), remote, err);
+	int rc = remote_open(option_value(call, "remote"), client_deadline(client, 0), remote, err);
+
+	/* Of a run that is named, the error says it. */
+	if (rc == 0 && call->operand_count == 0 && remote_is_missing(*remote))
+		print_diagnostic("warning: the folder %s does not exist", (*remote)->address);
+	return rc;
 }
 
 int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err)

@@ -415,8 +415,8 @@ int ckpt_push(ckpt_client *client, const char *run, const char *which, const cha
 	      const struct ckpt_remote_options *options);
 
 /* Copies the remote's checkpoint `which` into the store, and returns when it is durable. Parts
- * that the store has are skipped. CKPT_CONFLICT if the store has the id with another UUID. `id`
- * may be NULL. */
+ * that the store has are skipped. CKPT_CONFLICT if the store has the id with another UUID. For
+ * all ranks' parts, "healthy" goes back past bytes that fail their check. `id` may be NULL. */
 int ckpt_pull(ckpt_client *client, const char *run, const char *which, const char *remote,
 	      const struct ckpt_remote_options *options, int64_t *id);
 

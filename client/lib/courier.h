@@ -17,7 +17,9 @@ struct courier_order {
 	size_t tag_count;
 };
 
-/* `result` is the checkpoint's description, with the "transferred_bytes" that crossed the wire. */
+/* `result` is the checkpoint's description, with the "transferred_bytes" that crossed the wire. A
+ * push adds whether it "made_folder". A pull of "healthy" adds "passed_over", the messages about
+ * newer ones whose bytes failed their check. */
 int courier_push(ckpt_client *client, const struct courier_order *order, json_t **result,
 		 struct error *err);
 int courier_pull(ckpt_client *client, const struct courier_order *order, json_t **result,

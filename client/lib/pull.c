@@ -4,6 +4,7 @@
 #include "client/lib/save.h"
 #include "client/remote/lookup.h"
 #include "proto/field.h"
+#include "proto/frame.h"
 #include "proto/name.h"
 
 #include <stdio.h>
@@ -18,6 +19,9 @@ struct pull {
 	json_t *description;	     /* for the saves */
 	json_t *local;		     /* what the store has of it, or NULL */
 	uint64_t done_bytes;
+	bool was_local;
+	bool rotten; /* the remote's bytes have failed their check */
+	json_t *passed_over;
 
 	struct fetch fetch;
 	struct part_object part;
@@ -65,6 +69,7 @@ static int part_pull(struct pull *pull, uint32_t rank, struct error *err)
 	if (rc == 0 && (rc = fetch_layout(&pull->run, &pull->part, &layout, NULL, err)) == 0)
 		rc = save_start(pull->client, pull->description, &input, pull->run.remote->deadline,
 				NULL, err);
+	pull->rotten = rc == ERROR_DAMAGED;
 	pull->done_bytes += layout.stream_bytes;
 	fetch_end(&pull->fetch);
 	layout_free(&layout);
@@ -168,15 +173,16 @@ static int local_check_kept(const struct pull *pull, uint32_t rank, struct error
 		pull->run.name, field_integer(pull->checkpoint, "step"));
 }
 
-static int pull_run(struct pull *pull, struct error *err)
+static int checkpoint_pull(struct pull *pull, struct error *err)
 {
 	const struct courier_order *order = pull->order;
-	int rc = lookup_commit(&pull->run, order->ref.which, false, &pull->commit, err);
+	int rc;
 	pull->checkpoint = json_object_get(pull->commit, "checkpoint");
-	if (rc < 0 || (rc = courier_check(order, pull->checkpoint, err)) < 0 ||
+	if ((rc = courier_check(order, pull->checkpoint, err)) < 0 ||
 	    (rc = description_make(pull, err)) < 0 || (rc = local_look(pull, err)) < 0)
 		return rc;
 
+	pull->was_local = pull->local;
 	uint32_t ranks = (uint32_t)field_integer(pull->checkpoint, "ranks");
 	for (uint32_t rank = 0; rc == 0 && rank < ranks; rank++)
 		if (courier_wants(order, rank) && !checkpoint_has_part(pull->local, rank) &&
@@ -187,10 +193,54 @@ static int pull_run(struct pull *pull, struct error *err)
 	return rc;
 }
 
+/* Takes back the parts that did arrive, and turns to the checkpoint before. `err` has the damage.
+ */
+static int pull_go_back(struct pull *pull, struct error *err)
+{
+	struct error damage = *err;
+	error_format_prefix(&damage, "%s@%lld", pull->run.name,
+			    field_integer(pull->checkpoint, "step"));
+	int rc = pull->local && !pull->was_local
+			 ? local_change(pull, "remove", json_pack("{s:b}", "force", true), err)
+			 : 0;
+	if (rc < 0 && rc != ERROR_NOT_FOUND)
+		return rc;
+	json_t *before;
+	rc = lookup_healthy_before(&pull->run, field_integer(pull->checkpoint, "id"), &before, err);
+	if (rc == ERROR_NOT_FOUND)
+		return error_set(err, ERROR_DAMAGED, "no checkpoint is sound; the oldest, %s",
+				 damage.message);
+	if (rc < 0)
+		return rc;
+	json_decref(pull->commit);
+	json_decref(pull->description);
+	pull->commit = before;
+	pull->description = NULL;
+	pull->rotten = false;
+	pull->done_bytes = 0;
+	return json_array_append_new(pull->passed_over, json_text(damage.message)) < 0
+		       ? error_memory(err)
+		       : 0;
+}
+
+/* A remote does not remember damage, so "healthy" is known only by reading. Ranks that each pull
+ * their own part would not go back together. */
+static int pull_run(struct pull *pull, struct error *err)
+{
+	const struct courier_order *order = pull->order;
+	const char *which = order->ref.which;
+	bool may_go_back = which && strcmp(which, "healthy") == 0 && !order->options.one_rank &&
+			   !order->options.uuid;
+	int rc = lookup_commit(&pull->run, which, false, &pull->commit, err);
+	while (rc == 0 && (rc = checkpoint_pull(pull, err)) < 0 && pull->rotten && may_go_back)
+		rc = pull_go_back(pull, err);
+	return rc;
+}
+
 int courier_pull(ckpt_client *client, const struct courier_order *order, json_t **result,
 		 struct error *err)
 {
-	struct pull pull = { .order = order, .client = client };
+	struct pull pull = { .order = order, .client = client, .passed_over = json_array() };
 	struct remote *remote = NULL;
 	int rc;
 	if ((rc = remote_open(order->ref.remote, client_deadline(client, order->options.timeout_ms),
@@ -200,11 +250,14 @@ int courier_pull(ckpt_client *client, const struct courier_order *order, json_t 
 		rc = pull_run(&pull, err);
 		if (rc == 0)
 			rc = courier_result(pull.local, pull.fetch.downloaded_bytes, result, err);
+		if (rc == 0)
+			json_object_set(*result, "passed_over", pull.passed_over);
 		fetch_close(&pull.fetch);
 	}
 	json_decref(pull.commit);
 	json_decref(pull.description);
 	json_decref(pull.local);
+	json_decref(pull.passed_over);
 	remote_close(remote);
 	return rc;
 }

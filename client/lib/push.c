@@ -29,6 +29,7 @@ struct push {
 	struct remote_run run;
 	struct feeder feeders[REMOTE_LANES];
 	uint64_t step_bytes;
+	bool makes_folder;
 	json_t *policy;
 	json_t *uploaded; /* the names of the parts that this push has made */
 
@@ -231,6 +232,7 @@ static int push_begin(struct push *push, struct remote *remote, struct error *er
 			.deadline = push->control.deadline,
 			.checkpoint = json_incref(push->control.checkpoint),
 		};
+	push->makes_folder = remote_is_missing(remote);
 	push->uploaded = json_object();
 	if (!push->uploaded)
 		return error_memory(err);
@@ -248,6 +250,8 @@ static int push_run(struct push *push, json_t **result, struct error *err)
 					    err);
 		attempt_close(&attempt);
 	}
+	if (rc == 0)
+		json_object_set_new(*result, "made_folder", json_boolean(push->makes_folder));
 	if (rc == -ESTALE)
 		return error_prefix(err, "gave up after %d tries", PUSH_TRIES);
 	return rc;

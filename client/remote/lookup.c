@@ -180,3 +180,21 @@ int lookup_commit(const struct remote_run *run, const char *which, bool unthinne
 	survey_free(&survey);
 	return rc;
 }
+
+int lookup_healthy_before(const struct remote_run *run, int64_t id, json_t **commit,
+			  struct error *err)
+{
+	struct survey survey;
+	int rc = survey_take(run, &survey, err);
+	if (rc < 0)
+		return rc;
+	size_t end = survey.count;
+	while (end > 0 && (survey.items[end - 1].id >= id || !survey.items[end - 1].healthy))
+		end--;
+	if (end > 0)
+		*commit = json_incref(json_array_get(survey.commits, end - 1));
+	else
+		rc = error_set(err, ERROR_NOT_FOUND, "there is no sound checkpoint before it");
+	survey_free(&survey);
+	return rc;
+}

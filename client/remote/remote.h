@@ -76,6 +76,7 @@ struct remote_ops {
 
 	/* Makes durable what a writer that died may have left merely visible. May be NULL. */
 	int (*settle)(struct remote *remote, const char *folder, struct error *err);
+	bool (*is_missing)(const struct remote *remote); /* may be NULL */
 	void (*close)(struct remote *remote);
 };
 
@@ -93,6 +94,12 @@ void remote_close(struct remote *remote);
 /* The `list` operation into a new object. */
 int remote_list(struct remote *remote, enum listing_of kind, const char *folder, const char *prefix,
 		json_t **entries, struct error *err);
+
+/* Whether it is a folder that does not exist yet, and so looks empty. */
+static inline bool remote_is_missing(const struct remote *remote)
+{
+	return remote->ops->is_missing && remote->ops->is_missing(remote);
+}
 
 int remote_timeout(const struct remote *remote, struct error *err);
 

@@ -1,6 +1,7 @@
 /* A folder as a remote, on any filesystem that renames atomically. An object is written as
  * KEY.NONCE.tmp, synced, and renamed, so a crash leaves at worst such a file. */
 #include "client/remote/crew.h"
+#include "client/remote/mount.h"
 #include "client/remote/remote.h"
 #include "proto/limits.h"
 
@@ -58,6 +59,10 @@ static int root_check(const struct remote *remote, struct error *err)
 	struct path root = path_parent(path_of(remote, "")), parent = path_parent(root);
 	struct stat status;
 	int rc = stat(root.text, &status) < 0 ? -errno : 0;
+	const char *nearest = rc == -ENOENT ? parent.text : root.text;
+	if (mount_is_missing(nearest))
+		return error_set(err, ERROR_NO_REMOTE,
+				 "%s is in fstab, but nothing is mounted there; mount it", nearest);
 	if (rc == -ENOENT && lstat(root.text, &status) < 0 && stat(parent.text, &status) == 0)
 		return 0;
 	if (rc == -ENOENT)
@@ -122,6 +127,8 @@ static int folder_list(struct remote *remote, enum listing_of kind, const char *
 		       const char *prefix, json_t *entries, struct error *err)
 {
 	struct path path = path_of(remote, key);
+	if (!*key && root_check(remote, err) < 0)
+		return error_code(err);
 	DIR *folder = opendir(path.text);
 	if (!folder)
 		return errno == ENOENT || errno == ENOTDIR ? root_check(remote, err)
@@ -268,6 +275,11 @@ static int folder_settle(struct remote *remote, const char *key, struct error *e
 	return folder_sync(path_of(remote, key).text, err);
 }
 
+static bool folder_is_missing(const struct remote *remote)
+{
+	return access(path_of(remote, "").text, F_OK) < 0 && errno == ENOENT;
+}
+
 static void folder_close(struct remote *remote)
 {
 	free(remote);
@@ -280,6 +292,7 @@ static const struct remote_ops folder_ops = {
 	.remove = folder_remove,
 	.abandon = folder_abandon,
 	.settle = folder_settle,
+	.is_missing = folder_is_missing,
 	.close = folder_close,
 };
 

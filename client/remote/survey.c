@@ -9,6 +9,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define SURVEY_TRIES 8
 
@@ -229,8 +230,29 @@ json_t *survey_policy(const struct survey *survey)
 	return policy && policy_check(policy, &ignored) == 0 ? policy : NULL;
 }
 
+int survey_check_format(const struct remote_run *run, struct error *err)
+{
+	json_t *names, *size, *commit = NULL;
+	int rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_COMMITS, 0, &names, err);
+	if (rc < 0)
+		return rc;
+	int64_t newest_id = 0;
+	const char *name;
+	json_object_foreach(names, name, size)
+		newest_id = MAX(newest_id, object_name_id(name, ".commit"));
+	json_decref(names);
+	rc = newest_id ? commit_object_read(run, newest_id, &commit, err) : 0;
+	json_decref(commit);
+	return rc == -ENOENT || rc == ERROR_DAMAGED ? 0 : rc;
+}
+
 int survey_absent(const struct remote_run *run, struct error *err)
 {
+	if (remote_is_missing(run->remote))
+		return error_set(err, ERROR_NOT_FOUND,
+				 "there is no run \"%s\" in %s, since that folder does not exist; "
+				 "check its name, and that its share is mounted",
+				 run->name, run->remote->address);
 	return error_set(err, ERROR_NOT_FOUND,
 			 "there is no run \"%s\" in %s; `ckpt ls --remote` lists the runs",
 			 run->name, run->remote->address);

@@ -2,9 +2,10 @@
 
 import random
 import struct
+import uuid
 
 import pytest
-from command_line import put
+from command_line import put, steps
 from remotes import (
     MIB,
     Folder,
@@ -16,6 +17,7 @@ from remotes import (
     tensors,
     weights,
 )
+from wire import Wire
 
 
 def test_damage_anywhere_in_a_part_is_an_error_that_a_forced_push_mends(store, other, remote, seed):
@@ -49,6 +51,26 @@ def test_a_spoilt_newest_checkpoint_is_reported_and_never_passed_over(store, oth
 
     store.ckpt("push", "run", remote.address)
     assert other.json("pull", "run", remote.address)["step"] == 2
+
+
+def test_pulling_healthy_goes_back_past_rot_and_keeps_nothing_of_it(store, other, tmp_path):
+    remote = Folder(tmp_path / "remote")
+    push_steps(store, remote, 1, 2)
+    attempt = {"id": 3, "step": 3, "ranks": 2, "uuid": str(uuid.uuid4())}
+    with Wire(store) as wire:
+        for rank in range(2):
+            wire.save("run", b"a part", rank=rank, **attempt)
+    store.ckpt("push", "run", remote.address)
+    first, second, _, last = remote.keys(".part")
+    for key, offset in (second, 100), (last, -1):
+        remote.write(key, flipped(remote.read(key), offset))
+    done = other.ckpt("pull", "run@healthy", remote.address)
+    assert "passed over run@3" in done.stderr and "passed over run@2" in done.stderr
+    assert "Pulled run@1" in done.stdout and steps(other, "run") == [1]
+
+    other.ckpt("rm", "--run=run")
+    remote.write(first, flipped(remote.read(first), -1))
+    assert "no checkpoint is sound" in fails(other, "pull", "run@healthy", remote.address)
 
 
 def test_local_damage_is_not_pushed(store, tmp_path, seed):

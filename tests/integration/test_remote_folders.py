@@ -22,6 +22,30 @@ def test_a_share_that_is_not_mounted_is_no_empty_remote(store, tmp_path):
     assert "empty" in fails(store, "push", "run", "")
 
 
+def test_a_bare_mount_point_is_no_empty_remote(store, tmp_path, monkeypatch):
+    put(store, "run", 1)
+    (share := tmp_path / "my share").mkdir()
+    (tmp_path / "link").symlink_to(share)
+    entry = str(share).replace(" ", "\\040")
+    (tmp_path / "fstab").write_text(f"server:/all {entry}/ nfs defaults 0 0\nproc /proc proc\n")
+    monkeypatch.setenv("LIBMOUNT_FSTAB", str(tmp_path / "fstab"))
+    for path in share, share / "runs", tmp_path / "link" / "runs":
+        for command in (["push", "run"], ["pull", "run"], ["ls", "--remote"]):
+            assert "nothing is mounted" in fails(store, *command, path)
+    assert list(share.iterdir()) == []
+    assert "no run" in fails(store, "pull", "run", "/proc", status=3)
+
+
+def test_a_folder_that_does_not_exist_is_called_so(store, tmp_path):
+    put(store, "run", 1)
+    for command in (["pull", "run"], ["ls", "run", "--remote"], ["prune", "run", "--remote"]):
+        assert "folder does not exist" in fails(store, *command, tmp_path / "new", status=3)
+    for command in "ls", "prune":
+        assert "does not exist" in store.ckpt(command, "--remote", tmp_path / "new").stderr
+    assert "Made the folder" in store.ckpt("push", "run", tmp_path / "new").stdout
+    assert not store.json("push", "run", tmp_path / "new")["made_folder"]
+
+
 def test_listing_and_pruning_need_no_daemon_and_a_copied_folder_works(store, other, tmp_path):
     push_steps(store, Folder(tmp_path / "remote"), 1, 2)
     shutil.copytree(tmp_path / "remote", tmp_path / "copy")

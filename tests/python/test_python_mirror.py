@@ -7,8 +7,10 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from ckptd._torch_digest import device_digests
+from harness import wait_until
 from processes import python
 from s3_server import Gate, Request, asks, refusal
+from series import files, flip, noise
 
 
 def remote(store, mirror, field="step"):
@@ -197,6 +199,7 @@ def test_a_garbled_commit_stops_a_resume_only_if_it_is_the_newest(store, tmp_pat
         assert run.save(3, state).id == 5
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_healthy_gets_past_bytes_that_have_rotted_on_the_mirror(store, tmp_path):
     run, state = mirror_four_steps_and_wipe(store, tmp_path / "mirror")
     parts = sorted(tmp_path.glob("mirror/r/parts/*"))
@@ -205,12 +208,85 @@ def test_healthy_gets_past_bytes_that_have_rotted_on_the_mirror(store, tmp_path)
     with run:
         with pytest.raises(ckptd.Damaged, match='"healthy"'):
             run.resume(state)
+        with pytest.raises(ckptd.Damaged):
+            run.load()
         with pytest.warns(RuntimeWarning, match="SHA-256"):
             assert run.resume(state, "healthy") == 2 and state["w"].tolist() == [1] * 99
+        with pytest.warns(RuntimeWarning, match="Trying r@"):
+            assert run.load("healthy")["w"].tolist() == [1] * 99 and run.restored.step == 1
+        state["w"].zero_()
+        with pytest.warns(RuntimeWarning, match="Trying r@"):
+            dcp.load(state, storage_reader=run.reader("healthy"))
+        assert state["w"].tolist() == [1] * 99 and run.restored.step == 1
         for part in parts[:2]:
             flip_last_byte(part)
         with pytest.warns(RuntimeWarning), pytest.raises(ckptd.Damaged, match="no sound"):
             run.resume(state, "healthy")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*Trying r@")
+def test_the_dcp_reader_goes_back_only_to_what_fits_its_plan(store, tmp_path):
+    with ckptd.Run("r", mirror=tmp_path / "mirror") as run:
+        for step, size in enumerate([200, 99]):
+            run.save(step, {"w": torch.ones(size)}).wait()
+    wipe(store)
+    flip_last_byte(max(tmp_path.glob("mirror/r/parts/*")))
+    with run, pytest.raises(dcp.CheckpointException, match=r"use reader\(0\)"):
+        dcp.load({"w": torch.zeros(99)}, storage_reader=run.reader("healthy"))
+
+
+@pytest.mark.parametrize("call", ["load", "resume"])
+def test_healthy_gets_past_rot_in_a_store_without_a_mirror(store, call):
+    with ckptd.Run("r") as run:
+        for step in range(2):
+            run.save(step, {"w": torch.frombuffer(bytearray(noise(step, 9999)), dtype=torch.uint8)})
+            run.wait()
+        for pack in files(store, "packs"):
+            if (at := pack.read_bytes().find(noise(1, 32))) > 0:
+                flip(pack, at)
+        arguments = [{"w": torch.zeros(9999, dtype=torch.uint8)}] * (call == "resume")
+        with pytest.warns(RuntimeWarning, match='"w".*Trying'):
+            getattr(run, call)(*arguments, "healthy")
+    assert run.restored.step == 0
+
+
+def test_a_folder_that_does_not_exist_is_never_taken_for_new_in_silence(store, tmp_path):
+    (tmp_path / "mirror").mkdir()
+    program = "assert ckptd.Run('r', mirror=sys.argv[1]).resume({}) == 0"
+    program = f"import warnings; warnings.simplefilter('ignore'); {program}"
+    said = python(program, tmp_path / "mirrer")[1]
+    assert "does not exist" in said and f"Did you mean {tmp_path / 'mirror'}?" in said
+    said = python(program, tmp_path / "mirror")[1]
+    assert "starts afresh" in said and "does not exist" not in said
+
+
+def test_a_requeued_job_needs_the_folder_that_its_first_start_made(store, tmp_path, monkeypatch):
+    with ckptd.Run("r", mirror=tmp_path / "mirror") as run:
+        with pytest.raises(ckptd.NotFound):
+            run.load()
+        assert not (tmp_path / "mirror").exists()
+        assert run.resume({}) == 0
+        monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+        assert run.resume({}) == 0
+        (tmp_path / "mirror").rmdir()
+        with pytest.raises(ckptd.Unreachable, match="requeued"):
+            run.resume({})
+
+
+def test_polling_ends_after_a_push_that_failed_or_found_nothing(store, s3, proxy):
+    with ckptd.Run("r", mirror=s3) as run:
+        run.resume({})
+        proxy.handle = lambda request: refusal(403, "AccessDenied")
+        saved = run.save(0, {"a": 0})
+        with pytest.raises(ckptd.Denied):
+            wait_until(saved.done, "the push fails")
+        proxy.handle = gate = Gate(asks("put", ".part"))
+        wait_until(lambda: saved.done() or gate.reached.is_set(), "it is tried again")
+        removed = run.save(1, {"a": 1})
+        store.ckpt("rm", f"r@{run.checkpoints()[-1].step}")
+        gate.opened.set()
+        wait_until(lambda: saved.done() and removed.done(), "both are over")
+    assert remote(store, s3) == [0]
 
 
 @pytest.mark.parametrize("address", ["s3://key:hidden@b/p", "https://u:hidden@h", "s3:b", "host:p"])

@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 import signal
+import threading
 import warnings
 
 import ckptd
@@ -14,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from harness import wait_until
+from harness import PATIENCE_S, wait_until
 from ranks import Launch
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
@@ -371,6 +372,59 @@ def all_ranks_go_back_together_from_a_part_that_has_rotted(job):
         resumed(job, run)
     with pytest.warns(RuntimeWarning, match="Trying r@1"):
         assert resumed(job, run, "healthy") == 1
+    state = {"own": torch.zeros(64)}
+    with pytest.warns(RuntimeWarning, match="Trying r@1"):
+        dcp.load(state, storage_reader=run.reader("healthy"), process_group=job.group(2))
+    assert torch.equal(state["own"], own(job, 1)["own"])
+
+
+@scenario(2)
+def polling_gets_the_newest_copied_though_a_rank_lags(job):
+    mirror, go_on = job.folder / "mirror", threading.Event()
+    with job.run("r", 2, mirror=mirror) as run:
+        if job.rank:  # its node's link is slow
+            pusher = run._teamed().mirror
+            push = pusher.push
+            pusher.push = lambda *arguments: go_on.wait(PATIENCE_S) and push(*arguments)
+        for step in 1, 2, 3:
+            saved = run.save(step, own(job, step))
+            if not job.rank:
+                wait_until(saved.done, "the rank that is ahead is done")
+            elif step == 1:
+                wait_until(lambda: pusher._pushing, "the slow push has begun")
+        go_on.set()
+        wait_until(saved.done, "the newest is copied")
+        wait_until(lambda: 3 in remote_steps(job, mirror), "it is committed")
+
+
+@scenario(2)
+def what_one_rank_puts_tags_or_removes_reaches_the_mirror(job):
+    mirror = job.folder / "mirror"
+    with job.run("r", 2, mirror=mirror) as run:
+        run.save(1, own(job, 1))
+        if job.rank:
+            (job.folder / "notes").write_text("text")
+            run.put(job.folder / "notes", 2)
+        run.wait()
+        assert remote_steps(job, mirror) == [1, 2]
+        run.save(3, own(job, 3))
+        run.tag(1, "first")
+        run.remove(3)
+        run.wait()
+    listed = job.node(job.rank).json("ls", "r", "--remote", mirror)
+    assert [(each["step"], each["tags"]) for each in listed] == [(1, ["first"]), (2, [])]
+
+
+@scenario(4)
+def warm_prepares_only_a_ranks_share(job):
+    state = {str(seed): numbers(4 << 20, seed=seed) for seed in range(4)}
+    with job.run("r", 4, 4) as run:
+        run.warm(state)
+        warmed = job.node(0).json("status")["staging_used_bytes"]
+        assert 64 << 20 <= warmed < 128 << 20
+        run.save(0, state).wait()
+        assert job.node(0).json("status")["staging_used_bytes"] == warmed
+        job.meet(4)
 
 
 def remote_steps(job, mirror):

@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 class Reader(StorageReader):
     def __init__(self, run: "Run", which: str) -> None:
         self._run, self._which = run, which
-        self._found: tuple[Search, Candidate] | None = None
+        self._found: tuple[Search, Candidate, Metadata] | None = None
         self._failure: Error | None = None
         self._templates: dict[str, Any] = {}
         self._flat = True
@@ -71,14 +71,17 @@ class Reader(StorageReader):
         try:
             with Search(self._run._teamed(), group, seat, None) as search:
                 chosen = self._run._choose(search, self._which, resuming=True)
-                metadata = search.prepare(chosen, self._metadata)
-                self._found = search, chosen
-                return metadata
+                return search.past_damage(chosen, lambda each: self._describe(search, each))
         except Error as error:
             if not call:
                 raise
             self._failure = error  # DCP would turn it into an AssertionError
             return Metadata({})
+
+    def _describe(self, search: Search, chosen: Candidate) -> Metadata:
+        metadata = search.prepare(chosen, self._metadata)
+        self._found = search, chosen, metadata
+        return metadata
 
     def set_up_storage_reader(
         self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
@@ -94,9 +97,20 @@ class Reader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._found, "read_metadata comes first"
-        search, chosen = self._found
+        search, chosen, metadata = self._found
+
+        def check_and_plan(opened: Opened) -> tuple[Values, Callable[[], None]]:
+            if opened.info.uuid != chosen.uuid:
+                _check_alike(plan.items, metadata, self._metadata(opened), opened)
+            return self._plan(opened, plan.items, planner)
+
+        def attempt(candidate: Candidate) -> None:
+            values, finish = search.prepare(candidate, check_and_plan)
+            search.everywhere(values.read)
+            finish()
+
         with search:
-            search.prepare(chosen, lambda opened: self._plan(opened, plan.items, planner))()
+            search.past_damage(chosen, attempt)
         done: Future[None] = Future()
         done.set_result(None)
         return done
@@ -115,7 +129,10 @@ class Reader(StorageReader):
         described = {key: _describe(node) for key, (_, node) in leaves.items()}
         return Metadata(described, planner_data={key: path for key, (path, _) in leaves.items()})
 
-    def _plan(self, opened: Opened, items: list[ReadItem], planner: Any) -> Callable[[], None]:
+    def _plan(
+        self, opened: Opened, items: list[ReadItem], planner: Any
+    ) -> tuple[Values, Callable[[], None]]:
+        """What is to be read, and what hands it to the planner afterwards."""
         root, values = self._root(opened), Values(opened)
         leaves = self._leaves(root)
         passed_over, skipped = _immovable(items, root, opened, self._ranks)
@@ -134,14 +151,24 @@ class Reader(StorageReader):
         values.check()
 
         def finish() -> None:
-            values.read()
             for item, value in commits:
                 _commit(planner, item, resolve(value))
             self._run.restored, self._run.skipped = opened.info, skipped
             if skipped:
                 warnings.warn(skipped, stacklevel=1)
 
-        return finish
+        return values, finish
+
+
+def _check_alike(items: list[ReadItem], planned: Metadata, found: Metadata, opened: Opened) -> None:
+    """DCP made its plan for a newer checkpoint, which then proved to be damaged."""
+    for key in (item.storage_index.fqn for item in items):
+        if found.state_dict_metadata.get(key) != planned.state_dict_metadata[key]:
+            raise Mismatch(
+                f'"{key}" is missing from {opened.info}, or has another shape or dtype than in the '
+                f"damaged checkpoint after it; use reader({opened.info.step})",
+                changed=[key],
+            )
 
 
 def _is_leaf(node: Stored) -> bool:

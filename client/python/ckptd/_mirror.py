@@ -13,6 +13,7 @@ from typing import Any
 from ._client import timeout_field
 from ._group import Deadline
 from ._library import RemoteOptions, c_path, call, library
+from ._mirror_folder import meet_missing, missing_folder
 from ._mirror_tags import MirrorTags
 from ._site import Site, Ticket, read_list
 from ._warn import warn
@@ -40,6 +41,8 @@ class Mirror:
         self._floor: int | None = None  # the remote's highest id, before this job's
         self._looked = False
         self._warned: list[Error | None] = []
+        self._gone: set[int] = set()  # ids that the store no longer had at their turn
+        self._loners: list[int] = []  # ids of what this rank has put, beside a group
         self._pushing = 0  # the id that the worker is at
         self._removed = 0  # the highest id, which may leave a skipped checkpoint the newest
 
@@ -48,9 +51,11 @@ class Mirror:
         """If so, the mirror has nothing newer than the store."""
         return self._newest is not None
 
-    def checkpoints(self, deadline: Deadline) -> list[Checkpoint]:
+    def checkpoints(self, deadline: Deadline, training: bool = True) -> list[Checkpoint]:
         options = ctypes.byref(RemoteOptions(timeout_ms=timeout_field(deadline.left)))
         listed = read_list(library().remote_list, self.c_address, self._site.c_name, options)
+        if not listed and (folder := missing_folder(self.address)):
+            meet_missing(folder, self._site.name, training)
         if self._floor is None or not self._newest:
             self._floor = max([self._floor or 0, *(each.id for each in listed)])
         return listed
@@ -88,6 +93,25 @@ class Mirror:
             if failure and failure not in before:
                 warn(str(failure), RuntimeWarning)
 
+    def poll(self, ticket: Ticket) -> bool:
+        """Whether its push, or a later one, is over. Polling must get there with no collective, so
+        it starts a push that was left out for a lagging rank's sake, or that has failed."""
+        self.worker.report()
+        with self._lock:
+            if self.pushed >= ticket.id or ticket.id in self._gone:
+                return True
+            wanted = self._newest if self._newest and self._newest.id not in self._gone else ticket
+            if self._queue or self._pushing >= ticket.id:
+                return False
+            self._queue.append(wanted)
+        self.worker.submit(self._push_queue)
+        return False
+
+    def add_loner(self, id: int) -> None:
+        """The other ranks know nothing of it, so it stays out of the queue that they agree on."""
+        self._loners.append(id)
+        self.worker.submit(self._push_unshared)
+
     @contextlib.contextmanager
     def removing(self, id: int, deadline: Deadline) -> Iterator[None]:
         """No push brings the checkpoint back, and no `wait` misses it."""
@@ -110,8 +134,8 @@ class Mirror:
 
     def settle(self, deadline: Deadline) -> None:
         """Waits for what the ranks need not agree on."""
-        if self._removed:
-            self.worker.submit(self._push_uncovered)
+        if self._removed or self._loners:
+            self.worker.submit(self._push_unshared)
             self.worker.wait(deadline, f'run "{self._site.name}" is copied to {self.address}')
         self.tags.wait(deadline)
 
@@ -131,53 +155,79 @@ class Mirror:
             if self._newest and self._newest.id > self._begun:
                 self._queue = [self._newest]
         self.worker.submit(self._push_queue)
-        self.worker.submit(self._push_uncovered)
+        self.worker.submit(self._push_unshared)
 
-    def _push_uncovered(self) -> None:
-        """Not at each removal, since going back often takes several."""
+    def _push_unshared(self) -> None:
+        """What a removal has uncovered waits until now, since going back often takes several."""
         listed = self._site.checkpoints(Deadline(None)) if self._removed else []
         if listed and listed[-1].id < self._removed and listed[-1].complete:
-            with contextlib.suppress(NotFound):
-                self.push(listed[-1].id, listed[-1].uuid, None, Deadline(None))
+            self._loners.append(listed[-1].id)
         self._removed = 0
+        while self._loners:
+            id = self._loners.pop(0)
+            try:
+                with self._explaining(f"id {id}"), contextlib.suppress(NotFound):
+                    if self._copy(id, None, None, Deadline(None)):
+                        self._prune(Deadline(None))
+            except Error as error:
+                if not isinstance(error, Conflict):  # which no other try would mend
+                    self._loners.insert(0, id)
+                raise
+
+    @contextlib.contextmanager
+    def _explaining(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except Error as error:
+            where = f'{what} of run "{self._site.name}"'
+            raise type(error)(f"{where} was not copied to {self.address}: {error}") from None
 
     def _push_queue(self) -> None:
         while True:
             with self._lock:
-                self._pushing = 0
                 if self._holders or not self._queue:
                     return
                 ticket = self._queue.pop(0)
                 self._pushing, self._begun = ticket.id, max(self._begun, ticket.id)
-            self._push_ticket(ticket)
+            try:
+                self._push_ticket(ticket)
+            finally:
+                self._pushing = 0
 
     def _push_ticket(self, ticket: Ticket) -> None:
         try:
-            self._check_id(ticket)
-            rank = ticket.rank if ticket.ranks > 1 else None
-            self.push(ticket.id, ticket.uuid, rank, Deadline(None))
+            with self._explaining(f"step {ticket.step}"):
+                self._check_id(ticket.id)
+                rank = ticket.rank if ticket.ranks > 1 else None
+                self.push(ticket.id, ticket.uuid, rank, Deadline(None))
             self.worker.failure = None
-        except NotFound:
-            pass  # its save failed, which is reported there; or retention was faster
+        except NotFound:  # its save failed, which is reported there; or retention was faster
+            self._gone.add(ticket.id)
         except Error as error:
-            where = f'step {ticket.step} of run "{self._site.name}"'
-            self.worker.failure = type(error)(f"{where} was not copied to {self.address}: {error}")
+            self.worker.failure = error
 
-    def _check_id(self, ticket: Ticket) -> None:
+    def _check_id(self, id: int) -> None:
         """Under a lower id it would not be the newest there, and a resume would pass it by."""
         if not self._looked:
             return
         if self._floor is None:
             self.checkpoints(Deadline(None))
-        if ticket.id <= (self._floor or 0):
+        if id <= (self._floor or 0):
             raise Error(
-                f"it got id {ticket.id} while the remote did not answer, and the remote has ids "
+                f"it got id {id} while the remote did not answer, and the remote has ids "
                 f"up to {self._floor}; the next save will be copied"
             )
 
     def push(self, id: int, uuid: str | None, rank: int | None, deadline: Deadline) -> None:
         """One rank's part, or all that the store has. If they were the last, commits and prunes."""
-        lib, run = library(), self._site.c_name
+        if self._copy(id, uuid, rank, deadline):
+            self.committed = max(self.committed, id)
+        self.pushed = max(self.pushed, id)
+        if self.committed == id:
+            self._prune(deadline)
+
+    def _copy(self, id: int, uuid: str | None, rank: int | None, deadline: Deadline) -> bool:
+        """Whether it is now committed."""
         options = RemoteOptions(
             timeout_ms=timeout_field(deadline.left),
             one_rank=rank is not None,
@@ -185,15 +235,15 @@ class Mirror:
             uuid=uuid and uuid.encode(),
         )
         with contextlib.suppress(PartMissing), self.tags.pushing(id):
-            arguments = run, f"id:{id}".encode(), self.c_address, ctypes.byref(options)
-            self._site.connect().call(lib.push, *arguments)
-            self.committed = max(self.committed, id)
-        self.pushed = max(self.pushed, id)
-        if self.committed == id:
-            options = RemoteOptions(timeout_ms=timeout_field(deadline.left))
-            try:
-                self.tags.send(deadline)
-                call(lib.remote_prune, self.c_address, run, None, 0, ctypes.byref(options))
-            except Error as error:
-                message = f"{self.address} has the checkpoint, but was not pruned: {error}"
-                warn(message, RuntimeWarning)
+            place = self._site.c_name, f"id:{id}".encode(), self.c_address
+            self._site.connect().call(library().push, *place, ctypes.byref(options))
+            return True
+        return False
+
+    def _prune(self, deadline: Deadline) -> None:
+        options = ctypes.byref(RemoteOptions(timeout_ms=timeout_field(deadline.left)))
+        try:
+            self.tags.send(deadline)
+            call(library().remote_prune, self.c_address, self._site.c_name, None, 0, options)
+        except Error as error:
+            warn(f"{self.address} has the checkpoint, but was not pruned: {error}", RuntimeWarning)

@@ -32,15 +32,18 @@ class Search(contextlib.ExitStack):
         self._hosts: list[str] = []
         self._leader = 0  # the first rank that shares this one's store
         self._spoilt: set[str] = set()  # UUIDs of those whose bytes have failed their check
+        self._terms: tuple[bool, str | None] = False, None  # of the last choice
         self.which = ""  # as rank 0 gave it
         self.fresh = False  # the run has no checkpoint anywhere
 
     def gather(self, work: Callable[[], Any]) -> list[Any]:
         return self._group.gather("resume", work, self.deadline)
 
-    def choose(self, which: Callable[[], str], unthinned: bool, best: str | None) -> Candidate:
-        """Rank 0's `which` counts. `best` is the run's keep-best rule, if it is known."""
-        candidates, possible = self._look(which, unthinned, best, ask_mirror=True)
+    def choose(self, which: Callable[[], str], resuming: bool, best: str | None) -> Candidate:
+        """Rank 0's `which` counts. `best` is the run's keep-best rule, if it is known. One that
+        is thinned cannot be resumed from."""
+        self._terms = resuming, best
+        candidates, possible = self._look(which, resuming, best, ask_mirror=True)
         if not possible and candidates and not any(each.complete for each in candidates):
             possible = candidates if self.which in ("latest", "healthy") else []
         if not possible:
@@ -55,7 +58,7 @@ class Search(contextlib.ExitStack):
         return possible[0]
 
     def _look(
-        self, which: Callable[[], str], unthinned: bool, best: str | None, ask_mirror: bool
+        self, which: Callable[[], str], resuming: bool, best: str | None, ask_mirror: bool
     ) -> tuple[list[Candidate], list[Candidate]]:
         """All checkpoints, and those that `which` could mean."""
         hellos = self.gather(lambda: self._hello(which()))
@@ -63,7 +66,7 @@ class Search(contextlib.ExitStack):
         check_mirrored(mirrored)
         self.which = names[0]
         self._leader = daemons.index(daemons[self._group.rank])
-        stores, mirrors = zip(*self.gather(lambda: self._list(ask_mirror)), strict=True)
+        stores, mirrors = zip(*self.gather(lambda: self._list(ask_mirror, resuming)), strict=True)
         candidates = merge(self._site.name, list(stores), mirrors[0])
         self.fresh = not candidates
         self.gather(lambda: self._recover(candidates))
@@ -72,30 +75,41 @@ class Search(contextlib.ExitStack):
             uuid = best_of([each for some in self.gather(self._bests) for each in some], best)
             possible = [each for each in candidates if each.uuid == uuid]
         else:
-            possible = matches(candidates, self.which, unthinned)
+            possible = matches(candidates, self.which, resuming)
         return candidates, [each for each in possible if each.uuid not in self._spoilt]
 
-    def choose_after_damage(self, failed: Candidate, error: Damaged) -> Candidate:
-        """For "healthy". A store remembers damage, and the mirror's copy may then do; a remote
-        does not, and would offer the same bytes for ever."""
+    def past_damage(self, chosen: Candidate, attempt: Callable[[Candidate], T]) -> T:
+        """For "healthy", tries the next copy or checkpoint as long as `attempt` raises Damaged,
+        which it must do on all ranks or on none."""
+        while True:
+            try:
+                return attempt(chosen)
+            except Damaged as error:
+                if self.which != "healthy":
+                    raise
+                chosen = self._choose_after_damage(chosen, error)
+
+    def _choose_after_damage(self, failed: Candidate, error: Damaged) -> Candidate:
+        """A store remembers damage, and the mirror's copy may then do; a remote does not, and would
+        offer the same bytes for ever."""
         try:
-            chosen = self.choose(lambda: "healthy", True, None)
+            chosen = self.choose(lambda: "healthy", *self._terms)
             if chosen == failed:
                 self._spoilt.add(failed.uuid)
-                chosen = self.choose(lambda: "healthy", True, None)
+                chosen = self.choose(lambda: "healthy", *self._terms)
         except NotFound:
-            raise Damaged(f"{error} There is no sound checkpoint before it.") from None
-        warn(f"{error} Trying {chosen} now.", RuntimeWarning)
+            raise _none_sound(error) from None
+        warn(f"{_sentence(error)} Trying {chosen} now.", RuntimeWarning)
         return chosen
 
     def _hello(self, which: str) -> list[Any]:
         proposal = self._site.propose(self._team.client, self.deadline)
         return [proposal["daemon"], socket.gethostname(), which, bool(self._mirror)]
 
-    def _list(self, ask_mirror: bool) -> list[Any]:
+    def _list(self, ask_mirror: bool, resuming: bool) -> list[Any]:
         rank, mirror = self._group.rank, self._mirror if ask_mirror else None
         local = self._site.checkpoints(self.deadline) if rank == self._leader else []
-        remote = mirror.checkpoints(self.deadline) if mirror and rank == 0 else []
+        remote = mirror.checkpoints(self.deadline, resuming) if mirror and rank == 0 else []
         return [[summary(info) for info in listed] for listed in (local, remote)]
 
     def _recover(self, candidates: list[Candidate]) -> None:
@@ -202,3 +216,28 @@ class Search(contextlib.ExitStack):
             f"{'; '.join(places)}. Start the same ranks on the same nodes, or give the run a "
             "mirror=, through which the parts then move."
         )
+
+
+def past_local_damage(which: str, attempt: Callable[[], T]) -> T:
+    """As Search.past_damage, in one store, which remembers the damage that a read has met."""
+    last: Damaged | None = None
+    while True:
+        try:
+            return attempt()
+        except Damaged as error:
+            if which != "healthy" or str(error) == str(last):
+                raise
+            last = error
+            warn(f"{_sentence(error)} Trying the one before it now.", RuntimeWarning)
+        except NotFound:
+            if last:
+                raise _none_sound(last) from None
+            raise
+
+
+def _sentence(error: Damaged) -> str:
+    return f"{str(error).rstrip('.')}."
+
+
+def _none_sound(error: Damaged) -> Damaged:
+    return Damaged(f"{_sentence(error)} There is no sound checkpoint before it.")

@@ -16,6 +16,7 @@ from ._client import Client
 from ._flatten import Flattened
 from ._group import ALONE, Deadline, Group
 from ._keys import Globs, Patterns, as_list
+from ._library import library
 from ._mirror import Mirror
 from ._options import Meta, Metrics, Policy, check_mappings, metric_value, save_options, step_number
 from ._part import Part, digest_of
@@ -45,6 +46,7 @@ class Team:
         self.pid = os.getpid()
         self.site, self.client = site, client
         self.mirror = Mirror(site, mirror) if mirror else None
+        self.writer: bytes | None = None  # under which the ranks hold the run together
         self._per_rank = per_rank
         self._marker = Worker()
         self._lock = threading.Lock()
@@ -64,14 +66,7 @@ class Team:
         if group is None:
             return self._save_alone(order, deadline)
         with Part(Patterns(order.skip), self._per_rank) as part:
-            outline: list[list[int]] = []
-            offer = functools.partial(self._offer, order, part, outline, group, deadline)
-            offers = group.gather("save", offer, deadline)
-            self._settle([each["durable"] for each in offers])
-            _check_steps(offers)
-            check_mirrored([each["mirrored"] for each in offers])
-            shares = self._plan(outline, offers, group, deadline)
-            failure = shares.apply(part, self.client, group, deadline)
+            offers, failure = self._share("save", order, part, group, deadline)
 
             def stage() -> Ticket:
                 if failure:
@@ -79,6 +74,32 @@ class Team:
                 return self._stage_part(order, part, offers, group.rank, deadline)
 
             return self._begin(stage, group, deadline)
+
+    def warm(self, order: Order, group: Group) -> None:
+        deadline = Deadline(None)
+        with Part(Patterns(order.skip), self._per_rank) as part:
+            failure = self._share("warm", order, part, group, deadline)[1]
+
+            def prepare() -> None:
+                if failure:
+                    raise failure
+                self.client.call(library().warm, part.handle)
+
+            group.gather("warm", prepare, deadline)
+
+    def _share(
+        self, call: str, order: Order, part: Part, group: Group, deadline: Deadline
+    ) -> tuple[list[Any], Exception | None]:
+        """Leaves in `part` what this rank writes. Gives the ranks' offers, and a failure for the
+        next exchange to carry."""
+        outline: list[list[int]] = []
+        offer = functools.partial(self._offer, order, part, outline, group, deadline)
+        offers = group.gather(call, offer, deadline)
+        self._settle([each["durable"] for each in offers])
+        _check_steps(offers)
+        check_mirrored([each["mirrored"] for each in offers])
+        shares = self._plan(outline, offers, group, deadline)
+        return offers, shares.apply(part, self.client, group, deadline)
 
     def _save_alone(self, order: Order, deadline: Deadline) -> Ticket:
         step = step_number(order.step)
@@ -157,7 +178,8 @@ class Team:
         options = save_options(metrics, meta, tags, current_versions(), order.policy, deadline.left)
         options.id = max(each["id"] for each in offers)
         options.rank, options.ranks = rank, len(offers)
-        options.uuid, options.writer = lead["uuid"].encode(), lead["writer"].encode()
+        options.uuid = lead["uuid"].encode()
+        options.writer = self.writer = lead["writer"].encode()
         pending = self.client.start_save(self.site.c_name, lead["step"], part.handle, options)
         marks = len(set(daemons)) > 1 and daemons.index(daemons[rank]) == rank
         return Ticket(options.id, lead["step"], pending, lead["uuid"], rank, len(offers), marks)
@@ -238,7 +260,7 @@ class Team:
         self._await_marks(group, deadline)
         if self.mirror and self._durable:
             _await_copy(self.mirror, self._durable, group, deadline)
-        group.gather("wait", lambda: self.mirror and self.mirror.settle(deadline), deadline)
+        group.gather("wait", lambda: self.mirror.settle(deadline) if self.mirror else 0, deadline)
 
 
 def part_has_nan(ticket: Ticket, timeout: float | None = None) -> bool:

@@ -54,7 +54,7 @@ class TorchGroup(Group):
             if reply[0] != replies[0][0]:
                 raise errors.Invalid(
                     f"rank 0 is in {replies[0][0]} while rank {rank} is in {reply[0]}; with "
-                    "group=, every rank calls save, wait and resume, in the same order"
+                    "group=, every rank calls save, wait, resume and warm in the same order"
                 )
         return [reply[1] for reply in replies]
 

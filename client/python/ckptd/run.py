@@ -16,6 +16,7 @@ from ._flatten import Flattened
 from ._group import ALONE, Group
 from ._keys import Globs, Patterns, as_list
 from ._library import NEXT_STEP, ClientOptions, GetOptions, OpenOptions, c_path, c_text, library
+from ._mirror_folder import log
 from ._options import (
     Meta,
     Metrics,
@@ -27,10 +28,9 @@ from ._options import (
     texts,
     which_text,
 )
-from ._part import Part
 from ._restore import Request, Restoring
 from ._revise import Revision
-from ._search import Search
+from ._search import Search, past_local_damage
 from ._site import Site, Ticket, read_list
 from ._stored import Opened
 from ._team import Order, Team, part_has_nan
@@ -68,16 +68,15 @@ class Save:
     def done(self) -> bool:
         """Whether it is durable yet, and with a mirror copied or overtaken. Raises if it failed.
 
-        It is never collective, and so speaks only of this rank's part.
+        It is never collective, and so speaks only of this rank's part. After it has raised that a
+        push failed, the next call tries again.
         """
         try:
             part_has_nan(self._ticket, 0)
         except Timeout:
             return False
         mirror = self._team and self._team.mirror
-        if mirror:
-            mirror.worker.report()
-        return not mirror or mirror.pushed >= self.id
+        return not mirror or mirror.poll(self._ticket)
 
 
 class Run:
@@ -88,7 +87,7 @@ class Run:
     `store` and `socket` override CKPT_STORE and CKPT_SOCKET. `staging_bytes` caps the shared
     memory through which a state passes.
 
-    With `group`, each rank saves one part, and `save`, `wait` and `resume` are collective.
+    With `group`, each rank saves one part; `save`, `wait`, `resume` and `warm` are collective.
     `per_rank` has patterns of keys that belong to a rank even where their values happen to agree.
     `mirror` is "s3://BUCKET/PREFIX" or a folder, and overrides CKPT_MIRROR; "" means none.
     """
@@ -215,12 +214,17 @@ class Run:
         return ticket
 
     def warm(self, state: object, *, skip: Globs = None) -> None:
-        """Prepares staging memory for `state`, so that the first save is as fast as later ones."""
-        patterns = self._patterns_to_skip(skip)
-        with Part(patterns, self._per_rank) if self._group else Flattened(patterns) as flattened:
+        """Prepares staging memory for `state`, so that the first save is as fast as later ones.
+
+        With a group it is collective, since a rank's share depends on what the others hold.
+        """
+        if self._group:
+            order = Order(0, lambda: state, skip=self._skip + as_list(skip))
+            return self._teamed().warm(order, self._group)
+        with Flattened(self._patterns_to_skip(skip)) as flattened:
             flattened.set_root(state)
             self._connected().call(library().warm, flattened.handle)
-        if self.mirror and not (self._group and self._group.rank):
+        if self.mirror:
             self._teamed().floor()
 
     def wait(self, timeout: float | None = None) -> None:
@@ -281,10 +285,11 @@ class Run:
         """
         patterns = _only(only), self._patterns_to_skip(skip)
         request = Request(like, False, *patterns, rename, strict, arrays, self._seat.size)
-        with contextlib.ExitStack() as stack:
-            check = bool(self.mirror)
-            restoring = self._open(stack, which, timeout, lambda o: Restoring(o, request, check))
-            tree = restoring.finish()
+
+        def plan(opened: Opened) -> Restoring:
+            return Restoring(opened, request, check=bool(self.mirror))
+
+        restoring, tree = self._read(which, timeout, plan)
         self._note_restored(restoring)
         return tree
 
@@ -313,20 +318,24 @@ class Run:
     def _resume_here(
         self, request: Request, which: Which, timeout: float | None
     ) -> Restoring | None:
-        options = OpenOptions(unthinned=True)
+        def attempt() -> Restoring:
+            options = OpenOptions(unthinned=True)
+            with Opened(self._connected(), self._name, name, timeout, options) as opened:
+                found.append(opened.info)
+                if name == "latest" and not opened.info.healthy:
+                    raise _unhealthy(opened.info, opened.info.damaged)
+                with _advising_on_damage(name != "healthy"):
+                    restoring = Restoring(opened, request)
+                    restoring.finish()
+            return restoring
+
+        name, found = which_text(which), list[Checkpoint]()
         try:
-            opened = Opened(self._connected(), self._name, which_text(which), timeout, options)
+            return past_local_damage(name, attempt)
         except NotFound:
-            if which not in _MAY_BE_FRESH or self.checkpoints():
+            if found or name not in _MAY_BE_FRESH or self.checkpoints():
                 raise
             return None
-        with opened:
-            if which == "latest" and not opened.info.healthy:
-                raise _unhealthy(opened.info, opened.info.damaged)
-            with _advising_on_damage():
-                restoring = Restoring(opened, request)
-                restoring.finish()
-        return restoring
 
     def _resume_found(
         self, request: Request, which: Which, timeout: float | None
@@ -336,18 +345,18 @@ class Run:
                 chosen = self._choose(search, which, resuming=True)
             except NotFound:
                 if search.fresh and search.which in _MAY_BE_FRESH:
+                    if self.mirror and self._seat.rank == 0:
+                        log.warning(_FRESH, self.name, self.mirror)
                     return None
                 raise
-            while True:
-                try:
-                    with _advising_on_damage(search.which != "healthy"):
-                        restoring = search.prepare(chosen, lambda o: Restoring(o, request, True))
-                        search.everywhere(restoring.finish)
-                    return restoring
-                except Damaged as error:
-                    if search.which != "healthy":
-                        raise
-                    chosen = search.choose_after_damage(chosen, error)
+
+            def attempt(chosen: Candidate) -> Restoring:
+                with _advising_on_damage(search.which != "healthy"):
+                    restoring = search.prepare(chosen, lambda o: Restoring(o, request, True))
+                    search.everywhere(restoring.finish)
+                return restoring
+
+            return search.past_damage(chosen, attempt)
 
     @property
     def _seat(self) -> Group:
@@ -377,14 +386,35 @@ class Run:
             opened = Opened(self._connected(), self._name, which_text(which), timeout, options)
             return plan(stack.enter_context(opened))
         search = stack.enter_context(Search(self._teamed(), ALONE, self._seat, timeout))
-        chosen = self._choose(search, which, resuming=False)
+        return self._prepare(search, self._choose(search, which, resuming=False), plan)
+
+    def _prepare(self, search: Search, chosen: Candidate, plan: Callable[[Opened], T]) -> T:
         while True:  # a trainer's retention may take it before it is open
             try:
                 return search.prepare(chosen, plan)
             except NotFound:
-                before, chosen = chosen, self._choose(search, which, resuming=False)
+                before, chosen = chosen, self._choose(search, search.which, resuming=False)
                 if chosen == before:
                     raise
+
+    def _read(
+        self, which: Which, timeout: float | None, plan: Callable[[Opened], Restoring]
+    ) -> tuple[Restoring, Any]:
+        """Never collective. Gives the tree too."""
+
+        def here() -> tuple[Restoring, Any]:
+            with contextlib.ExitStack() as stack:
+                restoring = self._open(stack, which, timeout, plan)
+                return restoring, restoring.finish()
+
+        def anywhere(chosen: Candidate) -> tuple[Restoring, Any]:
+            restoring = self._prepare(search, chosen, plan)
+            return restoring, restoring.finish()
+
+        if not self.mirror:
+            return past_local_damage(which_text(which), here)
+        with Search(self._teamed(), ALONE, self._seat, timeout) as search:
+            return search.past_damage(self._choose(search, which, resuming=False), anywhere)
 
     def _note_restored(self, restoring: Restoring) -> None:
         self.restored, self.skipped = restoring.info, restoring.skipped
@@ -409,13 +439,16 @@ class Run:
         """Stores a file or a folder's contents as `ckpt put` does; gives its id once durable."""
         number, client = NEXT_STEP if step is None else step_number(step), self._connected()
         options = save_options(metrics, meta, tags, {}, self._unsent_policy(client), timeout)
-        team = self._teamed() if self.mirror and not self._group else None
+        team = self._teamed() if self.mirror else None
         options.after_id = team.floor() if team else 0
+        options.writer = self._team.writer if self._team else None
         id = ctypes.c_int64()
         outputs = ctypes.byref(options), ctypes.byref(id)
         client.call(library().put, self._name, number, c_path(path), *outputs)
         self._policy_sent_at = client.failures
-        if team:
+        if team and team.mirror and self._group:
+            team.mirror.add_loner(id.value)
+        elif team:
             steps = {each.id: each.step for each in self.checkpoints()}
             team.adopt(Ticket(id.value, steps.get(id.value, number)))
         return id.value
@@ -488,6 +521,7 @@ os.register_at_fork(
 )
 
 _MAY_BE_FRESH = ("latest", "healthy", "best")
+_FRESH = 'ckptd: run "%s" has no checkpoint here or in %s, so it starts afresh.'
 _WAY_OUT = 'To go back to the newest sound checkpoint, call resume(state, "healthy").'
 
 
