@@ -5,6 +5,7 @@
 #include "client/lib/precedence.h"
 #include "client/remote/attempt.h"
 #include "client/remote/part_object.h"
+#include "client/remote/survey.h"
 #include "proto/field.h"
 
 #include <inttypes.h>
@@ -218,7 +219,8 @@ static int push_begin(struct push *push, struct remote *remote, struct error *er
 	int rc;
 	if ((rc = remote_run_init(&push->run, remote, order->ref.run, err)) < 0 ||
 	    (rc = lane_pin(&push->control, &order->ref, err)) < 0 ||
-	    (rc = courier_check(order, push->control.checkpoint, err)) < 0)
+	    (rc = courier_check(order, push->control.checkpoint, err)) < 0 ||
+	    (rc = survey_check_format(&push->run, err)) < 0)
 		return rc;
 	if (order->parts && order->options.one_rank &&
 	    !checkpoint_has_part(push->control.checkpoint, order->options.rank))

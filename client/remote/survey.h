@@ -35,6 +35,9 @@ static inline json_t *survey_checkpoint(const struct survey *survey, size_t inde
 const char *survey_run_name(const struct survey *survey);
 json_t *survey_policy(const struct survey *survey);
 
+/* ERROR_UNSUPPORTED if a newer release wrote the run's newest commit. Reads no other. */
+int survey_check_format(const struct remote_run *run, struct error *err);
+
 /* ERROR_NOT_FOUND, saying that the remote lacks the run. */
 int survey_absent(const struct remote_run *run, struct error *err);
 

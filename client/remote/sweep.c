@@ -279,6 +279,25 @@ static int leftovers_sweep(const struct sweep *sweep, const char **warning, stru
 	return 0;
 }
 
+/* Before anything is deleted, since a newer release's prune may keep to other rules. */
+static int notices_check_format(const struct sweep *sweep, struct error *err)
+{
+	const char *name;
+	json_t *size;
+	json_object_foreach(sweep->survey->objects, name, size) {
+		if (!object_name_id(name, ".sweep"))
+			continue;
+		json_t *notice = NULL;
+		int rc = document_read(sweep->run->remote,
+				       object_key(sweep->run, SHELF_OF_PARTS, name).text,
+				       NOTICE_MAGIC, &notice, err);
+		json_decref(notice);
+		if (rc == ERROR_UNSUPPORTED)
+			return rc;
+	}
+	return 0;
+}
+
 static int run_sweep(const struct remote_run *run, struct survey *survey, void *context,
 		     struct error *err)
 {
@@ -289,8 +308,9 @@ static int run_sweep(const struct remote_run *run, struct survey *survey, void *
 	const char *warning = NULL;
 	json_t *rows = json_array();
 	int rc = rows ? decide(sweep, &warning, err) : error_memory(err);
-	if (rc == 0 && (rc = commits_prune(sweep, rows, err)) == 0 &&
-	    (rc = orphans_sweep(sweep, err)) == 0 && !sweep->plan.dry_run)
+	if (rc == 0 && (rc = notices_check_format(sweep, err)) == 0 &&
+	    (rc = commits_prune(sweep, rows, err)) == 0 && (rc = orphans_sweep(sweep, err)) == 0 &&
+	    !sweep->plan.dry_run)
 		rc = leftovers_sweep(sweep, &warning, err);
 	sweep->run = NULL;
 	sweep->survey = NULL;

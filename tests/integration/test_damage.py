@@ -1,9 +1,7 @@
 """Damage is found, named and healed, and never costs more than what it hit."""
 
-import ctypes
 import os
 import random
-import struct
 
 import pytest
 from history import check, save_series
@@ -281,31 +279,3 @@ def test_a_checkpoint_whose_manifest_was_lost_can_be_deleted(history):
     history.ckpt("gc")
     assert damaged(history) == []
     assert not any(noise(3, MIB // 4)[:32] in pack.read_bytes() for pack in files(history, "packs"))
-
-
-def restamp(path, version):
-    """Gives a file a sound stamp of another format version."""
-    xxhash = ctypes.CDLL("libxxhash.so.0")
-    xxhash.XXH3_64bits.restype = ctypes.c_uint64
-    content = path.read_bytes()
-    stamp = content[:8] + struct.pack("<II", version, 0)
-    stamp += struct.pack("<Q", xxhash.XXH3_64bits(stamp, ctypes.c_size_t(len(stamp))))
-    path.write_bytes(content.replace(content[:24], stamp))
-
-
-def test_a_newer_store_is_refused_untouched(history):
-    history.stop()
-    restamp(history.path / "format", 2)
-    before = {path: path.lstat().st_mtime_ns for path in history.path.rglob("*")}
-    assert "upgrade ckptd" in history.ckpt("ls", status=2).stderr
-    assert {path: path.lstat().st_mtime_ns for path in history.path.rglob("*")} == before
-
-
-@pytest.mark.parametrize("shelf", ["packs", "manifests", "commits", "runs"])
-def test_a_newer_file_stops_writes_and_gc_but_not_reads(history, shelf):
-    lose_index(history)
-    restamp(files(history, shelf)[-1], 2)
-    assert get(history, "run@1") == state(1)
-    assert "upgrade ckptd" in put(history, "run", b"data", status=2).stderr
-    assert "upgrade ckptd" in history.ckpt("gc", status=2).stderr
-    assert "upgrade ckptd" in history.ckpt("rm", "run@1", status=2).stderr

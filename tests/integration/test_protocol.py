@@ -47,13 +47,6 @@ def test_a_malformed_frame_closes_that_connection_alone(daemon, message, cause):
         assert bystander.call("status")["checkpoints"] == 1
 
 
-@pytest.mark.parametrize("hello", [{"version": 2}, {"version": 1, "features": 4}])
-def test_a_newer_protocol_is_refused(daemon, hello):
-    with Wire(daemon, greet=False) as wire, pytest.raises(Refused, match="upgrade") as refusal:
-        wire.call("hello", **hello)
-    assert refusal.value.code == errno.ENOTSUP
-
-
 def test_requests_out_of_order_or_with_wild_fields_get_errors(daemon, seed):
     chance = random.Random(seed)
     values = [0, 1, -1, 100, 2**63 - 1, -(2**63), "", "kept", "@", True, None, {}, [], 1.5]

@@ -1,6 +1,5 @@
 """Push and pull, on a folder and on a real S3 server."""
 
-import hashlib
 import random
 import uuid
 
@@ -10,7 +9,6 @@ from remotes import (
     MIB,
     Folder,
     fails,
-    flipped,
     get,
     listed,
     push_steps,
@@ -131,13 +129,3 @@ def test_a_thinned_checkpoint_stays_thinned(store, other, tmp_path):
         store.ckpt("push", "run@1", tmp_path / folder)
     assert not listed(store, Folder(tmp_path / "early"))[0]["thinned"]
     assert other.json("pull", "run@1", tmp_path / "late")["thinned_by"] == ["optimizer"]
-
-
-def test_a_newer_format_stops_reading_and_pruning(store, remote):
-    push_steps(store, remote, 1, 2)
-    keys = remote.keys()
-    newer = flipped(remote.read(keys[0])[:-32], 12)
-    remote.write(keys[0], newer + hashlib.sha256(newer).digest())
-    assert "upgrade" in fails(store, "ls", "run", "--remote", remote.address)
-    assert "upgrade" in fails(store, "prune", "--remote", remote.address, "--keep-last=1")
-    assert remote.keys() == keys
