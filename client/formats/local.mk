@@ -34,6 +34,8 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/pickle_machine.h \
 	client/formats/pickle_numpy.c \
 	client/formats/pickle_opcodes.h \
+	client/formats/pickle_stack.c \
+	client/formats/pickle_stack.h \
 	client/formats/pickle_torch.c \
 	client/formats/pickle_tree.c \
 	client/formats/pickle_tree.h \

@@ -1,22 +1,20 @@
-/* The stack machine of CPython's pickle module, over inert values. It does not recurse. */
+/* What each opcode of CPython's pickle module does, over inert values. It does not recurse. */
 #include "client/formats/pickle_machine.h"
 #include "client/formats/pickle_opcodes.h"
+#include "client/formats/pickle_stack.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define NAME_BYTES_MAX 1024
-#define STACK_VALUES_MAX (1U << 24)
 
 struct machine {
 	struct value_pool *pool;
 	struct scan *scan;
 	struct stream *in;
 	struct pickle *pickle;
-	struct buffer stack, memo; /* of struct value * */
-	struct buffer marks;	   /* of size_t: heights of the stack */
-	uintmax_t place;	   /* of the current opcode */
+	struct pickle_stack stack;
 };
 
 /* What an opcode's operation is given. */
@@ -26,8 +24,6 @@ struct operands {
 	size_t count;
 	enum value_kind kind;
 };
-
-#define TO_MARK UINT8_MAX
 
 struct operation {
 	int (*run)(struct machine *machine, const struct operands *operands);
@@ -58,59 +54,12 @@ struct value *pickle_attribute(const struct value *object, const char *name)
 
 static int malformed(struct machine *machine, const char *cause)
 {
-	return scan_fail(machine->scan, FAULT_DAMAGED, "the pickle opcode at byte %ju %s",
-			 machine->place, cause);
-}
-
-static size_t height(const struct buffer *values)
-{
-	return BUFFER_COUNT(values, void *);
-}
-
-static int grow(struct machine *machine, struct buffer *list, const void *item, size_t size)
-{
-	if (list->size / size >= STACK_VALUES_MAX)
-		return scan_fail(machine->scan, FAULT_TOO_LARGE,
-				 "its pickle keeps more than %u values at once", STACK_VALUES_MAX);
-	buffer_put(list, item, size);
-	return list->failed ? error_memory(machine->scan->err) : 0;
+	return pickle_stack_blame(&machine->stack, cause);
 }
 
 static int push(struct machine *machine, struct value *value)
 {
-	return value ? grow(machine, &machine->stack, (void *)&value, sizeof(void *))
-		     : scan_failure(machine->scan);
-}
-
-/* Values below the newest mark are out of reach. */
-static size_t reach(const struct machine *machine)
-{
-	size_t marks = BUFFER_COUNT(&machine->marks, size_t);
-
-	return height(&machine->stack) -
-	       (marks ? BUFFER_ITEMS(&machine->marks, size_t)[marks - 1] : 0);
-}
-
-static struct value *top(struct machine *machine)
-{
-	if (reach(machine) > 0)
-		return BUFFER_ITEMS(&machine->stack, struct value *)[height(&machine->stack) - 1];
-	(void)malformed(machine, "finds the stack empty");
-	return NULL;
-}
-
-static int pop(struct machine *machine, uint8_t pops, struct operands *operands)
-{
-	operands->count = pops == TO_MARK ? reach(machine) : pops;
-	if (pops == TO_MARK ? machine->marks.size == 0 : reach(machine) < pops)
-		return malformed(machine, "finds too little on the stack");
-	if (pops == TO_MARK)
-		machine->marks.size -= sizeof(size_t);
-	machine->stack.size -= operands->count * sizeof(void *);
-	if (operands->count > 0)
-		operands->items =
-			BUFFER_ITEMS(&machine->stack, struct value *) + height(&machine->stack);
-	return 0;
+	return pickle_stack_push(&machine->stack, value);
 }
 
 static int run_nothing(struct machine *machine, const struct operands *operands)
@@ -125,7 +74,7 @@ static int run_unsupported(struct machine *machine, const struct operands *opera
 	return scan_fail(machine->scan, FAULT_UNSUPPORTED,
 			 "at byte %ju the pickle refers to a buffer or an extension that is kept "
 			 "outside it",
-			 machine->place);
+			 machine->stack.place);
 }
 
 static int run_protocol(struct machine *machine, const struct operands *operands)
@@ -136,16 +85,14 @@ static int run_protocol(struct machine *machine, const struct operands *operands
 
 static int run_mark(struct machine *machine, const struct operands *operands)
 {
-	size_t mark = height(&machine->stack);
-
 	(void)operands;
-	return grow(machine, &machine->marks, &mark, sizeof(mark));
+	return pickle_stack_mark(&machine->stack);
 }
 
 static int run_duplicate(struct machine *machine, const struct operands *operands)
 {
 	(void)operands;
-	return push(machine, top(machine));
+	return push(machine, pickle_stack_top(&machine->stack));
 }
 
 static int run_new(struct machine *machine, const struct operands *operands)
@@ -198,8 +145,8 @@ static int run_long(struct machine *machine, const struct operands *operands)
 {
 	if (operands->number > BIGINT_BYTES_MAX)
 		return scan_fail(machine->scan, FAULT_TOO_LARGE,
-				 "the integer at byte %ju has more than %d bytes", machine->place,
-				 BIGINT_BYTES_MAX);
+				 "the integer at byte %ju has more than %d bytes",
+				 machine->stack.place, BIGINT_BYTES_MAX);
 
 	const uint8_t *bytes = stream_take(machine->in, operands->number);
 	return push(machine,
@@ -246,7 +193,7 @@ static int run_fixed(struct machine *machine, const struct operands *operands)
 /* A subclass of dict or list is a call, which then has entries added to it. */
 static int run_add(struct machine *machine, const struct operands *operands)
 {
-	struct value *target = top(machine);
+	struct value *target = pickle_stack_top(&machine->stack);
 
 	if (value_is(target, VALUE_CALL)) {
 		if (!target->call.entries)
@@ -266,41 +213,21 @@ static int run_add(struct machine *machine, const struct operands *operands)
 
 static int run_get(struct machine *machine, const struct operands *operands)
 {
-	struct value **memo = BUFFER_ITEMS(&machine->memo, struct value *);
-
-	if (operands->number >= height(&machine->memo) || !memo[operands->number])
-		return malformed(machine, "recalls a value that was never stored");
-	return push(machine, memo[operands->number]);
-}
-
-static int remember(struct machine *machine, uint64_t index)
-{
-	struct value *value = top(machine), *gap = NULL;
-
-	if (!value)
-		return scan_failure(machine->scan);
-
-	/* Writers count up, and each entry costs them at least a byte. */
-	if (index > machine->in->position + UINT8_MAX)
-		return malformed(machine, "stores a value under an impossible number");
-	while (height(&machine->memo) <= index) {
-		int rc = grow(machine, &machine->memo, (void *)&gap, sizeof(void *));
-		if (rc < 0)
-			return rc;
-	}
-	BUFFER_ITEMS(&machine->memo, struct value *)[index] = value;
-	return 0;
+	return pickle_stack_recall(&machine->stack, operands->number);
 }
 
 static int run_put(struct machine *machine, const struct operands *operands)
 {
-	return remember(machine, operands->number);
+	/* Writers count up, and each entry costs them at least a byte. */
+	if (operands->number > machine->in->position + UINT8_MAX)
+		return malformed(machine, "stores a value under an impossible number");
+	return pickle_stack_remember(&machine->stack, operands->number);
 }
 
 static int run_memoize(struct machine *machine, const struct operands *operands)
 {
 	(void)operands;
-	return remember(machine, height(&machine->memo));
+	return pickle_stack_remember(&machine->stack, MEMO_NEXT);
 }
 
 /* Protocol 2 uses the names of Python 2. */
@@ -389,7 +316,7 @@ static int run_old_instance(struct machine *machine, const struct operands *oper
 
 static int run_build(struct machine *machine, const struct operands *operands)
 {
-	struct value *object = top(machine);
+	struct value *object = pickle_stack_top(&machine->stack);
 
 	if (!object)
 		return scan_failure(machine->scan);
@@ -490,7 +417,7 @@ static const struct operation operations[UINT8_MAX + 1] = {
 
 static int step(struct machine *machine)
 {
-	machine->place = stream_place(machine->in);
+	machine->stack.place = stream_place(machine->in);
 
 	const uint8_t *opcode = stream_take(machine->in, 1);
 	if (!opcode)
@@ -501,17 +428,18 @@ static int step(struct machine *machine)
 	if (!operation->run)
 		return scan_fail(machine->scan, FAULT_DAMAGED,
 				 "byte %ju, 0x%02x, is no opcode of pickle protocols 2 to 5",
-				 machine->place, *opcode);
+				 machine->stack.place, *opcode);
 
 	int rc = stream_little(machine->in, operation->number_bytes, &operands.number);
 	if (rc == 0)
-		rc = pop(machine, operation->pops, &operands);
+		rc = pickle_stack_pop(&machine->stack, operation->pops, &operands.items,
+				      &operands.count);
 	return rc < 0 ? rc : operation->run(machine, &operands);
 }
 
 int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle)
 {
-	struct machine machine = { .pool = pool, .scan = pool->scan, .in = in, .pickle = pickle };
+	struct machine machine = { pool, pool->scan, in, pickle, { .scan = pool->scan } };
 
 	*pickle = (struct pickle){ .persistent_ids = value_new(pool, VALUE_LIST) };
 	int rc = pickle->persistent_ids ? 0 : scan_failure(pool->scan);
@@ -520,8 +448,6 @@ int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle
 			     ? step(&machine)
 			     : scan_fail(pool->scan, FAULT_TOO_LARGE,
 					 "its pickle has more than %u opcodes", PICKLE_OPCODES_MAX);
-	buffer_free(&machine.stack);
-	buffer_free(&machine.memo);
-	buffer_free(&machine.marks);
+	pickle_stack_free(&machine.stack);
 	return rc;
 }
