@@ -15,6 +15,12 @@ int duration_parse(const char *text, uint64_t *seconds, struct error *err);
 /* A whole number from 0 to INT64_MAX. */
 int count_parse(const char *text, int64_t *count, struct error *err);
 
+/* For sizes that come from files and servers: the sum stops at what JSON can hold. */
+static inline int64_t bytes_add(uint64_t a, uint64_t b)
+{
+	return a > INT64_MAX || b > INT64_MAX - a ? INT64_MAX : (int64_t)(a + b);
+}
+
 /* Returned by value, so that `size_text(n).text` can stand in a printf. */
 struct quantity_text {
 	char text[24];

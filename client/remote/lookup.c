@@ -3,6 +3,7 @@
 
 #include "proto/field.h"
 #include "proto/name.h"
+#include "proto/quantity.h"
 
 #include <string.h>
 
@@ -31,8 +32,9 @@ static int run_add(const struct remote_run *run, struct survey *survey, void *ru
 	long long logical_bytes = 0, stored_bytes = 0;
 	size_t index, count = json_array_size(checkpoints);
 	json_array_foreach(checkpoints, index, checkpoint) {
-		logical_bytes += field_integer(checkpoint, "logical_bytes");
-		stored_bytes += field_integer(checkpoint, "freed_bytes");
+		logical_bytes =
+			bytes_add(logical_bytes, field_integer(checkpoint, "logical_bytes"));
+		stored_bytes = bytes_add(stored_bytes, field_integer(checkpoint, "freed_bytes"));
 		if (metric && count - index <= HISTORY_VALUES)
 			json_array_append(
 				history,

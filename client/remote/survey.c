@@ -6,6 +6,7 @@
 #include "proto/frame.h"
 #include "proto/limits.h"
 #include "proto/policy.h"
+#include "proto/quantity.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -126,7 +127,7 @@ static int commit_assess(json_t *commit, const json_t *objects, bool is_newest, 
 	json_array_foreach(json_object_get(commit, "parts"), rank, part) {
 		const json_t *size = json_object_get(objects, field_text(part, "name"));
 		cut |= size && json_integer_value(size) != field_integer(part, "bytes");
-		stored_bytes += json_integer_value(size);
+		stored_bytes = bytes_add(stored_bytes, json_integer_value(size));
 		json_array_append_new(size ? present : missing, json_integer((json_int_t)rank));
 	}
 	bool whole = json_array_size(missing) == 0;

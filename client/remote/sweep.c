@@ -5,6 +5,7 @@
 #include "client/remote/crew.h"
 #include "client/remote/survey.h"
 #include "proto/field.h"
+#include "proto/quantity.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -30,7 +31,7 @@ static bool cap_size(struct survey *survey, long long most_bytes)
 {
 	long long total = 0;
 	for (size_t i = 0; i < survey->count; i++)
-		total += survey->items[i].keep ? stored_bytes(survey, i) : 0;
+		total = bytes_add(total, survey->items[i].keep ? stored_bytes(survey, i) : 0);
 	for (size_t i = 0; i < survey->count && total > most_bytes; i++) {
 		struct retention_item *item = &survey->items[i];
 		if (item->keep && !(item->keep & KEEP_PROTECTED)) {
@@ -218,7 +219,8 @@ static int orphans_sweep(struct sweep *sweep, struct error *err)
 		if (rc == 0 && !sweep->plan.dry_run)
 			rc = sweep_parts(sweep->run, object_name_id(id, NULL), parts, err);
 		json_object_foreach(parts, name, size)
-			sweep->freed_bytes += json_integer_value(size);
+			sweep->freed_bytes =
+				bytes_add(sweep->freed_bytes, json_integer_value(size));
 	}
 	json_decref(groups);
 	return rc;

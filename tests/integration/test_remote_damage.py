@@ -1,5 +1,7 @@
 """What has rotted, on a remote or on its way there."""
 
+import hashlib
+import json
 import random
 import struct
 import uuid
@@ -80,3 +82,15 @@ def test_local_damage_is_not_pushed(store, tmp_path, seed):
     pack.write_bytes(flipped(pack.read_bytes(), MIB // 2))
     assert 'tensor "w"' in fails(store, "push", "run", tmp_path / "remote")
     assert Folder(tmp_path / "remote").files() == []
+
+
+def test_absurd_sizes_in_commits_do_not_wrap_their_sum(store, tmp_path):
+    remote = Folder(tmp_path / "remote")
+    push_steps(store, remote, 1, 2)
+    for key in remote.keys(".commit"):
+        stamp, commit = remote.read(key)[:16], json.loads(remote.read(key)[16:-32])
+        commit["checkpoint"]["logical_bytes"] = 2**63 - 1
+        changed = stamp + json.dumps(commit).encode()
+        remote.write(key, changed + hashlib.sha256(changed).digest())
+    (run,) = store.json("ls", "--remote", remote.address)
+    assert run["logical_bytes"] == 2**63 - 1

@@ -1,6 +1,7 @@
 #include "client/cli/inspect/outline.h"
 
 #include "proto/key.h"
+#include "proto/quantity.h"
 
 #include <search.h>
 #include <string.h>
@@ -14,11 +15,6 @@ struct builder {
 	void *levels; /* the implied rows, for tsearch */
 	struct buffer name;
 };
-
-uint64_t bytes_add(uint64_t a, uint64_t b)
-{
-	return a > INT64_MAX || b > INT64_MAX - a ? INT64_MAX : a + b;
-}
 
 static int compare_levels(const void *left, const void *right)
 {

@@ -33,6 +33,3 @@ int outline_build(struct catalog *catalog, struct row **root, struct error *err)
 
 void row_key(const struct row *row, struct buffer *out);
 const struct row *row_child(const struct row *row, const char *name);
-
-/* Sizes come from files, so their sums stop at what JSON can hold. */
-uint64_t bytes_add(uint64_t a, uint64_t b);
