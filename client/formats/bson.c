@@ -162,6 +162,8 @@ static struct node *build_array(struct lifter *lifter, const struct value *tagge
 
 	if (value_is(data, VALUE_LIST))
 		return build_sequence(lifter, NODE_LIST, ARRAY_TYPE, data);
+	if (scan_check_dims(lifter->scan, value_dims(field(lifter, tagged, "size"))) < 0)
+		return NULL;
 	if (!value_is(data, VALUE_BYTES) ||
 	    !value_shape(field(lifter, tagged, "size"), &array.shape))
 		return scan_refuse(lifter->scan, FAULT_DAMAGED,

@@ -220,6 +220,8 @@ static struct node *build_tensor(struct checkpoint *checkpoint, const char *name
 	/* The state of the properties is a tuple now, and once was a dict. */
 	if (!dtype && value_is(properties, VALUE_CALL))
 		dtype = value_item(properties->call.state, 0);
+	if (scan_check_dims(scan, value_dims(pickle_attribute(description, "size"))) < 0)
+		return NULL;
 	if (!torch_dtype(dtype, &element) ||
 	    !value_shape(pickle_attribute(description, "size"), &shape))
 		return scan_refuse(scan, FAULT_DAMAGED, "it has no valid dtype or size");

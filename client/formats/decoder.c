@@ -63,6 +63,12 @@ void decoder_free(struct decoder *decoder)
 	free(decoder);
 }
 
+size_t decoder_memory_bytes(const struct decoder *decoder)
+{
+	return sizeof(*decoder) + input_size(decoder->storage.stored_bytes) +
+	       ZSTD_sizeof_DCtx(decoder->zstd);
+}
+
 bool decoder_met_damage(const struct decoder *decoder)
 {
 	return decoder->damaged;

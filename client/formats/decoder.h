@@ -14,6 +14,9 @@ void decoder_free(struct decoder *decoder);
 int decoder_read(struct decoder *decoder, uint64_t offset, void *out, size_t size, size_t *got,
 		 struct error *err);
 
+/* What it has allocated, which for zstd is chiefly the window that the data asks for. */
+size_t decoder_memory_bytes(const struct decoder *decoder);
+
 /* Whether a failed read was the fault of the bytes, and not of reading them. */
 bool decoder_met_damage(const struct decoder *decoder);
 

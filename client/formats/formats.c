@@ -82,6 +82,7 @@ static int try_reader(struct scan *scan, const struct reader *reader, uint32_t f
 {
 	struct document document = { .name = scan_name(scan, file), .format = reader->format };
 	size_t blobs_size = scan->blobs.size, storages_size = scan->storages.size;
+	size_t checksums_size = scan->checksums.size;
 
 	begin_document(scan, reader->title);
 	int rc = reader->read(scan, file, &document);
@@ -94,6 +95,7 @@ static int try_reader(struct scan *scan, const struct reader *reader, uint32_t f
 	certain = certain || scan->blobs.size > blobs_size;
 	scan->blobs.size = blobs_size;
 	scan->storages.size = storages_size;
+	scan->checksums.size = checksums_size;
 	if (rc == 0 || (!certain && scan->fault != FAULT_NONE)) {
 		scan->fault = FAULT_NONE;
 		return 0;
@@ -208,11 +210,14 @@ static int publish(struct scan *scan, struct reading *reading)
 	reading->blobs = keep_array(scan->arena, &scan->blobs);
 	reading->storages = keep_array(scan->arena, &scan->storages);
 	reading->problems = keep_array(scan->arena, &scan->problems);
-	if (!reading->documents || !reading->blobs || !reading->storages || !reading->problems)
+	reading->checksums = keep_array(scan->arena, &scan->checksums);
+	if (!reading->documents || !reading->blobs || !reading->storages || !reading->problems ||
+	    !reading->checksums)
 		return error_memory(scan->err);
 	reading->document_count = (uint32_t)BUFFER_COUNT(&scan->documents, struct document);
 	reading->blob_count = (uint32_t)BUFFER_COUNT(&scan->blobs, struct blob);
 	reading->problem_count = (uint32_t)BUFFER_COUNT(&scan->problems, struct problem);
+	reading->checksum_count = (uint32_t)BUFFER_COUNT(&scan->checksums, struct checksum);
 	return 0;
 }
 
@@ -234,6 +239,7 @@ int formats_read(const struct file_set *files, struct reading *reading, struct e
 	buffer_free(&scan.blobs);
 	buffer_free(&scan.storages);
 	buffer_free(&scan.problems);
+	buffer_free(&scan.checksums);
 	return rc;
 }
 

@@ -82,6 +82,14 @@ struct problem {
 	bool unreadable;     /* no document came of it */
 };
 
+/* A CRC that a file states of a zip member or a zarr chunk. Reading compares none of them. */
+struct checksum {
+	const char *name;	/* of the member or the chunk */
+	struct storage storage; /* it covers the decoded bytes */
+	uint32_t crc;
+	bool is_crc32c;
+};
+
 struct reading {
 	struct arena arena; /* owns everything below */
 	uint32_t document_count;
@@ -95,12 +103,26 @@ struct reading {
 
 	uint32_t problem_count;
 	struct problem *problems;
+
+	uint32_t checksum_count;
+	struct checksum *checksums;
 };
 
 /* Fills a zeroed reading. A file of no known format gives neither a document nor a problem,
  * unless its name promises a checkpoint. Fails only if `read` does, or memory. */
 int formats_read(const struct file_set *files, struct reading *reading, struct error *err);
 void reading_free(struct reading *reading);
+
+/* Reads all that a checksum covers. ERROR_DAMAGED if they differ; `*key` is then that of a tensor
+ * in those bytes, or "". */
+int checksum_verify(const struct file_set *files, const struct reading *reading,
+		    const struct checksum *checksum, const char **key, struct error *err);
+
+#define FORMAT_HEAD_BYTES 512
+
+/* What a file that no reader opens is ("an HDF5 file"), by its first bytes and then zeros; or NULL.
+ */
+const char *format_foreign(const uint8_t head[FORMAT_HEAD_BYTES]);
 
 /* How a safetensors header names a tensor's dtype ("F32"); NULL if the format has no such type. */
 const char *safetensors_dtype_code(const struct tensor *tensor);

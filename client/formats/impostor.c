@@ -46,20 +46,26 @@ static bool is_zeros(const struct probe *probe)
 	return true;
 }
 
-static const char *foreign_format(const struct probe *probe)
+const char *format_foreign(const uint8_t head[FORMAT_HEAD_BYTES])
 {
-	if (probe_starts_with(probe, "\x1f\x8b"))
-		return "a gzip file";
-	if (probe_starts_with(probe, "\x28\xb5\x2f\xfd"))
-		return "a zstd file";
-	if (probe_starts_with(probe, "\x89HDF"))
-		return "an HDF5 file";
-	if (probe_starts_with(probe, "GGUF"))
-		return "a GGUF file";
-	if (probe_starts_with(probe, "PK\3\4"))
-		return "a zip archive of something other than tensors";
-	if (memcmp(probe->head + 257, "ustar", 5) == 0)
-		return "a tar archive";
+	static const struct {
+		size_t offset;
+		const char *magic, *what;
+	} formats[] = {
+		{ 257, "ustar", "a tar archive" },
+		{ 0, "\x1f\x8b", "a gzip file" },
+		{ 0, "\x28\xb5\x2f\xfd", "a zstd file" },
+		{ 0, "\3757zXZ", "an xz file" },
+		{ 0, "BZh", "a bzip2 file" },
+		{ 0, "\x89HDF", "an HDF5 file" },
+		{ 0, "GGUF", "a GGUF file" },
+		{ 0, "PK\3\4", "a zip archive of something other than tensors" },
+	};
+
+	for (size_t i = 0; i < sizeof(formats) / sizeof(formats[0]); i++)
+		if (memcmp(head + formats[i].offset, formats[i].magic, strlen(formats[i].magic)) ==
+		    0)
+			return formats[i].what;
 	return NULL;
 }
 
@@ -97,9 +103,9 @@ int impostor_check(struct scan *scan, const struct probe *probe)
 				 "down before a save reaches its disk");
 	if (!promised)
 		return 0;
-	if (foreign_format(probe))
+	if (format_foreign(probe->head))
 		return scan_fail(scan, FAULT_UNSUPPORTED, "this is %s, which no reader opens",
-				 foreign_format(probe));
+				 format_foreign(probe->head));
 	if (probe->size_bytes < 16)
 		return scan_fail(scan, FAULT_TRUNCATED, "the file has only %ju bytes",
 				 (uintmax_t)probe->size_bytes);

@@ -62,12 +62,16 @@ static uint64_t wrap_numbers(const char *text, size_t size, struct buffer *out)
 static json_t *parse(struct scan *scan, const struct buffer *text, uint64_t offset)
 {
 	json_error_t error;
+
+	errno = 0;
 	json_t *json = json_loadb((const char *)text->data, text->size,
 				  JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
 
 	if (json)
 		return json;
-	if (json_error_code(&error) == json_error_out_of_memory)
+
+	/* Jansson gives most failed allocations another code, or none. */
+	if (errno == ENOMEM)
 		return scan_check_memory(scan, NULL);
 
 	enum fault fault = FAULT_DAMAGED;

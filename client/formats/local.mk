@@ -4,6 +4,7 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/bson.c \
 	client/formats/bson_values.c \
 	client/formats/bson_values.h \
+	client/formats/checksum.c \
 	client/formats/crc32c.c \
 	client/formats/crc32c.h \
 	client/formats/dcp.c \

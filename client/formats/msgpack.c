@@ -135,7 +135,9 @@ static struct node *read_array(struct stream *in, const char *type)
 
 	int rc = expect(in, FAMILY_ARRAY, 3, &number);
 	if (rc == 0)
-		rc = expect(in, FAMILY_ARRAY, TENSOR_DIMS_MAX, &number);
+		rc = expect(in, FAMILY_ARRAY, UINT64_MAX, &number);
+	if (rc == 0)
+		rc = scan_check_dims(in->scan, number);
 	while (rc == 0 && array.shape.dims < number)
 		rc = expect(in, FAMILY_UNSIGNED, UINT64_MAX,
 			    &array.shape.sizes[array.shape.dims++]);
@@ -207,7 +209,9 @@ static struct node *read_container(struct stream *in, enum node_kind kind, uint6
 	struct scan *scan = in->scan;
 	struct node *node = scan_node(scan, kind, NULL);
 
-	if (!node || scan_descend(scan) < 0)
+	/* Each value takes a byte, so a count that the file cannot hold is a cut and no excess. */
+	if (!node || (count <= stream_left(in) && scan_expect(scan, count) < 0) ||
+	    scan_descend(scan) < 0)
 		return NULL;
 
 	int rc = 0;

@@ -34,39 +34,104 @@ static const char *header_value(const char *header, const char *key)
 	return "";
 }
 
-static bool parse_shape(const char *text, struct shape *shape)
+/* Moves past it. Sizes beyond TENSOR_DIMS_MAX fail it, and leave `dims` above that. */
+static bool parse_shape(const char **text, struct shape *shape)
 {
-	if (*text++ != '(')
+	if (**text != '(')
 		return false;
+	++*text;
 	for (shape->dims = 0;; shape->dims++) {
 		char *end;
 
-		text += strspn(text, " ,L");
-		if (*text < '0' || *text > '9' || shape->dims == TENSOR_DIMS_MAX)
-			return *text == ')';
-		shape->sizes[shape->dims] = strtoumax(text, &end, 10);
-		text = end;
+		*text += strspn(*text, " ,L");
+		if (**text < '0' || **text > '9')
+			return **text && *(*text)++ == ')' && shape->dims <= TENSOR_DIMS_MAX;
+
+		uint64_t size = strtoumax(*text, &end, 10);
+		if (shape->dims < TENSOR_DIMS_MAX)
+			shape->sizes[shape->dims] = size;
+		*text = end;
 	}
 }
 
-/* Records of named fields are opaque elements, whose size the data gives. 1 for a fixed size. */
-static int parse_element(struct scan *scan, const char *descr, uint64_t data_bytes,
-			 struct array *array)
+/* Moves past a quoted string, and gives its first letter; NULL if there is none. */
+static const char *skip_string(const char **text)
 {
-	uint64_t count = shape_bytes(&array->shape, 1);
-	uint64_t size = count > 0 ? data_bytes / count : 1;
+	const char *start = *text, *at = start + 1;
+
+	if (*start != '\'' && *start != '"')
+		return NULL;
+	for (; *at && *at != *start; at++)
+		at += *at == '\\' && at[1];
+	*text = at + (*at != '\0');
+	return *at ? start + 1 : NULL;
+}
+
+/* Moves past the letter, if it comes next, and past the commas and spaces around it. */
+static bool skip_letter(const char **text, char letter)
+{
+	*text += strspn(*text, " ,");
+	if (**text != letter)
+		return false;
+	*text += 1 + strspn(*text + 1, " ,");
+	return true;
+}
+
+/* A field's name may be a pair, with a title. */
+static bool skip_name(const char **text)
+{
+	if (!skip_letter(text, '('))
+		return skip_string(text);
+	if (!skip_string(text))
+		return false;
+	*text += strspn(*text, " ,");
+	return skip_string(text) && skip_letter(text, ')');
+}
+
+/* Of a type such as '<f4', or a list of fields such as [('a', '<f4', (2,)), ('b', [...])], which
+ * names its padding too. Above RECORD_BYTES_MAX if it is neither. */
+static uint64_t measure_type(const char **text, unsigned depth, bool *has_objects)
+{
+	uint64_t total = 0;
+
+	if (!skip_letter(text, '[')) {
+		const char *type = skip_string(text);
+
+		if (!type || !*type || !type[1])
+			return UINT64_MAX;
+		*has_objects |= type[1] == 'O';
+		total = strtoumax(type + 2, NULL, 10);
+		return type[1] == 'U' && total <= RECORD_BYTES_MAX ? 4 * total : total;
+	}
+	while (total <= RECORD_BYTES_MAX && !skip_letter(text, ']')) {
+		struct shape shape = { 0 };
+
+		if (depth == NESTING_MAX || !skip_letter(text, '(') || !skip_name(text))
+			return UINT64_MAX;
+
+		uint64_t size = measure_type(text, depth + 1, has_objects);
+		*text += strspn(*text, " ,");
+		if (size > RECORD_BYTES_MAX || (**text == '(' && !parse_shape(text, &shape)) ||
+		    !skip_letter(text, ')'))
+			return UINT64_MAX;
+		size = shape_bytes(&shape, (uint32_t)size);
+		total = size > RECORD_BYTES_MAX ? size : total + size;
+	}
+	return total;
+}
+
+/* Records of named fields are opaque elements. 1 for a fixed size. */
+static int parse_element(struct scan *scan, const char *descr, uint64_t size,
+			 struct element *element)
+{
 	char text[48] = "";
 
-	if (*descr == '[' && count > 0 && data_bytes % count != 0)
-		return scan_fail(scan, FAULT_TRUNCATED,
-				 "the %ju bytes after its header are not %ju whole records",
-				 (uintmax_t)data_bytes, (uintmax_t)count);
 	if (*descr == '[' && size <= RECORD_BYTES_MAX)
 		(void)snprintf(text, sizeof(text), "V%ju", (uintmax_t)size);
 	else if (*descr == '\'' || *descr == '"')
 		(void)snprintf(text, sizeof(text), "%.*s", (int)strcspn(descr + 1, "'\""),
 			       descr + 1);
-	return numpy_dtype_parse(scan, text, &array->element);
+	return numpy_dtype_parse(scan, text, element);
 }
 
 static struct storage storage_after(const struct storage *from, uint64_t offset)
@@ -82,16 +147,22 @@ static struct storage storage_after(const struct storage *from, uint64_t offset)
 static struct node *read_data(struct scan *scan, const char *header, struct storage data,
 			      uint64_t data_bytes)
 {
-	const char *descr = header_value(header, "descr");
+	const char *descr = header_value(header, "descr"), *after_descr = descr;
+	const char *shape = header_value(header, "shape");
 	struct array array = { .type = "numpy.ndarray",
 			       .column_major = *header_value(header, "fortran_order") == 'T' };
 
-	if (!*descr || !parse_shape(header_value(header, "shape"), &array.shape))
+	bool has_shape = parse_shape(&shape, &array.shape), has_objects = false;
+	if (scan_check_dims(scan, array.shape.dims) < 0)
+		return NULL;
+	if (!*descr || !has_shape)
 		return scan_refuse(scan, FAULT_DAMAGED, "the header lacks a valid descr or shape");
-	if (strncmp(descr + 1, "|O", 2) == 0)
+
+	uint64_t element_size = measure_type(&after_descr, 0, &has_objects);
+	if (has_objects)
 		return pickle_tree_read(scan, &data, NULL);
 
-	int rc = parse_element(scan, descr, data_bytes, &array);
+	int rc = parse_element(scan, descr, element_size, &array.element);
 	if (rc < 0)
 		return NULL;
 	if (rc == 0)

@@ -150,6 +150,8 @@ static int rebuild_tensor(struct unpickler *unpickler, const struct value *call,
 	struct located storage = { .id.element = ELEMENT_BYTE };
 	uint64_t offset;
 
+	if (scan_check_dims(scan, value_dims(pickle_argument(call, 2))) < 0)
+		return scan_failure(scan);
 	if (!value_size(pickle_argument(call, 1), &offset) ||
 	    !value_shape(pickle_argument(call, 2), &shape) ||
 	    !value_shape(pickle_argument(call, 3), &strides) || strides.dims != shape.dims)

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-#define PROBE_BYTES 512
+#define PROBE_BYTES FORMAT_HEAD_BYTES
 
 #define DCP_TITLE "PyTorch DCP"
 #define ORBAX_TITLE "Orbax"

@@ -86,6 +86,8 @@ static int add_tensor(struct scan *scan, const struct storage *data, const char 
 	struct array array = { 0 };
 	struct shape range;
 
+	if (scan_check_dims(scan, json_array_size(json_object_get(entry, "shape"))) < 0)
+		return scan_failure(scan);
 	if (!*code || !json_tree_shape(json_object_get(entry, "shape"), &array.shape) ||
 	    !json_tree_shape(json_object_get(entry, "data_offsets"), &range) || range.dims != 2 ||
 	    range.sizes[0] > range.sizes[1])

@@ -35,7 +35,7 @@ enum fault {
 struct scan {
 	const struct file_set *files;
 	struct arena *arena; /* the reading's */
-	struct buffer documents, blobs, storages, problems;
+	struct buffer documents, blobs, storages, problems, checksums;
 	bool *claimed; /* by file: a reader has accounted for it */
 	uint64_t text_bytes;
 
@@ -68,6 +68,9 @@ void *scan_check_memory(struct scan *scan, void *memory);
 /* Turns the pending fault into a problem and gives 0, so that reading goes on. Gives any other
  * `rc` back. A missing or truncated file is reported once. */
 int scan_report(struct scan *scan, int rc, const char *file, const char *key, bool unreadable);
+
+/* Checksums: checksum.c. Keeps one for whoever asks later, with a copy of its name. */
+int scan_checksum(struct scan *scan, struct checksum checksum);
 
 /* Files: scan_files.c. A folder is named by its prefix: "" or "name/". */
 
@@ -116,8 +119,11 @@ struct shape {
 	uint64_t sizes[TENSOR_DIMS_MAX];
 };
 
-/* Counts against the document's limits. */
+/* Counts against the document's limits. scan_expect only fails if that would. */
 int scan_charge(struct scan *scan, uint64_t nodes);
+int scan_expect(struct scan *scan, uint64_t nodes);
+
+int scan_check_dims(struct scan *scan, uint64_t dims);
 
 /* Brackets every level of recursion; scan_ascend follows only a success. */
 int scan_descend(struct scan *scan);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #define LOAD_STEP_BYTES (64 * KIB)
+#define LOAD_UNMEASURED_BYTES (8 * MIB)
 #define MEASURE_STEP_BYTES (16 * KIB)
 
 const char *scan_name(const struct scan *scan, uint32_t file)
@@ -134,6 +135,15 @@ static int refuse_size(struct scan *scan, const struct storage *from)
 			 (uintmax_t)from->offset, (uintmax_t)(METADATA_BYTES_MAX / MIB));
 }
 
+static int check_decoded_size(struct scan *scan, const struct storage *from)
+{
+	uint64_t size;
+	int rc = scan_measure(scan, from, METADATA_BYTES_MAX + 1, &size);
+
+	return rc == 0 && size > METADATA_BYTES_MAX ? refuse_size(scan, from) : rc;
+}
+
+/* What keeps growing is measured, in no memory, before any more of it is held. */
 int scan_load(struct scan *scan, const struct storage *from, struct buffer *out)
 {
 	if (from->stored_bytes > METADATA_BYTES_MAX)
@@ -148,8 +158,10 @@ int scan_load(struct scan *scan, const struct storage *from, struct buffer *out)
 		rc = decode(scan, decoder, at, buffer_extend(out, step), step, &got);
 		if (rc == 0)
 			out->size = start + at + got;
+		if (rc == 0 && at == LOAD_UNMEASURED_BYTES)
+			rc = check_decoded_size(scan, from);
 		if (rc == 0 && at + got > METADATA_BYTES_MAX)
-			rc = refuse_size(scan, from);
+			rc = refuse_size(scan, from); /* it has changed since */
 	}
 	decoder_free(decoder);
 	return rc;

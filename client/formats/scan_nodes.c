@@ -16,7 +16,7 @@ void *scan_check_memory(struct scan *scan, void *memory)
 	return memory;
 }
 
-int scan_charge(struct scan *scan, uint64_t nodes)
+int scan_expect(struct scan *scan, uint64_t nodes)
 {
 	if (nodes > TREE_NODES_MAX - scan->node_count)
 		return scan_fail(scan, FAULT_TOO_LARGE, "it has more than %u values and chunks",
@@ -25,7 +25,22 @@ int scan_charge(struct scan *scan, uint64_t nodes)
 		return scan_fail(scan, FAULT_TOO_LARGE,
 				 "the trees need more than %ju GiB of memory",
 				 (uintmax_t)(PARSED_BYTES_MAX / GIB));
-	scan->node_count += nodes;
+	return 0;
+}
+
+int scan_charge(struct scan *scan, uint64_t nodes)
+{
+	int rc = scan_expect(scan, nodes);
+
+	scan->node_count += rc == 0 ? nodes : 0;
+	return rc;
+}
+
+int scan_check_dims(struct scan *scan, uint64_t dims)
+{
+	if (dims > TENSOR_DIMS_MAX)
+		return scan_fail(scan, FAULT_TOO_LARGE, "an array has more than %d dimensions",
+				 TENSOR_DIMS_MAX);
 	return 0;
 }
 
@@ -230,6 +245,9 @@ int scan_blob(struct scan *scan, struct element element, uint64_t size_bytes,
 		return scan_fail(scan, FAULT_TOO_LARGE, "an array is larger than %ju TiB",
 				 (uintmax_t)(PART_BYTES_MAX / TIB));
 	if (kept.memory) {
+		/* Any number of a shard's chunks can name the same bytes. */
+		if (scan_expect(scan, 0) < 0)
+			return scan_failure(scan);
 		kept.memory = (uint8_t *)arena_copy(scan->arena, kept.memory, kept.stored_bytes);
 		if (!kept.memory)
 			return error_memory(scan->err);

@@ -1,10 +1,14 @@
 /* Reads blobs through their storages. It keeps the decoders of unfinished blobs, because the rows
  * of a tensor that is chunked by column come from several blobs in turn. */
 #include "client/formats/decoder.h"
+#include "proto/limits.h"
 
 #include <stdlib.h>
 
 #define DECODERS_MAX 64
+
+/* For all but the decoder in use. One zstd frame may ask for a window as large as this. */
+#define IDLE_DECODER_BYTES_MAX (128 * MIB)
 
 struct slot {
 	struct decoder *decoder;
@@ -44,6 +48,27 @@ void storage_reader_free(struct storage_reader *reader)
 	for (size_t i = 0; i < DECODERS_MAX; i++)
 		slot_clear(&reader->slots[i]);
 	free(reader);
+}
+
+/* Drops the longest idle until the rest fit. */
+static void slots_trim(struct storage_reader *reader)
+{
+	for (;;) {
+		struct slot *oldest = NULL;
+		size_t bytes = 0;
+
+		for (struct slot *slot = reader->slots; slot < reader->slots + DECODERS_MAX;
+		     slot++) {
+			if (!slot->decoder || slot->last_use == reader->uses)
+				continue;
+			bytes += decoder_memory_bytes(slot->decoder);
+			if (!oldest || slot->last_use < oldest->last_use)
+				oldest = slot;
+		}
+		if (bytes <= IDLE_DECODER_BYTES_MAX)
+			return;
+		slot_clear(oldest);
+	}
 }
 
 static struct slot *slot_for(struct storage_reader *reader, uint32_t blob)
@@ -87,7 +112,11 @@ static int read_encoded(struct storage_reader *reader, uint32_t index, uint64_t 
 
 	if (!slot)
 		return error_memory(err);
+
+	bool switched = slot->last_use != reader->uses;
 	slot->last_use = ++reader->uses;
+	if (switched)
+		slots_trim(reader);
 
 	int rc = decode_exactly(slot->decoder, blob, offset, out, size, err);
 	if (rc < 0 || offset + size == blob->size_bytes)

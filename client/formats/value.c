@@ -172,11 +172,20 @@ bool value_size(const struct value *value, uint64_t *size)
 	return true;
 }
 
+/* A torch.Size is a call on a tuple. */
+static const struct value *sizes_of(const struct value *shape)
+{
+	return value_is(shape, VALUE_CALL) ? value_item(shape->call.arguments, 0) : shape;
+}
+
+uint32_t value_dims(const struct value *shape)
+{
+	return value_is_sequence(sizes_of(shape)) ? sizes_of(shape)->count : 0;
+}
+
 bool value_shape(const struct value *value, struct shape *shape)
 {
-	/* A torch.Size is a call on a tuple. */
-	if (value_is(value, VALUE_CALL))
-		value = value_item(value->call.arguments, 0);
+	value = sizes_of(value);
 	if (!value_is_sequence(value) || value->count > TENSOR_DIMS_MAX)
 		return false;
 	shape->dims = value->count;

@@ -88,6 +88,7 @@ bool value_is(const struct value *value, enum value_kind kind);
 bool value_is_true(const struct value *value);
 bool value_is_sequence(const struct value *value);
 bool value_size(const struct value *value, uint64_t *size);
+uint32_t value_dims(const struct value *shape);
 bool value_shape(const struct value *value, struct shape *shape);
 struct value *value_item(const struct value *sequence, uint32_t index);
 const char *value_text(const struct value *value); /* of a loaded string; else "" */

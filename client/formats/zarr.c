@@ -106,12 +106,27 @@ static int check_size(struct walk *walk, const struct storage *stored)
 			 (uintmax_t)walk->chunk_bytes);
 }
 
-static int add_chunk(struct walk *walk, const uint64_t *start, struct storage stored)
+/* It covers the chunk as it is stored, and follows it. */
+static int list_checksum(struct walk *walk, const struct storage *whole, uint32_t blob)
+{
+	struct checksum checksum = { buffer_text(&walk->key),
+				     BUFFER_ITEMS(&walk->scan->storages, struct storage)[blob],
+				     .is_crc32c = true };
+
+	checksum.storage.encoding = whole->encoding;
+	int rc = scan_read(walk->scan, whole, checksum.storage.stored_bytes, &checksum.crc,
+			   CRC32C_BYTES);
+	return rc < 0 ? rc : scan_checksum(walk->scan, checksum);
+}
+
+static int add_chunk(struct walk *walk, const uint64_t *start, struct storage whole)
 {
 	const struct zarr_layout *layout = &walk->layout;
+	struct storage stored = whole;
+	bool has_checksum = layout->chunk_checksum && whole.stored_bytes >= CRC32C_BYTES;
 	uint32_t blob;
 
-	if (layout->chunk_checksum && stored.stored_bytes >= CRC32C_BYTES)
+	if (has_checksum)
 		stored.stored_bytes -= CRC32C_BYTES;
 	stored = storage_encoded(stored, layout->encoding);
 
@@ -122,7 +137,7 @@ static int add_chunk(struct walk *walk, const uint64_t *start, struct storage st
 	if (rc == 0)
 		shape_strides(&layout->chunk, layout->element.size, layout->column_major,
 			      add_piece(walk, start, blob)->strides);
-	return rc;
+	return rc == 0 && has_checksum ? list_checksum(walk, &whole, blob) : rc;
 }
 
 static int bad_index(struct walk *walk)

@@ -141,6 +141,8 @@ int zarr_layout_parse(struct scan *scan, const json_t *description, struct zarr_
 {
 	const json_t *fill = json_object_get(description, "fill_value");
 
+	if (scan_check_dims(scan, json_array_size(json_object_get(description, "shape"))) < 0)
+		return scan_failure(scan);
 	if (!json_tree_shape(json_object_get(description, "shape"), &layout->shape))
 		return scan_fail(scan, FAULT_DAMAGED, "it has no valid shape");
 	layout->fills_with_zero =

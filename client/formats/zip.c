@@ -16,6 +16,7 @@
 #define FLAG_ENCRYPTED 1
 #define METHOD_STORED 0
 #define METHOD_DEFLATE 8
+#define MEMBERS_MAX (BLOBS_MAX + 64) /* PyTorch adds a few that are no arrays */
 
 struct directory {
 	uint64_t count, offset, size_bytes;
@@ -132,7 +133,8 @@ static int read_entry(struct zip *zip, struct cursor *in, struct zip_member *mem
 	cursor_take(in, 4);
 	member->flags = cursor_u16(in);
 	member->method = cursor_u16(in);
-	cursor_take(in, 8);
+	cursor_take(in, 4);
+	member->crc = cursor_u32(in);
 	member->stored_bytes = cursor_u32(in);
 	member->size_bytes = cursor_u32(in);
 	uint16_t name_size = cursor_u16(in);
@@ -166,6 +168,9 @@ int zip_open(struct zip *zip, struct scan *scan, const struct storage *span)
 			scan, FAULT_DAMAGED,
 			"the zip directory, of %ju entries at byte %ju, does not fit the file",
 			(uintmax_t)directory.count, (uintmax_t)directory.offset);
+	if (directory.count > MEMBERS_MAX)
+		return scan_fail(scan, FAULT_TOO_LARGE, "the archive has more than %u arrays",
+				 BLOBS_MAX);
 
 	struct storage range = storage_slice(span, directory.offset, directory.size_bytes);
 	rc = scan_load(scan, &range, &entries);
@@ -218,5 +223,10 @@ int zip_locate(struct zip *zip, const struct zip_member *member, struct storage 
 
 	*data = storage_encoded(storage_slice(&zip->span, offset, member->stored_bytes),
 				deflated ? STORAGE_DEFLATE : STORAGE_RAW);
-	return 0;
+
+	/* PyTorch can be told to compute none, and then writes 0. */
+	if (member->crc == 0 || data->memory)
+		return 0;
+	return scan_checksum(zip->scan,
+			     (struct checksum){ member->name, *data, member->crc, false });
 }

@@ -6,6 +6,7 @@
 struct zip_member {
 	const char *name;
 	uint16_t method, flags;
+	uint32_t crc;
 	uint64_t header_offset, stored_bytes, size_bytes;
 };
 
@@ -21,7 +22,7 @@ struct zip {
 int zip_open(struct zip *zip, struct scan *scan, const struct storage *span);
 void zip_close(struct zip *zip);
 
-/* Finds a member's data, by way of its local header. */
+/* Finds a member's data, by way of its local header, and lists its CRC. */
 int zip_locate(struct zip *zip, const struct zip_member *member, struct storage *data);
 
 /* Whether a file begins as a zip whose first member's name ends so. */

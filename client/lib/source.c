@@ -64,8 +64,17 @@ int source_parse(struct source *source, struct error *err)
 	source->blobs = reading->blobs;
 	source->problem_count = reading->problem_count;
 	source->problems = reading->problems;
+	source->checksum_count = reading->checksum_count;
+	source->checksums = reading->checksums;
 	backend->parsed = true;
 	return 0;
+}
+
+int source_verify_checksum(struct source *source, const struct checksum *checksum, const char **key,
+			   struct error *err)
+{
+	return checksum_verify(&source->backend->files, &source->backend->reading, checksum, key,
+			       err);
 }
 
 static int problem_error(const struct problem *problem, struct error *err)

@@ -24,6 +24,8 @@ struct source {
 	const struct blob *blobs;
 	uint32_t problem_count;
 	const struct problem *problems;
+	uint32_t checksum_count;
+	const struct checksum *checksums;
 
 	uint32_t copy_threads; /* for copies out of it; 0 or 1: only the caller's */
 	struct source_backend *backend;
@@ -62,6 +64,10 @@ bool problem_loses_data(const struct problem *problem);
 
 /* Fails, with its message, if the source has such a problem. */
 int source_check_whole(const struct source *source, struct error *err);
+
+/* checksum_verify, for one of `checksums`. */
+int source_verify_checksum(struct source *source, const struct checksum *checksum, const char **key,
+			   struct error *err);
 
 struct blob_read {
 	uint32_t blob;

@@ -2,11 +2,13 @@
 
 import gzip
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
 from command_line import save_described
-from inspection import TORCH, findings, noise, write_pickle
+from harness import SAMPLES
+from inspection import TORCH, findings, noise, raw, tensors, value, write_pickle
 
 
 @pytest.fixture
@@ -142,3 +144,58 @@ def test_a_packed_checkpoint_is_not_blamed_on_its_copy(store, tmp_path):
     path = tmp_path / "model.pt.gz"
     path.write_bytes(gzip.compress((TORCH / "views.pt").read_bytes()))
     assert "Unpack it" in store.ckpt("doctor", path, status=1).stdout
+
+
+def test_files_of_other_formats_are_named_only_if_there_is_no_checkpoint(store, tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "a.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(16))
+    (folder / "b.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(600))
+    with tarfile.open(folder / "c.tar", "w") as archive:
+        archive.add(TORCH / "views.pt", "views.pt")
+    causes = ["a.gguf is a GGUF file", "b.h5 is an HDF5 file", "c.tar is a tar archive"]
+    store.ckpt("put", "run", folder)
+    for src in (folder, "run"):
+        assert [finding["cause"] for finding in store.json("doctor", src, status=1)] == causes
+    assert causes[0] in store.ckpt("doctor", folder / "a.gguf", status=1).stdout
+    shutil.copy(TORCH / "checkpoint-3/model.safetensors", folder)
+    assert findings(store, folder) == []
+
+
+@pytest.mark.parametrize(
+    ("sample", "old", "key"),
+    [
+        ("torch/zip.pt", np.float32([4, 5]).tobytes(), "w"),
+        ("torch/zip.pt", (1234).to_bytes(2, "little"), ""),
+        ("dcp", np.ones(4, np.float32).tobytes(), "a.0.w"),
+        ("numpy/stored.npz", b"\1\1PK", "a"),
+    ],
+)
+def test_flipped_bit_in_a_zip_member_is_found_by_its_crc(store, tmp_path, sample, old, key):
+    copy = shutil.copytree(SAMPLES / "tiny", tmp_path / "tiny") / sample
+    assert findings(store, copy) == []
+    file = copy / "__0_0.distcp" if copy.is_dir() else copy
+    file.write_bytes(file.read_bytes().replace(old, bytes([old[0] ^ 1]) + old[1:], 1))
+    assert findings(store, copy) == [("damaged", key)]
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        [("shape", "u1"), (("a title", "it's \"(x)]\\"), ">U3", (2, 1))],
+        np.dtype([("a", "?"), ("b", [("c", "M8[ns]"), ("d", "S0")], 3)], align=True),
+        {"names": ["a"], "formats": ["f4"], "offsets": [2], "itemsize": 9},
+    ],
+)
+def test_records_have_the_size_that_their_fields_give(store, tmp_path, dtype):
+    path, records = tmp_path / "a.npy", np.zeros(4, dtype)
+    np.save(path, records)
+    assert tensors(store, path)[""]["dtype"] == f"V{records.itemsize}"
+    assert raw(store, path, "") == bytes(records.nbytes)
+    path.write_bytes(path.read_bytes()[: -len(records)])
+    assert findings(store, path) == [("truncated", "")]
+
+
+def test_records_that_hold_objects_are_read_as_the_pickle_that_they_are(store, tmp_path):
+    np.save(tmp_path / "a.npy", np.array([(1, "one")], [("a", "i4"), ("b", "O")]))
+    assert value(store, tmp_path / "a.npy", "items.0.1") == "one"

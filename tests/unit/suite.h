@@ -1,13 +1,9 @@
 /* What every unit test program shares. A program defines test_suite(); suite.c has main(). */
 #pragma once
 
+#include "tests/unit/random.h"
+
 #include <check.h>
-#include <stddef.h>
-#include <stdint.h>
 
+/* main() seeds test_random from CKPT_TEST_SEED, or else the clock, and prints the seed. */
 Suite *test_suite(void);
-
-/* Seeded from CKPT_TEST_SEED, or else the clock. main() prints the seed. */
-uint64_t test_random(void);
-uint64_t test_random_below(uint64_t bound);
-void test_random_fill(void *bytes, size_t size);

@@ -33,6 +33,7 @@ int check_devices(struct checkup *checkup, struct error *err);
 int check_optimizer(struct checkup *checkup, struct error *err);
 
 /* check_elements.c: these read tensors, unless the store already knows the answer. */
+int check_crcs(struct checkup *checkup, struct error *err);
 int check_nan(struct checkup *checkup, struct error *err);
 int check_duplicates(struct checkup *checkup, struct error *err);
 

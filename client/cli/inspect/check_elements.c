@@ -16,9 +16,29 @@
 #define DUPLICATE_WASTE_BYTES (64 * MIB)
 #define DUPLICATE_WASTE_SHARE 100
 
+#define ADVICE_OTHER_COPY "Use another copy, or an earlier checkpoint."
+
 static bool is_about_the_data(int rc)
 {
 	return rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED;
+}
+
+/* Only on disk, where the tensors are read in any case. */
+int check_crcs(struct checkup *checkup, struct error *err)
+{
+	struct source *source = checkup->catalog.source;
+	for (uint32_t i = 0; !source->info && i < source->checksum_count; i++) {
+		const struct checksum *checksum = &source->checksums[i];
+		struct finding finding = { "damaged", "",
+					   source->files[checksum->storage.file].name,
+					   ADVICE_OTHER_COPY };
+		int rc = source_verify_checksum(source, checksum, &finding.key, err);
+		if (rc == ERROR_DAMAGED)
+			checkup_add(checkup, finding, "%s", err->message);
+		else if (rc < 0)
+			return rc;
+	}
+	return 0;
 }
 
 int check_nan(struct checkup *checkup, struct error *err)
@@ -35,8 +55,7 @@ int check_nan(struct checkup *checkup, struct error *err)
 			checkup_add(
 				checkup,
 				(struct finding){ rc == ERROR_DAMAGED ? "damaged" : "unsupported",
-						  leaf->key, leaf->file,
-						  "Use another copy, or an earlier checkpoint." },
+						  leaf->key, leaf->file, ADVICE_OTHER_COPY },
 				"%s", err->message);
 		else if (count)
 			checkup_add(checkup,

@@ -8,26 +8,48 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define VIEW_WASTE_BYTES_MIN KIB
+
+/* Beside a checkpoint, such files are no fault. Where there is none, they are the reason. */
+static int report_foreign(struct checkup *checkup, struct error *err)
+{
+	struct source *source = checkup->catalog.source;
+	struct finding finding = {
+		"unsupported", "", NULL,
+		"Unpack it if it is compressed or an archive. ckpt stores any file, "
+		"but looks only inside safetensors, PyTorch, DCP, Orbax, Flax, "
+		"NumPy, pickle and BSON.jl."
+	};
+	for (uint32_t i = 0; i < source->file_count; i++) {
+		uint8_t head[FORMAT_HEAD_BYTES] = { 0 };
+		size_t size = MIN(source->files[i].size_bytes, sizeof head);
+		if (size > 0 && source_read_file(source, i, 0, head, size, err) < 0)
+			return error_code(err);
+		if (!format_foreign(head))
+			continue;
+		finding.file = source->files[i].name;
+		checkup_add(checkup, finding, "%s is %s", finding.file, format_foreign(head));
+	}
+	if (!finding.file)
+		checkup_add(checkup, finding, "%s holds no checkpoint in a format that ckpt reads",
+			    source->name);
+	return 0;
+}
 
 int check_files(struct checkup *checkup, struct error *err)
 {
 	const struct source *source = checkup->catalog.source;
-	(void)err;
 	for (uint32_t i = 0; i < source->problem_count; i++) {
 		const struct problem *problem = &source->problems[i];
 		checkup_add(checkup,
 			    (struct finding){ problem->kind, problem->key, problem->file, NULL },
 			    "%s", problem->message);
 	}
-	if (!catalog_holds_state(source) && !source->problem_count)
-		checkup_add(checkup,
-			    (struct finding){ "unsupported", "", NULL,
-					      "Unpack it if it is compressed or an archive. ckpt "
-					      "reads safetensors, PyTorch, DCP, Orbax, Flax, "
-					      "NumPy, pickle and BSON.jl." },
-			    "%s holds no checkpoint in a format that ckpt reads", source->name);
+	if (!catalog_holds_state(source) && !source->problem_count &&
+	    report_foreign(checkup, err) < 0)
+		return error_code(err);
 	if (source->info && !field_flag(source->info, "complete"))
 		checkup_add(checkup,
 			    (struct finding){ "unfinished", "", NULL,

@@ -12,8 +12,9 @@
 
 /* The gravest first. */
 static int (*const checks[])(struct checkup *checkup, struct error *err) = {
-	check_files,	check_coverage,	 check_nan,   check_progress,	check_optimizer,
-	check_wrappers, check_callables, check_views, check_duplicates, check_devices,
+	check_files,	check_coverage,	  check_crcs,	  check_nan,
+	check_progress, check_optimizer,  check_wrappers, check_callables,
+	check_views,	check_duplicates, check_devices,
 };
 
 void checkup_add(struct checkup *checkup, struct finding finding, const char *format, ...)
@@ -124,10 +125,10 @@ const struct command doctor_command = {
 	.operands_max = 1,
 	.summary = "find out why a checkpoint is huge or will not load, and what to do",
 	.description =
-		"Looks for truncated or unfinished files, NaN, callables, small views of large\n"
-		"storages, duplicates, optimizer entries that lack a field, wrapper prefixes,\n"
-		"device tags, and weights that have not changed since the previous checkpoint.\n"
-		"Exits with 1 if it finds any.",
+		"Looks for truncated, damaged or unfinished files, NaN, callables, small views\n"
+		"of large storages, duplicates, optimizer entries that lack a field, wrapper\n"
+		"prefixes, device tags, and weights that have not changed since the previous\n"
+		"checkpoint. Exits with 1 if it finds any.",
 	.examples = "ckpt doctor ./checkpoint-500\n"
 		    "ckpt doctor gpt",
 	.options =

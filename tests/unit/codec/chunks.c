@@ -1,8 +1,9 @@
-/* Test chunks and round trips. */
+/* Test chunks and round trips. The fuzzer uses them too, so Check is not called. */
 #include "tests/unit/codec/chunks.h"
 
 #include "daemon/codec/kernels.h"
-#include "tests/unit/suite.h"
+#include "tests/unit/random.h"
+#include "tests/unit/require.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -84,8 +85,8 @@ static void assert_decodes(struct codec *codec, const struct codec_input *input,
 {
 	struct error err;
 	uint8_t *decoded = memset(chunk_zeros(size), 0xa5, size);
-	ck_assert_int_eq(codec_decode(codec, input, decoded, size, &err), 0);
-	ck_assert(memcmp(decoded, plain, size) == 0);
+	REQUIRE(codec_decode(codec, input, decoded, size, &err) == 0);
+	REQUIRE(memcmp(decoded, plain, size) == 0);
 	free(decoded);
 }
 
@@ -105,10 +106,10 @@ static size_t round_trip(const struct dtype *dtype, const uint8_t *plain, const 
 			input.size = written;
 			input.kind = kind;
 		}
-		ck_assert_uint_le(written, limit_bytes);
-		ck_assert_msg(kind == input.kind && written == input.size &&
-				      memcmp(out, first, written) == 0,
-			      "the %s kernels give other bytes", kernels_at(set)->name);
+		REQUIRE(written <= limit_bytes);
+		REQUIRE_THAT(kind == input.kind && written == input.size &&
+				     memcmp(out, first, written) == 0,
+			     "the %s kernels give other bytes", kernels_at(set)->name);
 		if (written || !base)
 			assert_decodes(codec, &input, plain, size);
 	}

@@ -1,7 +1,9 @@
-/* Checks in loops use REQUIRE, because each passing ck_assert costs a write. */
+/* It aborts where a test would call Check, because the fuzzer uses it too, and because each
+ * passing ck_assert costs a write. */
 #include "tests/unit/formats/sample.h"
 #include "proto/key.h"
 #include "proto/limits.h"
+#include "tests/unit/require.h"
 
 #include <fts.h>
 #include <stdio.h>
@@ -14,17 +16,13 @@
 #define SAMPLES_FOLDER "tests/data/samples"
 #endif
 
-#define REQUIRE(condition)                                                                         \
-	do {                                                                                       \
-		if (!(condition))                                                                  \
-			ck_abort_msg("%s", #condition);                                            \
-	} while (0)
+#define READ_BYTES_MAX 65536
 
 json_t *sample_expectations(void)
 {
 	json_t *expected = json_load_file(SAMPLES_FOLDER "/expected.json", 0, NULL);
 
-	ck_assert_ptr_nonnull(expected);
+	REQUIRE(expected);
 	return expected;
 }
 
@@ -78,7 +76,7 @@ struct sample *sample_load(const char *path)
 			  entry->fts_path, (size_t)entry->fts_statp->st_size);
 	}
 	fts_close(walk);
-	ck_assert_msg(sample->count > 0, "there is no sample %s", root);
+	REQUIRE_THAT(sample->count > 0, "there is no sample %s", root);
 	return sample;
 }
 
@@ -94,7 +92,7 @@ void sample_remove(struct sample *sample, const char *name)
 {
 	struct sample_file *file = sample_file(sample, name);
 
-	ck_assert_msg(file->bytes.size > 0, "there is no file %s", name);
+	REQUIRE_THAT(file->bytes.size > 0, "there is no file %s", name);
 	buffer_free(&file->bytes);
 	*file = sample->files[--sample->count];
 }
@@ -124,6 +122,32 @@ void sample_nest(struct sample *sample, const char *folder)
 	sample->is_folder = true;
 }
 
+void sample_hole(struct sample_file *file, const char *text, uint64_t size_bytes)
+{
+	file->hole_at = file->bytes.size;
+	file->hole_bytes = size_bytes;
+	file->hole_text = text;
+}
+
+static void read_with_hole(const struct sample_file *file, uint64_t offset, uint8_t *out,
+			   size_t size)
+{
+	const char *text = file->hole_text ? file->hole_text : "";
+	size_t period = *text ? strlen(text) : 1;
+	size_t phase = offset > file->hole_at ? (offset - file->hole_at) % period : 0;
+
+	for (uint64_t at = offset; at < offset + size; at++) {
+		if (at < file->hole_at) {
+			*out++ = file->bytes.data[at];
+		} else if (at >= file->hole_at + file->hole_bytes) {
+			*out++ = file->bytes.data[at - file->hole_bytes];
+		} else {
+			*out++ = (uint8_t)text[phase];
+			phase = phase + 1 < period ? phase + 1 : 0;
+		}
+	}
+}
+
 static int read_range(void *context, uint32_t index, uint64_t offset, void *out, size_t size,
 		      struct error *err)
 {
@@ -136,16 +160,10 @@ static int read_range(void *context, uint32_t index, uint64_t offset, void *out,
 		return error_set(err, -EIO, "the disk failed");
 
 	const struct sample_file *file = &sample->files[index];
-	if (file->hole_bytes == 0 && size > 0)
+	if (file->hole_bytes > 0)
+		read_with_hole(file, offset, out, size);
+	else if (size > 0)
 		memcpy(out, file->bytes.data + offset, size);
-	for (uint64_t at = offset; file->hole_bytes > 0 && at < offset + size; at++) {
-		bool after = at >= file->hole_at + file->hole_bytes;
-
-		((uint8_t *)out)[at - offset] =
-			at >= file->hole_at && !after
-				? 0
-				: file->bytes.data[after ? at - file->hole_bytes : at];
-	}
 	return 0;
 }
 
@@ -229,9 +247,31 @@ const struct reading *sample_read(struct sample *sample)
 {
 	struct error err;
 
-	if (sample_try_read(sample, &err) < 0)
-		ck_abort_msg("%s", err.message);
+	REQUIRE_THAT(sample_try_read(sample, &err) == 0, "%s", err.message);
 	return &sample->reading;
+}
+
+void sample_read_blobs(struct sample *sample)
+{
+	static uint8_t bytes[READ_BYTES_MAX];
+	struct storage_reader *reader = storage_reader_new(&sample->set, &sample->reading);
+	struct error err;
+
+	for (uint32_t blob = 0; blob < sample->reading.blob_count; blob++) {
+		uint64_t size = sample->reading.blobs[blob].size_bytes;
+		int rc = storage_read(reader, blob, 0, bytes,
+				      size < sizeof(bytes) ? size : sizeof(bytes), &err);
+
+		REQUIRE_THAT(rc == 0 || rc == ERROR_DAMAGED, "%s", err.message);
+	}
+	storage_reader_free(reader);
+	for (uint32_t i = 0; i < sample->reading.checksum_count; i++) {
+		const char *key;
+		int rc = checksum_verify(&sample->set, &sample->reading,
+					 &sample->reading.checksums[i], &key, &err);
+
+		REQUIRE_THAT(rc == 0 || (rc == ERROR_DAMAGED && key), "%s", err.message);
+	}
 }
 
 struct node *sample_node(struct sample *sample, const char *key)
@@ -240,11 +280,11 @@ struct node *sample_node(struct sample *sample, const char *key)
 	struct node *node;
 	struct error err;
 
-	ck_assert_msg(reading->document_count > 0, "no document: %s",
-		      reading->problem_count ? reading->problems->message : "no problem either");
+	REQUIRE_THAT(reading->document_count > 0, "no document: %s",
+		     reading->problem_count ? reading->problems->message : "no problem either");
 	if (!*key)
 		return reading->documents->root;
-	ck_assert_msg(key_find(reading->documents->root, key, &node, &err) == 0, "%s", err.message);
+	REQUIRE_THAT(key_find(reading->documents->root, key, &node, &err) == 0, "%s", err.message);
 	return node;
 }
 
@@ -301,10 +341,27 @@ const struct problem *sample_problem(struct sample *sample, const char *kind, co
 	const struct reading *reading = sample_read(sample);
 	const struct problem *problem = reading->problems;
 
-	ck_assert_msg(reading->problem_count > 0, "no problem, where one should be %s", kind);
-	ck_assert_msg(reading->problem_count == 1, "%s\nand also %s", problem[0].message,
-		      problem[1].message);
-	ck_assert_msg(strcmp(problem->kind, kind) == 0 && strstr(problem->message, words),
-		      "%s: %s\nshould be %s: %s", problem->kind, problem->message, kind, words);
+	REQUIRE_THAT(reading->problem_count > 0, "no problem, where one should be %s", kind);
+	REQUIRE_THAT(reading->problem_count == 1, "%s\nand also %s", problem[0].message,
+		     problem[1].message);
+	REQUIRE_THAT(strcmp(problem->kind, kind) == 0 && strstr(problem->message, words),
+		     "%s: %s\nshould be %s: %s", problem->kind, problem->message, kind, words);
 	return problem;
+}
+
+void sample_refused(struct sample *sample, const char *kind, const char *words)
+{
+	sample_problem(sample, kind, words);
+	REQUIRE(sample->reading.document_count == 0);
+	sample_free(sample);
+}
+
+struct sample *sample_safetensors(const char *header, uint64_t data_bytes)
+{
+	struct sample *sample = sample_of("a.safetensors", "");
+
+	buffer_u64(&sample->files->bytes, strlen(header));
+	buffer_printf(&sample->files->bytes, "%s", header);
+	sample_hole(sample->files, NULL, data_bytes);
+	return sample;
 }

@@ -4,26 +4,8 @@
 #include <string.h>
 
 #define ROUNDS 100
-#define READ_BYTES_MAX 65536
 #define SHARD "model-00002-of-00003.safetensors"
 #define ORBAX_DATA "ocdbt.process_0/d/3f074f70cb9f6a87ddcb350b297b71ee"
-
-static void read_blobs(struct sample *sample)
-{
-	static uint8_t bytes[READ_BYTES_MAX];
-	struct storage_reader *reader = storage_reader_new(&sample->set, &sample->reading);
-	struct error err;
-
-	for (uint32_t blob = 0; blob < sample->reading.blob_count; blob++) {
-		uint64_t size = sample->reading.blobs[blob].size_bytes;
-		int rc = storage_read(reader, blob, 0, bytes,
-				      size < sizeof(bytes) ? size : sizeof(bytes), &err);
-
-		if (rc != 0 && rc != ERROR_DAMAGED)
-			ck_abort_msg("%s", err.message);
-	}
-	storage_reader_free(reader);
-}
 
 /* Metadata lies mostly at the ends of a file. */
 static size_t pick_place(size_t size)
@@ -78,7 +60,7 @@ static void read_mutations(const char *path)
 		for (uint64_t edits = 1 + test_random_below(2); edits > 0; edits--)
 			mutate(bytes);
 		sample_read(sample);
-		read_blobs(sample);
+		sample_read_blobs(sample);
 		buffer_free(bytes);
 		*bytes = sound;
 	}
@@ -286,6 +268,41 @@ START_TEST(folders_of_unfinished_saves_are_called_unfinished)
 }
 END_TEST
 
+START_TEST(records_that_are_cut_evenly_are_called_truncated)
+{
+	struct sample *sample = sample_load("tiny/numpy/records.npy");
+
+	ck_assert_str_eq(sample_node(sample, "")->tensor->dtype, "V20");
+	sample->files->bytes.size -= 3;
+	sample_refused(sample, "truncated", "needs 60 bytes");
+}
+END_TEST
+
+START_TEST(a_changed_chunk_fails_its_crc32c)
+{
+	struct sample *sample = sample_load("jax/orbax_no_ocdbt");
+	const char *key = NULL;
+	struct error err;
+
+	sample_remove(sample, "b/.zarray");
+	PUT(&sample_file(sample, "b/zarr.json")->bytes,
+	    "{\"shape\":[9],\"data_type\":\"uint8\",\"chunk_grid\":{\"name\":\"regular\","
+	    "\"configuration\":{\"chunk_shape\":[9]}},"
+	    "\"codecs\":[{\"name\":\"bytes\"},{\"name\":\"crc32c\"}]}");
+	/* The check value of CRC-32C. */
+	PUT(&sample_file(sample, "b/c/0")->bytes, "123456789\x83\x92\x06\xe3");
+
+	const struct reading *reading = sample_read(sample);
+	ck_assert_uint_eq(reading->checksum_count, 1);
+	ck_assert_int_eq(checksum_verify(&sample->set, reading, reading->checksums, &key, &err), 0);
+	sample_replace(sample, "b/c/0", "5", "x");
+	ck_assert_int_eq(checksum_verify(&sample->set, reading, reading->checksums, &key, &err),
+			 ERROR_DAMAGED);
+	ck_assert_pstr_eq(key, "b");
+	sample_free(sample);
+}
+END_TEST
+
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
 Suite *test_suite(void)
@@ -305,6 +322,8 @@ Suite *test_suite(void)
 	tcase_add_loop_test(tests, a_large_chunk_of_the_wrong_size_fails_when_it_is_read, 0, 2);
 	tcase_add_loop_test(tests, a_lost_value_is_never_read_as_something_else, 0, 2);
 	tcase_add_test(tests, folders_of_unfinished_saves_are_called_unfinished);
+	tcase_add_test(tests, records_that_are_cut_evenly_are_called_truncated);
+	tcase_add_test(tests, a_changed_chunk_fails_its_crc32c);
 	suite_add_tcase(suite, tests);
 	return suite;
 }

@@ -1,0 +1,66 @@
+/* The CRCs that files state of their array data. To compare one costs a pass over that data, so the
+ * readers only list them. */
+#include "client/formats/crc32c.h"
+#include "client/formats/scan.h"
+
+#include <stdlib.h>
+#include <zlib.h>
+
+#define STEP_BYTES (64 * KIB)
+
+int scan_checksum(struct scan *scan, struct checksum checksum)
+{
+	if (scan_expect(scan, 0) < 0)
+		return scan_failure(scan);
+	checksum.name = scan_printf(scan, "%.200s", checksum.name);
+	if (!checksum.name)
+		return scan_failure(scan);
+	buffer_put(&scan->checksums, &checksum, sizeof(checksum));
+	return scan->checksums.failed ? error_memory(scan->err) : 0;
+}
+
+static int compute(const struct file_set *files, const struct checksum *checksum, uint32_t *crc,
+		   struct error *err)
+{
+	struct decoder *decoder = decoder_new(files, &checksum->storage);
+	uint8_t *block = malloc(STEP_BYTES);
+	size_t got = STEP_BYTES;
+	int rc = decoder && block ? 0 : error_memory(err);
+
+	for (uint64_t at = 0; rc == 0 && got == STEP_BYTES; at += got) {
+		rc = decoder_read(decoder, at, block, STEP_BYTES, &got, err);
+		if (rc == 0)
+			*crc = checksum->is_crc32c ? crc32c(*crc, block, got)
+						   : (uint32_t)crc32_z(*crc, block, got);
+	}
+	decoder_free(decoder);
+	free(block);
+	return rc;
+}
+
+static const char *key_within(const struct reading *reading, const struct storage *range)
+{
+	for (uint32_t i = 0; i < reading->blob_count; i++) {
+		const struct storage *storage = &reading->storages[i];
+
+		if (storage->file == range->file && storage->memory == range->memory &&
+		    storage->offset - range->offset < range->stored_bytes)
+			return reading->blobs[i].key;
+	}
+	return "";
+}
+
+int checksum_verify(const struct file_set *files, const struct reading *reading,
+		    const struct checksum *checksum, const char **key, struct error *err)
+{
+	uint32_t crc = 0;
+
+	int rc = compute(files, checksum, &crc, err);
+	if (rc == 0 && crc != checksum->crc)
+		rc = error_set(err, ERROR_DAMAGED, "its bytes are not those that were saved");
+	if (rc != ERROR_DAMAGED)
+		return rc;
+	*key = key_within(reading, &checksum->storage);
+	return error_prefix(err, "%s \"%s\" fails its CRC",
+			    checksum->is_crc32c ? "chunk" : "member", checksum->name);
+}
