@@ -28,6 +28,7 @@ include client/cli/local.mk
 include systemd/local.mk
 if HAVE_CHECK
 include tests/unit/local.mk
+include tests/fuzz/local.mk
 endif
 
 dist-hook:

@@ -3,7 +3,7 @@
 
 MAKE=(make --silent --no-print-directory --jobs "$(nproc)")
 
-# build NAME [CFLAGS]: without CFLAGS, a folder that is already configured is kept as it is.
+# build NAME [CFLAGS [TARGET]]: without CFLAGS, a folder that is already configured is kept as it is.
 build() {
 	local folder=build/$1 cflags=${2:-} compiler=${CC:-gcc}
 	mkdir -p build
@@ -22,7 +22,7 @@ build() {
 		echo "$cflags" >"$folder/cflags"
 	fi
 	echo "Building in $folder"
-	"${MAKE[@]}" --keep-going -C "$folder"
+	"${MAKE[@]}" --keep-going -C "$folder" "${@:3}"
 }
 
 run_unit_tests() {

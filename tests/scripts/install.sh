@@ -47,6 +47,14 @@ install_test_packages() {
 		e2fsprogs mount openssl util-linux python3
 }
 
+# Where Clang's runtimes are a package of their own, it only recommends them. llvm has the tools
+# that name a stack's functions and count covered lines.
+install_fuzz_packages() {
+	local runtimes
+	runtimes=$(apt-cache pkgnames libclang-rt-dev 2>/dev/null || true)
+	install_build_packages check clang llvm ${runtimes:+libclang-rt-dev}
+}
+
 conda_create() {
 	local prefix=$1
 	shift

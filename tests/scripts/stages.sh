@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The stages of ./setup test. A failed one does not stop the rest. Sourced by ./setup.
 
-STAGES=(release asan unit unit-asan tarball format shell manuals python-lint pytest pytest-asan tidy)
+STAGES=(release asan unit unit-asan fuzz tarball format shell manuals python-lint pytest pytest-asan tidy)
 # shellcheck disable=SC2034 # for ./setup lint
 LINT_STAGES=(format shell manuals python-lint tidy)
 SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer'
@@ -28,6 +28,7 @@ stage() {
 	asan) build asan "-O1 -g $SANITIZE" ;;
 	unit) build release && run_unit_tests release ;;
 	unit-asan) stage asan && CK_TIMEOUT_MULTIPLIER=4 run_unit_tests asan ;;
+	fuzz) fuzz_briefly ;;
 	tarball) build release && check_tarball ;;
 	format) lint_format ;;
 	shell) lint_shell ;;
@@ -73,6 +74,7 @@ run_stages() {
 	done
 
 	install_test_packages
+	[[ " $* " == *" fuzz "* ]] && install_fuzz_packages
 	install_venv_packages
 	rm -rf "$LOGS"
 	mkdir -p "$LOGS"

@@ -1,0 +1,204 @@
+/* S3's replies, and AWS's credentials and config files. This file stands in for http.c, which is
+ * then not linked, so nothing here can reach a network.
+ *
+ * An input's first piece is a letter for what to do. Each further piece is one reply: a line of
+ * "STATUS FAULT REGION", then the body. After 'f', the pieces are the two files instead. */
+#include "client/remote/s3.h"
+#include "client/remote/xml.h"
+#include "proto/limits.h"
+#include "tests/fuzz/scratch.h"
+#include "tests/fuzz/target.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#define SECRET "s3cr3t-of-the-test"
+#define REPLY(status, body) PIECE_MARK status " 0 eu-west-1\n" body
+#define FAILURE(status, code)                                                                      \
+	REPLY(status, "<Error><Code>" code "</Code><Message>a &amp; &#x62; " SECRET                \
+		      "</Message><Region>us-west-2</Region></Error>")
+
+static const char credentials[] = "[default]\naws_access_key_id = AKIA0\n"
+				  "aws_secret_access_key = " SECRET "\naws_session_token = t0k3n\n";
+
+static struct cursor replies;
+
+int http_open(const char *ca_bundle, struct http **http, struct error *err)
+{
+	(void)ca_bundle, (void)err;
+	*http = NULL;
+	return 0;
+}
+
+void http_close(struct http *http)
+{
+	(void)http;
+}
+
+/* Whatever a reply or a file said, it must not have added a header or broken the URL. */
+static void check_request(const struct http_request *request)
+{
+	for (const char *letter = request->url; *letter; letter++)
+		REQUIRE_THAT(*letter > ' ' && *letter < 0x7f, "%s", request->url);
+	REQUIRE(!strchr(request->headers, '\r') && !strstr(request->headers, "\n\n"));
+}
+
+int http_perform(struct http *http, const struct http_request *request, struct http_reply *reply,
+		 struct error *err)
+{
+	(void)http;
+	check_request(request);
+	buffer_free(&reply->body);
+	*reply = (struct http_reply){ .cause = "it broke off", .etag = "\"0\"" };
+	if (replies.left == 0)
+		return error_set(err, ERROR_TIMEOUT, "timed out");
+
+	struct cursor piece = piece_next(&replies);
+	char line[sizeof(reply->bucket_region)] = "", *rest;
+	for (size_t i = 0; piece.left > 0 && *piece.at != '\n' && i < sizeof(line) - 1; i++)
+		line[i] = (char)cursor_u8(&piece);
+	reply->status = strtol(line, &rest, 10);
+	reply->fault = strtoul(rest, &rest, 10) % (HTTP_BROKEN_OFF + 1);
+	(void)snprintf(reply->bucket_region, sizeof(line), "%s", rest + (*rest != '\0'));
+	buffer_put(&reply->body, piece.at, piece.left);
+	return 0;
+}
+
+static void use_only_scratch_files(void)
+{
+	static bool done;
+
+	if (done)
+		return;
+	done = true;
+	scratch_path(""); /* which needs TMPDIR */
+	clearenv();
+	setenv("AWS_SHARED_CREDENTIALS_FILE", scratch_path("credentials"), 1);
+	setenv("AWS_CONFIG_FILE", scratch_path("config"), 1);
+}
+
+/* A multipart upload then ends after its first reply, before megabytes are hashed. */
+static int fail_to_view(void *context, uint32_t lane, uint64_t offset, uint64_t most,
+			struct span *span, struct error *err)
+{
+	(void)context, (void)lane, (void)offset, (void)most, (void)span;
+	return error_set(err, -EIO, "the source failed");
+}
+
+static int list(struct remote *remote, enum listing_of kind, struct error *err)
+{
+	json_t *entries, *value;
+	const char *name;
+
+	int rc = remote_list(remote, kind, "gpt/", "", &entries, err);
+	if (rc < 0)
+		return rc;
+	json_object_foreach(entries, name, value)
+		REQUIRE(!strchr(kind == LIST_UNFINISHED ? json_string_value(value) : name, '/'));
+	json_decref(entries);
+	return 0;
+}
+
+static int call(struct remote *remote, uint8_t letter, struct error *err)
+{
+	uint8_t bytes[8] = { 0 };
+	struct upload small = upload_of_buffer(&(struct buffer){ .data = bytes, .size = 8 });
+	struct upload large = { .size_bytes = 7 * MIB, .view = fail_to_view };
+
+	small.exclusive = true;
+	switch (letter) {
+	case 'l':
+		return list(remote, LIST_OBJECTS, err);
+	case 'd':
+		return list(remote, LIST_FOLDERS, err);
+	case 'u':
+		return list(remote, LIST_UNFINISHED, err);
+	case 'p':
+		return remote->ops->put(remote, "gpt/a", &small, err);
+	case 'm':
+		return remote->ops->put(remote, "gpt/a", &large, err);
+	case 'r':
+		return remote->ops->remove(remote, "gpt/a", err);
+	default:
+		return remote->ops->get(remote, "gpt/a", &(struct download){ 0, 8, bytes, 0 }, err);
+	}
+}
+
+static void check_escaping(struct cursor piece)
+{
+	char *text = strndup((const char *)piece.at, piece.left);
+	struct buffer xml = { 0 }, back = { 0 };
+
+	buffer_printf(&xml, "<a>");
+	xml_escape(&xml, text);
+	buffer_printf(&xml, "</a>");
+	REQUIRE(strcmp(xml_text(cursor_over(xml.data, xml.size), "a", &back), text) == 0);
+	buffer_free(&xml);
+	buffer_free(&back);
+	free(text);
+}
+
+static void write_files(struct cursor first, struct cursor second)
+{
+	use_only_scratch_files();
+	scratch_write("credentials", first.at, first.left);
+	scratch_write("config", second.at, second.left);
+}
+
+static void run(const uint8_t *bytes, size_t size)
+{
+	struct cursor own = cursor_over(credentials, strlen(credentials)), config = { 0 };
+	struct remote *remote;
+	struct error err;
+
+	replies = cursor_over(bytes, size);
+
+	struct cursor first = piece_next(&replies);
+	uint8_t letter = cursor_u8(&first);
+	if (first.left > 0)
+		check_escaping(first);
+	if (letter == 'f') {
+		own = piece_next(&replies);
+		config = piece_next(&replies);
+	}
+	write_files(own, config);
+
+	/* Past its deadline, a remote waits for no retry. Only a crew needs the time. */
+	struct deadline deadline = letter == 'm' ? deadline_in(2) : (struct deadline){ 1 };
+	if (described(remote_open("s3://bucket/p", deadline, &remote, &err), &err) < 0)
+		return;
+	described(call(remote, letter, &err), &err);
+	remote_close(remote);
+}
+
+static void seed(void)
+{
+	seed_literal("l<&\"'>" REPLY(
+		"200", "<?xml version=\"1.0\"?><ListBucketResult xmlns=\"x\"><IsTruncated>true"
+		       "</IsTruncated><NextContinuationToken>a+b</NextContinuationToken><Contents>"
+		       "<Key>p/gpt/a&lt;</Key><Size>12</Size></Contents></ListBucketResult>")
+			     REPLY("200", "<ListBucketResult/>"));
+	seed_literal("d" REPLY("200", "<ListBucketResult><CommonPrefixes><Prefix>p/gpt/b/</Prefix>"
+				      "</CommonPrefixes></ListBucketResult>"));
+	seed_literal("u" REPLY(
+		"200",
+		"<ListMultipartUploadsResult><IsTruncated>true</IsTruncated><NextKeyMarker>k"
+		"</NextKeyMarker><NextUploadIdMarker>1</NextUploadIdMarker><Upload><Key>"
+		"p/gpt/a</Key><UploadId>1</UploadId></Upload></ListMultipartUploadsResult>"));
+	seed_literal("m" REPLY("200", "<InitiateMultipartUploadResult><UploadId>1</UploadId>"
+				      "</InitiateMultipartUploadResult>")
+			     FAILURE("404", "NoSuchUpload"));
+	seed_literal("p" FAILURE("501", "NotImplemented") FAILURE("503", "SlowDown")
+			     FAILURE("412", "PreconditionFailed"));
+	seed_literal("g" FAILURE("301", "PermanentRedirect") FAILURE("404", "NoSuchKey"));
+	seed_literal("r" FAILURE("400", "ExpiredToken"));
+	seed_literal("r" FAILURE("404", "NoSuchBucket"));
+	seed_literal("r" FAILURE("403", "RequestTimeTooSkewed"));
+	seed_literal("f" PIECE_MARK "; a comment\n[default]\r\naws_access_key_id=a\n"
+		     "aws_secret_access_key = b\naws_session_token = c\n" PIECE_MARK
+		     "[profile \"default\"]\nregion = eu-west-1\nmax_attempts = 3\nservices = s\n"
+		     "ca_bundle = ca.pem\ns3 =\n  addressing_style = virtual\n[services s]\ns3 =\n"
+		     "  endpoint_url = http://s3.invalid:80/base/\n");
+}
+
+const struct target s3_target = { "s3", seed, run };
