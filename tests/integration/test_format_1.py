@@ -4,7 +4,10 @@ The store's runs belong to the uid that made them. Whoever runs a daemon is its 
 name that owner."""
 
 import os
+import shutil
+import subprocess
 import tempfile
+from pathlib import Path
 
 import pytest
 from command_line import put
@@ -18,7 +21,7 @@ from compatibility import (
     sha256,
     unpack,
 )
-from harness import ROOT
+from harness import BUILD, ROOT, Store
 
 EXPECTED = expected()
 OWNER = f"--owner={EXPECTED['uid']}"
@@ -64,6 +67,27 @@ def test_the_store_opens_whole_and_can_be_used(store, tmp_path, index):
     store.ckpt("gc")
     assert store.json("status")["warnings"] == []
     check_contents(store, OWNER)
+
+
+@pytest.mark.skipif(
+    os.geteuid() != 0 and not os.environ.get("CI"), reason="switching users needs root"
+)
+def test_the_store_opens_for_a_user_who_did_not_write_it():
+    stranger = EXPECTED["uid"] + 61001
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        store = Store(unpack("store", folder))
+        for program in "ckpt", "ckptd":  # the build may be out of that user's reach
+            shutil.copy(BUILD / program, folder)
+        for path in folder, *folder.rglob("*"):
+            os.chown(path, stranger, stranger)
+        try:
+            command = [folder / "ckpt", "get", "series@paper", "out", OWNER]
+            user = {"user": stranger, "group": stranger, "extra_groups": []}
+            subprocess.run(command, check=True, cwd=folder, env=store.env, **user)
+        finally:
+            store.close()
+        assert describe_files(folder / "out") == EXPECTED["runs"]["series"][1]["files"]
 
 
 def test_the_remote_is_pulled_whole(store, tmp_path):
