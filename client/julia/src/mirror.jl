@@ -48,6 +48,14 @@ function mirror_list(mirror::Mirror, timeout_ms::Int)
     return listed
 end
 
+"A first run begins so, but a mistyped name or a share that is not mounted looks the same."
+function warn_if_missing(mirror::Mirror)
+    folder = replace(mirror.address, r"^file://" => "")
+    isabspath(folder) && !ispath(folder) || return
+    @warn "the mirror $folder does not exist. If run \"$(mirror.run)\" should already be there, " *
+          "stop the job: the path is mistyped, or its share is not mounted."
+end
+
 "New ids must be above this. A remote that is slow to say does not hold up training."
 function id_floor(mirror::Mirror)
     if @lock mirror.lock mirror.floor === nothing && !mirror.saved

@@ -51,6 +51,11 @@ end
     @test refusal isa Ckptd.Invalid && !occursin("secret", refusal.message)
 end
 
+@testset "a folder that does not exist is not taken for new in silence" begin
+    run = Run("mistyped"; mirror=joinpath(mktempdir(), "mirrer"))
+    @test isempty(@test_logs (:warn, r"mirrer does not exist") checkpoints(run))
+end
+
 @testset "a save that got too low an id while the mirror was away is reported" begin
     link = joinpath(mktempdir(), "mount")
     lose_store(Run("requeued"))

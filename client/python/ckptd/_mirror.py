@@ -164,7 +164,7 @@ class Mirror:
             self._loners.append(listed[-1].id)
         self._removed = 0
         while self._loners:
-            id = self._loners.pop(0)
+            id = self._pushing = self._loners.pop(0)
             try:
                 with self._explaining(f"id {id}"), contextlib.suppress(NotFound):
                     if self._copy(id, None, None, Deadline(None)):
@@ -173,6 +173,8 @@ class Mirror:
                 if not isinstance(error, Conflict):  # which no other try would mend
                     self._loners.insert(0, id)
                 raise
+            finally:
+                self._pushing = 0
 
     @contextlib.contextmanager
     def _explaining(self, what: str) -> Iterator[None]:
