@@ -155,6 +155,18 @@ static bool shard_fits(const struct tensor *whole, const struct node *shard,
 	return true;
 }
 
+/* A lazy view is saved as one, and a tensor has one pair of signs for all its pieces. */
+static int take_signs(struct scan *scan, struct tensor *whole, const struct tensor *shard)
+{
+	if (whole->piece_count > 0 &&
+	    (whole->negated != shard->negated || whole->conjugated != shard->conjugated))
+		return scan_fail(scan, FAULT_UNSUPPORTED,
+				 "only some of its shards are conjugated or negated views");
+	whole->negated = shard->negated;
+	whole->conjugated = shard->conjugated;
+	return 0;
+}
+
 static int join_shard(struct checkpoint *checkpoint, const struct entry *entry,
 		      struct tensor *whole, uint64_t *covered)
 {
@@ -171,6 +183,10 @@ static int join_shard(struct checkpoint *checkpoint, const struct entry *entry,
 			"a shard does not fit the dtype and shape that the metadata gives");
 	if (tensor_elements(shard->tensor) == 0 && tensor_elements(whole) > 0)
 		return 0;
+
+	rc = take_signs(checkpoint->scan, whole, shard->tensor);
+	if (rc < 0)
+		return rc;
 
 	struct piece *piece = &whole->pieces[whole->piece_count++];
 	*piece = *shard->tensor->pieces;

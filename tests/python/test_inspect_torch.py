@@ -209,3 +209,11 @@ def test_conjugated_and_negated_views_read_as_their_values(store, tmp_path):
     for loaded in (load_file(tmp_path / "out.safetensors"), run.load(), run.load(arrays="numpy")):
         for key, value in values.items():
             assert torch.equal(torch.as_tensor(loaded[key]), value), key
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_conjugated_and_negated_views_keep_their_signs_in_dcp(store, tmp_path):
+    z = torch.complex(torch.ones(3), torch.arange(1.0, 4.0))
+    views = {"conj": z.conj(), "neg": torch._neg_view(z)}
+    WRITERS["dcp"](views, tmp_path / "saved")
+    assert_matches(store, tmp_path / "saved", {"conj": z.conj_physical(), "neg": -z})
