@@ -9,6 +9,13 @@ static void run_file(const uint8_t *bytes, size_t size)
 	bundle_read(sample_new("model.ckpt", bytes, size));
 }
 
+/* Most bytes are opcodes, so mutations soon find pickles, and would then stay with them. */
+static void run_unless_pickle(const uint8_t *bytes, size_t size)
+{
+	if (size < 2 || bytes[0] != 0x80 || bytes[1] > 5)
+		run_file(bytes, size);
+}
+
 static void run_folder(const uint8_t *bytes, size_t size)
 {
 	bundle_read(bundle_open(bytes, size));
@@ -82,10 +89,10 @@ static void seed_dcp(void)
 	bundle_seed(sample_load("tiny/dcp"));
 }
 
-const struct target bson_target = { "bson", seed_bson, run_file };
+const struct target bson_target = { "bson", seed_bson, run_unless_pickle };
 const struct target dcp_target = { "dcp", seed_dcp, run_folder };
-const struct target msgpack_target = { "msgpack", seed_msgpack, run_file };
-const struct target numpy_target = { "numpy", seed_numpy, run_file };
+const struct target msgpack_target = { "msgpack", seed_msgpack, run_unless_pickle };
+const struct target numpy_target = { "numpy", seed_numpy, run_unless_pickle };
 const struct target pickle_target = { "pickle", seed_pickle, run_file };
 const struct target safetensors_target = { "safetensors", seed_safetensors, run_folder };
 const struct target torch_target = { "torch", seed_torch, run_file };

@@ -134,6 +134,9 @@ static void start_daemon(void)
 			     listeners_add(&listeners, address.sun_path, 0600, &err) == 0 &&
 			     service_start(&service, &err) == 0,
 		     "%s", err.message);
+
+	/* OpenSSL starts here, so that at the exit it ends after the daemon's threads. */
+	digest_of("", 0);
 	REQUIRE(thread_start(&server, serve, NULL) == 0 && atexit(stop_daemon) == 0);
 }
 
