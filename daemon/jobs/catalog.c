@@ -242,3 +242,19 @@ int catalog_delete(struct service *service, uint64_t run, const int64_t *ids, si
 	service_want_upkeep(service);
 	return conclude(service, rc, index_rc, &later, err);
 }
+
+int catalog_open_part(struct service *service, const struct commit *commit,
+		      const struct commit_part *part, struct manifest **manifest, struct error *err)
+{
+	int rc = manifest_open(&service->store, part->manifest, manifest, err);
+	if (rc != ERROR_DAMAGED)
+		return rc;
+	struct commit now = { 0 };
+	struct error ignored;
+	int found = index_checkpoint_get(service->index, commit->run, commit->id, &now, &ignored);
+	const struct commit_part *same = commit_find_part(&now, part->rank);
+	if (found == ERROR_NOT_FOUND || (found == 0 && (!same || same->manifest != part->manifest)))
+		rc = error_set(err, ERROR_NOT_FOUND, "it was removed while it was being read");
+	commit_free(&now);
+	return rc;
+}

@@ -26,3 +26,9 @@ int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, str
 
 /* Counts the references of newly cited manifests; releases and removes those no longer cited. */
 int catalog_settle(struct service *service, struct error *err);
+
+/* Opens a part's manifest, and needs no lock. If that fails because the checkpoint has been removed
+ * or thinned since `commit` was read, it is ERROR_NOT_FOUND and no damage. */
+int catalog_open_part(struct service *service, const struct commit *commit,
+		      const struct commit_part *part, struct manifest **manifest,
+		      struct error *err);

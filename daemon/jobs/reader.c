@@ -1,4 +1,5 @@
 /* Opens and pins a checkpoint for reading. */
+#include "daemon/jobs/catalog.h"
 #include "daemon/jobs/describe.h"
 #include "daemon/jobs/health.h"
 #include "daemon/jobs/resolve.h"
@@ -69,8 +70,8 @@ int reader_part(struct reader *reader, uint32_t rank, struct manifest **manifest
 	if (!reader->manifest || reader->manifest->number != part->manifest) {
 		manifest_close(reader->manifest);
 		reader->manifest = NULL;
-		if (manifest_open(&reader->service->store, part->manifest, &reader->manifest, err) <
-		    0)
+		if (catalog_open_part(reader->service, &reader->commit, part, &reader->manifest,
+				      err) < 0)
 			return reader_blame(reader, err);
 	}
 	*manifest = reader->manifest;

@@ -127,7 +127,7 @@ static int verify_part(struct verification *self, const struct commit_part *part
 
 	struct manifest *manifest = NULL;
 	int rc;
-	if ((rc = manifest_open(&self->service->store, part->manifest, &manifest, err)) == 0 &&
+	if ((rc = catalog_open_part(self->service, self->commit, part, &manifest, err)) == 0 &&
 	    (rc = manifest_read_layout(manifest, false, &self->layout, NULL, err)) == 0 &&
 	    (rc = manifest_each_chunk(manifest, add_check, self, err)) == 0)
 		rc = run_batch(self, err);

@@ -11,7 +11,7 @@ from gate import Gate
 from harness import PATIENCE_S, wait_until
 from history import Chunks, check, save_series
 from series import MIB, files, get, noise, put, steps, weights
-from wire import Wire
+from wire import Refused, Wire
 
 SYS_IOPRIO_GET = 252 if platform.machine() == "x86_64" else 31
 IOPRIO_WHO_PROCESS, IOPRIO_CLASS_IDLE = 1, 3
@@ -98,6 +98,15 @@ def test_gc_loses_its_idle_priority_while_a_save_waits_for_the_space(store, thre
     saving.result()
     assert get(store, "run") == data
     wait_until(lambda: idle_threads(daemon.pid) == at_rest, "background work is idle again")
+
+
+def test_a_forced_removal_is_no_damage_to_a_reader(store):
+    put(store, "run", b"data")
+    with Wire(store) as reader:
+        reader.call("open", run="run")
+        store.ckpt("rm", "run@latest", "--force")
+        with pytest.raises(Refused, match="removed while it was being read"):
+            reader.call("layout")
 
 
 def put_steps(store, *numbers):
