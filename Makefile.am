@@ -11,6 +11,7 @@ bin_PROGRAMS =
 check_PROGRAMS =
 lib_LTLIBRARIES =
 noinst_LTLIBRARIES =
+noinst_PROGRAMS =
 dist_man_MANS =
 CLEANFILES =
 EXTRA_DIST = .ci .clang-format .clang-tidy pyproject.toml setup docs client/julia client/python \
@@ -26,6 +27,7 @@ include client/remote/local.mk
 include client/lib/local.mk
 include client/cli/local.mk
 include systemd/local.mk
+include tests/model/local.mk
 if HAVE_CHECK
 include tests/unit/local.mk
 include tests/fuzz/local.mk

@@ -3,7 +3,10 @@
 
 MAKE=(make --silent --no-print-directory --jobs "$(nproc)")
 
-# build NAME [CFLAGS [TARGET]]: without CFLAGS, a folder that is already configured is kept as it is.
+# What configure and pytest are run through, if anything.
+LAUNCHER=()
+
+# build NAME [CFLAGS [TARGET...]]: without CFLAGS, a folder that is already configured is kept as it is.
 build() {
 	local folder=build/$1 cflags=${2:-} compiler=${CC:-gcc}
 	mkdir -p build
@@ -17,7 +20,7 @@ build() {
 	if [[ ! -f $folder/Makefile ]]; then
 		command -v ccache >/dev/null && compiler="ccache $compiler"
 		mkdir -p "$folder"
-		(cd "$folder" && ../../configure --quiet --sysconfdir=/etc CC="$compiler" \
+		(cd "$folder" && "${LAUNCHER[@]}" ../../configure --quiet --sysconfdir=/etc CC="$compiler" \
 			${cflags:+"CFLAGS=$cflags"}) || return
 		echo "$cflags" >"$folder/cflags"
 	fi

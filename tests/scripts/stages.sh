@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # The stages of ./setup test. A failed one does not stop the rest. Sourced by ./setup.
 
-STAGES=(release asan unit unit-asan fuzz tarball format shell manuals python-lint pytest pytest-asan tidy)
+STAGES=(release asan unit unit-asan fuzz tarball format shell manuals python-lint pytest pytest-asan tsan tidy)
 # shellcheck disable=SC2034 # for ./setup lint
 LINT_STAGES=(format shell manuals python-lint tidy)
 SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer'
@@ -9,6 +9,8 @@ LOGS=build/logs
 
 # These start hundreds of processes, each slow under ASan, over code that other tests reach too.
 UNSANITIZED=(--ignore=tests/integration/test_{inspect_samples,cli_usage}.py)
+# And this one caps memory below what ASan maps.
+UNSANITIZED+=(--ignore=tests/integration/test_limits.py)
 
 # A sanitizer's usual exit status is 1, which ckpt also gives when it finds something.
 export ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1
@@ -17,8 +19,16 @@ run_pytest() {
 	local build=$1
 	shift
 	[[ ${CI:-} == true ]] && set -- -p no_skips "$@"
-	CKPT_BUILD=$PWD/build/$build PATH=$TEST_ENV/bin:$PATH "$PYTHON" -m pytest --quiet \
-		--numprocesses 2 --dist loadfile --timeout 600 --durations 5 "$@"
+	CKPT_BUILD=$PWD/build/$build PATH=$TEST_ENV/bin:$PATH "${LAUNCHER[@]}" "$PYTHON" -m pytest \
+		--quiet --numprocesses 2 --dist loadfile --timeout 600 --durations 5 "$@"
+}
+
+run_tsan() {
+	# GCC 12's ThreadSanitizer cannot start where addresses are as random as newer kernels make them.
+	local LAUNCHER=(setarch --addr-no-randomize)
+	"${LAUNCHER[@]}" true 2>/dev/null || LAUNCHER=()
+	build tsan '-O1 -g1 -fsanitize=thread' ckptd tests/model/actor &&
+		CKPT_MODEL_OPS=${CKPT_MODEL_OPS:-800} run_pytest tsan tests/model --numprocesses 0
 }
 
 stage() {
@@ -36,7 +46,8 @@ stage() {
 	tidy) lint_tidy ;;
 	python-lint) lint_python ;;
 	pytest) build release && run_pytest release ;;
-	pytest-asan) stage asan && run_pytest asan tests/integration "${UNSANITIZED[@]}" ;;
+	pytest-asan) stage asan && run_pytest asan tests/integration tests/model "${UNSANITIZED[@]}" ;;
+	tsan) run_tsan ;;
 	esac
 }
 
@@ -78,10 +89,10 @@ run_stages() {
 	install_venv_packages
 	rm -rf "$LOGS"
 	mkdir -p "$LOGS"
-	[[ " $*" == *" py"* ]] && start_behind environment
+	[[ " $*" == *" py"* || " $*" == *" tsan"* ]] && start_behind environment
 	[[ " $* " == *" tidy "* ]] && start_behind tidy
 	for name; do
-		[[ $name == py* ]] && finish_behind environment
+		[[ $name == py* || $name == tsan ]] && finish_behind environment
 		if [[ $name == tidy ]]; then finish_behind tidy; else timed_stage "$name"; fi
 	done
 

@@ -1,0 +1,7 @@
+# Not one of TESTS: test_concurrency.py runs many of it.
+EXTRA_DIST += tests/model/model.py tests/model/test_concurrency.py
+noinst_PROGRAMS += tests/model/actor
+tests_model_actor_SOURCES = tests/model/actor.c tests/model/actor.h tests/model/content.c \
+	tests/model/content.h tests/model/journal.c tests/model/journal.h tests/model/trainer.c \
+	tests/model/visitor.c
+tests_model_actor_LDADD = $(libckpt_la_LIBADD)
