@@ -12,11 +12,35 @@ void layout_free(struct layout *layout)
 	*layout = (struct layout){ 0 };
 }
 
+int layout_check_blobs(uint64_t count, struct error *err)
+{
+	if (count > BLOBS_MAX)
+		return error_set(err, ERROR_INVALID, "there are more tensors than the limit of %u",
+				 BLOBS_MAX);
+	return 0;
+}
+
+static int check_files(uint64_t count, struct error *err)
+{
+	if (count > FILES_MAX)
+		return error_set(err, ERROR_INVALID, "there are more files than the limit of %u",
+				 FILES_MAX);
+	return 0;
+}
+
+int layout_check_bytes(uint64_t encoded_bytes, struct error *err)
+{
+	if (encoded_bytes > LAYOUT_BYTES_MAX)
+		return error_set(err, ERROR_INVALID,
+				 "the checkpoint's names and scalars exceed the limit of 224 MiB; "
+				 "save large byte strings and lists as arrays");
+	return 0;
+}
+
 int layout_place(struct layout *layout, struct error *err)
 {
-	if (layout->blob_count > BLOBS_MAX)
-		return error_set(err, ERROR_INVALID, "%u tensors are more than the limit of %u",
-				 layout->blob_count, BLOBS_MAX);
+	if (layout_check_blobs(layout->blob_count, err) < 0)
+		return error_code(err);
 	uint64_t offset = 0;
 	for (uint32_t i = 0; i < layout->blob_count; i++) {
 		struct blob *blob = &layout->blobs[i];
@@ -82,9 +106,8 @@ static void encode_file(const struct file *file, struct buffer *out)
 
 int layout_encode(const struct layout *layout, struct buffer *out, struct error *err)
 {
-	if (layout->file_count > FILES_MAX)
-		return error_set(err, ERROR_INVALID, "%u files are more than the limit of %u",
-				 layout->file_count, FILES_MAX);
+	if (check_files(layout->file_count, err) < 0)
+		return error_code(err);
 	size_t start = out->size;
 	buffer_u8(out, layout->kind);
 	buffer_varint(out, layout->blob_count);
@@ -104,11 +127,7 @@ int layout_encode(const struct layout *layout, struct buffer *out, struct error 
 		for (uint32_t i = 0; i < layout->file_count; i++)
 			encode_file(&layout->files[i], out);
 	}
-	if (out->size - start > LAYOUT_BYTES_MAX)
-		return error_set(err, ERROR_INVALID,
-				 "the checkpoint's names and scalars exceed the limit of 224 MiB; "
-				 "save large byte strings and lists as arrays");
-	return out->failed ? error_memory(err) : 0;
+	return out->failed ? error_memory(err) : layout_check_bytes(out->size - start, err);
 }
 
 static int malformed(struct error *err, const char *what)
@@ -129,16 +148,18 @@ static const char *decode_text(struct cursor *in, struct arena *arena, const cha
 }
 
 /* A count of items that each take at least `item_bytes`, so that it cannot outgrow the input. */
-static uint32_t decode_count(struct cursor *in, size_t item_bytes, uint32_t limit)
+static uint32_t decode_count(struct cursor *in, size_t item_bytes)
 {
 	uint64_t count = cursor_varint(in);
-	in->overrun |= count > limit || count > in->left / item_bytes;
+	in->overrun |= count > UINT32_MAX || count > in->left / item_bytes;
 	return in->overrun ? 0 : (uint32_t)count;
 }
 
 static int decode_blobs(struct cursor *in, struct layout *layout, struct error *err)
 {
-	layout->blob_count = decode_count(in, 4, BLOBS_MAX);
+	layout->blob_count = decode_count(in, 4);
+	if (layout_check_blobs(layout->blob_count, err) < 0)
+		return err->code = ERROR_DAMAGED;
 	layout->blobs = arena_array(&layout->arena, layout->blob_count, sizeof(struct blob));
 	if (!layout->blobs)
 		return error_memory(err);
@@ -153,7 +174,9 @@ static int decode_blobs(struct cursor *in, struct layout *layout, struct error *
 		if (!blob->dtype || !blob->key)
 			return error_memory(err);
 	}
-	return in->overrun || layout_place(layout, err) < 0 ? malformed(err, "list of blobs") : 0;
+	if (in->overrun)
+		return malformed(err, "list of blobs");
+	return layout_place(layout, err) < 0 ? (err->code = ERROR_DAMAGED) : 0;
 }
 
 static int decode_file(struct cursor *in, struct layout *layout, struct file *file,
@@ -162,10 +185,13 @@ static int decode_file(struct cursor *in, struct layout *layout, struct file *fi
 	file->name = decode_text(in, &layout->arena, NULL);
 	uint8_t kind = cursor_u8(in);
 	uint64_t mode = cursor_varint(in);
-	file->extent_count = decode_count(in, 3, UINT32_MAX);
+	file->extent_count = decode_count(in, 3);
 	file->extents = arena_array(&layout->arena, file->extent_count, sizeof(struct extent));
 	if (!file->name || !file->extents)
 		return error_memory(err);
+	if (strlen(file->name) > FILE_NAME_BYTES_MAX)
+		return error_set(err, ERROR_DAMAGED, "a file name is over the limit of %d bytes",
+				 FILE_NAME_BYTES_MAX);
 	if (in->overrun || kind > FILE_FOLDER || mode > 0777 || !file_name_is_safe(file->name))
 		return malformed(err, "file name, kind or mode");
 	file->kind = kind;
@@ -188,7 +214,9 @@ static int decode_file(struct cursor *in, struct layout *layout, struct file *fi
 
 static int decode_files(struct cursor *in, struct layout *layout, struct error *err)
 {
-	layout->file_count = decode_count(in, 4, FILES_MAX);
+	layout->file_count = decode_count(in, 4);
+	if (check_files(layout->file_count, err) < 0)
+		return err->code = ERROR_DAMAGED;
 	layout->files = arena_array(&layout->arena, layout->file_count, sizeof(struct file));
 	if (!layout->files)
 		return error_memory(err);

@@ -56,6 +56,10 @@ struct layout {
 
 void layout_free(struct layout *layout);
 
+/* Each is ERROR_INVALID past its limit, which it names. */
+int layout_check_blobs(uint64_t count, struct error *err);
+int layout_check_bytes(uint64_t encoded_bytes, struct error *err);
+
 /* Checks the blobs and gives each its place in the stream. */
 int layout_place(struct layout *layout, struct error *err);
 

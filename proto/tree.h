@@ -123,6 +123,9 @@ uint64_t tensor_bytes(const struct tensor *tensor);
 bool piece_span(const struct tensor *tensor, const struct piece *piece, uint64_t *from,
 		uint64_t *to);
 
+/* Fails with `code`, naming the limit. */
+int tree_check_limits(uint64_t node_count, uint32_t depth, int code, struct error *err);
+
 int tree_encode(const struct node *root, struct buffer *out, struct error *err);
 
 /* Checks limits, but not pieces against blobs: layout_decode does. */

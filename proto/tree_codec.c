@@ -19,11 +19,11 @@ struct encoder {
 	struct error *err;
 };
 
-static int check_limits(uint32_t *node_count, uint32_t depth, int code, struct error *err)
+int tree_check_limits(uint64_t node_count, uint32_t depth, int code, struct error *err)
 {
 	if (depth > TREE_DEPTH_MAX)
 		return error_set(err, code, "the tree nests deeper than %d levels", TREE_DEPTH_MAX);
-	if (++*node_count > TREE_NODES_MAX)
+	if (node_count > TREE_NODES_MAX)
 		return error_set(err, code, "the tree has more than %u keys and values",
 				 TREE_NODES_MAX);
 	return 0;
@@ -99,7 +99,7 @@ static void encode_value(const struct node *node, struct buffer *out)
 
 static int encode_node(struct encoder *encoder, const struct node *node, uint32_t depth)
 {
-	int rc = check_limits(&encoder->node_count, depth, ERROR_INVALID, encoder->err);
+	int rc = tree_check_limits(++encoder->node_count, depth, ERROR_INVALID, encoder->err);
 	if (rc < 0)
 		return rc;
 
@@ -238,7 +238,7 @@ static int decode_value(struct decoder *decoder, enum node_kind kind, struct nod
 
 static int decode_node(struct decoder *decoder, uint32_t depth, struct node **out)
 {
-	int rc = check_limits(&decoder->node_count, depth, ERROR_DAMAGED, decoder->err);
+	int rc = tree_check_limits(++decoder->node_count, depth, ERROR_DAMAGED, decoder->err);
 	if (rc < 0)
 		return rc;
 

@@ -3,6 +3,7 @@
 
 #include "client/lib/precedence.h"
 #include "proto/key.h"
+#include "proto/limits.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -87,6 +88,11 @@ struct state_node *state_node_new(ckpt_state *state, enum node_kind kind, const 
 {
 	if (!state_is_sound(state))
 		return NULL;
+	struct error cause;
+	if (tree_check_limits(++state->node_count, 0, ERROR_INVALID, &cause) < 0) {
+		state_fail(state, NULL, NULL, &cause);
+		return NULL;
+	}
 	struct state_node *made = arena_array(&state->layout.arena, 1, sizeof(*made));
 	if (!made || (type && !(made->node.type = state_intern(state, type, &state->last_type)))) {
 		refuse(state, -ENOMEM, "build a state", "out of memory");
@@ -149,6 +155,12 @@ ckpt_node *ckpt_new_text(ckpt_state *state, enum ckpt_kind kind, const char *typ
 	if (!made)
 		return NULL;
 
+	struct error cause;
+	if (layout_check_bytes(size, &cause) < 0 ||
+	    layout_check_bytes(state->text_bytes += size, &cause) < 0) {
+		state_fail(state, NULL, NULL, &cause);
+		return NULL;
+	}
 	made->node.text.bytes = arena_copy(&state->layout.arena, bytes, size);
 	made->node.text.size = size;
 	if (!made->node.text.bytes)

@@ -36,6 +36,9 @@ struct ckpt_state {
 	uint64_t edition; /* counts changes to the tree */
 	const char *last_type, *last_dtype;
 
+	/* All that was made, so that building stops at a limit and not when memory runs out. */
+	uint64_t node_count, array_count, text_bytes;
+
 	/* The children with plain string keys, hashed by parent and name. */
 	struct state_node **named;
 	size_t named_count, named_capacity;

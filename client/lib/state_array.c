@@ -121,6 +121,8 @@ int state_array_new(ckpt_state *state, const struct ckpt_tensor *given, struct s
 		rc = resolve_dtype(state, &own, err);
 	if (rc == 0)
 		rc = check_box(&own, err);
+	if (rc == 0)
+		rc = layout_check_blobs(++state->array_count, err);
 	if (rc < 0)
 		return rc;
 

@@ -88,8 +88,7 @@ static int adopt(ckpt_state *state, struct state_node *parent, struct state_node
 		if (above == node)
 			return error_set(err, ERROR_INVALID, "the node would contain itself");
 		if (++height > TREE_DEPTH_MAX)
-			return error_set(err, ERROR_INVALID, "the tree nests deeper than %d levels",
-					 TREE_DEPTH_MAX);
+			return tree_check_limits(0, height, ERROR_INVALID, err);
 		if (above->height < height)
 			above->height = height;
 		above->has_tensor |= node->has_tensor;

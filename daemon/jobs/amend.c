@@ -58,10 +58,7 @@ static int add_tag(struct change *change, const char *tag, struct error *err)
 				       err);
 	if (rc == 0 && json_object_set_new(change->commit.tags, tag, json_integer(number)) < 0)
 		return error_memory(err);
-	if (json_object_size(change->commit.tags) > TAGS_MAX)
-		return error_set(err, ERROR_INVALID, "a checkpoint can have up to %d tags",
-				 TAGS_MAX);
-	return rc;
+	return rc < 0 ? rc : commit_check_limits(&change->commit, err);
 }
 
 int amend_tag(struct service *service, struct reference reference, const char *tag, bool delete,

@@ -130,8 +130,8 @@ static int prepare(struct save *save, struct save_request request, struct error 
 	int rc = save_parse(save, request.checkpoint, err);
 	if (rc < 0)
 		return rc;
-	if (save->encoded_layout.size > LAYOUT_BYTES_MAX)
-		return error_set(err, ERROR_INVALID, "the layout is over its limit of 224 MiB");
+	if ((rc = layout_check_bytes(save->encoded_layout.size, err)) < 0)
+		return rc;
 	rc = layout_decode(save->encoded_layout.data, save->encoded_layout.size, false,
 			   &save->layout, err);
 	if (rc < 0)

@@ -157,6 +157,7 @@ static int add_part(struct save *save, const struct run *run, struct draft *mani
 	if (rc == 0 && !commit_find_part(&commit, save->rank) &&
 	    (rc = merge_facts(&commit, save, err)) == 0 &&
 	    (rc = merge_tags(&commit, save, err)) == 0 &&
+	    (rc = commit_check_limits(&commit, err)) == 0 &&
 	    (rc = commit_add_part(&commit, part, err)) == 0)
 		rc = catalog_write_commit(save->service, &commit, manifest, 1, err);
 	commit_free(&commit);

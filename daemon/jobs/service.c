@@ -49,6 +49,8 @@ int service_open(struct service *service, const struct config *config, int64_t l
 		.upkeep = { .run = run_upkeep, .context = service },
 	};
 	struct store_options options = { config->allow_network_store, lock_patience_ms };
+	if (access("/proc/self/fd", F_OK) < 0)
+		return error_errno(err, -errno, "ckptd needs /proc to be mounted");
 	return store_open(&service->store, config->store, options, err);
 }
 

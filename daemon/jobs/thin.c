@@ -140,13 +140,14 @@ static int write_part(struct store *store, const struct part *part, struct draft
 
 /* If anything matches, appends a draft and points `entry` at it. The part's count of NaNs stands:
  * a run that had diverged is no healthier for losing the evidence. */
-static int thin_part(struct service *service, struct commit_part *entry, struct globs *globs,
-		     struct thinning thinning, struct buffer *drafts, struct error *err)
+static int thin_part(struct service *service, const struct commit *commit,
+		     struct commit_part *entry, struct globs *globs, struct thinning thinning,
+		     struct buffer *drafts, struct error *err)
 {
 	struct part part = { 0 };
 	size_t matches = globs->matches;
 	int rc;
-	if ((rc = manifest_open(&service->store, entry->manifest, &part.manifest, err)) < 0 ||
+	if ((rc = catalog_open_part(service, commit, entry, &part.manifest, err)) < 0 ||
 	    (rc = manifest_read_layout(part.manifest, true, &part.layout, &part.nan_counts, err)) <
 		    0 ||
 	    (rc = drop_matches(&part.layout, globs, err)) < 0 || globs->matches == matches ||
@@ -182,7 +183,8 @@ int thin_checkpoint(struct service *service, uint64_t run, int64_t id, struct th
 			globs.patterns[globs.count++] = pattern;
 	}
 	for (size_t i = 0; rc == 0 && globs.count > 0 && i < commit_part_count(&commit); i++)
-		rc = thin_part(service, commit_part_at(&commit, i), &globs, thinning, &drafts, err);
+		rc = thin_part(service, &commit, commit_part_at(&commit, i), &globs, thinning,
+			       &drafts, err);
 
 	/* One that matched nothing is noted too, or every commit would try it again. */
 	for (size_t i = 0; rc == 0 && i < globs.count; i++)

@@ -54,6 +54,25 @@ int commit_add_part(struct commit *commit, struct commit_part part, struct error
 	return 0;
 }
 
+int commit_check_limits(const struct commit *commit, struct error *err)
+{
+	const json_t *metrics = json_object_get(commit->facts, "metrics");
+	const json_t *meta = json_object_get(commit->facts, "meta");
+	size_t bytes = json_dumpb(metrics, NULL, 0, JSON_COMPACT) +
+		       json_dumpb(meta, NULL, 0, JSON_COMPACT);
+	if (json_object_size(commit->tags) > TAGS_MAX)
+		return error_set(err, ERROR_INVALID, "a checkpoint can have up to %d tags",
+				 TAGS_MAX);
+	if (json_object_size(metrics) > METRICS_MAX || json_object_size(meta) > METRICS_MAX ||
+	    bytes > REQUEST_JSON_BYTES_MAX)
+		return error_set(
+			err, ERROR_INVALID,
+			"a checkpoint's ranks together can have up to %d metrics and as many "
+			"metadata keys, in 1 MiB",
+			METRICS_MAX);
+	return 0;
+}
+
 uint64_t commit_logical_bytes(const struct commit *commit)
 {
 	uint64_t total = 0;

@@ -64,6 +64,9 @@ struct commit_part *commit_find_part(const struct commit *commit, uint32_t rank)
 /* With the last of the ranks, the checkpoint is complete. */
 int commit_add_part(struct commit *commit, struct commit_part part, struct error *err);
 
+/* Of tags, metrics and metadata, which ranks and later requests add to. */
+int commit_check_limits(const struct commit *commit, struct error *err);
+
 uint64_t commit_logical_bytes(const struct commit *commit);
 uint64_t commit_nan_count(const struct commit *commit);
 bool commit_is_thinned(const struct commit *commit);

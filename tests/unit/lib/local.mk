@@ -20,5 +20,8 @@ tests_unit_lib_test_restore_LDADD = $(with_daemon)
 tests_unit_lib_test_tensor_read_SOURCES = tests/unit/lib/test_tensor_read.c $(memory_parts)
 tests_unit_lib_test_tensor_read_LDADD = $(libckpt_la_LIBADD) tests/unit/libsuite.la
 
+check_PROGRAMS += tests/unit/lib/test_limits
+tests_unit_lib_test_limits_LDADD = $(with_daemon)
+
 check_PROGRAMS += tests/unit/lib/test_ranks
 tests_unit_lib_test_ranks_LDADD = $(with_daemon)
