@@ -1,10 +1,12 @@
 /* A layer under SQLite that checksums each page of the database file. SQLite notices a broken
  * B-tree but not a flipped bit in a row, and GC acts on those rows. Pages in the write-ahead log
- * have SQLite's own checksums. */
+ * have SQLite's own checksums. It also keeps SQLite from passing over a failed sync of that log. */
 #include "daemon/codec/digest.h"
 #include "daemon/index/database.h"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 
 #define CHECKED_BYTES (CHECKED_PAGE_BYTES - CHECKED_RESERVE_BYTES)
@@ -16,6 +18,7 @@ static sqlite3_vfs *plain_vfs;
 struct checked_file {
 	sqlite3_io_methods methods;
 	const sqlite3_io_methods *plain;
+	const char *name;
 };
 
 static const sqlite3_io_methods *plain_methods(const sqlite3_file *file)
@@ -53,16 +56,54 @@ static int checked_write(sqlite3_file *file, const void *bytes, int size, sqlite
 	return plain_methods(file)->xWrite(file, page, size, offset);
 }
 
+static int refuse_write(sqlite3_file *file, const void *bytes, int size, sqlite3_int64 offset)
+{
+	(void)file, (void)bytes, (void)size, (void)offset;
+	return SQLITE_IOERR_WRITE;
+}
+
+/* After a failure, what the disk holds of the log is unknown, and could not make good a copy into
+ * the main file that is cut short. So neither this daemon nor the next may use the pair again. */
+static int sync_log(sqlite3_file *file, int flags)
+{
+	struct checked_file *checked = (struct checked_file *)file->pMethods;
+	if (checked->methods.xWrite == refuse_write)
+		return SQLITE_IOERR_FSYNC;
+	int rc = checked->plain->xSync(file, flags);
+	if (rc != SQLITE_OK) {
+		checked->methods.xWrite = refuse_write;
+		fs_unlink(AT_FDCWD, sqlite3_filename_database(checked->name));
+	}
+	return rc;
+}
+
+/* SQLite syncs a new log's name too, but goes on if that fails. */
+static int sync_name(const char *name)
+{
+	char folder[64];
+	snprintf(folder, sizeof(folder), "%.*s/.", (int)(strrchr(name, '/') - name), name);
+	int fd = fs_open(AT_FDCWD, folder, O_RDONLY | O_DIRECTORY);
+	int rc = fd < 0 ? fd : fs_sync(fd);
+	fs_close(fd);
+	return rc;
+}
+
 static int checked_open(sqlite3_vfs *self, const char *name, sqlite3_file *file, int flags,
 			int *out_flags)
 {
 	int rc = plain_vfs->xOpen(plain_vfs, name, file, flags, out_flags);
-	if (rc != SQLITE_OK || !(flags & SQLITE_OPEN_MAIN_DB))
+	if (rc != SQLITE_OK || !(flags & (SQLITE_OPEN_MAIN_DB | SQLITE_OPEN_WAL)))
 		return rc;
+	if (flags & SQLITE_OPEN_WAL && sync_name(name) < 0)
+		return SQLITE_IOERR_DIR_FSYNC; /* SQLite closes the file */
 	struct checked_file *checked = (void *)((char *)file + self->szOsFile - sizeof(*checked));
-	*checked = (struct checked_file){ *file->pMethods, file->pMethods };
-	checked->methods.xRead = checked_read;
-	checked->methods.xWrite = checked_write;
+	*checked = (struct checked_file){ *file->pMethods, file->pMethods, name };
+	if (flags & SQLITE_OPEN_WAL) {
+		checked->methods.xSync = sync_log;
+	} else {
+		checked->methods.xRead = checked_read;
+		checked->methods.xWrite = checked_write;
+	}
 	file->pMethods = &checked->methods;
 	return SQLITE_OK;
 }

@@ -92,12 +92,26 @@ static int connect_to(struct index *index, bool in_memory, struct error *err)
 	return error_set(err, ERROR_INDEX, "%s", sqlite3_errstr(rc));
 }
 
+/* The main file may be halfway through taking in the log, and would then pass every check with
+ * tables of different ages. So the log must outlive it, even in a power cut. */
+static int remove_files(int store_fd)
+{
+	int rc = fs_unlink(store_fd, file_names[0]);
+	if (rc == 0 || rc == -ENOENT)
+		rc = fs_sync(store_fd);
+	for (size_t i = 1; rc == 0 && i < sizeof(file_names) / sizeof(*file_names); i++)
+		if ((rc = fs_unlink(store_fd, file_names[i])) == -ENOENT)
+			rc = 0;
+	return rc;
+}
+
 static int start_afresh(struct index *index, bool in_memory, bool fill, struct error *err)
 {
 	disconnect(index);
-	for (size_t i = 0; i < sizeof(file_names) / sizeof(*file_names); i++)
-		fs_unlink(index->store_fd, file_names[i]);
-	int rc = connect_to(index, in_memory, err);
+	int rc = remove_files(index->store_fd);
+	if (rc < 0 && !in_memory)
+		return error_errno(err, rc, "remove " INDEX_NAME);
+	rc = connect_to(index, in_memory, err);
 	if (rc < 0 || !fill)
 		return rc;
 
