@@ -21,14 +21,16 @@ struct change {
 	struct commit commit;
 };
 
-/* Call change_end whatever this gives. */
+/* Call change_end whatever this gives. A halted store refuses even a change that seems to be made
+ * already, since it may be the one whose sync failed. */
 static int change_begin(struct change *change, struct service *service, struct reference reference,
 			struct error *err)
 {
 	*change = (struct change){ .service = service };
 	pthread_mutex_lock(&service->changing);
-	int rc = resolve_run(service, reference.uid, reference.run, &change->run, err);
-	if (rc < 0)
+	int rc = store_check_writable(&service->store, err);
+	if (rc < 0 ||
+	    (rc = resolve_run(service, reference.uid, reference.run, &change->run, err)) < 0)
 		return rc;
 	return resolve_checkpoint(service, &change->run, reference.which, false, &change->commit,
 				  err);
@@ -163,7 +165,8 @@ int amend_remove_run(struct service *service, struct reference reference, bool f
 	struct buffer ids = { 0 };
 	int rc;
 	pthread_mutex_lock(&service->changing);
-	if ((rc = resolve_run(service, reference.uid, reference.run, &run, err)) == 0 &&
+	if ((rc = store_check_writable(&service->store, err)) == 0 &&
+	    (rc = resolve_run(service, reference.uid, reference.run, &run, err)) == 0 &&
 	    (rc = index_checkpoint_ids(service->index, run.number, 0, INT32_MAX, &ids, err)) == 0 &&
 	    (rc = check_run_removable(service, &run, &ids, force, err)) == 0 &&
 	    (rc = catalog_delete(service, run.number, BUFFER_ITEMS(&ids, int64_t),

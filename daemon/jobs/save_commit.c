@@ -59,6 +59,7 @@ static int set_result(struct save *save, const struct run *run, int64_t id, stru
 	return rc;
 }
 
+/* In a halted store, the commit that is found may be the one whose sync failed. */
 int save_find_stored(struct save *save, struct error *err)
 {
 	struct index *index = save->service->index;
@@ -67,6 +68,7 @@ int save_find_stored(struct save *save, struct error *err)
 	int64_t id;
 	int rc = index_run_find(index, save->commit.uid, save->run, &run, err);
 	if (rc == 0 && (rc = index_checkpoint_find(index, run.number, query, &id, err)) == 0 &&
+	    (rc = store_check_writable(&save->service->store, err)) == 0 &&
 	    (rc = set_result(save, &run, id, err)) == 0) {
 		save->commit.id = id;
 		save->commit.step = json_integer_value(
