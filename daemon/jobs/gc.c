@@ -7,6 +7,7 @@
 #include "daemon/jobs/save.h"
 #include "daemon/jobs/space.h"
 #include "daemon/log.h"
+#include "daemon/store/damage_file.h"
 #include "daemon/store/reserve.h"
 
 #include <inttypes.h>
@@ -165,10 +166,9 @@ static int remove_pack(struct service *service, const struct indexed_pack *pack,
 		service->stale = true;
 	service_unlock(service);
 	fs_close(fd);
-	if (rc < 0)
-		return rc;
-	result->freed_bytes += pack->file_bytes;
-	return store_unlink(&service->store, STORE_KEY(SHELF_DAMAGE, pack->number), err);
+	if (rc == 0)
+		result->freed_bytes += pack->file_bytes;
+	return rc;
 }
 
 static int rewrite(struct service *service, struct worker *worker, const struct indexed_pack *pack,
@@ -234,8 +234,11 @@ static int reclaim_packs(struct service *service, const struct caller *caller,
 	}
 	worker_close(&worker);
 	buffer_free(&packs);
-	if (rc == 0 && result->packs_removed + result->packs_rewritten > gone_before)
-		rc = store_sync(&service->store, SHELF_PACKS, err);
+
+	/* Even after a failure, since a clean stop tells the next start not to look for packs. */
+	if (result->packs_removed + result->packs_rewritten > gone_before &&
+	    !service->store.halt_reason && store_sync(&service->store, SHELF_PACKS, err) < 0)
+		return error_code(err);
 	return rc;
 }
 
@@ -277,6 +280,10 @@ int gc_add_run(struct service *service, const struct caller *caller, enum gc_eff
 	int rc = sweep_chunks(service, caller, result, err);
 	if (rc == 0)
 		rc = reclaim_packs(service, caller, effort, 0, result, err);
+	if (rc == 0)
+		rc = damage_files_remove_orphans(&service->store, err);
+	if (rc == 0)
+		rc = store_remove_strays(&service->store, err);
 	if (rc == 0)
 		rc = tend_index(service, effort, err);
 	if (!service->store.halt_reason)

@@ -4,6 +4,8 @@
 #include "daemon/jobs/catalog.h"
 #include "daemon/jobs/health.h"
 
+#include <stdlib.h>
+
 /* Stands in the seal's place while packs are being indexed, which takes several rounds. Left there,
  * it means that a pack may be listed without its deltas, and would pass for dead. */
 #define SEAL_HALF_ADOPTED 2
@@ -76,6 +78,25 @@ static int mirror_files(struct service *service, const struct buffer *list, stru
 	return rc;
 }
 
+/* An index that lost its last transactions may know a pack, but not the damage found in it. */
+static int add_damaged_packs(struct store *store, struct buffer *packs, struct error *err)
+{
+	struct buffer files = { 0 };
+	size_t unknown_count = BUFFER_COUNT(packs, struct store_key);
+	int rc = store_list(store, SHELF_DAMAGE, &files, err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&files, struct store_key); i++) {
+		struct store_key key =
+			STORE_KEY(SHELF_PACKS, BUFFER_ITEMS(&files, struct store_key)[i].number);
+		struct fs_status status;
+		if (store_stat(store, key, &status, err) == 0 &&
+		    !(unknown_count > 0 &&
+		      bsearch(&key, packs->data, unknown_count, sizeof(key), store_key_compare)))
+			buffer_put(packs, &key, sizeof(key));
+	}
+	buffer_free(&files);
+	return packs->failed ? error_memory(err) : rc;
+}
+
 static int adopt_packs(struct service *service, const struct buffer *keys, struct error *err)
 {
 	int64_t seal;
@@ -97,7 +118,8 @@ static int reconcile(struct service *service, struct error *err)
 		rc = index_rebuild(service->index, "a pack that it lists is gone", err);
 		goto out;
 	}
-	if (rc < 0 || (rc = adopt_packs(service, &packs.unknown, err)) < 0 ||
+	if (rc < 0 || (rc = add_damaged_packs(&service->store, &packs.unknown, err)) < 0 ||
+	    (rc = adopt_packs(service, &packs.unknown, err)) < 0 ||
 	    (rc = compare_shelf(service, SHELF_RUNS, &runs, err)) < 0 ||
 	    (rc = compare_shelf(service, SHELF_COMMITS, &commits, err)) < 0 ||
 	    (rc = mirror_files(service, &runs.unknown, err)) < 0 ||
@@ -157,5 +179,9 @@ int recovery_seal(struct service *service, struct error *err)
 	if (rc != ERROR_NOT_FOUND || service->stale || service->orphans_possible ||
 	    service->pack_unread || service->store.halt_reason)
 		return rc == ERROR_NOT_FOUND ? 0 : rc;
+
+	/* The next start will not look for a manifest that a power cut has brought back. */
+	if ((rc = store_sync(&service->store, SHELF_MANIFESTS, err)) < 0)
+		return rc;
 	return index_set_seal(service->index, seal_of_shelves(&service->store), err);
 }

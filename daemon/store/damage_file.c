@@ -27,3 +27,17 @@ int damage_file_write(struct store *store, uint64_t pack, const struct buffer *o
 		json_array_append_new(list, json_integer(BUFFER_ITEMS(offsets, json_int_t)[i]));
 	return json_file_write(store, key, json_pack("{s:o}", "offsets", list), err);
 }
+
+int damage_files_remove_orphans(struct store *store, struct error *err)
+{
+	struct buffer keys = { 0 };
+	int rc = store_list(store, SHELF_DAMAGE, &keys, err);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&keys, struct store_key); i++) {
+		struct store_key key = BUFFER_ITEMS(&keys, struct store_key)[i];
+		struct fs_status status;
+		if (store_stat(store, STORE_KEY(SHELF_PACKS, key.number), &status, err) == -ENOENT)
+			rc = store_unlink(store, key, err);
+	}
+	buffer_free(&keys);
+	return rc;
+}

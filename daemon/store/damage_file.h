@@ -9,3 +9,6 @@ int damage_file_read(struct store *store, uint64_t pack, struct buffer *offsets,
 /* Replaces the list; an empty one removes the file. */
 int damage_file_write(struct store *store, uint64_t pack, const struct buffer *offsets,
 		      struct error *err);
+
+/* Removes those whose pack is gone, which must be durably so. */
+int damage_files_remove_orphans(struct store *store, struct error *err);

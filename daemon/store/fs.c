@@ -19,14 +19,18 @@ int fs_open(int dir_fd, const char *name, int flags)
 	return result(openat(dir_fd, name, flags | O_CLOEXEC | O_NOFOLLOW, 0600));
 }
 
+int fs_make_folder(int dir_fd, const char *name, mode_t mode)
+{
+	return result(mkdirat(dir_fd, name, mode));
+}
+
 int fs_open_folder(int dir_fd, const char *name)
 {
 	int fd = fs_open(dir_fd, name, O_RDONLY | O_DIRECTORY);
 	if (fd != -ENOENT)
 		return fd;
-	if (mkdirat(dir_fd, name, 0700) < 0)
-		return -errno;
-	return fs_open(dir_fd, name, O_RDONLY | O_DIRECTORY);
+	int rc = fs_make_folder(dir_fd, name, 0700);
+	return rc < 0 ? rc : fs_open(dir_fd, name, O_RDONLY | O_DIRECTORY);
 }
 
 void fs_close(int fd)
@@ -94,6 +98,11 @@ int fs_sync(int fd)
 int fs_rename(int from_dir_fd, const char *from, int to_dir_fd, const char *to)
 {
 	return result(renameat(from_dir_fd, from, to_dir_fd, to));
+}
+
+int fs_symlink(const char *text, int dir_fd, const char *name)
+{
+	return result(symlinkat(text, dir_fd, name));
 }
 
 int fs_unlink(int dir_fd, const char *name)

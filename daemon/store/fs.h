@@ -17,6 +17,8 @@ static inline uint64_t fs_round_up(uint64_t bytes)
 /* Gives a descriptor. A new file is private to the daemon's user. */
 int fs_open(int dir_fd, const char *name, int flags);
 
+int fs_make_folder(int dir_fd, const char *name, mode_t mode);
+
 /* Opens a folder, which it makes if need be. */
 int fs_open_folder(int dir_fd, const char *name);
 
@@ -35,6 +37,7 @@ int fs_allocate(int fd, uint64_t size);
 /* Never call it again after a failure: a second try can succeed with the data lost. */
 int fs_sync(int fd);
 int fs_rename(int from_dir_fd, const char *from, int to_dir_fd, const char *to);
+int fs_symlink(const char *text, int dir_fd, const char *name);
 int fs_unlink(int dir_fd, const char *name);
 
 struct fs_status {

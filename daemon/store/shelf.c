@@ -151,8 +151,25 @@ void draft_discard(struct store *store, struct draft *draft)
 	if (draft->fd < 0)
 		return;
 	struct error err;
-	if (store_unlink(store, STORE_KEY(SHELF_DRAFTS, draft->number), &err) < 0)
+	struct store_key key = STORE_KEY(SHELF_DRAFTS, draft->number);
+	if (store_unlink(store, key, &err) < 0) {
 		log_write(LOG_WARNING, "%s", err.message);
+		pthread_mutex_lock(&store->strays_lock);
+		buffer_put(&store->strays, &key, sizeof(key));
+		pthread_mutex_unlock(&store->strays_lock);
+	}
 	fs_close(draft->fd);
 	draft->fd = -1;
+}
+
+int store_remove_strays(struct store *store, struct error *err)
+{
+	int rc = 0;
+	pthread_mutex_lock(&store->strays_lock);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&store->strays, struct store_key); i++)
+		rc = store_unlink(store, BUFFER_ITEMS(&store->strays, struct store_key)[i], err);
+	if (rc == 0)
+		buffer_free(&store->strays);
+	pthread_mutex_unlock(&store->strays_lock);
+	return rc;
 }

@@ -18,31 +18,37 @@
 #define LOCK_NAME "lock"
 #define PID_NAME "pid" /* a symbolic link, which needs no block of the disk */
 
-static int sync_parent(const char *path)
-{
-	int fd = open(path, O_PATH | O_DIRECTORY | O_CLOEXEC);
-	int parent_fd = fd < 0 ? -errno : fs_open(fd, "..", O_RDONLY | O_DIRECTORY);
-	int rc = parent_fd < 0 ? parent_fd : fs_sync(parent_fd);
-	fs_close(parent_fd);
-	fs_close(fd);
-	return rc == -EACCES ? 0 : rc;
-}
-
-/* As mkdir -p, but durably. */
+/* As mkdir -p. */
 static int make_path(char *path, mode_t mode)
 {
-	int rc = mkdir(path, mode) < 0 ? -errno : 0;
+	int rc = fs_make_folder(AT_FDCWD, path, mode);
 	char *slash = strrchr(path, '/');
 	if (rc == -ENOENT && slash && slash != path) {
 		*slash = '\0';
 		rc = make_path(path, slash[1] ? 0777 : mode);
 		*slash = '/';
-		if (rc == 0 && mkdir(path, mode) < 0)
-			rc = -errno;
+		if (rc == 0)
+			rc = fs_make_folder(AT_FDCWD, path, mode);
 	}
-	if (rc == 0)
-		return sync_parent(path);
 	return rc == -EEXIST ? 0 : rc;
+}
+
+/* Any of them may be new, made by a user or by a daemon that did not live to sync it. One that this
+ * user cannot read, or on a filesystem that has nothing to sync, is not. */
+static int sync_parents(const struct store *store, struct error *err)
+{
+	char *path = strdup(store->path);
+	int rc = path ? 0 : -ENOMEM;
+	for (char *slash; rc == 0 && (slash = strrchr(path, '/'));) {
+		*slash = '\0';
+		int fd = fs_open(AT_FDCWD, path[0] ? path : "/", O_RDONLY | O_DIRECTORY);
+		rc = fd < 0 ? fd : fs_sync(fd);
+		fs_close(fd);
+		if (rc == -EACCES || rc == -EINVAL || rc == -EROFS || rc == -ENOTSUP)
+			rc = 0;
+	}
+	free(path);
+	return rc < 0 ? error_errno(err, rc, "sync the folders above it") : 0;
 }
 
 static int open_folder(struct store *store, const char *path, bool allow_network, struct error *err)
@@ -109,19 +115,6 @@ static int read_format(struct store *store, struct error *err)
 			 "\" that is not ckptd's; use another folder");
 }
 
-static int write_format(struct store *store, struct error *err)
-{
-	struct buffer stamp = { 0 };
-	stamp_put(&stamp, FORMAT_MAGIC);
-	int fd = stamp.failed ? -ENOMEM : fs_open(store->fd, STORE_FORMAT_NAME, O_WRONLY | O_CREAT);
-	int rc = fd < 0 ? fd : fs_write(fd, stamp.data, stamp.size, 0);
-	if (rc == 0)
-		rc = fs_sync(fd);
-	fs_close(fd);
-	buffer_free(&stamp);
-	return rc < 0 ? error_errno(err, rc, "write " STORE_FORMAT_NAME) : 0;
-}
-
 /* The kernel drops the lock with the process, so no restart ever needs an unlock. */
 static int take_lock(struct store *store, int64_t patience_ms, struct error *err)
 {
@@ -149,9 +142,9 @@ static int take_lock(struct store *store, int64_t patience_ms, struct error *err
 	store->lock_fd = fd;
 
 	if (readlinkat(store->fd, PID_NAME, pid, sizeof(pid)) > 0)
-		unlinkat(store->fd, PID_NAME, 0);
+		fs_unlink(store->fd, PID_NAME);
 	snprintf(pid, sizeof(pid), "%d", getpid());
-	if (symlinkat(pid, store->fd, PID_NAME) < 0)
+	if (fs_symlink(pid, store->fd, PID_NAME) < 0)
 		log_write(LOG_WARNING, "cannot note the daemon's process id: %m");
 	return 0;
 }
@@ -167,14 +160,29 @@ static int open_shelves(struct store *store, struct error *err)
 	return rc < 0 ? error_errno(err, rc, "sync its folder") : 0;
 }
 
+/* A stamp that reads well is synced too, since the daemon that wrote it may not have lived to. */
+static int settle_format(struct store *store, bool sound, struct error *err)
+{
+	struct buffer stamp = { 0 };
+	stamp_put(&stamp, FORMAT_MAGIC);
+	int flags = sound ? O_RDONLY : O_WRONLY | O_CREAT;
+	int fd = stamp.failed ? -ENOMEM : fs_open(store->fd, STORE_FORMAT_NAME, flags);
+	int rc = fd < 0 ? fd : sound ? 0 : fs_write(fd, stamp.data, stamp.size, 0);
+	if (rc == 0)
+		rc = fs_sync(fd);
+
+	/* Or the next start would read it from the cache, and take it for durable. */
+	if (rc < 0 && fd >= 0 && !sound)
+		fs_truncate(fd, 0);
+	fs_close(fd);
+	buffer_free(&stamp);
+	return rc < 0 ? error_errno(err, rc, "write " STORE_FORMAT_NAME) : 0;
+}
+
 static int remove_drafts(struct store *store, struct error *err)
 {
-	struct buffer keys = { 0 };
-	int rc = store_list(store, SHELF_DRAFTS, &keys, err);
-	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&keys, struct store_key); i++)
-		rc = store_unlink(store, BUFFER_ITEMS(&keys, struct store_key)[i], err);
-	buffer_free(&keys);
-	return rc;
+	int rc = store_list(store, SHELF_DRAFTS, &store->strays, err);
+	return rc < 0 ? rc : store_remove_strays(store, err);
 }
 
 static int open_store(struct store *store, const char *path, struct store_options options,
@@ -190,16 +198,19 @@ static int open_store(struct store *store, const char *path, struct store_option
 		return sound;
 	if ((rc = take_lock(store, options.lock_patience_ms, err)) < 0)
 		return rc;
-	if (!sound && (rc = write_format(store, err)) < 0)
-		return rc;
-	rc = open_shelves(store, err);
+
+	/* The stamp comes last. If it is whole, the folders are durable; if it is torn, the shelves
+	 * show that it is ckptd's. */
+	if ((rc = open_shelves(store, err)) == 0 && (sound || (rc = sync_parents(store, err)) == 0))
+		rc = settle_format(store, sound, err);
 	return rc < 0 ? rc : remove_drafts(store, err);
 }
 
 int store_open(struct store *store, const char *path, struct store_options options,
 	       struct error *err)
 {
-	*store = (struct store){ .fd = -1, .lock_fd = -1 };
+	*store =
+		(struct store){ .fd = -1, .lock_fd = -1, .strays_lock = PTHREAD_MUTEX_INITIALIZER };
 	for (enum shelf shelf = 0; shelf < SHELVES; shelf++)
 		store->shelves[shelf] = -1;
 
@@ -220,6 +231,7 @@ void store_close(struct store *store)
 	fs_close(store->fd);
 	free(store->path);
 	free(store->halt_reason);
+	buffer_free(&store->strays);
 }
 
 bool store_exists(const struct store *store)

@@ -7,6 +7,7 @@
 #include "proto/buffer.h"
 #include "proto/error.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 
 enum shelf {
@@ -35,6 +36,9 @@ struct store {
 	int shelves[SHELVES];
 	atomic_uint_fast64_t last_number;
 	_Atomic(char *) halt_reason;
+
+	pthread_mutex_t strays_lock;
+	struct buffer strays; /* struct store_key, of drafts that could not be removed */
 };
 
 struct store_options {
@@ -102,3 +106,6 @@ int draft_publish(struct store *store, struct draft *draft, struct store_key key
 
 /* Does nothing after draft_publish has succeeded. */
 void draft_discard(struct store *store, struct draft *draft);
+
+/* Tries again to remove the drafts that draft_discard could not. */
+int store_remove_strays(struct store *store, struct error *err);
