@@ -1,5 +1,6 @@
 """Fixtures for every pytest suite: the built programs, and a store with a real daemon."""
 
+import collections
 import os
 import random
 import shutil
@@ -33,6 +34,16 @@ def seed():
     value = int(os.environ.get("CKPT_TEST_SEED") or random.SystemRandom().randrange(2**32))
     print(f"CKPT_TEST_SEED={value}")
     return value
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Adds up what tests have counted with record_property("counts", ...)."""
+    totals = collections.Counter()
+    for report in terminalreporter.getreports(""):
+        if report.when == "teardown":
+            totals.update(dict(report.user_properties).get("counts", {}))
+    for name, count in sorted(totals.items()):
+        terminalreporter.write_line(f"{count:8} {name}")
 
 
 @pytest.fixture(scope="session")

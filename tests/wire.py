@@ -84,11 +84,15 @@ class Wire:
         claim = {"writer": writer} if writer else {}
         layout = file_layout("data", size, floats)
         reply = self.call("save", layout, checkpoint=checkpoint, **claim)
+        self.attach(reply)
+        self.filled = 0
+        return reply
+
+    def attach(self, reply):
+        """Takes the window that a reply grants, unshared."""
         if "window" in reply and reply["window"] != getattr(self, "window", None):
             self.window = reply["window"]
             self.call("window", size=self.window)
-        self.filled = 0
-        return reply
 
     def send(self, data, **fields):
         self.filled += len(data)

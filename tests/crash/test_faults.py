@@ -1,0 +1,47 @@
+"""A call that fails costs at most the request that made it, even if the power then fails too."""
+
+import errno
+
+import pytest
+from disk import LOSE_ALL, LOSE_LOG
+from machine import LASTING, ONCE
+from scenarios import SCENARIOS
+from sweeps import EVERYTHING, Fault, State, after_fault, calls_of, is_routine, telling
+
+KINDS = [(error, spell) for error in (errno.EIO, errno.ENOSPC) for spell in (ONCE, LASTING)]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_fault_at_any_call_breaks_no_promise(sweeper, name):
+    recorded = sweeper.record(SCENARIOS[name]())
+    rare, routine = [], []
+    for step, number, event in calls_of(recorded):
+        if is_routine(event):
+            routine.append(Fault(step, number, *sweeper.chance.choice(KINDS)))
+        else:
+            rare += [Fault(step, number, *kind) for kind in KINDS]
+    for fault in sweeper.some(rare, 8) + sweeper.some(routine, 2):
+        points = telling(after_fault(sweeper.fail(recorded, fault).points()))
+        for state in sweeper.sample(sweeper.states(sweeper.sample(points, 2)), 1 + EVERYTHING):
+            sweeper.check(state)
+
+
+@pytest.mark.parametrize("name", ["first_save", "save_of_several_parts", "delete"])
+def test_a_second_try_is_not_acknowledged_on_the_strength_of_a_failed_sync(sweeper, name):
+    recorded = sweeper.record(SCENARIOS[name]())
+    for step, number, event in calls_of(recorded):
+        if event.kind == "sync" and event.path.endswith(("/commits", "/runs", "/format")):
+            life = sweeper.fail(recorded, Fault(step, number, errno.EIO, ONCE))
+            *_, last = life.points()
+            sweeper.check(State(last, last.disk.left_by(LOSE_ALL), f"{event} failed"))
+
+
+def test_a_log_that_failed_to_sync_is_not_relied_on(sweeper):
+    """The cuts fall while SQLite copies from that log into its main file."""
+    recorded = sweeper.record(SCENARIOS["save_of_several_parts"]())
+    for step, number, event in calls_of(recorded):
+        if event.kind == "sync" and event.path.endswith("-wal"):
+            life = sweeper.fail(recorded, Fault(step, number, errno.EIO, ONCE))
+            copying = [p for p in after_fault(life.points()) if p.past[-1].path.endswith(".db")]
+            for point in sweeper.some(copying[:20], 5):
+                sweeper.check(State(point, point.disk.left_by(LOSE_LOG), f"{event} failed"))
