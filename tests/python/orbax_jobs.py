@@ -251,6 +251,25 @@ def deleted_for_good():
         assert manager.restore(None)["x"].tolist() == [5.0, 5.0]
 
 
+def behind_a_slow_mirror():
+    run = ckptd.Run("slow", mirror="mirror")
+    mirror = run._teamed().mirror
+    options = {"max_to_keep": 1, "best_fn": loss, "best_mode": "min"}
+    with ours(run, enable_async_checkpointing=False, **options) as manager:
+        mirror.hold()
+        for step, value in enumerate([2.0, 1.0, 3.0, 4.0]):
+            manager.save(step, args=tree(value), metrics={"eval": {"loss": value}})
+        mirror.release()
+    subprocess.run(["ckpt", "rm", "--run", "slow", "--force"], check=True)
+    with ours(ckptd.Run("slow", mirror="mirror"), **options) as manager:
+        assert (manager.all_steps(), manager.best_step()) == ([1, 3], 1)
+
+
+def mirrored():
+    deleted_for_good()
+    behind_a_slow_mirror()
+
+
 def refusals():
     manager = ours("run")
     manager.save(0, args=args.StandardSave({"x": jnp.ones(2), "sizes": [1, 2]}))
@@ -268,5 +287,8 @@ def refusals():
     for like in {"x": jnp.ones(3), "sizes": [0, 0]}, {"x": jnp.ones(2), "sizes": [0]}:
         with pytest.raises(ckptd.Mismatch):
             manager.restore(0, args=args.StandardRestore(like))
+    for name in "run/", "./run":
+        with pytest.raises(ckptd.Invalid, match='another run than "run"'):
+            ours(name)
     assert not ours("run", read_only=True).save(1, args=tree(1.0))
     assert steps("run") == [0]

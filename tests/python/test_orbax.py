@@ -35,8 +35,8 @@ def test_no_way_in_starts_from_step_0(tmp_path):
     job("orbax_jobs.never_from_step_0", tmp_path)
 
 
-def test_a_deleted_step_does_not_come_back_from_the_mirror(tmp_path):
-    job("orbax_jobs.deleted_for_good", tmp_path)
+def test_the_mirror_has_the_best_and_the_newest_and_no_deleted_step(tmp_path):
+    job("orbax_jobs.mirrored", tmp_path)
 
 
 def test_what_cannot_be_served_is_refused_by_name(tmp_path):

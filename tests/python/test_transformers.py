@@ -94,8 +94,8 @@ def test_a_fresh_optimizer_must_be_asked_for(tmp_path):
     job("transformers_jobs.without_an_optimizer", tmp_path)
 
 
-def test_only_a_folder_of_output_dir_stands_for_a_step(tmp_path):
-    job("transformers_jobs.folders_by_name", tmp_path)
+def test_only_a_folder_of_output_dir_stands_for_a_step_and_the_best_moves_too(tmp_path):
+    job("transformers_jobs.folders", tmp_path)
 
 
 def test_what_cannot_be_served_is_refused_by_name(tmp_path):
@@ -111,6 +111,7 @@ def test_the_manuals_example_runs_and_then_resumes(tmp_path):
 
 def test_a_new_node_resumes_from_the_mirror(store, tmp_path):
     run = ckptd.Run("run", mirror=tmp_path / "mirror")
-    job(TRAIN, tmp_path / "first", run=run, max_steps=4)
+    job(TRAIN, tmp_path / "first", run=run, best=True, max_steps=6)
     store.ckpt("rm", "--run", "run", "--force")
-    assert job(TRAIN, tmp_path / "second", run=run, max_steps=6)["steps"] == (4, 6)
+    assert job(TRAIN, tmp_path / "second", run=run, best=True, max_steps=8)["steps"] == (6, 8)
+    assert steps("run") == [8]

@@ -1,6 +1,7 @@
 """Hugging Face Trainer programs for test_transformers.py."""
 
 import os
+import shutil
 import signal
 
 import ckptd.transformers
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 from harness import wait_until
-from jobs import bits, die
+from jobs import bits, die, steps
 
 SCORES = {2: 3.0, 4: 1.0, 6: 4.0, 8: 2.0, 10: 5.0}  # by step; an epoch has 5 on one rank
 
@@ -94,6 +95,27 @@ def folders_by_name():
     ckptd.Run("run").remove(4, force=True)
     assert train("run", "out/checkpoint-4", max_steps=5)["steps"] == (4, 5)
     assert train("run", "out/checkpoint-2", max_steps=3)["steps"] == (2, 3)
+
+
+def moving_with_the_best():
+    own = train(best=True, max_steps=6)
+    os.mkdir("new")
+    for name, folder, resume in ("named", "new", "../out/checkpoint-6"), ("found", "..", None):
+        os.chdir(folder)
+        train(ckptd.Run(name, keep_last=1), resume, best=True, max_steps=8)
+        assert steps(name) == [4, 8]
+        shutil.rmtree("out")
+        assert train(name, best=True) == own | {"steps": (8, 10)}
+    ckptd.Run("found").remove(4, force=True)
+    train("another", max_steps=4)
+    error = train("found", best=True)
+    assert isinstance(error, ckptd.NotFound) and "needs step 4" in str(error)
+
+
+def folders():
+    folders_by_name()
+    shutil.rmtree("out")
+    moving_with_the_best()
 
 
 def refusals():

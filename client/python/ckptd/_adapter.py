@@ -90,7 +90,7 @@ class Keeper:
 
     def __init__(self, run: Run, tag: str) -> None:
         self.run = run
-        self.spared: list[int] = []  # dropped, but in use, or the only way back from NaN
+        self.spared: list[int] = []  # dropped, but in use, being mirrored, or the way back from NaN
         self._tag = tag
         self._untagged: int | None = None
         self._thread: threading.Thread | None = None
@@ -105,6 +105,11 @@ class Keeper:
 
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
+
+    def mirror_for_sure(self, best: Collection[int]) -> None:
+        """A slow mirror skips all but the newest, and a resume on a new node needs the best too."""
+        if self.run.mirror and (mirror := self.run._teamed().mirror):
+            mirror.want(best)
 
     def start(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
         """All are ids. Call `settle` before the next save, whose policy must find the tags set."""
@@ -153,6 +158,8 @@ class Keeper:
     def _tidy(self, listed: list[Checkpoint], keep: Collection[int], drop: Collection[int]) -> None:
         healthy = [each.id for each in listed if each.healthy]
         self.spared = [] if listed[-1].healthy else [id for id in healthy[-1:] if id in drop]
+        if self.run.mirror and listed[-1].id in drop:  # its copy has displaced any that waited
+            self.spared.append(listed[-1].id)
         for each in reversed(listed):
             with contextlib.suppress(NotFound):
                 if each.id in keep:

@@ -7,7 +7,7 @@ collective. Ranks must only agree on what to skip. They do so in `save`, between
 import contextlib
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from ._client import timeout_field
@@ -35,6 +35,7 @@ class Mirror:
         self._site = site
         self._lock = threading.Lock()
         self._queue: list[Ticket] = []
+        self._wanted: Collection[int] = ()
         self._begun = 0
         self._holders = 0
         self._newest: Ticket | None = None
@@ -80,11 +81,17 @@ class Mirror:
             self._holders -= 1
             if ticket:
                 begun = max(ids[0] for ids in held)
-                self._queue = [waiting for waiting in self._queue if waiting.id <= begun]
+                self._queue = [t for t in self._queue if t.id <= begun or t.id in self._wanted]
                 if all(waiting > begun for ids in held for waiting in ids[1:]):
                     self._queue.append(ticket)
                 self._newest, self._removed = ticket, 0
         self.worker.submit(self._push_queue)
+
+    def want(self, ids: Collection[int]) -> None:
+        """These give way to no later save, until the next call. Only for a run without a group."""
+        with self._lock:
+            self._wanted = ids
+            self._queue[:-1] = [each for each in self._queue[:-1] if each.id in ids]
 
     def warn(self) -> None:
         """A failing remote must not stop training, nor go unnoticed until the end."""
@@ -145,7 +152,8 @@ class Mirror:
         with self._lock:
             later = [each for each in self._queue if each.id > ticket.id]
             if again or self._begun < ticket.id:
-                self._queue = later or [ticket]
+                wanted = [t for t in self._queue if t.id < ticket.id and t.id in self._wanted]
+                self._queue = wanted + (later or [ticket])
         self.worker.submit(self._push_queue)
         what = f'step {ticket.step} of run "{self._site.name}" is copied to {self.address}'
         self.worker.wait(deadline, what)

@@ -134,6 +134,9 @@ class _Ledger:
         """Two callbacks may each hold a checkpoint under one path."""
         return {id for paths in self.held.values() for id in paths.values()}
 
+    def best_ids(self) -> set[int]:
+        return {id for key, path in self.best.items() if (id := self.held.get(key, {}).get(path))}
+
     def note_save(self, callback: Any, path: str, on_exception: bool) -> list[int]:
         """Gives the ids that the callback is done with. One that it saves on an exception it
         neither holds nor ever removes."""
@@ -306,8 +309,9 @@ class _Attachment:
             return requeued
         if path := newest_file(self._file_patterns):
             warnings.warn(
-                f'run "{self.run.name}" is empty, so fit resumes from {path}. If that is another '
-                "job's, give ModelCheckpoint a dirpath of its own, or the logger another name.",
+                f'run "{self.run.name}" is empty, so fit resumes from {path}, and "best" will not '
+                "count the files. If that is another job's, give ModelCheckpoint a dirpath of its "
+                "own, or the logger another name.",
                 stacklevel=2,
             )
         return path
@@ -344,6 +348,7 @@ class _Attachment:
         save = self.run.save(step, _without_omegaconf(state), metrics=metrics, meta=meta)
         ledger.set_own_id(save.id)
         self._ledger = ledger
+        self._keeper.mirror_for_sure(ledger.best_ids())
         self._keeper.start(save.id, ledger.kept(), ledger.dropped)
 
     def _save_last(self, callback: Any, trainer: Any, monitor_candidates: object) -> None:

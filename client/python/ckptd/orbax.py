@@ -157,6 +157,11 @@ class CheckpointManager:
                 f"{name} looks like Orbax's directory, but is taken as the name of an empty run; "
                 "choose another name, and save there once what Orbax's manager restores"
             )
+        if name != os.path.normpath(name):
+            raise Invalid(
+                f'"{name}" is taken as a run\'s name, not as a path, and would be another run than '
+                f'"{os.path.normpath(name)}"; pass that, or a plain name'
+            )
 
     def __enter__(self) -> "CheckpointManager":
         return self
@@ -280,9 +285,10 @@ class CheckpointManager:
         verdicts = self._which.should_preserve(steps, context=context)
         kept = [each for each, stays in zip(steps, verdicts, strict=True) if stays]
         # With no limit Orbax keeps everything, which would leave the run's policy nothing to do.
-        period = self._options.keep_period
-        wanted = [*self._ranked(kept)[-1:], *(s for s in kept if period and s.step % period == 0)]
+        period, best = self._options.keep_period, self._ranked(kept)[-1:]
+        wanted = [*best, *(s for s in kept if period and s.step % period == 0)]
         keep = {each.id for each in (kept if self._limited else wanted)}
+        self._keeper.mirror_for_sure({each.id for each in best})
         self._keeper.start(new.id, keep, {s.id for s in steps} - {s.id for s in kept})
         self._afar = [each for each in self._afar if any(s.id == each.id for s in kept)]
         self._steps = kept if self._keeper.removes else steps

@@ -102,15 +102,13 @@ class _Folders:
         found = map(_step_of, self.root.glob("checkpoint-*"))
         return sorted(step for step in found if step is not None)
 
+    def copies(self) -> list[int]:
+        return [step for step in self.steps() if self.is_copy(self.of(step))]
+
     def resumable(self) -> list[int]:
         """Finished ones that are no other run's: from before ckptd, from a process killed in `put`,
         or put into this run, perhaps in another node's store."""
-        return [
-            step
-            for step in self.steps()
-            if self.is_copy(self.of(step)) or not (self.of(step) / _MARKER).exists()
-            if _finished_state(self.of(step))
-        ]
+        return [step for step in self.steps() if self.is_usable(self.of(step))]
 
     def stands_for_step(self, folder: Path) -> bool:
         """Whether it is a copy from the run, or one of `output_dir` that has been cleared away."""
@@ -122,16 +120,20 @@ class _Folders:
         marker = folder / _MARKER
         return marker.is_file() and marker.read_bytes() == self._run.name.encode()
 
-    def put(self, step: int) -> int:
-        folder = self.of(step)
+    def is_usable(self, folder: Path) -> bool:
+        is_ours = self.is_copy(folder) or not (folder / _MARKER).exists()
+        return is_ours and _finished_state(folder) is not None
+
+    def put(self, folder: Path) -> int:
         state = _finished_state(folder)
         if state is None:
             raise Invalid(f"the Trainer left no finished checkpoint in {folder}")
         best = _step_of(state.get("best_model_checkpoint"))
         meta = {} if best is None else {"best_step": best}
         (folder / _MARKER).unlink(missing_ok=True)
-        id = self._run.put(folder, step, metrics=_metrics(state), meta=meta)
-        self._mark(folder)
+        id = self._run.put(folder, _step_of(folder), metrics=_metrics(state), meta=meta)
+        if folder.parent.samefile(self.root):
+            self._mark(folder)
         return id
 
     def get(self, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -158,8 +160,8 @@ class _Folders:
             shutil.rmtree(self.of(step))
 
     def clear(self, but: Collection[int | None]) -> None:
-        for step in self.steps():
-            if step not in but and self.is_copy(self.of(step)):
+        for step in self.copies():
+            if step not in but:
                 self.discard(step)
 
     def _mark(self, folder: Path) -> None:
@@ -269,9 +271,21 @@ class _Attachment:
                 "or start again with another run's name and output_dir"
             )
         if later and not (listed and self._may_lack_a_rank(later[-1])):
-            folders.put(later[-1])
+            self._put(later[-1], {each.step for each in listed})
             listed = stored(self.run)
         return self._restore(to_resume(listed, False, _WAY_OUT))
+
+    def _put(self, step: int, in_run: Collection[int]) -> int:
+        """First the best that it names, if that is from before the job moved to the run."""
+        folders = self._folders
+        named = (_finished_state(folders.of(step)) or {}).get("best_model_checkpoint", "")
+        best = _step_of(named)
+        places = () if best is None or best in {step, *in_run} else (folders.of(best), Path(named))
+        if found := [place for place in places if folders.is_usable(place)]:
+            id = folders.put(found[0])
+            self.run.tag(f"id:{id}", _TAG, mirror=False)
+            self._keeper.mirror_for_sure({id})
+        return folders.put(folders.of(step))
 
     def _may_lack_a_rank(self, step: int) -> bool:
         """The first rank does not wait for the others' files before it writes its last."""
@@ -285,8 +299,12 @@ class _Attachment:
             try:
                 folders.get(describe(self.run, str(best)))
             except NotFound as error:
-                if self._trainer.args.load_best_model_at_end and not folders.of(best).is_dir():
-                    raise NotFound(f"load_best_model_at_end needs step {best}: {error}") from None
+                needed = self._trainer.args.load_best_model_at_end
+                if needed and not folders.is_usable(folders.of(best)):
+                    raise NotFound(
+                        f"load_best_model_at_end needs step {best}: {error}. Copy its folder to "
+                        f"{folders.of(best)}, or turn that option off"
+                    ) from None
         folders.clear(but=(checkpoint.step, best))
         return str(folders.of(checkpoint.step))
 
@@ -304,12 +322,14 @@ class _Attachment:
 
     def _store(self, step: int) -> None:
         self._keeper.settle()
-        saved = self._folders.put(step)
+        # A copy may be of a checkpoint that only the mirror has.
+        saved = self._put(step, {*self._folders.copies(), *(each.step for each in local(self.run))})
         best = _step_of(self._trainer.state.best_model_checkpoint)
         self._folders.clear(but=(step, best))
         listed = local(self.run)
         ids = {each.step: each.id for each in listed}  # the latest save of each step
         keep = {id for each, id in ids.items() if each == best}
+        self._keeper.mirror_for_sure(set(keep))
         limit = self._trainer.args.save_total_limit or 0
         if limit <= 0:
             self._keeper.start(saved, keep, ())
