@@ -170,6 +170,13 @@ static int conclude(struct service *service, int file_rc, int index_rc,
 	return file_rc < 0 ? file_rc : index_rc;
 }
 
+/* A change whose folder would not sync stays out of the index, or clients would take it for
+ * durable. The next start syncs that folder and then reads it. */
+static bool is_in_doubt(const struct service *service, int file_rc)
+{
+	return file_rc < 0 && service->store.halt_reason;
+}
+
 int catalog_find_or_make_run(struct service *service, uid_t uid, const char *name, struct run *run,
 			     struct error *err)
 {
@@ -185,6 +192,8 @@ int catalog_write_run(struct service *service, const struct run *run, struct err
 {
 	struct error later;
 	int rc = run_file_write(&service->store, run, err);
+	if (is_in_doubt(service, rc))
+		return rc;
 	return conclude(service, rc, catalog_mirror_run(service, run->number, &later), &later, err);
 }
 
@@ -196,6 +205,8 @@ int catalog_delete_run(struct service *service, uint64_t run, struct error *err)
 		rc = store_unlink(&service->store, STORE_KEY(SHELF_RUNS, run), err);
 	if (rc == 0)
 		rc = store_sync(&service->store, SHELF_RUNS, err);
+	if (is_in_doubt(service, rc))
+		return rc;
 	return conclude(service, rc, catalog_mirror_run(service, run, &later), &later, err);
 }
 
@@ -213,6 +224,8 @@ int catalog_write_commit(struct service *service, const struct commit *commit,
 		rc = commit_write(store, commit, err);
 	if (rc < 0)
 		service->orphans_possible = true;
+	if (is_in_doubt(service, rc))
+		return rc;
 
 	struct error later;
 	int index_rc = catalog_mirror_commit(service, commit->run, commit->id, &later);
