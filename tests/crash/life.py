@@ -47,6 +47,7 @@ class Life:
         self.past = past
         self.steps = []  # each with the count of events before it
         self.marks = collections.defaultdict(list)  # (promises, step), by the same count
+        self.first_step = 0  # those before it have no points
         self.refusal = None
 
     def __enter__(self):
@@ -103,7 +104,7 @@ class Life:
                 disk.apply(event)
             marks = self.marks.get(count, marks[-1:])
             is_telling = count in self.marks or count == len(events) or events[count].kind == "sync"
-            if event.kind != "reply" or is_telling:
+            if count > self.steps[self.first_step][1] and (event.kind != "reply" or is_telling):
                 # Of several marks at one count, the last only begins the next step.
                 for mark in marks[:-1] or marks:
                     yield Point(disk.copy(), *mark, (*self.past, *events[:count]), is_telling)

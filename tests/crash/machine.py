@@ -4,6 +4,7 @@ import os
 import shutil
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 from disk import KEEP_ALL, Event, write_image
@@ -111,19 +112,19 @@ class Machine(WiredStore):
     def settle(self):
         """Lets background GC finish. Only the tests' reach depends on it, not their verdict."""
         while self.daemon and (self._is_busy() or self._is_busy()):
-            os.sched_yield()
+            time.sleep(0.001)
 
     def catch_up(self):
         """Reads the trace into `events`."""
         while head := self._read(EVENT.size):
-            kind, by_sqlite, error, time, offset, size, *callers, path, target = EVENT.unpack(head)
+            kind, by_sqlite, error, when, offset, size, *callers, path, target = EVENT.unpack(head)
             data = self._read(size) if KINDS[kind] == "write" else b""
             if data is None:
                 os.lseek(self.trace, -EVENT.size, os.SEEK_CUR)
                 break
             names = (name.rstrip(b"\0").decode() for name in (path, target))
             self.events.append(
-                Event(KINDS[kind], *names, time, offset, size, data, error, by_sqlite, (*callers,))
+                Event(KINDS[kind], *names, when, offset, size, data, error, by_sqlite, (*callers,))
             )
         return len(self.events)
 

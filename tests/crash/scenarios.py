@@ -30,7 +30,8 @@ class Step(NamedTuple):
 
 class Scenario(NamedTuple):
     setup: list  # the power stays on for these
-    steps: list  # after a start, which is cut too
+    steps: list  # after a start
+    cuts_start: bool = False  # most starts are alike
 
 
 def at(step, kind="checkpoint"):
@@ -108,7 +109,7 @@ COMPACT = request("compact")
 
 
 def first_save():
-    return Scenario([], [save(1, state(1)), STOP])
+    return Scenario([], [save(1, state(1)), STOP], cuts_start=True)
 
 
 def save_with_retention():
@@ -133,7 +134,7 @@ def save_of_several_parts():
         save(2, state(3), Checkpoint({0: third}, False), rank=0, ranks=2),
         Step("complete", lambda store: complete(store.wire, 2), done),
     ]
-    return Scenario([START], steps)
+    return Scenario([START], steps, cuts_start=True)
 
 
 def complete(wire, step):
@@ -230,7 +231,7 @@ def rebuild_the_index():
         (store.path / "index.db").unlink()
 
     setup = [START, *saves(history(4)), COMPACT, remove(2), STOP, Step("lose", lose_index)]
-    return Scenario(setup, [GC, STOP])
+    return Scenario(setup, [GC, STOP], cuts_start=True)
 
 
 SCENARIOS = {

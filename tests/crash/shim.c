@@ -5,7 +5,6 @@
  * A copy of a store must look to the daemon like the store itself after a reboot. So files have no
  * inode numbers, and their times are those in the trace. */
 #undef _FORTIFY_SOURCE
-#include <dlfcn.h>
 #include <errno.h>
 #include <execinfo.h>
 #include <fcntl.h>
@@ -17,6 +16,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -26,6 +26,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#define PROGRAM_BYTES_MAX (64 << 20)
 #define CALLERS 4
 #define NAME_BYTES 96
 #define DISK_BYTES (32 << 20) /* small, so that packs are */
@@ -120,11 +121,17 @@ static int planned_error(const struct event *event)
 	return plan->spell == LASTING && !spared ? plan->error : 0;
 }
 
+/* Its place in the program's file, or 0 if it is in a library. */
+static uint64_t program_offset(const void *address)
+{
+	uint64_t offset = (uintptr_t)address - (getauxval(AT_PHDR) & ~4095UL);
+	return offset < PROGRAM_BYTES_MAX ? offset : 0;
+}
+
 /* Takes the lock, and decides whether the call fails. */
 static void begin(struct event *event, const void *caller)
 {
-	Dl_info place;
-	event->by_sqlite = dladdr(caller, &place) && strstr(place.dli_fname, "sqlite");
+	event->by_sqlite = !program_offset(caller);
 	pthread_mutex_lock(&lock);
 	event->error = event->kind == REPLY ? 0 : planned_error(event);
 	struct timespec now;
@@ -213,11 +220,6 @@ int mkdirat(int dir_fd, const char *name, mode_t mode)
 	return (int)end(&event, UNLESS_FAILED(event, SYS_mkdirat, dir_fd, name, mode), NULL);
 }
 
-int mkdir(const char *name, mode_t mode)
-{
-	return mkdirat(AT_FDCWD, name, mode);
-}
-
 /* A write that fails has done half its work, or on a full disk the whole blocks of that. */
 ssize_t pwrite(int fd, const void *bytes, size_t size, off_t offset)
 {
@@ -255,13 +257,10 @@ int posix_fallocate(int fd, off_t offset, off_t size)
 static bool note_callers(struct event *event)
 {
 	void *frames[2 + CALLERS];
-	Dl_info place;
 	bool wanted = true;
 	for (int i = 0, noted = 0, count = backtrace(frames, 2 + CALLERS); i < count; i++) {
-		if (noted == CALLERS || !dladdr(frames[i], &place) ||
-		    strcmp(place.dli_fname, program_invocation_name) != 0)
+		if (noted == CALLERS || !(event->callers[noted] = program_offset(frames[i])))
 			continue;
-		event->callers[noted] = (uint64_t)((char *)frames[i] - (char *)place.dli_fbase);
 		wanted &= event->callers[noted++] != plan->skipped_caller;
 	}
 	return wanted;

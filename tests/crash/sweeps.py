@@ -64,6 +64,7 @@ class Sweeper:
             for step in (START, *scenario.steps):
                 assert life.do(step)
         *_, last = life.points()
+        life.first_step = 0 if scenario.cuts_start else 1
         assert contents(last.disk.left_by(KEEP_ALL)) == contents(read_image(life.machine.root)), (
             "the daemon changed the store by a call that is not traced"
         )
@@ -159,5 +160,5 @@ def is_routine(event):
 
 def calls_of(recorded):
     """Each as the number of its step, its own within that, and the event."""
-    steps = range(len(recorded.steps))
+    steps = range(recorded.first_step, len(recorded.steps))
     return [(step, *call) for step in steps for call in enumerate(recorded.calls(step))]

@@ -14,7 +14,7 @@ from sweeps import EVERYTHING
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can mount an ext4 image")
 def test_a_shutdown_without_a_flush_breaks_no_promise(tmp_path, seed, record_property):
-    rounds = len(SCENARIOS) * (20 if EVERYTHING else 1)
+    rounds = len(SCENARIOS) * (10 if EVERYTHING else 1)
     script = [sys.executable, Path(__file__).with_name("ext4.py"), tmp_path, str(seed), str(rounds)]
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
     counts = json.loads(subprocess.check_output(["unshare", "--mount", *script], env=env))

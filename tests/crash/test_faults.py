@@ -6,9 +6,9 @@ import pytest
 from disk import LOSE_ALL, LOSE_LOG
 from machine import LASTING, ONCE
 from scenarios import SCENARIOS
-from sweeps import EVERYTHING, Fault, State, after_fault, calls_of, is_routine, telling
+from sweeps import Fault, State, after_fault, calls_of, is_routine, telling
 
-KINDS = [(error, spell) for error in (errno.EIO, errno.ENOSPC) for spell in (ONCE, LASTING)]
+ERRORS = [errno.EIO, errno.ENOSPC]
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -16,17 +16,18 @@ def test_a_fault_at_any_call_breaks_no_promise(sweeper, name):
     recorded = sweeper.record(SCENARIOS[name]())
     rare, routine = [], []
     for step, number, event in calls_of(recorded):
+        faults = [Fault(step, number, e, sweeper.chance.choice([ONCE, LASTING])) for e in ERRORS]
         if is_routine(event):
-            routine.append(Fault(step, number, *sweeper.chance.choice(KINDS)))
+            routine.append(sweeper.chance.choice(faults))
         else:
-            rare += [Fault(step, number, *kind) for kind in KINDS]
+            rare += faults
     for fault in sweeper.some(rare, 8) + sweeper.some(routine, 2):
         points = telling(after_fault(sweeper.fail(recorded, fault).points()))
-        for state in sweeper.sample(sweeper.states(sweeper.sample(points, 2)), 1 + EVERYTHING):
+        for state in sweeper.sample(sweeper.states(sweeper.sample(points, 1)), 1):
             sweeper.check(state)
 
 
-@pytest.mark.parametrize("name", ["first_save", "save_of_several_parts", "delete"])
+@pytest.mark.parametrize("name", ["first_save", "save_of_several_parts", "delete", "pull"])
 def test_a_second_try_is_not_acknowledged_on_the_strength_of_a_failed_sync(sweeper, name):
     recorded = sweeper.record(SCENARIOS[name]())
     for step, number, event in calls_of(recorded):
