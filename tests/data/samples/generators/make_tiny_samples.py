@@ -3,6 +3,7 @@ fuzzer. Usage: make_tiny_samples.py FOLDER"""
 
 import argparse
 import collections
+import copyreg
 import enum
 import json
 import os
@@ -22,6 +23,44 @@ import torch.distributed.checkpoint as dcp
 Pair = collections.namedtuple("Pair", "a b")
 Mode = enum.Enum("Mode", "train")
 RECORD = np.dtype([("a", "<f4", (2,)), ("b", [("c", "u1"), ("it's", "<U2")])], align=True)
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+class Outer:
+    class Inner:
+        pass
+
+
+class Slotted:
+    __slots__ = ("a",)
+
+
+class Call:
+    """Pickles as that call, for what only an old version or another device would write."""
+
+    def __init__(self, *reduced):
+        self.reduced = reduced
+
+    def __reduce__(self):
+        return self.reduced
+
+
+def rare_values():
+    slotted, array, wrapper = Slotted(), np.ones(1), (Subclass, torch.float32, (1,))
+    slotted.a = 1
+    utils, from_type = torch._utils, torch._tensor._rebuild_from_type_v2
+    return [
+        [slotted, Pair(1, 2).count, argparse.Namespace(a=1).__repr__, Outer.Inner],
+        [Call(collections.OrderedDict, ([["a", 1]],)), Call(copyreg._reconstructor, (Pair, 0, 1))],
+        [np.ones((2, 3, 2), "u1").transpose(1, 0, 2), np.array({"a": 1})],
+        [torch.ones(1).as_subclass(Subclass), torch.device("cuda", 1), torch.per_tensor_affine],
+        Call(utils._rebuild_device_tensor_from_numpy, (array, torch.float64, "xla:0", False)),
+        Call(from_type, (utils._rebuild_wrapper_subclass, Subclass, wrapper, {"a": array})),
+        argparse.Namespace(_parameters={"w": torch.nn.Parameter(torch.ones(0))}, _modules={}),
+    ]
 
 
 def folder(name):
@@ -54,6 +93,8 @@ def write_pickles(out):
     for protocol in (2, 4, 5):
         for name, value in {"builtins": builtins, "arrays": arrays, "torch": torch.ones(2)}.items():
             (out / f"{name}{protocol}.pickle").write_bytes(pickle.dumps(value, protocol))
+    for index, value in enumerate(rare_values()):
+        (out / f"rare{index}.pickle").write_bytes(pickle.dumps(value, 5 if index else 2))
     keys = {"a.b": [0], "a": {"b": [1]}, 1: 0, "1": 0, None: 0, 0.5: 0, b"x": 0, (True, "y"): 0}
     (out / "keys.pickle").write_bytes(pickle.dumps(keys))
 
