@@ -60,7 +60,7 @@ static int parse_dtype(struct unpickler *unpickler, const struct value *dtype,
 
 /* `owner` keeps the blob, so that an array met twice is tied to itself and to nothing else. */
 static int build_array(struct unpickler *unpickler, struct value *owner, struct array *array,
-		       const struct value *dtype, const struct value *data, struct node **node)
+		       const struct value *dtype, struct value *data, struct node **node)
 {
 	struct storage storage;
 	uint8_t byte;

@@ -54,7 +54,6 @@ static int locate_embedded(struct unpickler *unpickler, struct value *call,
 	struct value_pool pool;
 	struct pickle pickle;
 	struct torch_records records;
-	bool again = call->blob != 0;
 
 	if (!pickle_bytes(unpickler, pickle_argument(call, 0), &span))
 		return 0;
@@ -66,11 +65,8 @@ static int locate_embedded(struct unpickler *unpickler, struct value *call,
 	if (rc == 0 && torch_storage_id(pickle.root, &storage->id))
 		rc = use_record(scan, &records, viewed_as, &call->blob, storage);
 
-	/* The same bytes can be named again and again, so parsing them again is paid for. */
-	if (again)
-		unpickler->pool->tree_debit +=
-			pool.arena.total_bytes + pool.opcode_count + backing.size;
-	else
+	if (pickle_bytes_pass(unpickler, pickle_argument(call, 0),
+			      pool.arena.total_bytes + pool.opcode_count + backing.size))
 		unpickler->pool->tree_credit += backing.size;
 	storage->id.key = "0";
 	value_pool_close(&pool);

@@ -205,28 +205,43 @@ static struct node *build_dict_subclass(struct unpickler *unpickler, struct valu
 	return rc == 0 ? node : NULL;
 }
 
-bool pickle_bytes(const struct unpickler *unpickler, const struct value *value,
-		  struct storage *storage)
+/* What is inside a bytearray; and, since protocol 2 has no bytes, the text that encodes to them. */
+static struct value *unwrap_bytes(struct value *value, bool *as_text)
 {
 	if (strcmp(pickle_callee(value), "builtins.bytearray") == 0 && pickle_argument(value, 0))
 		value = pickle_argument(value, 0);
-	if (IS_ONE_OF(pickle_callee(value), "builtins.bytes", "builtins.bytearray") &&
+	*as_text = strcmp(pickle_callee(value), "_codecs.encode") == 0 &&
+		   value_equals(pickle_argument(value, 1), "latin1");
+	return *as_text ? pickle_argument(value, 0) : value;
+}
+
+bool pickle_bytes(const struct unpickler *unpickler, struct value *value, struct storage *storage)
+{
+	bool as_text;
+
+	value = unwrap_bytes(value, &as_text);
+	if (!as_text && IS_ONE_OF(pickle_callee(value), "builtins.bytes", "builtins.bytearray") &&
 	    !pickle_argument(value, 0)) {
 		*storage = storage_slice(&unpickler->pool->span, 0, 0);
 		return true;
 	}
-
-	/* Protocol 2 has no bytes, and writes the text that encodes to them. */
-	bool as_text = strcmp(pickle_callee(value), "_codecs.encode") == 0 &&
-		       value_equals(pickle_argument(value, 1), "latin1");
-	if (as_text)
-		value = pickle_argument(value, 0);
 	if (!value_is(value, VALUE_BYTES) &&
 	    (!value_is(value, VALUE_STRING) || value->unicode != as_text))
 		return false;
 	*storage = storage_encoded(value_storage(unpickler->pool, value),
 				   as_text ? STORAGE_LATIN1_IN_UTF8 : STORAGE_RAW);
 	return true;
+}
+
+bool pickle_bytes_pass(struct unpickler *unpickler, struct value *value, uint64_t cost)
+{
+	bool as_text;
+	struct value *text = unwrap_bytes(value, &as_text);
+	bool first = !text->passed_over;
+
+	text->passed_over = true;
+	unpickler->pool->tree_debit += first ? 0 : cost;
+	return first;
 }
 
 static struct node *build_bytes(struct unpickler *unpickler, struct value *call,
@@ -241,8 +256,11 @@ static struct node *build_bytes(struct unpickler *unpickler, struct value *call,
 					&call->blob);
 
 	/* Only a pass over Latin-1 text tells how many bytes it stands for. */
-	if (!storage_is_plain(storage) && scan_measure(scan, storage, UINT64_MAX, &size) < 0)
-		return NULL;
+	if (!storage_is_plain(storage)) {
+		pickle_bytes_pass(unpickler, call, size);
+		if (scan_measure(scan, storage, UINT64_MAX, &size) < 0)
+			return NULL;
+	}
 
 	struct node *node = scan_stored_text(scan, NODE_BYTES, storage, size);
 	if (node && node->kind == NODE_TENSOR)

@@ -39,8 +39,11 @@ struct node *pickle_tree_read(struct scan *scan, const struct storage *from,
 int pickle_add_state(struct unpickler *unpickler, struct node *object, struct value *state);
 
 /* Where a value's bytes are, in any of the ways that pickles spell bytes. */
-bool pickle_bytes(const struct unpickler *unpickler, const struct value *value,
-		  struct storage *storage);
+bool pickle_bytes(const struct unpickler *unpickler, struct value *value, struct storage *storage);
+
+/* Counts a pass over those bytes, and says whether it was the first. Any number of calls can name
+ * the same ones, so later passes are paid for out of the tree's budget. */
+bool pickle_bytes_pass(struct unpickler *unpickler, struct value *value, uint64_t cost);
 
 /* Each gives 0 and leaves `*node` NULL for a value that is not its own. */
 int pickle_torch(struct unpickler *unpickler, struct value *value, struct node **node);

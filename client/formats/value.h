@@ -35,6 +35,7 @@ struct value {
 	bool kept;	  /* text.bytes belongs to the reading */
 	bool unicode;	  /* a string that was written as UTF-8, unlike one of Python 2 */
 	bool constructed; /* a call of a class's __new__ */
+	bool passed_over; /* text that pickle_bytes_pass has been told of */
 	uint32_t count;	  /* of items */
 	uint32_t blob;	  /* as scan_array keeps it */
 	union {

@@ -8,6 +8,7 @@
 
 #define INDEX_ENTRY_BYTES 16
 #define CHECKED_CHUNK_BYTES_MAX (16 * KIB)
+#define DESCRIPTION_BYTES_MAX (64 * KIB) /* any number of arrays can name the same one */
 #define ABSENT UINT64_MAX
 
 struct walk {
@@ -267,8 +268,12 @@ static struct keyspace_entry *find_description(struct walk *walk)
 
 static int read_described(struct walk *walk, const struct storage *stored, struct node **node)
 {
-	json_t *description = json_tree_parse(walk->scan, stored);
+	if (stored->stored_bytes > DESCRIPTION_BYTES_MAX)
+		return scan_fail(walk->scan, FAULT_TOO_LARGE,
+				 "its description is larger than %ju KiB",
+				 (uintmax_t)(DESCRIPTION_BYTES_MAX / KIB));
 
+	json_t *description = json_tree_parse(walk->scan, stored);
 	if (!description)
 		return scan_failure(walk->scan);
 

@@ -220,6 +220,10 @@ int zip_locate(struct zip *zip, const struct zip_member *member, struct storage 
 			zip->scan, FAULT_DAMAGED,
 			"member \"%.200s\" is not at byte %ju, where the zip directory puts it",
 			member->name, (uintmax_t)member->header_offset);
+	zip->located_bytes += member->stored_bytes;
+	if (zip->located_bytes > zip->span.stored_bytes)
+		return scan_fail(zip->scan, FAULT_DAMAGED,
+				 "the zip directory makes members overlap");
 
 	*data = storage_encoded(storage_slice(&zip->span, offset, member->stored_bytes),
 				deflated ? STORAGE_DEFLATE : STORAGE_RAW);

@@ -14,6 +14,7 @@ struct zip {
 	struct scan *scan;
 	struct storage span;
 	struct arena arena;
+	uint64_t located_bytes; /* bounds the work that the directory can ask for */
 	size_t count;
 	struct zip_member *members; /* in the directory's order */
 };
@@ -22,7 +23,7 @@ struct zip {
 int zip_open(struct zip *zip, struct scan *scan, const struct storage *span);
 void zip_close(struct zip *zip);
 
-/* Finds a member's data, by way of its local header, and lists its CRC. */
+/* Finds a member's data, by way of its local header, and lists its CRC. Once for each. */
 int zip_locate(struct zip *zip, const struct zip_member *member, struct storage *data);
 
 /* Whether a file begins as a zip whose first member's name ends so. */

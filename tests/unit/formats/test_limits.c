@@ -71,6 +71,60 @@ START_TEST(shared_references_cannot_blow_up)
 }
 END_TEST
 
+/* The function and the arguments are in the memo, so each further call costs five bytes. */
+static void expect_few_passes(struct sample *sample)
+{
+	repeat(&sample->files->bytes, "q\2(", 1);
+	repeat(&sample->files->bytes, "h\1h\2R", 10000);
+	repeat(&sample->files->bytes, "t.", 1);
+	sample->read_budget_bytes = 100 * MIB;
+	sample_refused(sample, "too-large", "shared references");
+}
+
+START_TEST(calls_cannot_have_the_same_bytes_read_without_end)
+{
+	struct sample *text = sample_of("a.pkl", "\x80\2c_codecs\nencode\nq\1X\0\0\x20\0");
+	struct sample *storage =
+		sample_of("a.pkl", "\x80\2ctorch.storage\n_load_from_bytes\nq\1B\x0a\0\x20\0");
+
+	sample_hole(text->files, "a", 2 * MIB);
+	PUT(&text->files->bytes, "\x8c\6latin1\x86");
+	expect_few_passes(text);
+	sample_hole(storage->files, "\x98", 2 * MIB);
+	PUT(&storage->files->bytes, "N.N.N.N.N.\x85");
+	expect_few_passes(storage);
+}
+END_TEST
+
+START_TEST(a_directory_cannot_have_one_member_read_without_end)
+{
+	struct sample *sample = sample_load("tiny/numpy/stored.npz");
+	struct buffer *bytes = &sample->files->bytes;
+	const uint8_t *first = memmem(bytes->data, bytes->size, "PK\1\2", 4);
+	uint8_t entry[46 + sizeof("a.npy") - 1];
+	size_t directory_at = (size_t)(first - bytes->data);
+
+	memcpy(entry, first, sizeof(entry));
+	bytes->size = directory_at;
+	for (int i = 0; i < 100; i++)
+		buffer_put(bytes, entry, sizeof(entry));
+	PUT(bytes, "PK\5\6\0\0\0\0\x64\0\x64\0");
+	buffer_u32(bytes, 100 * sizeof(entry));
+	buffer_u32(bytes, (uint32_t)directory_at);
+	PUT(bytes, "\0\0");
+	sample_refused(sample, "damaged", "overlap");
+}
+END_TEST
+
+START_TEST(a_zarr_description_past_64_kib_is_refused)
+{
+	struct sample *sample = sample_load("jax/orbax_no_ocdbt");
+
+	sample_hole(sample_file(sample, "b/.zarray"), " ", 64 * KIB);
+	sample_refused(sample, "too-large", "64 KiB");
+}
+END_TEST
+
 /* A deflate stream of whole blocks of zeros can be repeated as it is. */
 static void put_deflated_zeros(struct buffer *out, int mebibytes)
 {
@@ -387,6 +441,9 @@ Suite *test_suite(void)
 	tcase_add_checked_fixture(tests, cap_as_usual, NULL);
 	tcase_add_test(tests, deep_nesting_is_refused_in_every_syntax);
 	tcase_add_test(tests, shared_references_cannot_blow_up);
+	tcase_add_test(tests, calls_cannot_have_the_same_bytes_read_without_end);
+	tcase_add_test(tests, a_directory_cannot_have_one_member_read_without_end);
+	tcase_add_test(tests, a_zarr_description_past_64_kib_is_refused);
 	tcase_add_test(tests, a_pickle_that_inflates_without_end_is_refused);
 	tcase_add_test(tests, a_grid_of_countless_chunks_is_refused);
 	tcase_add_test(tests, an_index_node_that_inflates_without_end_is_refused);
