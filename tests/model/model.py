@@ -120,6 +120,9 @@ class RunModel:
         ]
         for save in self.saves:
             save.sightings, save.misses, save.aimed = [], [], []
+            # Until then it may be sent again to a new daemon, and so return after it was taken.
+            resent = model.outage_between(save.begin, save.over)
+            save.settled = save.over if resent else save.begin
         for op in self.ops:
             self.observe(op)
         for save in self.saves:
@@ -127,7 +130,7 @@ class RunModel:
                 [op.end for op, _ in save.sightings] + [save.end if save.rc == 0 else inf]
             )
             save.misses = [op for op in save.misses if self.is_due(save, op)]
-            save.gone = min((op.end for op in save.misses if op.begin > save.over), default=inf)
+            save.gone = min((op.end for op in save.misses if op.begin > save.settled), default=inf)
 
     def observe(self, op):
         for sighting in op.seen:
@@ -170,23 +173,26 @@ class RunModel:
         waits = op.kind in ("list", "open") and op.begin > save.staged
         return waits and not self.model.outage_between(save.begin, op.end)
 
-    def tagged_spans(self, save):
-        """When it surely had which tag."""
-        taggings = [op for op in save.aimed if op.kind == "tag" and op.rc == 0]
-        spans = [(op.tag, op.begin, op.end) for op in taggings]
-        for tag, begin, since in spans + [(save.tag, save.begin, save.begin)] * bool(save.tag):
+    def taggings(self, save):
+        """Each tag, the span in which it was given, and until when it surely stayed."""
+        given = [(op.tag, op.begin, op.end) for op in save.aimed if op.kind == "tag" and op.rc == 0]
+        for tag, begin, end in given + [(save.tag, save.begin, save.begin)] * bool(save.tag):
             ends = [o for o in save.aimed if o.kind == "untag" and o.tag == tag and o.reach > begin]
-            yield tag, since, min((op.begin for op in ends), default=inf)
+            yield tag, begin, end, min((op.begin for op in ends), default=inf)
 
-    def shelters(self, save):
-        """When it was surely tagged or being read."""
-        spans = [(since, until) for _, since, until in self.tagged_spans(save)]
-        for op, _ in save.sightings:
+    def shelters(self, save, thins):
+        """When it was surely tagged or being read, or about to be found intact for that."""
+        spans = [(begin, end, until, not thins) for _, begin, end, until in self.taggings(save)]
+        for op, sighting in save.sightings:
             if op.kind == "open":
                 cuts = [o.begin for o in self.model.outages if o.end > op.begin]
                 death = self.model.deaths.get(op.actor)
-                spans.append((op.end, min([op.closing, death.begin if death else inf, *cuts])))
-        return spans
+                until = min([op.closing, death.begin if death else inf, *cuts])
+                spans.append((op.begin, op.end, until, not (thins and sighting["thinned"])))
+        return [
+            (begin if intact and begin > save.settled else end, until)
+            for begin, end, until, intact in spans
+        ]
 
     def policy_allows(self, op, save, until, thins):
         """Whether the checkpoints that may have been there let this retention take this one."""
@@ -206,7 +212,7 @@ class RunModel:
         return "max-size" in policy
 
     def may_be_taken(self, save, since, until, thins):
-        shelters = self.shelters(save)
+        shelters = self.shelters(save, thins)
         removals = [
             op for op in save.aimed if op.kind == "remove" and op.rc not in ANSWERS[op.kind]
         ]
@@ -219,15 +225,12 @@ class RunModel:
         return False
 
     def check_loss(self, save, losses, proofs, thins):
-        """`losses` showed it missing or thinned, and `proofs` that it was not.
-
-        Until its client is done with it, a save may be sent again to a new daemon, and so return.
-        """
-        proofs = [op for op in proofs if op.begin > save.over]
+        """`losses` showed it missing or thinned, and `proofs` that it was not."""
+        proofs = [op for op in proofs if op.begin > save.settled]
         first = min(
-            (op for op in losses if op.begin > save.over), key=lambda o: o.end, default=None
+            (op for op in losses if op.begin > save.settled), key=lambda o: o.end, default=None
         )
-        for op in [op for op in losses if op.begin < save.over or op is first]:
+        for op in [op for op in losses if op.begin < save.settled or op is first]:
             since = max((p.begin for p in proofs if p.begin < op.end), default=save.begin)
             since = since if op is first else save.begin
             taken = self.may_be_taken(save, since, op.end, thins)
@@ -238,17 +241,20 @@ class RunModel:
                 assert op.begin < first.end, f"{brief(save)} came back: {first}, {op}"
 
     def check_stale(self, op):
-        """It was there when it was opened, and then it was not."""
+        """A reader loses its checkpoint only to force, or with its daemon."""
         since = self.model.ops[op.follows or op.op].begin
         named = op.kind == "read" or op.which.startswith("id:")
-        saves = [self.model.ops[op.target]] if named else self.saves
-        taken = any(self.may_be_taken(s, since, op.end, thins) for s in saves for thins in (0, 1))
-        assert taken, f"it was taken from its reader: {op}"
+        forced = any(
+            other.force and other.begin < op.end and other.reach > since
+            for other in self.ops
+            if other.kind == "remove" and (other.target == op.target or not named)
+        )
+        assert forced or self.model.outage_between(since, op.end), f"taken from its reader: {op}"
 
     def check_tags(self, save):
         if any(op.kind == "remove" and op.force for op in save.aimed):
             return
-        for tag, since, until in self.tagged_spans(save):
+        for tag, _, since, until in self.taggings(save):
             for op, sighting in save.sightings:
                 assert tag in sighting["tags"] or not since < op.begin < op.end < until, (
                     f"{brief(save)} has lost the tag {tag}: {op}"

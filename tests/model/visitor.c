@@ -97,7 +97,8 @@ static void collect(const struct visit *visit)
 static void compact(const struct visit *visit)
 {
 	call(visit,
-	     json_pack("{s:s,s:s,s:b}", "op", "compact", "run", visit->run.text, "all",
+	     json_pack("{s:s,s:s*,s:b}", "op", "compact", "run",
+		       role_below(visit->role, 2) ? visit->run.text : NULL, "all",
 		       role_below(visit->role, 3) == 0),
 	     NULL);
 }
