@@ -9,7 +9,7 @@
 #define CREDIT_MS_MAX 2000
 
 /* A push that was woken would take the core before the save has returned, so it looks by itself. */
-#define LOOK_MS 10
+#define LOOK_MS 50
 
 static atomic_int_fast64_t paused_until_ms, settled_ms;
 static atomic_int_fast64_t credit_ms = CREDIT_MS_MAX;

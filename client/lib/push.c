@@ -37,7 +37,7 @@ struct push {
 	struct part_object part; /* that is being sent */
 	struct buffer header;
 
-	pthread_mutex_t mutex; /* guards the counts */
+	pthread_mutex_t mutex; /* guards the counts, and the making of windows */
 	uint64_t sent_bytes, expected_bytes;
 };
 
@@ -97,6 +97,19 @@ static int feeder_load(struct feeder *feeder, const struct part_object *part, ui
 	return rc;
 }
 
+/* One at a time, since faulting a window in cannot be paused. */
+static int feeder_prepare(struct push *push, struct feeder *feeder, struct error *err)
+{
+	if (feeder->lane.window.bytes)
+		return 0;
+	uint8_t *room;
+	pthread_mutex_lock(&push->mutex);
+	precedence_yield(push->control.deadline);
+	int rc = lane_room(&feeder->lane, &room, err);
+	pthread_mutex_unlock(&push->mutex);
+	return rc;
+}
+
 static int object_view(void *context, uint32_t lane, uint64_t offset, uint64_t most,
 		       struct span *span, struct error *err)
 {
@@ -110,6 +123,8 @@ static int object_view(void *context, uint32_t lane, uint64_t offset, uint64_t m
 		}
 
 	struct feeder *feeder = &push->feeders[lane];
+	if (feeder_prepare(push, feeder, err) < 0)
+		return error_code(err);
 	precedence_yield(push->control.deadline);
 	if (offset < feeder->from || offset >= feeder->to) {
 		if (feeder_load(feeder, &push->part, offset, offset + most, err) < 0)

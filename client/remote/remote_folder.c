@@ -181,6 +181,21 @@ struct draft {
 	int fd;
 };
 
+/* A copy is seldom read on this node. Left in the page cache, it would push out a trainer's data,
+ * and its deletion would take a core for longer than a save does. */
+static int piece_evict(const struct draft *draft, off_t at, struct error *err)
+{
+	unsigned int wait =
+		SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+
+	/* A failed write is reported once, so the last sync would not tell of this one. */
+	if (sync_file_range(draft->fd, at, PIECE_BYTES, wait) < 0 && errno != ENOSYS &&
+	    errno != EPERM && errno != EINVAL && errno != ENOTSUP)
+		return fail(-errno, "write", draft->path.text, err);
+	posix_fadvise(draft->fd, at, PIECE_BYTES, POSIX_FADV_DONTNEED);
+	return 0;
+}
+
 static int piece_write(void *context, uint32_t lane, size_t index, struct error *err)
 {
 	struct draft *draft = context;
@@ -204,7 +219,9 @@ static int piece_write(void *context, uint32_t lane, size_t index, struct error 
 		if (upload->sent)
 			upload->sent(upload->context, (uint64_t)put);
 	}
-	return 0;
+	return upload->size_bytes > PIECE_BYTES
+		       ? piece_evict(draft, (off_t)(index * PIECE_BYTES), err)
+		       : 0;
 }
 
 /* NFS has no RENAME_NOREPLACE, and some filesystems have no links either. */
