@@ -17,7 +17,7 @@ from model import Model
 from series import files
 from wire import Wire
 
-OPS = int(os.environ.get("CKPT_MODEL_OPS", 3000))
+OPS = int(os.environ.get("CKPT_MODEL_OPS", 900 if BUILD.name in ("asan", "tsan") else 3000))
 CLIENTS = 8
 OPS_BETWEEN_KILLS = min(150, OPS // 8)
 

@@ -28,7 +28,7 @@ run_tsan() {
 	local LAUNCHER=(setarch --addr-no-randomize)
 	"${LAUNCHER[@]}" true 2>/dev/null || LAUNCHER=()
 	build tsan '-O1 -g1 -fsanitize=thread' ckptd tests/model/actor &&
-		CKPT_MODEL_OPS=${CKPT_MODEL_OPS:-800} run_pytest tsan tests/model --numprocesses 0
+		run_pytest tsan tests/model --numprocesses 0
 }
 
 stage() {
