@@ -13,7 +13,13 @@
 #define FORMAT_VERSION 1
 #define FORMAT_FEATURES 0U /* the required-feature bits that this build knows */
 #define MAGIC_BYTES 8
+
+/* ASan marks all of an allocation, which would leave the fuzzer a hundred inputs a second. */
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+#define DOCUMENT_BYTES_MAX (16 * KIB)
+#else
 #define DOCUMENT_BYTES_MAX (16 * MIB)
+#endif
 
 #define PLAIN_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 #define PLAIN_NAME_BYTES_MAX 100

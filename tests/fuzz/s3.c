@@ -163,9 +163,9 @@ static void run(const uint8_t *bytes, size_t size)
 	}
 	write_files(own, config);
 
-	/* Past its deadline, a remote waits for no retry. Only a crew needs the time. */
-	struct deadline deadline = letter == 'm' ? deadline_in(2) : (struct deadline){ 1 };
-	if (described(remote_open("s3://bucket/p", deadline, &remote, &err), &err) < 0)
+	/* Past its deadline, a remote waits for no retry. */
+	if (described(remote_open("s3://bucket/p", (struct deadline){ 1 }, &remote, &err), &err) <
+	    0)
 		return;
 	described(call(remote, letter, &err), &err);
 	remote_close(remote);

@@ -7,8 +7,8 @@ FUZZER=$FUZZ/tests/fuzz/fuzz
 # The release build has the warnings; under a sanitizer Clang adds one for each loop that it cannot
 # vectorise.
 build_fuzzer() {
-	CC=clang build fuzz "-O1 -gline-tables-only -w $SANITIZE -fsanitize=fuzzer-no-link" \
-		tests/fuzz/fuzz
+	local fuzzing='-fsanitize=fuzzer-no-link -DFUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION'
+	CC=clang build fuzz "-O1 -gline-tables-only -w $SANITIZE $fuzzing" tests/fuzz/fuzz
 }
 
 # fuzz_target CORPUS OPTION TARGET. Leaks are looked for only at the exit: after each input, the
