@@ -126,16 +126,19 @@ json_t *commit_to_json(const struct commit *commit)
 			 "thin_globs", commit->thin_globs, "parts", parts);
 }
 
+/* Ranks must rise, since a rank that was there twice would count towards a complete checkpoint. */
 static int parts_from_json(const json_t *parts, struct commit *commit, struct error *err)
 {
+	json_int_t previous_rank = -1;
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < json_array_size(parts); i++) {
 		json_int_t rank, manifest, logical_bytes, nan_count;
 		if (json_unpack(json_array_get(parts, i), "{s:I,s:I,s:I,s:I}", "rank", &rank,
 				"manifest", &manifest, "logical_bytes", &logical_bytes, "nan_count",
 				&nan_count) < 0 ||
-		    rank < 0 || rank >= commit->ranks)
+		    rank <= previous_rank || rank >= commit->ranks)
 			return error_set(err, ERROR_DAMAGED, "it describes no part");
+		previous_rank = rank;
 		struct commit_part part = { (uint32_t)rank, (uint64_t)manifest,
 					    (uint64_t)logical_bytes, (uint64_t)nan_count };
 		rc = commit_add_part(commit, part, err);

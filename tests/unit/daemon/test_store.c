@@ -1,4 +1,5 @@
-/* Packs and manifests, in a real store folder. */
+/* Packs, manifests and commit files, in a real store folder. */
+#include "daemon/store/commit.h"
 #include "daemon/store/manifest.h"
 #include "daemon/store/pack.h"
 #include "tests/unit/suite.h"
@@ -145,6 +146,20 @@ START_TEST(a_pack_gives_back_its_records_even_without_its_table)
 }
 END_TEST
 
+START_TEST(a_commit_file_that_lists_a_rank_twice_is_damaged_and_not_complete)
+{
+	struct commit commit;
+	ck_assert_int_eq(commit_init(&commit, 1, 1, &err), 0);
+	commit.ranks = 2;
+	for (int i = 0; i < 2; i++)
+		ck_assert_int_eq(commit_add_part(&commit, (struct commit_part){ 0 }, &err), 0);
+	commit.complete = false;
+	ck_assert_int_eq(commit_write(&store, &commit, &err), 0);
+	commit_free(&commit);
+	ck_assert_int_eq(commit_read(&store, 1, 1, &commit, &err), ERROR_DAMAGED);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("store");
@@ -153,6 +168,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(all, a_manifest_of_any_length_finds_every_byte, 0,
 			    sizeof(chunk_counts) / sizeof(*chunk_counts));
 	tcase_add_test(all, a_pack_gives_back_its_records_even_without_its_table);
+	tcase_add_test(all, a_commit_file_that_lists_a_rank_twice_is_damaged_and_not_complete);
 	suite_add_tcase(suite, all);
 	return suite;
 }
