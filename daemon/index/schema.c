@@ -1,5 +1,6 @@
 /* The index's tables. A change here needs a new INDEX_SCHEMA_VERSION and nothing else: an index of
- * another version is rebuilt. */
+ * another version is rebuilt. A column that is compared with an INTEGER one must be INTEGER too, or
+ * SQLite uses no index on it. */
 #include "daemon/index/database.h"
 
 const char index_schema[] =
@@ -10,8 +11,8 @@ const char index_schema[] =
 	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, news DEFAULT 0, exposures);"
 	"CREATE INDEX run_name ON run(name, uid);"
 
-	"CREATE TABLE checkpoint(run, id, step, uuid, time, complete, nan, thinned, unreadable,"
-	"  logical_bytes, mark, metrics, file, stage, PRIMARY KEY(run, id));"
+	"CREATE TABLE checkpoint(run INTEGER, id, step, uuid, time, complete, nan, thinned,"
+	"  unreadable, logical_bytes, mark, metrics, file, stage, PRIMARY KEY(run, id));"
 	"CREATE INDEX checkpoint_step ON checkpoint(run, step, complete, id);"
 	"CREATE INDEX checkpoint_uuid ON checkpoint(run, uuid);"
 	"CREATE INDEX checkpoint_unreadable ON checkpoint(run, id) WHERE unreadable;"
@@ -26,11 +27,11 @@ const char index_schema[] =
 	"  DELETE FROM tag WHERE run = old.run AND id = old.id;"
 	"  UPDATE manifest SET cited = 0 WHERE run = old.run AND id = old.id; END;"
 
-	"CREATE TABLE tag(run, id, tag, number, PRIMARY KEY(run, id, tag)) WITHOUT ROWID;"
+	"CREATE TABLE tag(run INTEGER, id, tag, number, PRIMARY KEY(run, id, tag)) WITHOUT ROWID;"
 	"CREATE INDEX tag_name ON tag(run, tag, number);"
 
 	/* `chunks` is -1 until the file has been read. */
-	"CREATE TABLE manifest(number INTEGER PRIMARY KEY, uid, run, id, cited,"
+	"CREATE TABLE manifest(number INTEGER PRIMARY KEY, uid, run INTEGER, id, cited,"
 	"  file_bytes DEFAULT 0, chunks DEFAULT -1, counted DEFAULT 0, damaged DEFAULT 0);"
 	"CREATE INDEX manifest_checkpoint ON manifest(run, id);"
 	"CREATE INDEX manifest_unsettled ON manifest(cited) WHERE NOT cited OR counted != chunks;"
@@ -60,7 +61,8 @@ const char index_schema[] =
 
 	/* How many of a chunk's references each run holds; and the bytes of a run's manifests and
 	 * of the chunks that it has a share in. These outlast the run's own row for a moment. */
-	"CREATE TABLE share(chunk, run, refs, PRIMARY KEY(chunk, run)) WITHOUT ROWID;"
+	"CREATE TABLE share(chunk INTEGER, run INTEGER, refs, PRIMARY KEY(chunk, run))"
+	"  WITHOUT ROWID;"
 	"CREATE TABLE run_size(run INTEGER PRIMARY KEY, bytes);"
 
 	"CREATE TABLE owner(uid INTEGER PRIMARY KEY, stored_bytes);"

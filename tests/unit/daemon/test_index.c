@@ -1,0 +1,167 @@
+/* The index by itself. Work is counted in steps of SQLite's machine, which no load can change. */
+#include "daemon/index/database.h"
+#include "tests/unit/suite.h"
+
+#include <stdio.h>
+
+#define FEW 50
+#define MANY 500
+#define OK(call) ck_assert_msg((call) == 0, "%s", err.message)
+
+static struct error err;
+static struct index *subject;
+static uint64_t last_number, steps;
+
+static int count_step(void *context)
+{
+	(void)context;
+	steps++;
+	return 0;
+}
+
+static int fill_nothing(void *context, struct error *failure)
+{
+	(void)context, (void)failure;
+	return 0;
+}
+
+/* With no folder to be in, it is kept in memory. */
+static void open_index(void)
+{
+	OK(index_open(-1, fill_nothing, NULL, &subject, &err));
+	sqlite3_progress_handler(subject->db, 1, count_step, NULL);
+}
+
+static void close_index(void)
+{
+	index_close(subject);
+}
+
+static struct digest chunk_of(uint64_t run)
+{
+	return digest_of(&run, sizeof(run));
+}
+
+static void add_pack(uint64_t run, uint32_t body_bytes)
+{
+	struct record record = { .body_bytes = body_bytes, .digest = chunk_of(run) };
+	struct pack_contents pack = { .number = ++last_number, .whole = true };
+	buffer_put(&pack.records, &record, sizeof(record));
+	OK(index_pack_add(subject, &pack, (struct fs_status){ 0 },
+			  (enum adoption[]){ ADOPT_ALWAYS }, &err));
+	buffer_free(&pack.records);
+}
+
+static void count_references(uint64_t run)
+{
+	struct buffer list = { 0 };
+	struct digest chunk = chunk_of(run);
+	OK(index_manifests_unsettled(subject, &list, &err));
+	ck_assert_uint_eq(BUFFER_COUNT(&list, struct indexed_manifest), 1);
+	OK(index_manifest_count(subject, BUFFER_ITEMS(&list, struct indexed_manifest),
+				&(struct manifest){ .chunk_count = 1 }, &chunk, 1, &err));
+	buffer_free(&list);
+}
+
+/* Of one checkpoint of one chunk. Its manifest has its number. */
+static uint64_t add_run(void)
+{
+	struct run run = { .number = ++last_number };
+	struct commit commit;
+	snprintf(run.name, sizeof(run.name), "%llu", (unsigned long long)run.number);
+	add_pack(run.number, 1000);
+	OK(index_run_put(subject, &run, 1, &err));
+	OK(commit_init(&commit, run.number, 1, &err));
+	OK(commit_add_part(&commit, (struct commit_part){ .manifest = run.number }, &err));
+	json_object_set_new(commit.tags, "tag", json_integer(1));
+	OK(index_checkpoint_put(subject, &commit, 1, &err));
+	commit_free(&commit);
+	count_references(run.number);
+	return run.number;
+}
+
+static void add_runs(int count)
+{
+	while (count-- > 0)
+		add_run();
+}
+
+static int64_t stored_bytes(uint64_t run)
+{
+	struct run_totals totals;
+	OK(index_run_totals(subject, run, &totals, &err));
+	return totals.stored_bytes;
+}
+
+static bool never_pinned(uid_t uid, const struct digest *digest, void *context)
+{
+	(void)uid, (void)digest, (void)context;
+	return false;
+}
+
+static void look_up(uint64_t run)
+{
+	struct commit commit;
+	struct buffer items = { 0 };
+	OK(index_checkpoint_get(subject, run, 1, &commit, &err));
+	OK(index_retention_items(subject, run, true, &items, &err));
+	commit_free(&commit);
+	retention_items_free(&items);
+}
+
+static uint64_t steps_of_a_life(void)
+{
+	steps = 0;
+	uint64_t run = add_run();
+	look_up(run);
+	int64_t whole_bytes = stored_bytes(run);
+	add_pack(run, 400);
+	ck_assert_int_eq(stored_bytes(run), whole_bytes - 600);
+
+	OK(index_checkpoint_remove(subject, run, 1, &err));
+	count_references(run);
+	OK(index_manifest_remove(subject, run, &err));
+	ck_assert_int_eq(stored_bytes(run), 0);
+	OK(index_sweep(subject, &(struct sweep){ .is_pinned = never_pinned }, &err));
+	OK(index_pack_remove(subject, last_number, &err));
+	OK(index_run_remove(subject, run, &err));
+	return steps;
+}
+
+START_TEST(saving_moving_and_freeing_a_chunk_cost_the_same_in_a_large_index)
+{
+	add_runs(FEW);
+	uint64_t among_few = steps_of_a_life();
+	add_runs(MANY);
+	ck_assert_uint_lt(steps_of_a_life(), among_few + FEW);
+}
+END_TEST
+
+static uint64_t steps_of_first_news(int new_runs)
+{
+	struct buffer news = { 0 };
+	add_runs(new_runs);
+	steps = 0;
+	OK(index_runs_with_news(subject, &news, &err));
+	ck_assert_uint_ge(BUFFER_COUNT(&news, struct run_news), new_runs);
+	buffer_free(&news);
+	return steps;
+}
+
+START_TEST(looking_over_new_runs_costs_the_same_for_each)
+{
+	uint64_t each_of_few = steps_of_first_news(FEW) / FEW;
+	ck_assert_uint_lt(steps_of_first_news(MANY) / MANY, 2 * each_of_few);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("index");
+	TCase *all = tcase_create("all");
+	tcase_add_checked_fixture(all, open_index, close_index);
+	tcase_add_test(all, saving_moving_and_freeing_a_chunk_cost_the_same_in_a_large_index);
+	tcase_add_test(all, looking_over_new_runs_costs_the_same_for_each);
+	suite_add_tcase(suite, all);
+	return suite;
+}
