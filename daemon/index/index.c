@@ -138,9 +138,13 @@ static int replace(struct index *index, const char *reason, bool try_disk, bool 
 
 int database_replace(struct index *index, const char *reason, bool try_disk, struct error *err)
 {
-	if (index->filling)
-		return error_set(err, ERROR_INDEX, "index: %s", reason);
-	return replace(index, reason, try_disk, true, err);
+	if (!index->filling)
+		return replace(index, reason, try_disk, true, err);
+
+	/* The whole batch has been undone, so the filling must fail whatever its caller makes of
+	 * this one call. */
+	disconnect(index);
+	return error_set(err, ERROR_INDEX, "index: %s", reason);
 }
 
 int index_rebuild(struct index *index, const char *reason, struct error *err)

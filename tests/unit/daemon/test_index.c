@@ -155,6 +155,34 @@ START_TEST(looking_over_new_runs_costs_the_same_for_each)
 }
 END_TEST
 
+static int interrupt(void *context)
+{
+	(void)context;
+	return 1;
+}
+
+static int fill_past_a_failure(void *context, struct error *failure)
+{
+	(void)context;
+	index_batch_begin(subject);
+	struct digest chunk = chunk_of(add_run());
+	sqlite3_progress_handler(subject->db, 1, interrupt, NULL);
+	ck_assert_int_eq(index_chunk_get(subject, 0, &chunk, &(struct indexed_chunk){ 0 }, failure),
+			 ERROR_INDEX);
+	if (subject->db)
+		sqlite3_progress_handler(subject->db, 0, NULL, NULL);
+	return index_batch_end(subject, failure);
+}
+
+START_TEST(a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed)
+{
+	subject->fill = fill_past_a_failure;
+	ck_assert_int_eq(index_rebuild(subject, "a test", &err), ERROR_INDEX);
+	subject->fill = fill_nothing;
+	ck_assert_int_gt(stored_bytes(add_run()), 0);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("index");
@@ -162,6 +190,7 @@ Suite *test_suite(void)
 	tcase_add_checked_fixture(all, open_index, close_index);
 	tcase_add_test(all, saving_moving_and_freeing_a_chunk_cost_the_same_in_a_large_index);
 	tcase_add_test(all, looking_over_new_runs_costs_the_same_for_each);
+	tcase_add_test(all, a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed);
 	suite_add_tcase(suite, all);
 	return suite;
 }
