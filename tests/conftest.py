@@ -50,7 +50,7 @@ def pytest_terminal_summary(terminalreporter):
 def seaweed(tmp_path_factory):
     """One S3 server for every test that needs it."""
     if not shutil.which("weed"):
-        pytest.skip("SeaweedFS (weed) is not on the PATH; ./setup test installs it")
+        pytest.skip("SeaweedFS (weed) is not on the PATH; ./setup test installs it with conda")
     server = Seaweed(tmp_path_factory.mktemp("seaweed"))
     yield server
     server.close()

@@ -21,14 +21,16 @@ install_packages() {
 			missing+=("$package")
 	done
 	((${#missing[@]})) || return 0
+	echo "Installing ${missing[*]}"
 	if ((EUID != 0)); then
-		if ! command -v sudo >/dev/null; then
-			echo "Have root run this first: apt-get install ${missing[*]}" >&2
+		# A machine may have sudo and not allow it to this user.
+		if ! command -v sudo >/dev/null || ! sudo true; then
+			echo "You cannot install them. Have root run this, and then try again:" >&2
+			echo "  apt-get update && apt-get install --no-install-recommends ${missing[*]}" >&2
 			return 1
 		fi
 		as_root=(sudo)
 	fi
-	echo "Installing ${missing[*]}"
 	# One broken source fails the update, though the others may have all that is needed.
 	"${as_root[@]}" apt-get -qq update || true
 	"${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
@@ -66,6 +68,11 @@ install_venv_packages() {
 	[[ $CONDA ]] || install_packages python3-venv python3-dev
 }
 
+# The pinned frameworks need Python 3.12. An older one gets the newest that run on it.
+pins_suit_python() {
+	"$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 12))'
+}
+
 # install_python REQUIREMENTS...
 install_python() {
 	local stamp=$TEST_ENV/ckptd-requirements.txt wanted
@@ -81,10 +88,8 @@ install_python() {
 	elif [[ ! -x $PYTHON ]]; then
 		install_venv_packages && /usr/bin/python3 -m venv "$TEST_ENV" || return
 	fi
-	# The pinned frameworks need Python 3.12. An older one gets the newest that run on it.
 	local unpin=
-	"$PYTHON" -c 'import sys; sys.exit(sys.version_info < (3, 12))' ||
-		unpin='/^\(ruff\|mypy\)=/!s/==.*//'
+	pins_suit_python || unpin='/^\(ruff\|mypy\)=/!s/==.*//'
 	sed "$unpin" <<<"$wanted" |
 		PIP_ROOT_USER_ACTION=ignore xargs "$PYTHON" -m pip install --quiet --no-compile || return
 	echo "$wanted" >"$stamp"
@@ -101,17 +106,17 @@ install_tools() {
 # Last, so that the libraries' own programs in that folder shadow nothing.
 PATH=$PATH:$TEST_TOOLS/bin
 
-report_missing_tools() {
-	local missing=() tool
+# What keeps a passing run from being the whole of CI's.
+report_gaps() {
+	local missing=() gaps=() tool
 	for tool in julia weed rclone; do
 		command -v "$tool" >/dev/null || missing+=("$tool")
 	done
-	((${#missing[@]})) || return 0
-	cat <<-END
-
-		************************************************************************
-		LEFT OUT: every test that needs ${missing[*]}.
-		Put micromamba, mamba or conda on the PATH, and they will be installed.
-		************************************************************************
-	END
+	((${#missing[@]})) && gaps+=("LEFT OUT: every test that needs ${missing[*]}."
+		"  They come from conda-forge, if micromamba, mamba or conda is on the PATH.")
+	((EUID != 0)) && gaps+=("LEFT OUT: every test that needs root, to switch users or to mount a disk.")
+	pins_suit_python || gaps+=("UNPINNED: the frameworks, since Python is older than 3.12.")
+	((${#gaps[@]})) || return 0
+	local rule='******************************************************************************'
+	printf '%s\n' '' "$rule" "${gaps[@]}" "$rule"
 }

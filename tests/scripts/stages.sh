@@ -68,6 +68,7 @@ start_behind() {
 
 finish_behind() {
 	[[ ${behind[$1]:-} ]] || return 0
+	kill -0 "${behind[$1]}" 2>/dev/null && printf '\nWaiting for %s, which logs to %s\n' "$1" "$LOGS/$1"
 	wait "${behind[$1]}"
 	cat "$LOGS/$1"
 	behind[$1]=
@@ -98,6 +99,6 @@ run_stages() {
 
 	printf '\n==== %d s in all\n' "$SECONDS"
 	cat "$LOGS/summary"
-	[[ " $* " == *" pytest "* ]] && report_missing_tools
+	[[ " $* " == *" pytest "* ]] && report_gaps
 	! grep -q FAILED "$LOGS/summary"
 }
