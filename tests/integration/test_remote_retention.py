@@ -1,6 +1,5 @@
 """Pruning, tagging and removing on a remote."""
 
-
 from command_line import put, steps
 from remotes import (
     fails,
