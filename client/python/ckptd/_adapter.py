@@ -31,7 +31,7 @@ def by_id(checkpoint: Checkpoint) -> str:
 @contextlib.contextmanager
 def opening(run: Run, which: str) -> Iterator[Opened]:
     with contextlib.ExitStack() as stack:
-        yield run._open(stack, which, None, lambda opened: opened)
+        yield run._finder.open(stack, which, None, lambda opened: opened)
 
 
 def describe(run: Run, which: str) -> Checkpoint:

@@ -70,7 +70,7 @@ class Reader(StorageReader):
         self._ranks, self._failure = seat.size, None
         try:
             with Search(self._run._teamed(), group, seat, None) as search:
-                chosen = self._run._choose(search, self._which, resuming=True)
+                chosen = self._run._finder.choose(search, self._which, resuming=True)
                 return search.past_damage(chosen, lambda each: self._describe(search, each))
         except Error as error:
             if not call:

@@ -42,12 +42,12 @@ def read_list(function: Any, *arguments: object) -> list[Checkpoint]:
 class Site:
     def __init__(self, name: str, c_name: bytes, options: Mapping[str, Any]) -> None:
         self.name, self.c_name = name, c_name
-        self._options = options
+        self.options = options
 
     def connect(self, timeout: float | None = None) -> Client:
         """A client that has no saves: waiting for the trainer's could take for ever, since the
         next one may always begin before the last one ends."""
-        return Client(ClientOptions(**self._options, timeout_ms=timeout_field(timeout)))
+        return Client(ClientOptions(**self.options, timeout_ms=timeout_field(timeout)))
 
     def propose(self, client: Client, deadline: Deadline) -> dict[str, Any]:
         made = Proposal()
@@ -56,7 +56,11 @@ class Site:
         return {"id": made.id, "daemon": made.daemon} | names
 
     def checkpoints(self, deadline: Deadline) -> list[Checkpoint]:
-        with self.connect(deadline.left) as handle:
+        return self.listed_by(self.connect(deadline.left))
+
+    def listed_by(self, client: Client) -> list[Checkpoint]:
+        """Once that client's saves have ended."""
+        with client as handle:
             return read_list(library().list_open, handle, self.c_name)
 
     def complete(self, id: int, uuid: str, nan: bool, deadline: Deadline) -> None:

@@ -27,11 +27,12 @@ from ._adapter import (
     to_resume,
     warn_of_passing_over,
 )
+from ._finder import Which
 from ._lightning_files import file_patterns, newest_file
 from ._peers import Peers
 from .errors import Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
-from .run import Run, Which
+from .run import Run
 
 __all__ = ["attach", "load_from_checkpoint"]
 

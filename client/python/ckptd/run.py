@@ -7,16 +7,15 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from ._candidates import Candidate
 from ._client import Client, Drainable
+from ._finder import Finder, Which
 from ._flatten import Flattened
 from ._group import ALONE, Group
 from ._keys import Globs, Patterns, as_list
-from ._library import NEXT_STEP, ClientOptions, GetOptions, OpenOptions, c_path, c_text, library
-from ._mirror_folder import log
+from ._library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
 from ._options import (
     Meta,
     Metrics,
@@ -30,21 +29,18 @@ from ._options import (
 )
 from ._restore import Request, Restoring
 from ._revise import Revision
-from ._search import Search, past_local_damage
-from ._site import Site, Ticket, read_list
+from ._site import Site, Ticket
 from ._stored import Opened
 from ._team import Order, Team, part_has_nan
 from ._versions import current_versions
-from .errors import Damaged, Invalid, NotFound, Skipped, Timeout
+from .errors import Invalid, Skipped, Timeout
 from .info import Checkpoint
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
     from torch.distributed.checkpoint.storage import StorageReader, StorageWriter
 
-T = TypeVar("T")
 Path = str | os.PathLike[str]
-Which = SupportsIndex | str
 
 
 class Save:
@@ -127,11 +123,12 @@ class Run:
             thin=thin,
         )
         self._skip = as_list(skip)
-        self._client_options = {
+        client_options = {
             "store": None if store is None else c_path(store),
             "socket": None if socket is None else c_path(socket),
             "staging_bytes": staging_bytes or 0,
         }
+        self._site = Site(name, self._name, client_options)
         self.mirror = mirror_address(mirror)
         self._group = None if group is None else _torch_group(group)
         self._per_rank = Patterns(per_rank)
@@ -155,15 +152,14 @@ class Run:
     def _connected(self) -> Client:
         with _connecting:
             if self._client is None:
-                self._client = Client(ClientOptions(**self._client_options))
+                self._client = Client(ClientOptions(**self._site.options))
                 weakref.finalize(self, _abandon, weakref.ref(self._client)).atexit = False
             return self._client
 
     def _teamed(self) -> Team:
         with _connecting:
             if self._team is None or self._team.pid != os.getpid():
-                site = Site(self.name, self._name, self._client_options)
-                self._team = Team(site, self._connected(), self.mirror, self._per_rank)
+                self._team = Team(self._site, self._connected(), self.mirror, self._per_rank)
                 for worker in self._team.workers():
                     weakref.finalize(self, _abandon, weakref.ref(worker)).atexit = False
             return self._team
@@ -289,7 +285,7 @@ class Run:
         def plan(opened: Opened) -> Restoring:
             return Restoring(opened, request, check=bool(self.mirror))
 
-        restoring, tree = self._read(which, timeout, plan)
+        restoring, tree = self._finder.read(which, timeout, plan)
         self._note_restored(restoring)
         return tree
 
@@ -307,56 +303,14 @@ class Run:
         """Restores `state` in place. Gives the saved step plus one, or 0 if the run is fresh."""
         patterns = _only(only), self._patterns_to_skip(skip)
         request = Request(state, True, *patterns, rename, strict, None, self._seat.size)
-        resume = self._resume_found if self._group or self.mirror else self._resume_here
+        finder = self._finder
+        resume = finder.resume_found if self._group or self.mirror else finder.resume_here
         restoring = resume(request, which, timeout)
         if restoring is None:
             self.restored = self.skipped = None
             return 0
         self._note_restored(restoring)
         return restoring.info.step + 1
-
-    def _resume_here(
-        self, request: Request, which: Which, timeout: float | None
-    ) -> Restoring | None:
-        def attempt() -> Restoring:
-            options = OpenOptions(unthinned=True)
-            with Opened(self._connected(), self._name, name, timeout, options) as opened:
-                found.append(opened.info)
-                if name == "latest" and not opened.info.healthy:
-                    raise _unhealthy(opened.info, opened.info.damaged)
-                with _advising_on_damage(name != "healthy"):
-                    restoring = Restoring(opened, request)
-                    restoring.finish()
-            return restoring
-
-        name, found = which_text(which), list[Checkpoint]()
-        try:
-            return past_local_damage(name, attempt)
-        except NotFound:
-            if found or name not in _MAY_BE_FRESH or self.checkpoints():
-                raise
-            return None
-
-    def _resume_found(
-        self, request: Request, which: Which, timeout: float | None
-    ) -> Restoring | None:
-        with Search(self._teamed(), self._seat, self._seat, timeout) as search:
-            try:
-                chosen = self._choose(search, which, resuming=True)
-            except NotFound:
-                if search.fresh and search.which in _MAY_BE_FRESH:
-                    if self.mirror and self._seat.rank == 0:
-                        log.warning(_FRESH, self.name, self.mirror)
-                    return None
-                raise
-
-            def attempt(chosen: Candidate) -> Restoring:
-                with _advising_on_damage(search.which != "healthy"):
-                    restoring = search.prepare(chosen, lambda o: Restoring(o, request, True))
-                    search.everywhere(restoring.finish)
-                return restoring
-
-            return search.past_damage(chosen, attempt)
 
     @property
     def _seat(self) -> Group:
@@ -366,55 +320,11 @@ class Run:
     def _best_rule(self) -> str | None:
         return next((rule for name, rule in self._policy if name == "keep-best"), None)
 
-    def _choose(self, search: Search, which: Which, resuming: bool) -> Candidate:
-        chosen = search.choose(lambda: which_text(which), resuming, self._best_rule)
-        if resuming and search.which == "latest" and not chosen.healthy:
-            raise _unhealthy(chosen, chosen.best_copy.damaged)
-        return chosen
-
-    def _open(
-        self,
-        stack: contextlib.ExitStack,
-        which: Which,
-        timeout: float | None,
-        plan: Callable[[Opened], T],
-    ) -> T:
-        """Never collective. The checkpoint stays open until `stack` exits."""
-        if not self.mirror:
-            seat = self._seat
-            options = OpenOptions(partial=seat.size > 1, rank=seat.rank, ranks=seat.size)
-            opened = Opened(self._connected(), self._name, which_text(which), timeout, options)
-            return plan(stack.enter_context(opened))
-        search = stack.enter_context(Search(self._teamed(), ALONE, self._seat, timeout))
-        return self._prepare(search, self._choose(search, which, resuming=False), plan)
-
-    def _prepare(self, search: Search, chosen: Candidate, plan: Callable[[Opened], T]) -> T:
-        while True:  # a trainer's retention may take it before it is open
-            try:
-                return search.prepare(chosen, plan)
-            except NotFound:
-                before, chosen = chosen, self._choose(search, search.which, resuming=False)
-                if chosen == before:
-                    raise
-
-    def _read(
-        self, which: Which, timeout: float | None, plan: Callable[[Opened], Restoring]
-    ) -> tuple[Restoring, Any]:
-        """Never collective. Gives the tree too."""
-
-        def here() -> tuple[Restoring, Any]:
-            with contextlib.ExitStack() as stack:
-                restoring = self._open(stack, which, timeout, plan)
-                return restoring, restoring.finish()
-
-        def anywhere(chosen: Candidate) -> tuple[Restoring, Any]:
-            restoring = self._prepare(search, chosen, plan)
-            return restoring, restoring.finish()
-
-        if not self.mirror:
-            return past_local_damage(which_text(which), here)
-        with Search(self._teamed(), ALONE, self._seat, timeout) as search:
-            return search.past_damage(self._choose(search, which, resuming=False), anywhere)
+    @property
+    def _finder(self) -> Finder:
+        return Finder(
+            self._site, self._connected, self._teamed, self._seat, self.mirror, self._best_rule
+        )
 
     def _note_restored(self, restoring: Restoring) -> None:
         self.restored, self.skipped = restoring.info, restoring.skipped
@@ -423,8 +333,7 @@ class Run:
 
     def checkpoints(self) -> list[Checkpoint]:
         """This store's, oldest first, once the saves under way have ended. A fresh run has none."""
-        with self._connected() as handle:
-            return read_list(library().list_open, handle, self._name)
+        return self._site.listed_by(self._connected())
 
     def put(
         self,
@@ -466,7 +375,7 @@ class Run:
         patterns = texts(only, "a pattern")
         options = GetOptions(only=patterns, only_count=len(patterns), overwrite=overwrite)
         with contextlib.ExitStack() as stack:
-            opened = self._open(stack, which, timeout, lambda opened: opened)
+            opened = self._finder.open(stack, which, timeout, lambda opened: opened)
             opened.write_files(c_path(folder), options)
         return opened.info
 
@@ -520,24 +429,11 @@ os.register_at_fork(
     after_in_child=_connecting.release,
 )
 
-_MAY_BE_FRESH = ("latest", "healthy", "best")
-_FRESH = 'ckptd: run "%s" has no checkpoint here or in %s, so it starts afresh.'
-_WAY_OUT = 'To go back to the newest sound checkpoint, call resume(state, "healthy").'
-
 
 def _torch_group(group: object) -> Group:
     from ._torch_group import TorchGroup
 
     return TorchGroup(group)
-
-
-@contextlib.contextmanager
-def _advising_on_damage(way_out: bool = True) -> Iterator[None]:
-    try:
-        yield
-    except Damaged as error:
-        advice = f" {_WAY_OUT}" if way_out else ""
-        raise Damaged(f"{error}; the state may be partly restored.{advice}") from None
 
 
 def _abandon(reference: "weakref.ref[Drainable]") -> None:
@@ -550,12 +446,3 @@ def _only(only: Globs) -> Patterns:
     if only is not None and not patterns:
         raise Invalid("only= is empty, so it would match no key; pass None for every key")
     return patterns
-
-
-def _unhealthy(info: Checkpoint | Candidate, damaged: bool) -> Damaged:
-    if damaged:
-        return Damaged(f"{info} is damaged; `ckpt verify` names the tensors. {_WAY_OUT}")
-    return Damaged(
-        f"{info} holds NaN; `ckpt doctor` names the tensors. {_WAY_OUT} "
-        f"To use it all the same, call resume(state, {info.step})."
-    )
