@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -173,7 +174,7 @@ class _Jax(Arrays):
 
         def finish() -> Any:
             # Left uncommitted, it can join a computation on any device, as a new array can.
-            with jax.default_device(device or jax.config.jax_default_device):
+            with jax.default_device(device) if device else nullcontext():
                 array = jax.block_until_ready(jax.device_put(host))
                 if impl is not None:
                     array = jax.random.wrap_key_data(array, impl=impl)
