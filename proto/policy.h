@@ -11,7 +11,8 @@
 #include <jansson.h>
 
 /* Adds one rule as a user types it: ("keep-best", "accuracy:max:3"). '_' may stand for '-' in
- * the name. keep-best and thin add up; another rule replaces its earlier value. */
+ * the name. keep-best and thin add up; another rule replaces its earlier value. After a failure
+ * the policy may hold the bad rule, and is only to be freed. */
 int policy_add(json_t *policy, const char *rule, const char *value, struct error *err);
 
 /* For a policy that came from a socket or a file. */

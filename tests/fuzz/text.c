@@ -52,9 +52,11 @@ static void run_rules(char *text)
 	json_t *policy = json_object();
 	struct error err;
 
-	for (const char *rule; (rule = strsep(&text, " ")) && text;)
-		described(policy_add(policy, rule, strsep(&text, "\n"), &err), &err);
-	check_policy(policy);
+	int rc = 0;
+	for (const char *rule; rc == 0 && (rule = strsep(&text, " ")) && text;)
+		rc = described(policy_add(policy, rule, strsep(&text, "\n"), &err), &err);
+	if (rc == 0)
+		check_policy(policy);
 	json_decref(policy);
 }
 
