@@ -358,6 +358,16 @@ def a_job_on_clean_nodes_resumes_from_the_mirror(job):
         assert resumed(job, run) == 9
 
 
+@scenario(4)
+def wait_copies_what_an_earlier_start_left_in_the_stores(job):
+    with job.run("r", 4, 2) as unmirrored:
+        unmirrored.save(1, own(job, 1)).wait()
+    with job.run("r", 4, 2, mirror=job.folder / "mirror") as run:
+        assert resumed(job, run) == 1
+        run.wait()
+        assert [each["step"] for each in job.node(0).json("ls", "r", "--remote", run.mirror)] == [1]
+
+
 @scenario(2)
 def all_ranks_go_back_together_from_a_part_that_has_rotted(job):
     with job.run("r", 2, mirror=job.folder / "mirror") as run:

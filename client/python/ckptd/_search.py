@@ -70,6 +70,8 @@ class Search(contextlib.ExitStack):
         candidates = merge(self._site.name, list(stores), mirrors[0])
         self.fresh = not candidates
         self.gather(lambda: self._recover(candidates))
+        if resuming:
+            self._team.uncopied = self._uncopied(candidates)
 
         if self.which == "best":
             uuid = best_of([each for some in self.gather(self._bests) for each in some], best)
@@ -117,6 +119,13 @@ class Search(contextlib.ExitStack):
         for each in reversed(candidates):
             if self._group.rank in each.unmarked_at and (each.on_mirror or not each.missing):
                 self._site.complete(each.id, each.uuid, each.nan, self.deadline)
+
+    def _uncopied(self, candidates: list[Candidate]) -> int:
+        """The job may have died during its last push, and now have nothing left to save."""
+        newest = next((each for each in candidates if each.remote or not each.missing), None)
+        if not newest or newest.remote or newest.best_copy.damaged:
+            return 0
+        return newest.id if self._group.rank in newest.holders else 0
 
     def _bests(self) -> list[Any]:
         places = [OpenOptions(partial=True)] if self._group.rank == self._leader else []

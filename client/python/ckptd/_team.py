@@ -47,6 +47,7 @@ class Team:
         self.site, self.client = site, client
         self.mirror = Mirror(site, mirror) if mirror else None
         self.writer: bytes | None = None  # under which the ranks hold the run together
+        self.uncopied = 0  # the newest id that a resume found, if this rank is to copy its store's
         self._per_rank = per_rank
         self._marker = Worker()
         self._lock = threading.Lock()
@@ -260,6 +261,9 @@ class Team:
         self._await_marks(group, deadline)
         if self.mirror and self._durable:
             _await_copy(self.mirror, self._durable, group, deadline)
+        elif self.mirror and self.uncopied:
+            self.mirror.add_loner(self.uncopied)
+        self.uncopied = 0
         group.gather("wait", lambda: self.mirror.settle(deadline) if self.mirror else 0, deadline)
 
 
