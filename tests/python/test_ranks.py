@@ -408,6 +408,22 @@ def polling_gets_the_newest_copied_though_a_rank_lags(job):
 
 
 @scenario(2)
+def wait_copies_the_best_that_a_slow_mirror_skipped(job):
+    go_on = threading.Event()
+    with job.run("r", 2, mirror=job.folder / "mirror", keep_last=1, keep_best="loss") as run:
+        pusher = run._teamed().mirror
+        push = pusher.push
+        pusher.push = lambda *arguments: go_on.wait(PATIENCE_S) and push(*arguments)
+        for step, loss in enumerate([5, 1, 3, 2]):
+            run.save(step, own(job, step), metrics={"loss": loss})
+            wait_until(lambda: pusher._pushing, "the slow push has begun")
+        go_on.set()
+        run.wait()
+    wipe(job, 2)
+    assert resumed(job, run, "best") == 1 and resumed(job, run) == 3
+
+
+@scenario(2)
 def what_one_rank_puts_tags_or_removes_reaches_the_mirror(job):
     mirror = job.folder / "mirror"
     with job.run("r", 2, mirror=mirror) as run:

@@ -22,6 +22,7 @@ from ._options import Meta, Metrics, Policy, check_mappings, metric_value, save_
 from ._part import Part, digest_of
 from ._shares import Shares
 from ._site import Site, Ticket
+from ._team_best import TeamBest, copy_best
 from ._versions import current_versions
 from ._worker import Worker
 from .errors import Error, Invalid, PartMissing, Timeout
@@ -50,6 +51,7 @@ class Team:
         self.uncopied = 0  # the newest id that a resume found, if this rank is to copy its store's
         self._per_rank = per_rank
         self._marker = Worker()
+        self._best: TeamBest | None = None
         self._lock = threading.Lock()
         self._open: dict[int, Ticket] = {}  # not yet known to be durable on every rank
         self._durable: Ticket | None = None  # the newest that is
@@ -182,6 +184,9 @@ class Team:
         options.uuid = lead["uuid"].encode()
         options.writer = self.writer = lead["writer"].encode()
         pending = self.client.start_save(self.site.c_name, lead["step"], part.handle, options)
+        rule = next((value for name, value in order.policy if name == "keep-best"), None)
+        if self.mirror and rule and not self._best:
+            self._best = TeamBest(self.site, self.mirror, rule, options.id)
         marks = len(set(daemons)) > 1 and daemons.index(daemons[rank]) == rank
         return Ticket(options.id, lead["step"], pending, lead["uuid"], rank, len(offers), marks)
 
@@ -265,6 +270,8 @@ class Team:
             self.mirror.add_loner(self.uncopied)
         self.uncopied = 0
         group.gather("wait", lambda: self.mirror.settle(deadline) if self.mirror else 0, deadline)
+        if self.mirror and self._durable and self._durable.ranks == group.size > 1:
+            copy_best(self.mirror, self._best, group, deadline)
 
 
 def part_has_nan(ticket: Ticket, timeout: float | None = None) -> bool:
