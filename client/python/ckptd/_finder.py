@@ -10,7 +10,7 @@ from ._candidates import Candidate
 from ._client import Client
 from ._group import ALONE, Group
 from ._library import OpenOptions
-from ._mirror_folder import log
+from ._mirror_folder import is_requeued, log
 from ._options import which_text
 from ._restore import Request, Restoring
 from ._search import Search, past_local_damage
@@ -25,6 +25,10 @@ Which = SupportsIndex | str
 
 _MAY_BE_FRESH = ("latest", "healthy", "best")
 _FRESH = 'ckptd: run "%s" has no checkpoint here or in %s, so it starts afresh.'
+_FRESH_ON_REQUEUE = (
+    'ckptd: Slurm has requeued this job, but run "%s" has no checkpoint on its nodes, so it starts '
+    "afresh. What was saved on other nodes is found only through a mirror; set CKPT_MIRROR."
+)
 _WAY_OUT = 'To go back to the newest sound checkpoint, call resume(state, "healthy").'
 
 
@@ -59,6 +63,7 @@ class Finder:
         except NotFound:
             if found or name not in _MAY_BE_FRESH or self.site.listed_by(self.client()):
                 raise
+            self._announce_fresh()
             return None
 
     def resume_found(
@@ -70,8 +75,7 @@ class Finder:
                 chosen = self.choose(search, which, resuming=True)
             except NotFound:
                 if search.fresh and search.which in _MAY_BE_FRESH:
-                    if self.mirror and self.seat.rank == 0:
-                        log.warning(_FRESH, self.site.name, self.mirror)
+                    self._announce_fresh()
                     return None
                 raise
 
@@ -82,6 +86,14 @@ class Finder:
                 return restoring
 
             return search.past_damage(chosen, attempt)
+
+    def _announce_fresh(self) -> None:
+        if self.seat.rank > 0:
+            return
+        if self.mirror:
+            log.warning(_FRESH, self.site.name, self.mirror)
+        elif is_requeued():
+            log.warning(_FRESH_ON_REQUEUE, self.site.name)
 
     def choose(self, search: Search, which: Which, resuming: bool) -> Candidate:
         chosen = search.choose(lambda: which_text(which), resuming, self.best_rule)

@@ -12,6 +12,10 @@ from .errors import Unreachable
 log = logging.getLogger("ckptd")
 
 
+def is_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
+
+
 def missing_folder(address: str) -> str | None:
     folder = address.removeprefix("file://").rstrip("/")
     return folder if os.path.isabs(folder) and not os.path.lexists(folder) else None
@@ -23,7 +27,7 @@ def meet_missing(folder: str, run: str, training: bool) -> None:
     if not training:
         log.warning("ckptd: the mirror %s does not exist.%s", folder, hint)
         return
-    if os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0"):
+    if is_requeued():
         raise Unreachable(
             f"the mirror {folder} does not exist, though Slurm has requeued this job; mount its "
             f"share, or make the folder if nothing was saved there.{hint}"
