@@ -206,15 +206,17 @@ int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
 		/* A rebuild may have met a file that forbids sweeping; the caller looks again. */
-		if (txn.attempts > 1)
+		if (index_generation(index) != sweep->generation)
 			txn_refuse(&txn, -EAGAIN, "the index was rebuilt meanwhile");
 		count = txn.rc < 0 ? 0 : select_unused(&txn, sweep, chunks);
 		for (size_t i = 0; i < count; i++)
 			sweep->freed_a_base |=
 				forget(&txn, sweep, &chunks[i]) && chunks[i].has_base;
 	}
-	if (txn.rc < 0)
+	if (txn.rc < 0) {
+		sweep->after_row = 0;
 		return txn.rc == -EAGAIN ? 0 : txn.rc;
+	}
 
 	sweep->after_row = count == SWEEP_BATCH ? chunks[count - 1].row : 0;
 	if (sweep->after_row == 0) {

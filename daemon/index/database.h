@@ -18,6 +18,7 @@ struct index {
 	bool in_memory;
 	bool filling;
 	bool batching;
+	uint64_t generation;
 	int64_t committed_changes; /* SQLite's count of changed rows at the last commit */
 	int (*fill)(void *context, struct error *err);
 	void *context;

@@ -108,6 +108,7 @@ static int remove_files(int store_fd)
 static int start_afresh(struct index *index, bool in_memory, bool fill, struct error *err)
 {
 	disconnect(index);
+	index->generation++;
 	int rc = remove_files(index->store_fd);
 	if (rc < 0 && !in_memory)
 		return error_errno(err, rc, "remove " INDEX_NAME);
@@ -181,6 +182,11 @@ void index_close(struct index *index)
 	if (index)
 		disconnect(index);
 	free(index);
+}
+
+uint64_t index_generation(const struct index *index)
+{
+	return index->generation;
 }
 
 bool index_is_in_memory(struct index *index)

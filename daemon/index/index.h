@@ -26,6 +26,8 @@ void index_close(struct index *index);
 
 /* Throws the index away and fills a new one. */
 int index_rebuild(struct index *index, const char *reason, struct error *err);
+/* Moves on whenever the index is made anew. Needs the lock. */
+uint64_t index_generation(const struct index *index);
 bool index_is_in_memory(struct index *index);
 uint64_t index_disk_bytes(struct index *index);
 
@@ -206,6 +208,7 @@ int index_packs_with_dead_bytes(struct index *index, struct buffer *packs, struc
 struct sweep {
 	bool (*is_pinned)(uid_t uid, const struct digest *digest, void *context);
 	void *context;
+	uint64_t generation; /* of the index that showed it to be safe; another is left alone */
 	bool done;
 
 	int64_t after_row;

@@ -138,6 +138,7 @@ static int sweep_chunks(struct service *service, const struct caller *caller,
 		if ((rc = store_check_writable(&service->store, err)) == 0 &&
 		    (rc = catch_up(service, caller, err)) == 0) {
 			service_lock(service);
+			sweep.generation = index_generation(service->index);
 			if ((rc = list_spared(service, caller, &sparing.owners, &result->warning,
 					      err)) == 0 &&
 			    (rc = check_possible(service, caller, err)) == 0)

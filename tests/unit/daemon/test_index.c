@@ -109,6 +109,11 @@ static void look_up(uint64_t run)
 	retention_items_free(&items);
 }
 
+static struct sweep new_sweep(void)
+{
+	return (struct sweep){ .is_pinned = never_pinned, .generation = index_generation(subject) };
+}
+
 static uint64_t steps_of_a_life(void)
 {
 	steps = 0;
@@ -122,7 +127,8 @@ static uint64_t steps_of_a_life(void)
 	count_references(run);
 	OK(index_manifest_remove(subject, run, &err));
 	ck_assert_int_eq(stored_bytes(run), 0);
-	OK(index_sweep(subject, &(struct sweep){ .is_pinned = never_pinned }, &err));
+	struct sweep sweep = new_sweep();
+	OK(index_sweep(subject, &sweep, &err));
 	OK(index_pack_remove(subject, last_number, &err));
 	OK(index_run_remove(subject, run, &err));
 	return steps;
@@ -183,6 +189,23 @@ START_TEST(a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed)
 }
 END_TEST
 
+START_TEST(a_sweep_takes_nothing_from_an_index_that_was_rebuilt_since_its_checks)
+{
+	struct digest chunk = chunk_of(1);
+	struct indexed_chunk found;
+	struct sweep sweep = new_sweep();
+	OK(index_rebuild(subject, "a test", &err));
+	add_pack(1, 1000);
+	OK(index_sweep(subject, &sweep, &err));
+	ck_assert(!sweep.done);
+	OK(index_chunk_get(subject, 0, &chunk, &found, &err));
+
+	sweep.generation = index_generation(subject);
+	OK(index_sweep(subject, &sweep, &err));
+	ck_assert_int_eq(index_chunk_get(subject, 0, &chunk, &found, &err), ERROR_NOT_FOUND);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("index");
@@ -191,6 +214,7 @@ Suite *test_suite(void)
 	tcase_add_test(all, saving_moving_and_freeing_a_chunk_cost_the_same_in_a_large_index);
 	tcase_add_test(all, looking_over_new_runs_costs_the_same_for_each);
 	tcase_add_test(all, a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed);
+	tcase_add_test(all, a_sweep_takes_nothing_from_an_index_that_was_rebuilt_since_its_checks);
 	suite_add_tcase(suite, all);
 	return suite;
 }
