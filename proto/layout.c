@@ -59,6 +59,12 @@ int layout_place(struct layout *layout, struct error *err)
 	return 0;
 }
 
+const struct dtype *blob_dtype(const struct blob *blob)
+{
+	const struct dtype *dtype = dtype_find(blob->dtype);
+	return dtype && dtype->size == blob->element_size ? dtype : NULL;
+}
+
 uint32_t layout_blob_at(const struct layout *layout, uint64_t stream_offset)
 {
 	uint32_t low = 0, high = layout->blob_count;

@@ -5,6 +5,7 @@
  * restores ask for ranges of it. */
 #pragma once
 
+#include "proto/dtype.h"
 #include "proto/tree.h"
 
 struct blob {
@@ -62,6 +63,9 @@ int layout_check_bytes(uint64_t encoded_bytes, struct error *err);
 
 /* Checks the blobs and gives each its place in the stream. */
 int layout_place(struct layout *layout, struct error *err);
+
+/* NULL unless the blob names a listed type, and has elements of its size. */
+const struct dtype *blob_dtype(const struct blob *blob);
 
 /* The blob that holds a byte of the stream. */
 uint32_t layout_blob_at(const struct layout *layout, uint64_t stream_offset);

@@ -2,23 +2,13 @@
  */
 #include "proto/retention.h"
 
+#include "proto/field.h"
 #include "proto/frame.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
-
-static int64_t field(const json_t *object, const char *name)
-{
-	return json_integer_value(json_object_get(object, name));
-}
-
-static const char *text_field(const json_t *object, const char *name)
-{
-	const char *text = json_string_value(json_object_get(object, name));
-	return text ? text : "";
-}
 
 /* An item under a sort key. Among equal keys the newest comes first. */
 struct ranked {
@@ -57,10 +47,10 @@ static double score(const struct retention_item *item, const char *metric, bool 
 static void keep_best(const json_t *rule, struct retention_item *items, size_t count,
 		      struct ranked *order)
 {
-	bool highest = strcmp(text_field(rule, "mode"), "max") == 0;
+	bool highest = strcmp(field_text(rule, "mode"), "max") == 0;
 	size_t used = 0;
 	for (size_t i = 0; i < count; i++) {
-		double value = score(&items[i], text_field(rule, "metric"), highest);
+		double value = score(&items[i], field_text(rule, "metric"), highest);
 		if (!isnan(value))
 			order[used++] = (struct ranked){ value, i };
 	}
@@ -68,7 +58,7 @@ static void keep_best(const json_t *rule, struct retention_item *items, size_t c
 
 	/* A step that was saved again counts once, by its best save. */
 	size_t chosen = 0;
-	for (size_t i = 0; i < used && (int64_t)chosen < field(rule, "count"); i++) {
+	for (size_t i = 0; i < used && (int64_t)chosen < field_integer(rule, "count"); i++) {
 		struct retention_item *item = &items[order[i].index];
 		size_t same = 0;
 		while (same < chosen && items[order[same].index].step != item->step)
@@ -132,11 +122,12 @@ static bool has_keep_rule(const json_t *policy)
 static void apply_rules(const json_t *policy, double now_s, int64_t newer,
 			struct retention_item *item)
 {
-	int64_t every = field(policy, "keep_every"), within_s = field(policy, "keep_within");
+	int64_t every = field_integer(policy, "keep_every"),
+		within_s = field_integer(policy, "keep_within");
 	if (!has_keep_rule(policy))
 		item->keep |= KEEP_ALL;
 	if (item->complete && !item->superseded) {
-		if (newer < field(policy, "keep_last"))
+		if (newer < field_integer(policy, "keep_last"))
 			item->keep |= KEEP_LAST;
 		if (every > 0 && item->step % every == 0)
 			item->keep |= KEEP_EVERY;
@@ -148,7 +139,7 @@ static void apply_rules(const json_t *policy, double now_s, int64_t newer,
 	if (!item->complete || !item->keep || item->keep & KEEP_PROTECTED)
 		return;
 	for (size_t i = 0; i < json_array_size(thin); i++)
-		if (newer >= field(json_array_get(thin, i), "keep"))
+		if (newer >= field_integer(json_array_get(thin, i), "keep"))
 			item->thin_rules |= 1U << i;
 }
 
@@ -164,7 +155,7 @@ int retention_decide(const json_t *policy, double now_s, struct retention_item *
 	}
 	mark_superseded(items, count, order);
 	keep_protected(items, count);
-	keep_daily(field(policy, "keep_daily"), items, count, order);
+	keep_daily(field_integer(policy, "keep_daily"), items, count, order);
 	const json_t *best = json_object_get(policy, "keep_best");
 	for (size_t i = 0; i < json_array_size(best); i++)
 		keep_best(json_array_get(best, i), items, count, order);
@@ -182,7 +173,7 @@ const char *retention_metric(const json_t *policy, const json_t *metrics)
 {
 	const json_t *rule = json_array_get(json_object_get(policy, "keep_best"), 0);
 	if (rule)
-		return text_field(rule, "metric");
+		return field_text(rule, "metric");
 
 	const char *name, *choice = NULL;
 	int choice_merit = -1;
@@ -207,7 +198,7 @@ ptrdiff_t retention_best(const json_t *policy, const struct retention_item *item
 			metric = NULL;
 	}
 
-	bool highest = strcmp(text_field(rule, "mode"), "max") == 0;
+	bool highest = strcmp(field_text(rule, "mode"), "max") == 0;
 	ptrdiff_t best = -1;
 	double best_score = INFINITY;
 	for (size_t i = 0; metric && i < count; i++) {

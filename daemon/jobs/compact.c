@@ -114,10 +114,10 @@ int compact_runs(struct service *service, const struct caller *caller, const str
 	/* What is simply dead goes first, as the rest needs room. */
 	service->tending++;
 	int rc;
-	if ((rc = gc_add_run(service, caller, GC_ROUTINE, &result->collected, err)) == 0) {
+	if ((rc = gc_run(service, caller, GC_ROUTINE, &result->collected, err)) == 0) {
 		result->collected.warning.code = 0;
 		if ((rc = release(&self, err)) == 0 && (rc = compact_each(&self, runs, err)) == 0)
-			rc = gc_add_run(service, caller, GC_THOROUGH, &result->collected, err);
+			rc = gc_run(service, caller, GC_THOROUGH, &result->collected, err);
 	}
 	service->tending--;
 	return compaction_end(&self, rc, err);
@@ -165,7 +165,7 @@ static void run_in_background(void *context)
 	if (rc == 0 && service->config->compaction && !service->store.halt_reason)
 		rc = compact_changed_runs(&self, &err);
 	if (rc == 0 && result.written_bytes > 0)
-		rc = gc_add_run(service, &service->self, GC_ROUTINE, &result.collected, &err);
+		rc = gc_run(service, &service->self, GC_ROUTINE, &result.collected, &err);
 	io_priority_set_idle(false);
 	rc = compaction_end(&self, rc, &err);
 

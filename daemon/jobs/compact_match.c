@@ -51,12 +51,9 @@ static int part_open(struct service *service, uint64_t number, struct part *part
 	part->blobs = arena_array(&layout->arena, layout->blob_count + 1, sizeof(struct blob *));
 	if (!part->blobs)
 		return error_memory(err);
-	for (uint32_t i = 0; i < layout->blob_count; i++) {
-		const struct dtype *dtype = dtype_find(layout->blobs[i].dtype);
-		if (dtype && dtype->size == layout->blobs[i].element_size &&
-		    layout->blobs[i].size_bytes > 0)
+	for (uint32_t i = 0; i < layout->blob_count; i++)
+		if (blob_dtype(&layout->blobs[i]) && layout->blobs[i].size_bytes > 0)
 			part->blobs[part->count++] = &layout->blobs[i];
-	}
 	qsort(part->blobs, part->count, sizeof(struct blob *), compare_blobs);
 	return 0;
 }
@@ -138,7 +135,7 @@ static int pair_chunks(struct matcher *self, const struct blob *blob, const stru
 		       const struct blob *other, struct error *err)
 {
 	struct recode recode = { .form = part == &self->own ? RECODE_ROUNDED : RECODE_DELTA,
-				 .dtype = dtype_find(blob->dtype) };
+				 .dtype = blob_dtype(blob) };
 	int rc = 0;
 	for (uint64_t at = 0; rc >= 0 && at < elements_of(blob); at += CHUNK_ELEMENTS) {
 		struct digest digest;

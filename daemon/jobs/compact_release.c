@@ -127,8 +127,8 @@ static int release_group(struct release *self, const struct buffer *bases, size_
 		return rc;
 	if ((rc = plan_carry_out(compaction, &self->heirs, err)) == 0 &&
 	    (rc = plan_carry_out(compaction, &self->others, err)) == 0)
-		rc = gc_add_run(service, compaction->caller, GC_ROUTINE,
-				&compaction->result->collected, err);
+		rc = gc_run(service, compaction->caller, GC_ROUTINE, &compaction->result->collected,
+			    err);
 	return rc;
 }
 

@@ -270,13 +270,6 @@ int gc_reclaim_pack(struct service *service, const struct caller *caller, uint64
 int gc_run(struct service *service, const struct caller *caller, enum gc_effort effort,
 	   struct gc_result *result, struct error *err)
 {
-	*result = (struct gc_result){ 0 };
-	return gc_add_run(service, caller, effort, result, err);
-}
-
-int gc_add_run(struct service *service, const struct caller *caller, enum gc_effort effort,
-	       struct gc_result *result, struct error *err)
-{
 	io_priority_lock(&service->collecting);
 	int rc = sweep_chunks(service, caller, result, err);
 	if (rc == 0)

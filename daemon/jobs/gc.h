@@ -16,12 +16,9 @@ struct gc_result {
 	struct error warning; /* its code is 0 if all could be done */
 };
 
+/* Adds to `result`. */
 int gc_run(struct service *service, const struct caller *caller, enum gc_effort effort,
 	   struct gc_result *result, struct error *err);
-
-/* As gc_run, but adds to `result`. */
-int gc_add_run(struct service *service, const struct caller *caller, enum gc_effort effort,
-	       struct gc_result *result, struct error *err);
 
 /* Removes or rewrites one pack if that is worth it, and adds to `result`. */
 int gc_reclaim_pack(struct service *service, const struct caller *caller, uint64_t number,

@@ -192,9 +192,7 @@ static int return_writer(struct turn *turn, struct error *err)
 static int store_chunk(struct turn *turn, struct cut *cut, uint64_t offset, struct error *err)
 {
 	const struct blob *blob = &turn->save->layout.blobs[cut->blob];
-	const struct dtype *dtype = dtype_find(blob->dtype);
-	if (dtype && dtype->size != blob->element_size)
-		dtype = NULL;
+	const struct dtype *dtype = blob_dtype(blob);
 
 	uint8_t *plain = turn->worker->plain;
 	window_read(turn->save->window, offset, plain, cut->size);

@@ -16,7 +16,7 @@ static void run_upkeep(void *context)
 	for (unsigned wanted = service->upkeep_wanted; wanted > 0;
 	     wanted = atomic_fetch_sub(&service->upkeep_wanted, wanted) - wanted) {
 		struct error err;
-		struct gc_result result;
+		struct gc_result result = { 0 };
 		if (gc_run(service, &service->self, GC_ROUTINE, &result, &err) < 0 &&
 		    !service->self.gone)
 			log_write(LOG_WARNING, "GC: %s", err.message);

@@ -129,11 +129,9 @@ static void item_encode(void *context, size_t index, struct worker *worker)
 	}
 	const struct blob *blob =
 		&job->layout.blobs[layout_blob_at(&job->layout, item->stream_offset)];
-	const struct dtype *dtype = dtype_find(blob->dtype);
 	struct codec_input record = { .bytes = worker->block };
-	record.size = codec_encode(
-		worker->codec, dtype && dtype->size == blob->element_size ? dtype : NULL,
-		worker->plain, item->entry.plain_bytes, worker->block, &record.kind);
+	record.size = codec_encode(worker->codec, blob_dtype(blob), worker->plain,
+				   item->entry.plain_bytes, worker->block, &record.kind);
 	item_deliver(job, item, &record);
 }
 

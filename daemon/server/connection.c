@@ -40,7 +40,7 @@ static void run_errand(void *context)
 	server_return(connection);
 }
 
-void connection_hang_up(struct connection *connection)
+static void connection_hang_up(struct connection *connection)
 {
 	connection->hung_up = true;
 	connection->session.caller.gone = true;

@@ -69,7 +69,6 @@ void connection_open(struct server *server, int fd);
 
 /* After an errand has handed it back. */
 void connection_resume(struct connection *connection);
-void connection_hang_up(struct connection *connection);
 
 /* While draining: hangs up unless a request, a reply or a save is worth waiting for. */
 void connection_drain(struct connection *connection);
