@@ -1,10 +1,12 @@
 /* Runs an untrusted query on a snapshot. */
 #include "daemon/index/query.h"
 
+#include "daemon/store/fs.h"
 #include "proto/buffer.h"
 #include "proto/frame.h"
 #include "proto/limits.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <sqlite3.h>
 #include <stdio.h>
@@ -155,6 +157,16 @@ static int answer(const struct buffer *request, json_t *result, struct error *er
 	return rc;
 }
 
+/* A service manager may shield the daemon when memory runs out, and a child inherits that. Many
+ * queries at once would then cost the node its trainers. */
+static void be_first_to_be_killed(void)
+{
+	int fd = fs_open(AT_FDCWD, "/proc/self/oom_score_adj", O_WRONLY);
+	if (fd >= 0)
+		fs_write(fd, "1000", 4, 0);
+	fs_close(fd);
+}
+
 int query_main(void)
 {
 	/* The daemon keeps the time, so this must not outlive it; and it may be dead already. */
@@ -162,6 +174,7 @@ int query_main(void)
 	alarm(2 * QUERY_S_MAX);
 	prctl(PR_SET_NAME, QUERY_PROGRAM_NAME);
 	close_range(STDERR_FILENO + 1, ~0U, 0);
+	be_first_to_be_killed();
 
 	struct buffer request = { 0 };
 	struct error err;

@@ -318,6 +318,13 @@ def test_a_slow_function_ends_when_no_one_waits_for_it(tmp_path, cause):
         wait_until(lambda: not Path(f"/proc/{pid}").exists(), "the query has ended")
 
 
+def test_a_query_is_the_first_to_be_killed_when_memory_runs_out(store):
+    store.start()
+    wire, pid = begin_slow_query(store)
+    with wire:
+        assert int(Path(f"/proc/{pid}/oom_score_adj").read_text()) == 1000
+
+
 def test_a_store_on_a_network_filesystem_is_refused_unless_the_user_insists(store, tmp_path):
     source = "#include <sys/vfs.h>\nint fstatfs(int fd, struct statfs *info)"
     source += "{ *info = (struct statfs){ .f_type = 0x6969 }; return 0; }"
