@@ -94,22 +94,42 @@ static int adopt_records(struct adopter *adopter, const struct pack_contents *co
 	return rc;
 }
 
-static int adopt_pack(struct adopter *adopter, uint64_t number, bool *undecided, struct error *err)
+/* A pack that is to be read in the next round. */
+struct pending {
+	uint64_t number;
+	size_t record_count; /* in the first round */
+};
+
+/* The index has the pack by now, and any record that is passed over would count as dead. */
+static int refuse_worse_reading(uint64_t number, struct error *err)
+{
+	return error_set(err, ERROR_INDEX,
+			 "pack %016" PRIx64
+			 " could be read only once; check the disk, and try again",
+			 number);
+}
+
+static int adopt_pack(struct adopter *adopter, struct pending *pack, bool *undecided,
+		      struct error *err)
 {
 	struct pack_contents contents;
-	adopter->pack = number;
-	int rc = pack_read_contents(&adopter->service->store, number, &contents, err);
+	adopter->pack = pack->number;
+	int rc = pack_read_contents(&adopter->service->store, pack->number, &contents, err);
 	if (store_is_unreadable(rc)) {
 		log_write(LOG_ERR, "%s; the file is left as it is", err->message);
 		adopter->service->pack_unread = true;
-		return 0;
+		return adopter->round == 0 ? 0 : refuse_worse_reading(pack->number, err);
 	}
 	if (rc < 0)
 		return rc;
+	size_t count = BUFFER_COUNT(&contents.records, struct record);
+	if (adopter->round == 0)
+		pack->record_count = count;
 	if (!contents.whole && adopter->round == 0)
 		log_write(LOG_ERR, "pack %016" PRIx64 " is damaged; %zu records are salvaged",
-			  number, BUFFER_COUNT(&contents.records, struct record));
-	rc = adopt_records(adopter, &contents, undecided, err);
+			  pack->number, count);
+	rc = count < pack->record_count ? refuse_worse_reading(pack->number, err)
+					: adopt_records(adopter, &contents, undecided, err);
 	buffer_free(&contents.records);
 	return rc;
 }
@@ -124,15 +144,18 @@ int recovery_adopt_packs(struct service *service, const struct buffer *keys, str
 		return rc;
 
 	struct buffer pending = { 0 };
-	buffer_put(&pending, keys->data, keys->size);
+	for (size_t i = 0; i < BUFFER_COUNT(keys, struct store_key); i++) {
+		struct pending pack = { .number = BUFFER_ITEMS(keys, struct store_key)[i].number };
+		buffer_put(&pending, &pack, sizeof(pack));
+	}
 	if (pending.failed)
 		rc = error_memory(err);
 	for (; rc == 0 && pending.size > 0 && adopter.round <= ROUND_LAST; adopter.round++) {
-		struct store_key *list = BUFFER_ITEMS(&pending, struct store_key);
+		struct pending *list = BUFFER_ITEMS(&pending, struct pending);
 		size_t left = 0;
-		for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&pending, struct store_key); i++) {
+		for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&pending, struct pending); i++) {
 			bool undecided = false;
-			rc = adopt_pack(&adopter, list[i].number, &undecided, err);
+			rc = adopt_pack(&adopter, &list[i], &undecided, err);
 			if (undecided)
 				list[left++] = list[i];
 		}

@@ -2,8 +2,10 @@
 
 import os
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from gate import Gate
 from history import check, save_series
 from series import MIB, files, flip, get, noise, put, steps, weights
 
@@ -102,6 +104,31 @@ def test_a_rebuild_that_is_cut_short_loses_no_delta(store):
     assert obstacle.name in store.ckpt("ls", status=2).stderr
     obstacle.unlink()
     store.ckpt("gc")
+    check(store, "run", states)
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 64], ids=["unreadable", "readable in part"])
+def test_a_pack_that_fails_halfway_through_a_rebuild_is_not_taken_for_dead(store, kept_bytes):
+    store.start("--compaction", "off")
+    states = save_series(store, "run", 3)
+    before = files(store, "packs")
+    assert store.json("compact")["deltas"] == 1
+    pack = min(set(files(store, "packs")) - set(before))
+    content = pack.read_bytes()
+    lose_index(store)
+
+    # Recovery comes to this last pack after it has listed the others and before their deltas.
+    (last := store.path / "packs" / "0fffffffffffffff.pack").touch()
+    with ThreadPoolExecutor() as threads, Gate(last) as listed:
+        collecting = threads.submit(store.ckpt, "gc", status=None)
+        listed.await_arrival()
+        os.truncate(pack, kept_bytes)
+    collecting.result()
+    store.ckpt("gc")
+    assert pack.exists()
+
+    lose_index(store)
+    pack.write_bytes(content)
     check(store, "run", states)
 
 
