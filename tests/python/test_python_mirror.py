@@ -59,6 +59,33 @@ def test_a_slow_remote_never_holds_up_a_save_and_gets_the_newest(store, s3, prox
     assert remote(store, s3) == [0, 5]
 
 
+def test_a_slow_remote_gets_the_best_too(store, s3, proxy):
+    proxy.handle = gate = Gate(asks("put"))
+    with ckptd.Run("r", mirror=s3, keep_last=9, keep_best="loss") as run:
+        for step, loss in enumerate([5, 4, 1, 3, 2]):
+            run.save(step, {"a": step}, metrics={"loss": loss})
+            gate.wait()
+        gate.opened.set()
+    assert remote(store, s3) == [0, 2, 4]
+
+
+@pytest.mark.parametrize("call", ["wait", "close"])
+def test_the_best_is_tried_again_and_does_not_hold_up_the_newest(store, s3, proxy, call):
+    def refuse_the_first(request):
+        is_first = request.kind == "put" and "parts/0000000001." in request.key
+        return refusal(403, "AccessDenied") if is_first else request.forward()
+
+    proxy.handle = refuse_the_first
+    with ckptd.Run("r", mirror=s3, keep_last=1, keep_best="loss") as run:
+        for step in range(3):
+            with pytest.raises(ckptd.Denied, match="step 0 of"):
+                run.save(step, {"a": step}, metrics={"loss": step}).wait()
+        proxy.handle = Request.forward
+        assert remote(store, s3) == [1, 2]
+        getattr(run, call)()
+        assert remote(store, s3) == [0, 2]
+
+
 def test_tags_reach_the_mirror_and_its_pruning_heeds_them(store, tmp_path):
     with ckptd.Run("r", mirror=tmp_path / "mirror", keep_last=1) as run:
         run.save(0, {"a": 0}, tags="old").wait()

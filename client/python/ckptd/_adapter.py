@@ -109,7 +109,7 @@ class Keeper:
     def mirror_for_sure(self, best: Collection[int]) -> None:
         """A slow mirror skips all but the newest, and a resume on a new node needs the best too."""
         if self.run.mirror and (mirror := self.run._teamed().mirror):
-            mirror.want(best)
+            mirror.best.named = best
 
     def start(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
         """All are ids. Call `settle` before the next save, whose policy must find the tags set."""

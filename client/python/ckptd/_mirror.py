@@ -7,18 +7,19 @@ collective. Ranks must only agree on what to skip. They do so in `save`, between
 import contextlib
 import ctypes
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ._client import timeout_field
 from ._group import Deadline
 from ._library import RemoteOptions, c_path, call, library
+from ._mirror_best import MissedBest
 from ._mirror_folder import meet_missing, missing_folder
 from ._mirror_tags import MirrorTags
 from ._site import Site, Ticket, read_list
 from ._warn import warn
 from ._worker import Worker
-from .errors import Conflict, Error, NotFound, PartMissing
+from .errors import Conflict, Damaged, Error, NotFound, PartMissing
 from .info import Checkpoint
 
 # How long a first save waits to learn the remote's ids, if resume has not.
@@ -26,25 +27,27 @@ _FIRST_LOOK_S = 2.0
 
 
 class Mirror:
-    def __init__(self, site: Site, address: str) -> None:
+    def __init__(self, site: Site, address: str, keeps_best: bool) -> None:
         self.address, self.c_address = address, c_path(address)
         self.worker = Worker(self._queue_newest)
         self.tags = MirrorTags(site, address)
+        self.best = MissedBest(site, keeps_best)
         self.pushed = 0  # the highest id of which this rank's part is there
         self.committed = 0  # the highest id that this rank has seen whole there
         self._site = site
         self._lock = threading.Lock()
         self._queue: list[Ticket] = []
-        self._wanted: Collection[int] = ()
         self._begun = 0
         self._holders = 0
         self._newest: Ticket | None = None
         self._floor: int | None = None  # the remote's highest id, before this job's
         self._looked = False
+        self._best_failed = False
         self._warned: list[Error | None] = []
         self._gone: set[int] = set()  # ids that the store no longer had at their turn
         self._loners: list[int] = []  # ids of what this rank has put, beside a group
         self._pushing = 0  # the id that the worker is at
+        self._pushing_best = 0  # and an earlier one that it copies first
         self._removed = 0  # the highest id, which may leave a skipped checkpoint the newest
 
     @property
@@ -81,17 +84,12 @@ class Mirror:
             self._holders -= 1
             if ticket:
                 begun = max(ids[0] for ids in held)
-                self._queue = [t for t in self._queue if t.id <= begun or t.id in self._wanted]
+                self._queue = [t for t in self._queue if t.id <= begun]
                 if all(waiting > begun for ids in held for waiting in ids[1:]):
                     self._queue.append(ticket)
                 self._newest, self._removed = ticket, 0
+                self.best.add(ticket)
         self.worker.submit(self._push_queue)
-
-    def want(self, ids: Collection[int]) -> None:
-        """These give way to no later save, until the next call. Only for a run without a group."""
-        with self._lock:
-            self._wanted = ids
-            self._queue[:-1] = [each for each in self._queue[:-1] if each.id in ids]
 
     def warn(self) -> None:
         """A failing remote must not stop training, nor go unnoticed until the end."""
@@ -124,7 +122,7 @@ class Mirror:
         """No push brings the checkpoint back, and no `wait` misses it."""
         self.hold()
         try:
-            if self._pushing == id:
+            if id in (self._pushing, self._pushing_best):
                 self.worker.join(deadline, f"{self._site.name}@id:{id} is copied, to remove it")
             yield
             if self._newest and id <= self._newest.id:
@@ -141,7 +139,7 @@ class Mirror:
 
     def settle(self, deadline: Deadline) -> None:
         """Waits for what the ranks need not agree on."""
-        if self._removed or self._loners:
+        if self._removed or self._loners or self._best_failed:
             self.worker.submit(self._push_unshared)
             self.worker.wait(deadline, f'run "{self._site.name}" is copied to {self.address}')
         self.tags.wait(deadline)
@@ -152,8 +150,7 @@ class Mirror:
         with self._lock:
             later = [each for each in self._queue if each.id > ticket.id]
             if again or self._begun < ticket.id:
-                wanted = [t for t in self._queue if t.id < ticket.id and t.id in self._wanted]
-                self._queue = wanted + (later or [ticket])
+                self._queue = later or [ticket]
         self.worker.submit(self._push_queue)
         what = f'step {ticket.step} of run "{self._site.name}" is copied to {self.address}'
         self.worker.wait(deadline, what)
@@ -183,6 +180,10 @@ class Mirror:
                 raise
             finally:
                 self._pushing = 0
+        if self._best_failed:
+            if failure := self._push_best(self._begun):
+                raise failure
+            self._prune(Deadline(None))
 
     @contextlib.contextmanager
     def _explaining(self, what: str) -> Iterator[None]:
@@ -204,13 +205,35 @@ class Mirror:
             finally:
                 self._pushing = 0
 
+    def _push_best(self, before: int) -> Error | None:
+        """Gives a failure, which must not keep the newest from being copied."""
+        self._best_failed = False
+        try:
+            for ticket in self.best.before(before):
+                self._pushing_best = ticket.id
+                with self._explaining(f"step {ticket.step}"), contextlib.suppress(NotFound):
+                    self._check_id(ticket.id)
+                    self._copy(ticket.id, None, None, Deadline(None))
+                self.best.forget(ticket.id)
+        except Error as error:
+            if isinstance(error, Conflict | Damaged):  # which no other try would mend
+                self.best.forget(self._pushing_best)
+            self._best_failed = True
+            return error
+        finally:
+            self._pushing_best = 0
+        return None
+
     def _push_ticket(self, ticket: Ticket) -> None:
+        """The best goes first, since a framework's newest checkpoint may name it."""
+        failure = self._push_best(ticket.id)
         try:
             with self._explaining(f"step {ticket.step}"):
                 self._check_id(ticket.id)
                 rank = ticket.rank if ticket.ranks > 1 else None
                 self.push(ticket.id, ticket.uuid, rank, Deadline(None))
-            self.worker.failure = None
+            self.best.forget(ticket.id)
+            self.worker.failure = failure
         except NotFound:  # its save failed, which is reported there; or retention was faster
             self._gone.add(ticket.id)
         except Error as error:
@@ -223,7 +246,7 @@ class Mirror:
         if self._floor is None:
             self.checkpoints(Deadline(None))
         if id <= (self._floor or 0):
-            raise Error(
+            raise Conflict(
                 f"it got id {id} while the remote did not answer, and the remote has ids "
                 f"up to {self._floor}; the next save will be copied"
             )

@@ -43,10 +43,12 @@ class Order:
 
 
 class Team:
-    def __init__(self, site: Site, client: Client, mirror: str | None, per_rank: Patterns) -> None:
+    def __init__(
+        self, site: Site, client: Client, mirror: Mirror | None, per_rank: Patterns
+    ) -> None:
         self.pid = os.getpid()
         self.site, self.client = site, client
-        self.mirror = Mirror(site, mirror) if mirror else None
+        self.mirror = mirror
         self.writer: bytes | None = None  # under which the ranks hold the run together
         self.uncopied = 0  # the newest id that a resume found, if this rank is to copy its store's
         self._per_rank = per_rank

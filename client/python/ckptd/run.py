@@ -16,6 +16,7 @@ from ._flatten import Flattened
 from ._group import ALONE, Group
 from ._keys import Globs, Patterns, as_list
 from ._library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
+from ._mirror import Mirror
 from ._options import (
     Meta,
     Metrics,
@@ -159,7 +160,9 @@ class Run:
     def _teamed(self) -> Team:
         with _connecting:
             if self._team is None or self._team.pid != os.getpid():
-                self._team = Team(self._site, self._connected(), self.mirror, self._per_rank)
+                keeps_best = self._best_rule is not None
+                mirror = Mirror(self._site, self.mirror, keeps_best) if self.mirror else None
+                self._team = Team(self._site, self._connected(), mirror, self._per_rank)
                 for worker in self._team.workers():
                     weakref.finalize(self, _abandon, weakref.ref(worker)).atexit = False
             return self._team
