@@ -28,6 +28,24 @@ function Checkpoint(pointer::Ptr{CInfo})
     )
 end
 
+"Retention leaves a checkpoint of the store alone while `use` runs."
+function with_opened(
+    @nospecialize(use), client::Handle, run::String, which::String, options::COpenOptions
+)
+    opened = Ref(C_NULL)
+    try
+        checked() do
+            @ccall gc_safe = true libckpt.ckpt_open(
+                client::Handle, run::Cstring, which::Cstring, options::Ref{COpenOptions},
+                opened::Ref{Handle},
+            )::Cint
+        end
+        return use(opened[])
+    finally
+        @ccall gc_safe = true libckpt.ckpt_close(opened[]::Handle)::Cvoid
+    end
+end
+
 info_of(opened::Handle) =
     Checkpoint(@ccall libckpt.ckpt_checkpoint_info(opened::Handle)::Ptr{CInfo})
 

@@ -1,5 +1,5 @@
 # Copies a run's checkpoints to a remote in the background. Of those that are saved during a push,
-# only the newest is copied next. A failing remote never stops a save.
+# only the newest is copied next, and the best. A failing remote never stops a save.
 
 # How long a first save waits to learn the remote's ids, if nothing has listed them.
 const FIRST_LOOK_MS = 2000
@@ -16,9 +16,10 @@ end
     const run::String
     const store::Union{String,Nothing}
     const socket::Union{String,Nothing}
+    const keeps_best::Bool
     const lock::ReentrantLock = ReentrantLock() # of the fields below
     waiting::Vector{Ticket} = Ticket[]
-    missed::Vector{Ticket} = Ticket[]       # of the last push, if it failed
+    missed::Vector{Ticket} = Ticket[]       # what the next push must consider again
     busy::Bool = false
     saved::Bool = false
     floor::Union{Int,Nothing} = nothing     # the remote's highest id, before this job's
@@ -88,9 +89,10 @@ function push_waiting(mirror::Mirror)
             mirror.busy || return
             union(mirror.missed, swapfield!(mirror, :waiting, Ticket[]))
         end
-        failure = push_newest(mirror, tickets)
+        failure, missed = push_newest(mirror, tickets), tickets
+        failure === nothing && ((failure, missed) = push_best(mirror, tickets))
         @lock mirror.lock begin
-            mirror.failure, mirror.missed = failure, failure === nothing ? Ticket[] : tickets
+            mirror.failure, mirror.missed = failure, missed
             failure === nothing || (mirror.warning = failure.message)
         end
     end
@@ -106,20 +108,43 @@ function push_newest(mirror::Mirror, tickets::Vector{Ticket})
             break
         catch cause
             cause isa NotFound && continue # its save failed, or retention was faster
-            kind, reason =
-                cause isa Error ? (typeof(cause), cause.message) : (Failed, repr(cause))
-            what = "step $(ticket.step) of run \"$(mirror.run)\""
-            return kind("$what was not copied to $(mirror.address): $reason")
+            return not_copied(mirror, "step $(ticket.step)", cause)
         end
     end
     return nothing
+end
+
+"If it is among those skipped. Gives the failure, if there is one, and what is to be tried again."
+function push_best(mirror::Mirror, tickets::Vector{Ticket})
+    skipped = tickets[1:(end - 1)]
+    mirror.keeps_best && !isempty(skipped) || return nothing, Ticket[]
+    try
+        best = with_own_client(mirror.store, mirror.socket, 0) do client
+            with_opened(info_of, client, mirror.run, "best", COpenOptions(; timeout_ms=0))
+        end
+        for ticket in filter!(each -> each.id == best.id, skipped)
+            check_id(mirror, ticket)
+            push(mirror, ticket.id)
+            prune(mirror)
+        end
+    catch cause
+        cause isa NotFound && return nothing, Ticket[]
+        missed = cause isa Union{Conflict,Damaged} ? Ticket[] : tickets # no try would mend those
+        return not_copied(mirror, "the best checkpoint", cause), missed
+    end
+    return nothing, Ticket[]
+end
+
+function not_copied(mirror::Mirror, what::String, cause)
+    kind, reason = cause isa Error ? (typeof(cause), cause.message) : (Failed, repr(cause))
+    return kind("$what of run \"$(mirror.run)\" was not copied to $(mirror.address): $reason")
 end
 
 "Under a lower id it would not be the newest there, and a resume would pass it by."
 function check_id(mirror::Mirror, ticket::Ticket)
     (@lock mirror.lock mirror.floor) === nothing && mirror_list(mirror, 0)
     floor = @lock mirror.lock mirror.floor
-    ticket.id > floor || throw(Failed(
+    ticket.id > floor || throw(Conflict(
         "it got id $(ticket.id) while the remote did not answer, and the remote has ids up to " *
         "$floor; the next save will be copied",
     ))

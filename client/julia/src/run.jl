@@ -58,8 +58,9 @@ Base.show(io::IO, run::Run) = print(io, "Run(", repr(run.name), ")")
 
 function new_client(run::Run)
     (; store, socket, staging_bytes) = run
-    mirror =
-        run.mirror === nothing ? nothing : Mirror(; address=run.mirror, run=run.name, store, socket)
+    keeps_best = any(rule -> first(rule) == "keep-best", run.policy)
+    mirror = run.mirror === nothing ? nothing :
+             Mirror(; address=run.mirror, run=run.name, store, socket, keeps_best)
     return Client(store, socket; staging_bytes, mirror)
 end
 

@@ -6,24 +6,13 @@ struct Copy
     remote::Bool
 end
 
-"Retention leaves a checkpoint of the store alone while `use` runs."
 function with_checkpoint(@nospecialize(use), run::Run, which::String, remote::Bool, deadline)
-    pins, opened = Pins(), Ref(C_NULL)
+    pins = Pins()
     options = COpenOptions(;
         timeout_ms=timeout_field(deadline), remote=pin(pins, run.mirror), remote_only=remote
     )
-    with_handle(connected(run)) do client
-        try
-            GC.@preserve pins checked() do
-                @ccall gc_safe = true libckpt.ckpt_open(
-                    client::Handle, run.name::Cstring, which::Cstring,
-                    options::Ref{COpenOptions}, opened::Ref{Handle},
-                )::Cint
-            end
-            return use(opened[])
-        finally
-            @ccall gc_safe = true libckpt.ckpt_close(opened[]::Handle)::Cvoid
-        end
+    GC.@preserve pins with_handle(connected(run)) do client
+        with_opened(use, client, run.name, which, options)
     end
 end
 

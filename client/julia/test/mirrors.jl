@@ -51,6 +51,17 @@ end
     @test refusal isa Ckptd.Invalid && !occursin("secret", refusal.message)
 end
 
+@testset "the best is copied too, though its own push failed or was skipped" begin
+    parent = joinpath(mktempdir(), "unmounted")
+    run = Run("best-late"; mirror=joinpath(parent, "mirror"), keep_last=9, keep_best="loss")
+    foreach(step -> save(run, step, [step]; metrics=(loss=abs(step - 2),)), 1:4)
+    @test_throws Ckptd.Unreachable wait(run)
+    mkdir(parent)
+    wait(run)
+    lose_store(run)
+    @test steps(run) == [2, 4]
+end
+
 @testset "a folder that does not exist is not taken for new in silence" begin
     run = Run("mistyped"; mirror=joinpath(mktempdir(), "mirrer"))
     @test isempty(@test_logs (:warn, r"mirrer does not exist") checkpoints(run))
