@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+from ckptd._adapter import stored
 from comparing import canonical
 from flax import linen
 from flax.training.train_state import TrainState
@@ -263,6 +264,7 @@ def behind_a_slow_mirror():
     subprocess.run(["ckpt", "rm", "--run", "slow", "--force"], check=True)
     with ours(ckptd.Run("slow", mirror="mirror"), **options) as manager:
         assert (manager.all_steps(), manager.best_step()) == ([1, 3], 1)
+        assert [each.tags for each in stored(manager.run)] == [[], []]
 
 
 def mirrored():

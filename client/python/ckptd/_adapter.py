@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from ._group import Deadline
+from ._mirror import Mirror
 from ._stored import Opened
 from .errors import Busy, Damaged, Invalid, NotFound, Unsupported
 from .info import Checkpoint
@@ -43,10 +44,14 @@ def local(run: Run) -> list[Checkpoint]:
     return [each for each in run.checkpoints() if each.complete]
 
 
+def _mirror_of(run: Run) -> Mirror | None:
+    return run._teamed().mirror if run.mirror else None
+
+
 def stored(run: Run) -> list[Checkpoint]:
     """The complete checkpoints of the store and the mirror, oldest first. Empty only if the run
     has none anywhere."""
-    mirror = run._teamed().mirror if run.mirror else None
+    mirror = _mirror_of(run)
     listed = [*(mirror.checkpoints(Deadline(None)) if mirror else ()), *run.checkpoints()]
     copies = sorted(listed, key=lambda each: (each.id, not each.damaged, not each.thinned))
     complete = list({each.id: each for each in copies if each.complete}.values())
@@ -108,8 +113,14 @@ class Keeper:
 
     def mirror_for_sure(self, best: Collection[int]) -> None:
         """A slow mirror skips all but the newest, and a resume on a new node needs the best too."""
-        if self.run.mirror and (mirror := self.run._teamed().mirror):
+        if mirror := _mirror_of(self.run):
             mirror.best.named = best
+
+    def protect(self, id: int) -> None:
+        """In the store alone. On the mirror, nothing would ever take the tag off."""
+        if mirror := _mirror_of(self.run):
+            mirror.tags.withhold(id, self._tag)
+        self.run.tag(f"id:{id}", self._tag, mirror=False)
 
     def start(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
         """All are ids. Call `settle` before the next save, whose policy must find the tags set."""
@@ -124,7 +135,7 @@ class Keeper:
         untagged, self._untagged = self._untagged, None
         if untagged:
             with contextlib.suppress(NotFound):
-                self.run.tag(f"id:{untagged}", self._tag, mirror=False)
+                self.protect(untagged)
 
     def wait(self) -> None:
         """Also waits for the mirror."""
@@ -170,10 +181,10 @@ class Keeper:
     def _hold(self, checkpoint: Checkpoint, newest: bool) -> None:
         if self._tag in checkpoint.tags:
             return
-        if newest and self.run.mirror:  # a tag copied with it would stay there for ever
+        if newest and self.run.mirror:  # which then seldom has a tag to take off
             self._untagged = checkpoint.id
         else:
-            self.run.tag(by_id(checkpoint), self._tag, mirror=False)
+            self.protect(checkpoint.id)
 
     def _release(self, checkpoint: Checkpoint, dropped: bool) -> None:
         if dropped and self.removes:

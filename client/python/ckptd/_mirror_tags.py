@@ -13,7 +13,7 @@ from ._site import Site
 from ._worker import Worker
 from .errors import Conflict, Damaged, Error, NotFound
 
-Key = tuple[int, str, str]  # id, UUID, tag
+Key = tuple[int, str, str]  # id, UUID if it is known, tag
 
 
 class MirrorTags:
@@ -23,6 +23,7 @@ class MirrorTags:
         self._lock = threading.Lock()  # guards the next two
         self._unsent: dict[Key, bool] = {}  # whether the tag is to be there
         self._pushes: dict[object, tuple[int, dict[Key, bool]]] = {}  # and changes made meanwhile
+        self._withheld: dict[int, str] = {}  # by id
         self._sending = threading.Lock()
 
     def change(self, key: Key, present: bool) -> None:
@@ -34,6 +35,10 @@ class MirrorTags:
                     changes[key] = present
         self._submit()
 
+    def withhold(self, id: int, tag: str) -> None:
+        """The store's copy is about to get it. If a later push takes it along, it is taken off."""
+        self._withheld[id] = tag
+
     @contextlib.contextmanager
     def pushing(self, id: int) -> Iterator[None]:
         """A push commits the tags that it began with, so later changes must be made again."""
@@ -42,6 +47,8 @@ class MirrorTags:
             self._pushes[token] = id, {}
         try:
             yield
+            if tag := self._withheld.get(id):
+                self.change((id, "", tag), False)
         finally:
             with self._lock:
                 self._unsent |= self._pushes.pop(token)[1]
@@ -74,7 +81,7 @@ class MirrorTags:
 
     def send_one(self, key: Key, present: bool, deadline: Deadline) -> None:
         id, uuid, tag = key
-        options = RemoteOptions(timeout_ms=timeout_field(deadline.left), uuid=uuid.encode())
+        options = RemoteOptions(timeout_ms=timeout_field(deadline.left), uuid=uuid.encode() or None)
         place = c_path(self._address), self._site.c_name, f"id:{id}".encode()
         function = library().remote_tag if present else library().remote_untag
         try:

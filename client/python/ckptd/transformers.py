@@ -283,7 +283,7 @@ class _Attachment:
         places = () if best is None or best in {step, *in_run} else (folders.of(best), Path(named))
         if found := [place for place in places if folders.is_usable(place)]:
             id = folders.put(found[0])
-            self.run.tag(f"id:{id}", _TAG, mirror=False)
+            self._keeper.protect(id)
             self._keeper.mirror_for_sure({id})
         return folders.put(folders.of(step))
 
