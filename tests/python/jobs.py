@@ -78,3 +78,11 @@ def damage(store):
         data[offset] ^= 0xFF
     newest.chmod(0o600)
     newest.write_bytes(data)
+
+
+def rot(mirror, index):
+    """Flips a bit in the last record of one of the mirror's parts, which are in order of id."""
+    part = sorted(mirror.glob("*/parts/*"))[index]
+    data = bytearray(part.read_bytes())
+    data[-1] ^= 1
+    part.write_bytes(data)

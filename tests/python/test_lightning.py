@@ -2,7 +2,7 @@
 
 import ckptd
 import pytest
-from jobs import KILLED, damage, job, loopback, steps, two_ranks
+from jobs import KILLED, damage, job, loopback, rot, steps, two_ranks
 from processes import preload
 
 preload("lightning.pytorch", "pytorch_lightning")
@@ -132,3 +132,11 @@ def test_a_new_node_resumes_from_the_mirror(store, tmp_path):
     store.ckpt("rm", "--run", "run", "--force")
     resumed = job(FIT, tmp_path, run=run)
     assert (resumed["first_step"], resumed["best"]) == (12, "epoch=2-step=12.ckpt")
+
+
+def test_healthy_gets_past_rot_on_the_mirror(store, tmp_path):
+    run = ckptd.Run("run", mirror=tmp_path / "mirror")
+    job(FIT, tmp_path, run=run, max_epochs=2)
+    store.ckpt("rm", "--run", "run", "--force")
+    rot(tmp_path / "mirror", -1)
+    assert job(FIT, tmp_path, run=run, ckpt_path="healthy", max_epochs=2)["first_step"] == 4

@@ -115,3 +115,8 @@ def test_a_new_node_resumes_from_the_mirror(store, tmp_path):
     store.ckpt("rm", "--run", "run", "--force")
     assert job(TRAIN, tmp_path / "second", run=run, best=True, max_steps=8)["steps"] == (6, 8)
     assert steps("run") == [8]
+
+
+def test_healthy_gets_past_rot_on_the_mirror_but_not_past_a_best_that_is_needed(store, tmp_path):
+    run = ckptd.Run("run", mirror=tmp_path / "mirror")
+    job("transformers_jobs.past_rot", tmp_path, run=run)

@@ -3,6 +3,8 @@
 import os
 import shutil
 import signal
+import subprocess
+from pathlib import Path
 
 import ckptd.transformers
 import peft
@@ -10,7 +12,7 @@ import pytest
 import torch
 import transformers
 from harness import wait_until
-from jobs import bits, die, steps
+from jobs import bits, die, rot, steps
 
 SCORES = {2: 3.0, 4: 1.0, 6: 4.0, 8: 2.0, 10: 5.0}  # by step; an epoch has 5 on one rank
 
@@ -116,6 +118,20 @@ def folders():
     folders_by_name()
     shutil.rmtree("out")
     moving_with_the_best()
+
+
+def past_rot(run):
+    for last in 2, 4, 6, 8:  # so that the mirror skips none
+        train(run, best=True, max_steps=last)
+    run.close()
+    subprocess.run(["ckpt", "rm", "--run", run.name, "--force"], check=True)
+    shutil.rmtree("out")
+    for index in 1, 3:
+        rot(Path(run.mirror), index)
+    assert '"healthy"' in str(train(run, best=True))
+    with pytest.warns(RuntimeWarning, match="Trying run@6"):
+        assert "needs step 4" in str(train(run, "healthy", best=True))
+        assert train(run, "healthy", max_steps=7)["steps"] == (6, 7)
 
 
 def refusals():

@@ -4,15 +4,19 @@ carrying out a framework's retention beside the run's own policy."""
 import contextlib
 import threading
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeVar
 
 from ._group import Deadline
 from ._mirror import Mirror
+from ._search import none_sound, sentence
 from ._stored import Opened
+from ._warn import warn
 from .errors import Busy, Damaged, Invalid, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run
+
+T = TypeVar("T")
 
 
 def as_run(run: str | Run) -> Run:
@@ -72,6 +76,25 @@ def to_resume(listed: Sequence[Checkpoint], healthy: bool, way_out: str) -> Chec
         fault = "is damaged" if whole[-1].damaged else "holds NaN"
         raise Damaged(f"{whole[-1]} {fault}; `ckpt doctor` names the tensors. {way_out}")
     return whole[-1]
+
+
+def read_healthy(run: Run, listed: Sequence[Checkpoint], read: Callable[[Checkpoint], T]) -> T:
+    """Goes back past damage that only reading reveals, and that a mirror does not remember. A
+    store does, so that a second read of what it has is from the mirror."""
+    chosen = to_resume(listed, True, "")
+    twice = {each.id for each in local(run) if each.healthy} if run.mirror else set()
+    while True:
+        try:
+            return read(chosen)
+        except Damaged as error:
+            if chosen.id in twice:
+                twice.remove(chosen.id)
+            else:
+                earlier = [e for e in listed if e.id < chosen.id and e.healthy and not e.thinned]
+                if not earlier:
+                    raise none_sound(error) from None
+                chosen = earlier[-1]
+            warn(f"{sentence(error)} Trying {chosen} now.", RuntimeWarning)
 
 
 @contextlib.contextmanager

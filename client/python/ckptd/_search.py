@@ -100,8 +100,8 @@ class Search(contextlib.ExitStack):
                 self._spoilt.add(failed.uuid)
                 chosen = self.choose(lambda: "healthy", *self._terms)
         except NotFound:
-            raise _none_sound(error) from None
-        warn(f"{_sentence(error)} Trying {chosen} now.", RuntimeWarning)
+            raise none_sound(error) from None
+        warn(f"{sentence(error)} Trying {chosen} now.", RuntimeWarning)
         return chosen
 
     def _hello(self, which: str) -> list[Any]:
@@ -237,16 +237,16 @@ def past_local_damage(which: str, attempt: Callable[[], T]) -> T:
             if which != "healthy" or str(error) == str(last):
                 raise
             last = error
-            warn(f"{_sentence(error)} Trying the one before it now.", RuntimeWarning)
+            warn(f"{sentence(error)} Trying the one before it now.", RuntimeWarning)
         except NotFound:
             if last:
-                raise _none_sound(last) from None
+                raise none_sound(last) from None
             raise
 
 
-def _sentence(error: Damaged) -> str:
+def sentence(error: Damaged) -> str:
     return f"{str(error).rstrip('.')}."
 
 
-def _none_sound(error: Damaged) -> Damaged:
-    return Damaged(f"{_sentence(error)} There is no sound checkpoint before it.")
+def none_sound(error: Damaged) -> Damaged:
+    return Damaged(f"{sentence(error)} There is no sound checkpoint before it.")

@@ -23,6 +23,7 @@ from ._adapter import (
     by_id,
     describe,
     naming,
+    read_healthy,
     stored,
     to_resume,
     warn_of_passing_over,
@@ -67,7 +68,7 @@ def load_from_checkpoint(
         if hyperparameters.get(name) is not None:
             raise Unsupported(f"ckptd.lightning does not serve {name}; leave it out")
     lightning, run = _package_of(cls, "LightningModule", "LightningDataModule"), as_run(run)
-    state = _read(run, _find(run, stored(run), str(which)))
+    state = _load(run, stored(run), str(which))[1]
     saving = lightning.core.saving
     state = saving._pl_migrate_checkpoint(state)
     return cast(T, saving._load_state(cls, state, strict=strict, **hyperparameters))
@@ -158,13 +159,26 @@ def _folder(run: Run) -> str:
     return f"ckptd:{urllib.parse.quote(run.name, safe='')}"
 
 
-def _find(run: Run, listed: list[Checkpoint], which: str, owner: str | None = None) -> Checkpoint:
+def _load(
+    run: Run, listed: list[Checkpoint], which: str, owner: str | None = None
+) -> tuple[Checkpoint, dict[str, Any]]:
     """`owner` is the state key of the callback whose best is meant."""
     if not listed:
         raise NotFound(f'run "{run.name}" has no checkpoint, so none is "{which}"')
-    if which in ("last", "latest", "healthy", f"{_folder(run)}/last.ckpt"):
-        resumable = [each for each in listed if not _Ledger.of(each).weights_only]
-        return to_resume(resumable or listed, which == "healthy", _WAY_OUT)
+    if which == "healthy":
+        return read_healthy(run, _resumable(listed), lambda each: (each, _read(run, each)))
+    checkpoint = _find(run, listed, which, owner)
+    with naming(_WAY_OUT):
+        return checkpoint, _read(run, checkpoint)
+
+
+def _resumable(listed: list[Checkpoint]) -> list[Checkpoint]:
+    return [each for each in listed if not _Ledger.of(each).weights_only] or listed
+
+
+def _find(run: Run, listed: list[Checkpoint], which: str, owner: str | None) -> Checkpoint:
+    if which in ("last", "latest", f"{_folder(run)}/last.ckpt"):
+        return to_resume(_resumable(listed), False, _WAY_OUT)
     ledger = _Ledger.of(listed[-1])
     if which == "best":
         which = ledger.best.get(owner or "") or next(filter(None, ledger.best.values()), which)
@@ -175,8 +189,7 @@ def _find(run: Run, listed: list[Checkpoint], which: str, owner: str | None = No
 
 
 def _read(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
-    with naming(_WAY_OUT):
-        state = run.load(by_id(checkpoint))
+    state = run.load(by_id(checkpoint))
     if not isinstance(state, dict) or "pytorch-lightning_version" not in state:
         raise Mismatch(f"{checkpoint} is not a Lightning checkpoint; use another run's name")
     return state
@@ -287,8 +300,7 @@ class _Attachment:
         if fitting and asked == "last" and (requeued := self._requeue_file(listed[-1].time)):
             return requeued, None
         owner = getattr(self._trainer.checkpoint_callback, "state_key", None)
-        checkpoint = _find(self.run, listed, asked.removeprefix(f"{self.run.name}@"), owner)
-        state = _read(self.run, checkpoint)
+        checkpoint, state = _load(self.run, listed, asked.removeprefix(f"{self.run.name}@"), owner)
         if fitting:
             _check_resumable(checkpoint, state)
             self._ledger = ledger = _Ledger.of(checkpoint)

@@ -25,12 +25,13 @@ from ._adapter import (
     describe,
     local,
     naming,
+    read_healthy,
     stored,
     to_resume,
     warn_of_passing_over,
 )
 from ._peers import Peers
-from .errors import Invalid, Mismatch, NotFound, Unsupported
+from .errors import Damaged, Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run
 
@@ -140,8 +141,7 @@ class _Folders:
         """Gives its state. A folder that is there may have been cut short by a crash."""
         with tempfile.TemporaryDirectory(prefix=".ckptd-", dir=self.root) as scratch:
             fetched = Path(scratch, "checkpoint")
-            with naming(_WAY_OUT):
-                self._run.get(fetched, by_id(checkpoint))
+            self._run.get(fetched, by_id(checkpoint))
             state = _finished_state(fetched)
             if state is None:
                 raise Mismatch(f"{checkpoint} is not a Trainer's; use another run's name")
@@ -254,7 +254,7 @@ class _Attachment:
         if which == "latest" or which in ("healthy", "best") and not listed:
             return self._prepare_newest(listed, refuse=False)
         if which == "healthy":
-            return self._restore(to_resume(listed, True, _WAY_OUT))
+            return read_healthy(self.run, listed, self._fetch)
         if which == "best":
             which = listed[-1].meta.get("best_step", which)
         return self._restore(describe(self.run, which))
@@ -293,12 +293,17 @@ class _Attachment:
         return 0 < written < self._peers.count
 
     def _restore(self, checkpoint: Checkpoint) -> str:
+        with naming(_WAY_OUT):
+            return self._fetch(checkpoint)
+
+    def _fetch(self, checkpoint: Checkpoint) -> str:
+        """Gives its folder. Damaged is about it alone, and not about the best that it names."""
         folders = self._folders
         best = _step_of(folders.get(checkpoint).get("best_model_checkpoint"))
         if best is not None and best != checkpoint.step:
             try:
                 folders.get(describe(self.run, str(best)))
-            except NotFound as error:
+            except (NotFound, Damaged) as error:
                 needed = self._trainer.args.load_best_model_at_end
                 if needed and not folders.is_usable(folders.of(best)):
                     raise NotFound(
