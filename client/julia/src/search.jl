@@ -79,9 +79,25 @@ end
 
 same_checkpoint(a::Checkpoint, b::Checkpoint) = a.id == b.id && a.uuid == b.uuid
 
+"The store remembers the damage that a read has met, so \"healthy\" then means another."
+function with_found_here(@nospecialize(use), run::Run, which::String, deadline::Deadline)
+    damage = nothing
+    while true
+        try
+            return with_checkpoint(use, run, which, false, deadline)
+        catch failure
+            failure isa NotFound && damage !== nothing &&
+                throw(Damaged("$damage. There is no sound checkpoint before it."))
+            failure isa Damaged && which == "healthy" && failure.message != damage || rethrow()
+            damage = failure.message
+            @warn "$damage. Trying the one before it now."
+        end
+    end
+end
+
 "Gives what `use` makes of the open checkpoint. It is called again for another copy, after damage."
 function with_found(@nospecialize(use), run::Run, which::String, deadline::Deadline)
-    run.mirror === nothing && return with_checkpoint(use, run, which, false, deadline)
+    run.mirror === nothing && return with_found_here(use, run, which, deadline)
     copies = choose(run, which, deadline)
     while true
         (; info, remote) = popfirst!(copies)

@@ -28,6 +28,20 @@ end
     @test (@test_logs load(run, "healthy")) == [1.0]
 end
 
+@testset "healthy goes back past damage that only reading reveals" begin
+    run, noise = Run("rotten-here"), rand(Xoshiro(SEED + 1), UInt8, 1 << 16)
+    save(run, 1, [1])
+    wait(save(run, 2, noise))
+    for (folder, _, names) in walkdir(joinpath(ENV["CKPT_STORE"], "packs")), name in names
+        pack = joinpath(folder, name)
+        found = findfirst(noise[1:32], isfile(pack) ? read(pack) : UInt8[])
+        found === nothing && continue
+        chmod(pack, 0o600)
+        open(file -> (seek(file, first(found) - 1); write(file, ~noise[1])), pack, "r+")
+    end
+    @test (@test_logs (:warn, r"Trying the one before") load(run, "healthy")) == [1]
+end
+
 @testset "bad arguments are named" begin
     @test_throws Ckptd.Invalid save(SCRATCH, -1, 1)
     @test_throws Ckptd.Invalid save(SCRATCH, 0, 1; metrics=(loss="low",))
