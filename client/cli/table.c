@@ -139,6 +139,13 @@ static void headings_print(struct table *table)
 		print_newline();
 }
 
+static void table_free(struct table *table)
+{
+	buffer_free(&table->columns);
+	buffer_free(&table->cells);
+	buffer_free(&table->text);
+}
+
 int table_print(struct table *table, struct error *err)
 {
 	if (table->columns.failed || table->cells.failed || table->text.failed) {
@@ -164,13 +171,6 @@ int table_print(struct table *table, struct error *err)
 	}
 	table_free(table);
 	return 0;
-}
-
-void table_free(struct table *table)
-{
-	buffer_free(&table->columns);
-	buffer_free(&table->cells);
-	buffer_free(&table->text);
 }
 
 void bar_draw(struct buffer *out, double fraction, size_t columns)

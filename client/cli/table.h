@@ -38,7 +38,6 @@ void table_list(struct table *table, enum style style, const json_t *strings);
 
 /* Prints the table and frees it. */
 int table_print(struct table *table, struct error *err);
-void table_free(struct table *table);
 
 /* Appends a bar of `columns` columns, `fraction` of it filled and the rest blank. */
 void bar_draw(struct buffer *out, double fraction, size_t columns);

@@ -23,15 +23,15 @@ static int uuid_check(const struct remote_run *run, const char *uuid, const json
 			 uuid);
 }
 
-static int tags_change(json_t *checkpoint, const char *tag, bool delete, struct error *err)
+static int tags_change(json_t *checkpoint, const char *tag, bool deleting, struct error *err)
 {
 	json_t *tags = json_object_get(checkpoint, "tags");
 	ptrdiff_t index = lookup_tag(checkpoint, tag);
-	if (delete &&index < 0)
+	if (deleting && index < 0)
 		return error_set(err, ERROR_NOT_FOUND, "%s@%lld has no tag \"%s\"",
 				 field_text(checkpoint, "run"), field_integer(checkpoint, "step"),
 				 tag);
-	if (delete)
+	if (deleting)
 		return json_array_remove(tags, (size_t)index);
 	if (index >= 0)
 		return 0;
@@ -74,7 +74,7 @@ static int commit_renew(const struct remote_run *run, const json_t *checkpoint, 
 	return rc == ERROR_PART_MISSING ? gone(run, checkpoint, err) : rc;
 }
 
-int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool delete,
+int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool deleting,
 	       json_t **checkpoint, struct error *err)
 {
 	struct remote_run run;
@@ -86,7 +86,7 @@ int revise_tag(struct remote *remote, struct revision revision, const char *tag,
 		return rc;
 	json_t *found = json_object_get(commit, "checkpoint");
 	if ((rc = uuid_check(&run, revision.uuid, found, err)) == 0 &&
-	    (rc = tags_change(found, tag, delete, err)) == 0 &&
+	    (rc = tags_change(found, tag, deleting, err)) == 0 &&
 	    (rc = commit_renew(&run, found, err)) == 0)
 		*checkpoint = json_incref(found);
 	json_decref(commit);

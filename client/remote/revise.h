@@ -13,7 +13,7 @@ struct revision {
 
 /* Each gives the checkpoint's description. Of two that tag one checkpoint at the same moment, the
  * later may undo the earlier, since not every remote can replace an object on a condition. */
-int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool delete,
+int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool deleting,
 	       json_t **checkpoint, struct error *err);
 
 /* One that is tagged needs `force`. */

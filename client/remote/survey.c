@@ -218,7 +218,8 @@ static const json_t *newest_readable(const struct survey *survey)
 	return NULL;
 }
 
-const char *survey_run_name(const struct survey *survey)
+/* As its commits have it, or NULL. */
+static const char *survey_run_name(const struct survey *survey)
 {
 	const json_t *commit = newest_readable(survey);
 	return commit ? field_text(json_object_get(commit, "checkpoint"), "run") : NULL;

@@ -31,8 +31,7 @@ static inline json_t *survey_checkpoint(const struct survey *survey, size_t inde
 	return json_object_get(json_array_get(survey->commits, index), "checkpoint");
 }
 
-/* The run's name as its commits have it, or NULL; and the policy of the newest, or NULL. */
-const char *survey_run_name(const struct survey *survey);
+/* Of the newest commit, or NULL. */
 json_t *survey_policy(const struct survey *survey);
 
 /* ERROR_UNSUPPORTED if a newer release wrote the run's newest commit. Reads no other. */
