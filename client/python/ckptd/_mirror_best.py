@@ -1,5 +1,5 @@
 """A slow mirror skips all but the newest, and a push may fail. A new node needs the best too, so
-this notes what has not been copied. Ranks would have to agree on it, so it serves no group."""
+this notes what has not been copied. Ranks must agree on it, and do so in _team_best.py."""
 
 import contextlib
 from collections.abc import Collection
