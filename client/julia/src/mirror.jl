@@ -50,11 +50,23 @@ function mirror_list(mirror::Mirror, timeout_ms::Int)
 end
 
 "A first run begins so, but a mistyped name or a share that is not mounted looks the same."
-function warn_if_missing(mirror::Mirror)
+function meet_missing_folder(mirror::Mirror)
     folder = replace(mirror.address, r"^file://" => "")
     isabspath(folder) && !ispath(folder) || return
+    get(ENV, "SLURM_RESTART_COUNT", "0") in ("", "0") || throw(Unreachable(
+        "the mirror $folder does not exist, though Slurm has requeued this job; mount its " *
+        "share, or make the folder if nothing was saved there",
+    ))
     @warn "the mirror $folder does not exist. If run \"$(mirror.run)\" should already be there, " *
           "stop the job: the path is mistyped, or its share is not mounted."
+
+    # So that the job's next start finds it, even if this one saves nothing.
+    haskey(ENV, "SLURM_JOB_ID") && try
+        mkdir(folder)
+    catch failure
+        failure isa Base.IOError || rethrow() # the first push says why
+    end
+    return
 end
 
 "New ids must be above this. A remote that is slow to say does not hold up training."

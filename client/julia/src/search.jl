@@ -22,7 +22,7 @@ function all_copies(run::Run, deadline::Deadline)
         store_list(client, run.name)
     end
     afar = mirror_list(connected(run).mirror, timeout_field(deadline))
-    isempty(afar) && warn_if_missing(connected(run).mirror)
+    isempty(afar) && meet_missing_folder(connected(run).mirror)
     copies = Copy[Copy.(here, false); Copy.(afar, true)]
     mirrored = Set(each.uuid for each in afar)
     function worth(copy::Copy)

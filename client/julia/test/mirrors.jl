@@ -65,6 +65,12 @@ end
 @testset "a folder that does not exist is not taken for new in silence" begin
     run = Run("mistyped"; mirror=joinpath(mktempdir(), "mirrer"))
     @test isempty(@test_logs (:warn, r"mirrer does not exist") checkpoints(run))
+
+    run = Run("mistyped"; mirror=joinpath(mktempdir(), "mirror"))
+    requeue(body) = withenv(body, "SLURM_RESTART_COUNT" => "1")
+    @test_throws Ckptd.Unreachable requeue(() -> checkpoints(run))
+    withenv(() -> (@test_logs (:warn,) checkpoints(run)), "SLURM_JOB_ID" => "7")
+    @test isempty(requeue(() -> checkpoints(run)))
 end
 
 @testset "a save that got too low an id while the mirror was away is reported" begin
