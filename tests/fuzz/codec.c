@@ -9,7 +9,8 @@
 
 #define ROUND_TRIP CODEC_KINDS
 #define BASE_BYTES (2 * ((size_t)UINT16_MAX + 1))
-#define SEED_BYTES 2048
+#define SEED_BYTES 1024
+#define SCALED_LANES ((size_t)4201) /* the encoder scales no delta of fewer than 4096 */
 
 /* The same for every input: bfloat16 weights, which are also fair ones of wider types. */
 static const uint8_t *fixed_base(void)
@@ -75,41 +76,42 @@ static void run(const uint8_t *bytes, size_t size)
 	if (in.overrun || kind > ROUND_TRIP)
 		return;
 	if (kind == ROUND_TRIP)
-		round_trip(dtype_at(dtype), in, plain_size / 4);
+		round_trip(dtype_at(dtype), in, plain_size);
 	else
 		decode_anything((struct codec_input){ kind, in.at, in.left, NULL,
 						      plain_size << (kind == CODEC_ROUNDED) },
 				plain_size);
 }
 
-static void seed_one(uint8_t kind, size_t dtype, const uint8_t *bytes, size_t size)
+static void seed_one(uint8_t kind, size_t dtype, size_t plain_size, const uint8_t *bytes,
+		     size_t size)
 {
-	uint16_t plain_size = kind == ROUND_TRIP ? 4 * SEED_BYTES : SEED_BYTES;
 	struct buffer out = { 0 };
 
 	buffer_u8(&out, kind);
 	buffer_u8(&out, (uint8_t)dtype);
-	buffer_put(&out, &plain_size, sizeof(plain_size));
+	buffer_put(&out, &(uint16_t){ (uint16_t)plain_size }, 2);
 	buffer_put(&out, bytes, size);
 	seed_take(&out);
 }
 
 /* Takes `plain`. */
-static void seed_chunk(size_t index, uint8_t *plain)
+static void seed_chunk(size_t index, uint8_t *plain, size_t plain_size)
 {
 	const struct dtype *dtype = dtype_at(index);
-	uint8_t out[CODEC_BOUND(SEED_BYTES)];
+	uint8_t *out = chunk_zeros(CODEC_BOUND(plain_size));
 	enum codec_kind kind;
 
-	size_t size = codec_encode(chunk_codec(0), dtype, plain, SEED_BYTES, out, &kind);
-	seed_one(kind, index, out, size);
+	size_t size = codec_encode(chunk_codec(0), dtype, plain, plain_size, out, &kind);
+	seed_one(kind, index, plain_size, out, size);
 	if (dtype && (size = codec_encode_delta(chunk_codec(0), dtype, plain, fixed_base(),
-						SEED_BYTES, SEED_BYTES, out)))
-		seed_one(CODEC_DELTA, index, out, size);
-	for (size_t at = 0; at < SEED_BYTES; at++)
+						plain_size, plain_size, out)))
+		seed_one(CODEC_DELTA, index, plain_size, out, size);
+	for (size_t at = 0; at < plain_size; at++)
 		plain[at] ^= fixed_base()[at];
-	seed_one(ROUND_TRIP, index, plain, SEED_BYTES);
+	seed_one(ROUND_TRIP, index, plain_size, plain, plain_size);
 	free(plain);
+	free(out);
 }
 
 static void seed(void)
@@ -117,15 +119,18 @@ static void seed(void)
 	size_t index = 0;
 
 	for (const struct dtype *dtype; (dtype = dtype_at(index)); index++) {
-		size_t count = SEED_BYTES / dtype->size;
-
-		seed_chunk(index, chunk_drifted(fixed_base(), count, dtype->size, 20, 3));
+		seed_chunk(
+			index,
+			chunk_drifted(fixed_base(), SEED_BYTES / dtype->size, dtype->size, 20, 3),
+			SEED_BYTES);
 		if (dtype->class == DTYPE_FLOAT && dtype->size > 1)
-			seed_chunk(index, chunk_trained(dtype, fixed_base(), count, 1e-4));
+			seed_chunk(index, chunk_trained(dtype, fixed_base(), SCALED_LANES, 1e-3),
+				   SCALED_LANES * dtype->size);
 	}
-	seed_chunk(index, chunk_zeros(SEED_BYTES));
-	seed_chunk(index, chunk_weights(SEED_BYTES / 4, 4));
-	seed_one(CODEC_ROUNDED, 0, (const uint8_t *)"", 1);
+	seed_chunk(index, chunk_zeros(SEED_BYTES), SEED_BYTES);
+	seed_chunk(index, chunk_weights(SEED_BYTES / 4, 4), SEED_BYTES);
+	for (uint8_t rounding = 0; rounding < 2; rounding++)
+		seed_one(CODEC_ROUNDED, 0, SEED_BYTES, &rounding, 1);
 }
 
 const struct target codec_target = { "codec", seed, run };
