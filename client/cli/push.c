@@ -107,7 +107,7 @@ const struct command push_command = {
 	.description =
 		"REMOTE is s3://BUCKET/PREFIX, with the usual AWS_* settings, or a folder.\n"
 		"Returns when the copy is durable. Parts that are there already are skipped, so\n"
-		"pushing again is quick. It replaces the remote's tags with the store's.",
+		"pushing again is quick. It adds the store's tags to the remote's.",
 	.examples = "ckpt push gpt s3://bucket/runs\n"
 		    "ckpt push gpt@best /mnt/share/checkpoints",
 	.options =

@@ -5,6 +5,7 @@
 #include "client/lib/precedence.h"
 #include "client/remote/attempt.h"
 #include "client/remote/part_object.h"
+#include "client/remote/revise.h"
 #include "client/remote/survey.h"
 #include "proto/field.h"
 
@@ -189,6 +190,23 @@ static bool needs_upload(const struct push *push, const struct attempt *attempt,
 				  !json_object_get(push->uploaded, part_name_text(name).text)));
 }
 
+/* The remote keeps its own tags too, since one may be all that keeps the checkpoint there. */
+static int commit_with_tags(const struct push *push, struct attempt *attempt,
+			    const json_t *checkpoint, struct error *err)
+{
+	const json_t *before = json_object_get(attempt->commit, "checkpoint");
+	json_t *merged = json_deep_copy(checkpoint), *tag;
+	int rc = merged ? 0 : error_memory(err);
+	size_t index;
+	json_array_foreach(json_object_get(before, "tags"), index, tag)
+		if (rc == 0 && json_is_string(tag))
+			rc = tags_change(merged, json_string_value(tag), false, err);
+	if (rc == 0)
+		rc = attempt_commit(attempt, merged, push->policy, err);
+	json_decref(merged);
+	return rc;
+}
+
 static int push_once(struct push *push, struct attempt *attempt, struct error *err)
 {
 	const json_t *checkpoint = push->control.checkpoint;
@@ -208,7 +226,7 @@ static int push_once(struct push *push, struct attempt *attempt, struct error *e
 		attempt_close(attempt);
 		rc = attempt_open(attempt, &push->run, checkpoint, err);
 	}
-	return rc < 0 ? rc : attempt_commit(attempt, checkpoint, push->policy, err);
+	return rc < 0 ? rc : commit_with_tags(push, attempt, checkpoint, err);
 }
 
 /* An operator's default is about this node's disk, and does not travel. */

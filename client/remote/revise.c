@@ -23,7 +23,7 @@ static int uuid_check(const struct remote_run *run, const char *uuid, const json
 			 uuid);
 }
 
-static int tags_change(json_t *checkpoint, const char *tag, bool deleting, struct error *err)
+int tags_change(json_t *checkpoint, const char *tag, bool deleting, struct error *err)
 {
 	json_t *tags = json_object_get(checkpoint, "tags");
 	ptrdiff_t index = lookup_tag(checkpoint, tag);

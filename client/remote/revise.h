@@ -19,3 +19,6 @@ int revise_tag(struct remote *remote, struct revision revision, const char *tag,
 /* One that is tagged needs `force`. */
 int revise_remove(struct remote *remote, struct revision revision, bool force, json_t **checkpoint,
 		  struct error *err);
+
+/* Changes only the description. Adding a tag that it has does nothing. */
+int tags_change(json_t *checkpoint, const char *tag, bool deleting, struct error *err);
