@@ -280,7 +280,7 @@ static bool may_still_take(const struct pruning *plan, size_t i, const struct re
  * word, and a later prune sees to the rest. */
 static void narrow(struct pruning *plan, const struct pruning *now)
 {
-	if (plan->expired && has_expired(now))
+	if (plan->expired && has_expired(now) && now->run.last_id == plan->run.last_id)
 		return;
 	bool holds = !plan->expired && json_equal(plan->policy, now->policy);
 	plan->expired = false;
