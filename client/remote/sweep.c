@@ -8,6 +8,7 @@
 #include "proto/quantity.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 struct sweep {
@@ -42,11 +43,32 @@ static bool cap_size(struct survey *survey, long long most_bytes)
 	return total <= most_bytes;
 }
 
+/* A push may be about to replace a commit that lacks parts, and a remote cannot delete one on the
+ * condition that it is unchanged. So it stays as long as the policy would keep it whole. */
+static int keep_mendable(struct survey *survey, const json_t *policy, struct error *err)
+{
+	struct retention_item *whole = calloc(survey->count + 1, sizeof(*whole));
+	if (!whole)
+		return error_memory(err);
+	for (size_t i = 0; i < survey->count; i++) {
+		whole[i] = survey->items[i];
+		whole[i].complete = !whole[i].in_use;
+	}
+	int rc = retention_decide(policy, clock_wall_s(), whole, survey->count, err);
+	for (size_t i = 0; rc == 0 && i < survey->count; i++)
+		if (!survey->items[i].complete && !survey->items[i].keep && whole[i].keep)
+			survey->items[i].keep = KEEP_UNFINISHED;
+	free(whole);
+	return rc;
+}
+
 static int decide(struct sweep *sweep, const char **warning, struct error *err)
 {
 	struct survey *survey = sweep->survey;
 	const json_t *policy = sweep->plan.policy ? sweep->plan.policy : survey_policy(survey);
 	int rc = retention_decide(policy, clock_wall_s(), survey->items, survey->count, err);
+	if (rc == 0)
+		rc = keep_mendable(survey, policy, err);
 	for (size_t i = 0; i < survey->count; i++)
 		if (survey->items[i].complete)
 			sweep->newest = survey_checkpoint(survey, i);
@@ -72,8 +94,10 @@ static int commit_delete(const struct sweep *sweep, const json_t *surveyed, bool
 		    json_equal(json_object_get(json_object_get(now, "checkpoint"), "tags"),
 			       json_object_get(checkpoint, "tags")));
 	json_decref(now);
-	if (!*deleted)
-		return rc;
+
+	/* If another prune came first, what is there a moment later is a new push's. */
+	if (!*deleted || rc == -ENOENT)
+		return *deleted ? 0 : rc;
 	return run->remote->ops->remove(run->remote, commit_object_key(run, id).text, err);
 }
 

@@ -95,6 +95,20 @@ def test_a_commit_that_races_a_sweep_keeps_its_parts(store, bucket, proxy, prune
     assert_whole(store, bucket, files)
 
 
+def test_a_prune_that_saw_a_commit_without_parts_spares_the_push_that_mends_it(
+    store, bucket, proxy
+):
+    push_steps(store, bucket, 2, 3)
+    bucket.delete(min(bucket.keys(".part")))
+    proxy.handle = gate = Gate(lambda r: asks("delete", ".commit")(r) or asks("uploads")(r))
+    prune = start(store, "prune", "--remote", bucket.address, "--keep-every=2")
+    gate.wait()
+    store.ckpt("push", "run@2", bucket.address)
+    gate.opened.set()
+    assert prune.communicate(timeout=PATIENCE_S)[1] == "" and prune.returncode == 0
+    assert [checkpoint["step"] for checkpoint in listed(store, bucket)] == [2, 3]
+
+
 def test_of_two_histories_that_race_for_an_id_one_wins(store, other, bucket, proxy):
     put(store, "run", 1)
     winner = put(other, "run", 2)
