@@ -6,7 +6,7 @@ A site is a call in the source, taken once for each kind of file that it syncs.
 import errno
 
 import pytest
-from disk import INDEX_PAGES, KEEP_INDEX, LOSE_LOG, FrontCut
+from disk import INDEX_PAGES, KEEP_INDEX, LOSE_LOG, FrontCut, RandomCut
 from life import Broken
 from machine import LASTING, ONCE, UNTIL_FREED
 from scenarios import COMPACT, GC, SCENARIOS, START, history, remove, saves, state
@@ -18,6 +18,10 @@ from sync_sites import origin, site_of, syncing_functions
 
 def plainly(sweeper, recorded):
     yield recorded, telling
+
+
+def at_the_end(sweeper, recorded):
+    yield recorded, lambda points: telling(points)[-1:]
 
 
 def within_a_copy(sweeper, recorded):
@@ -84,7 +88,7 @@ WITNESSES = {
     "catalog_delete: commits": ("delete", plainly),
     "catalog_delete_run: runs": ("delete", plainly),
     "reclaim_packs: packs": ("collect_garbage", plainly),
-    "recovery_seal: manifests": ("delete", plainly),
+    "recovery_seal: manifests": ("delete", at_the_end, *map(RandomCut, range(40))),
     "compare_shelf: packs": ("delete_the_newest", killed_before("/packs")),
     "compare_shelf: runs": ("tag_and_policy", killed_before("/runs")),
     "compare_shelf: commits": ("tag_and_policy", killed_before("/commits")),

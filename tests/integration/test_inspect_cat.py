@@ -170,7 +170,7 @@ def test_cut_array_of_records_is_not_read_as_shorter_records(store, tmp_path):
     assert raw(store, path, "") == records.tobytes()
     path.write_bytes(path.read_bytes()[:-7])
     done = store.ckpt("cat", path, "--raw", status=None)
-    assert done.returncode and "whole records" in done.stderr
+    assert done.returncode and "needs 120 bytes" in done.stderr
 
 
 def test_deque_that_python_2_pickled_keeps_its_items(store, tmp_path):
