@@ -20,7 +20,7 @@ run_pytest() {
 	shift
 	[[ ${CI:-} == true ]] && set -- -p no_skips "$@"
 	CKPT_BUILD=$PWD/build/$build PATH=$TEST_ENV/bin:$PATH "${LAUNCHER[@]}" "$PYTHON" -m pytest \
-		--quiet --numprocesses 2 --dist loadfile --timeout 600 --durations 5 "$@"
+		--quiet --numprocesses 3 --dist loadfile --timeout 600 --durations 5 "$@"
 }
 
 run_tsan() {
@@ -35,7 +35,7 @@ stage() {
 	case $1 in
 	environment) install_python tests/requirements.txt && install_tools ;;
 	release) build release '-O2 -g -Werror' ;;
-	asan) build asan "-O1 -g $SANITIZE" ;;
+	asan) build asan "-O1 -g1 $SANITIZE" ;;
 	unit) build release && run_unit_tests release ;;
 	unit-asan) stage asan && CK_TIMEOUT_MULTIPLIER=4 run_unit_tests asan ;;
 	fuzz) fuzz_briefly ;;
