@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from ._client import Client, Drainable
 from ._finder import Finder, Which
-from ._flatten import Flattened
+from ._flatten import Flattened, collector_paused
 from ._group import ALONE, Group
 from ._keys import Globs, Patterns, as_list
 from ._library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
@@ -288,8 +288,10 @@ class Run:
         def plan(opened: Opened) -> Restoring:
             return Restoring(opened, request, check=bool(self.mirror))
 
-        restoring, tree = self._finder.read(which, timeout, plan)
-        self._note_restored(restoring)
+        with collector_paused():  # until the plan, many objects for each tensor, is gone again
+            restoring, tree = self._finder.read(which, timeout, plan)
+            self._note_restored(restoring)
+            del restoring
         return tree
 
     def resume(
