@@ -204,6 +204,10 @@ int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
 	struct unused_chunk chunks[SWEEP_BATCH];
 	size_t count = 0;
 	struct txn txn = TXN(index, err);
+
+	/* Each row has its key in another page, which many sweeps can then write once. If they are
+	 * undone, their packs merely stay in use. */
+	txn.commit = COMMIT_LATER;
 	while (txn_attempt(&txn)) {
 		/* A rebuild may have met a file that forbids sweeping; the caller looks again. */
 		if (index_generation(index) != sweep->generation)

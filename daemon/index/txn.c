@@ -1,8 +1,9 @@
 /* Runs statements, and tries a transaction again on a new index when SQLite fails. */
 #include "daemon/index/database.h"
 
-/* A batch is committed after this many changes to rows. */
+/* A batch is committed after this many changes to rows, and what may wait after that many. */
 #define BATCH_CHANGES 1000000
+#define WAITING_CHANGES 131072
 
 static void note(struct txn *txn, int rc)
 {
@@ -38,6 +39,15 @@ static void end_transaction(struct txn *txn, bool commit)
 	txn->index->committed_changes = total_changes(txn->index);
 }
 
+static bool is_due(const struct txn *txn)
+{
+	int64_t changes = total_changes(txn->index);
+	if (txn->index->batching || txn->commit == COMMIT_LATER)
+		return changes - txn->index->committed_changes >=
+		       (txn->index->batching ? BATCH_CHANGES : WAITING_CHANGES);
+	return txn->commit == COMMIT_ALWAYS || changes != txn->changes_before;
+}
+
 /* SQLite's transaction stays open while it has only read, as ending it costs more than a lookup.
  * There is no other connection to keep waiting. */
 static void finish(struct txn *txn)
@@ -51,8 +61,7 @@ static void finish(struct txn *txn)
 
 	if (undo || txn->failure)
 		end_transaction(txn, false);
-	else if (index->batching ? total_changes(index) - index->committed_changes >= BATCH_CHANGES
-				 : sqlite3_txn_state(index->db, NULL) == SQLITE_TXN_WRITE)
+	else if (is_due(txn))
 		end_transaction(txn, true);
 }
 
@@ -101,6 +110,7 @@ int index_batch_end(struct index *index, struct error *err)
 {
 	index->batching = false;
 	struct txn txn = TXN(index, err);
+	txn.commit = COMMIT_ALWAYS;
 	while (txn_attempt(&txn))
 		continue;
 	if (index->db)

@@ -20,6 +20,11 @@ struct txn {
 	int attempts;
 	int failure; /* SQLite's */
 	int64_t changes_before;
+	enum {
+		COMMIT_IF_CHANGED,
+		COMMIT_ALWAYS,
+		COMMIT_LATER, /* with a later one, or else it is undone with that one */
+	} commit;
 };
 
 #define TXN(of_index, to_err) ((struct txn){ .index = (of_index), .err = (to_err) })

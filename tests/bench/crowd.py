@@ -139,7 +139,7 @@ MEASURES = {
     "ckpt ls RUN": (Crowd.list_checkpoints, 9, 2),
     "Start-up after a kill": (Crowd.restart_after_kill, 3, 11),
     "ckpt verify": (Crowd.verify, 1, 11),
-    "Rebuilding the index": (Crowd.rebuild, 1, 11),
+    "Rebuilding the index": (Crowd.rebuild, 3, 11),
     f"{CONNECTIONS} connections save at once": (Crowd.crowd_in, 3, 2),
     "ckpt rm of half, and ckpt gc": (Crowd.collect, 1, 11),
 }
