@@ -107,13 +107,18 @@ def test_a_rebuild_that_is_cut_short_loses_no_delta(store):
     check(store, "run", states)
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 64], ids=["unreadable", "readable in part"])
-def test_a_pack_that_fails_halfway_through_a_rebuild_is_not_taken_for_dead(store, kept_bytes):
-    store.start("--compaction", "off")
+def series_with_a_delta(store):
+    """Gives three states, and the pack that holds the oldest one's delta."""
     states = save_series(store, "run", 3)
     before = files(store, "packs")
     assert store.json("compact")["deltas"] == 1
-    pack = min(set(files(store, "packs")) - set(before))
+    return states, min(set(files(store, "packs")) - set(before))
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 64], ids=["unreadable", "readable in part"])
+def test_a_pack_that_fails_halfway_through_a_rebuild_is_not_taken_for_dead(store, kept_bytes):
+    store.start("--compaction", "off")
+    states, pack = series_with_a_delta(store)
     content = pack.read_bytes()
     lose_index(store)
 
@@ -210,10 +215,7 @@ def test_a_pack_that_could_not_be_read_is_tried_again_at_the_next_start(history)
 def test_gc_keeps_a_base_that_only_an_unreadable_pack_may_need(store, kept_bytes):
     store.path.mkdir()
     (store.path / "ckptd.conf").write_text("compaction = off\n")
-    states = save_series(store, "run", 3)
-    before = files(store, "packs")
-    assert store.json("compact")["deltas"] == 1
-    pack = min(set(files(store, "packs")) - set(before))
+    states, pack = series_with_a_delta(store)
     content = pack.read_bytes()
 
     lose_index(store)
