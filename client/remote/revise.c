@@ -62,16 +62,39 @@ static int commit_retract(const struct attempt *attempt, const json_t *checkpoin
 	return rc < 0 && rc != -ENOENT ? rc : gone(run, checkpoint, err);
 }
 
+/* A prune may name in its notice the parts of a commit that it has yet to see, and will then spare
+ * them. So a notice alone does not say that a checkpoint is gone. Only a removal takes the newest.
+ */
+static int doubt_check(const struct remote_run *run, const json_t *checkpoint, struct error *err)
+{
+	struct survey survey;
+	int rc = survey_take(run, &survey, err);
+	for (size_t i = 0; rc == 0 && i + 1 < survey.count; i++)
+		if (survey.items[i].id == field_integer(checkpoint, "id") &&
+		    survey.items[i].complete)
+			rc = error_set(
+				err, ERROR_BUSY,
+				"a prune of %s is looking at the parts of %s@%lld; try again, or "
+				"if that prune was killed, push the checkpoint again",
+				run->remote->address, run->name, field_integer(checkpoint, "step"));
+	survey_free(&survey);
+	return rc;
+}
+
 static int commit_renew(const struct remote_run *run, const json_t *checkpoint, struct error *err)
 {
 	struct attempt attempt;
 	int rc = attempt_open(&attempt, run, checkpoint, err);
 	if (rc == 0 && !attempt.commit)
 		rc = gone(run, checkpoint, err);
-	if (rc == 0 && (rc = attempt_commit(&attempt, checkpoint, NULL, err)) == -ESTALE)
-		rc = commit_retract(&attempt, checkpoint, err);
+	if (rc == 0)
+		rc = attempt_commit(&attempt, checkpoint, NULL, err);
+	bool written = rc == -ESTALE;
+	if ((written || rc == ERROR_PART_MISSING) && (rc = doubt_check(run, checkpoint, err)) == 0)
+		rc = written ? commit_retract(&attempt, checkpoint, err)
+			     : gone(run, checkpoint, err);
 	attempt_close(&attempt);
-	return rc == ERROR_PART_MISSING ? gone(run, checkpoint, err) : rc;
+	return rc;
 }
 
 int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool deleting,

@@ -10,6 +10,7 @@ from harness import PATIENCE_S
 from remotes import (
     MIB,
     assert_whole,
+    fails,
     large,
     listed,
     push_steps,
@@ -130,3 +131,28 @@ def test_a_tag_that_races_a_removal_leaves_no_damaged_checkpoint(store, bucket, 
     gate.opened.set()
     assert "meanwhile" in tag.communicate(timeout=PATIENCE_S)[1] and tag.returncode == 3
     assert [c["step"] for c in listed(store, bucket)] == [1] and len(bucket.keys()) == 2
+
+
+def test_a_tag_that_meets_a_late_sweep_loses_no_checkpoint(store, bucket, proxy):
+    for step in 1, 2:
+        put(store, "run", step)
+    store.ckpt("push", "run", bucket.address)
+    store.ckpt("push", "run@1", bucket.address, "--no-commit")
+    proxy.handle = notice = Gate(asks("put", ".sweep"))
+    prune = start(store, "prune", "--remote", bucket.address)
+    notice.wait()
+    store.ckpt("push", "run@1", bucket.address)
+
+    commit, reprieve = Gate(asks("put", ".commit")), Gate(asks("get", ".commit"))
+    proxy.handle = commit
+    tag = start(store, "tag", "run@1", "keep", "--remote", bucket.address)
+    commit.wait()
+    proxy.handle = reprieve
+    notice.opened.set()
+    reprieve.wait()
+    assert "try again" in fails(store, "tag", "run@1", "other", "--remote", bucket.address)
+    commit.opened.set()
+    assert "try again" in tag.communicate(timeout=PATIENCE_S)[1]
+    reprieve.opened.set()
+    assert prune.communicate(timeout=PATIENCE_S)[1] == ""
+    assert [c["step"] for c in listed(store, bucket)] == [1, 2] and len(bucket.keys()) == 4
