@@ -2,6 +2,7 @@
 #include "client/remote/attempt.h"
 
 #include "client/remote/crew.h"
+#include "client/remote/notice.h"
 #include "client/remote/part_object.h"
 #include "client/remote/survey.h"
 #include "proto/field.h"
@@ -15,28 +16,6 @@
 #define SERIAL_RANDOM_BITS 48
 #define RANKS_SHOWN 8
 
-/* Adds the names in the notices among `objects` to `doomed`. */
-static int notices_read(const struct attempt *attempt, json_t *objects, json_t *doomed,
-			struct error *err)
-{
-	const char *name;
-	json_t *size;
-	json_object_foreach(objects, name, size) {
-		if (!object_name_id(name, ".sweep"))
-			continue;
-		json_t *notice = NULL;
-		int rc = document_read(attempt->run->remote,
-				       object_key(attempt->run, SHELF_OF_PARTS, name).text,
-				       NOTICE_MAGIC, &notice, err);
-		if (rc == 0 && json_object_update(doomed, json_object_get(notice, "parts")) < 0)
-			rc = error_memory(err);
-		json_decref(notice);
-		if (rc < 0 && rc != -ENOENT && rc != ERROR_DAMAGED)
-			return rc;
-	}
-	return 0;
-}
-
 /* The parts of this id by name, each with its size, or null if a notice names it. A notice goes
  * only after its parts, so they are listed after the notices were read. */
 static int parts_list(const struct attempt *attempt, bool twice, json_t **parts, struct error *err)
@@ -46,7 +25,7 @@ static int parts_list(const struct attempt *attempt, bool twice, json_t **parts,
 				     &objects, err)
 			: error_memory(err);
 	if (rc == 0)
-		rc = notices_read(attempt, objects, doomed, err);
+		rc = notices_read(attempt->run, objects, doomed, err);
 	if (rc == 0 && twice) {
 		json_decref(objects);
 		objects = NULL;

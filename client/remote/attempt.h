@@ -8,8 +8,6 @@
 
 #include "client/remote/objects.h"
 
-#define NOTICE_MAGIC "CKPTSWEP"
-
 struct arrival {
 	struct part_name name; /* of the best upload; without one, its serial is 0 */
 	uint64_t size_bytes;

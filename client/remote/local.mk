@@ -7,6 +7,7 @@ client_remote_libremote_la_SOURCES = \
 	client/remote/http.c client/remote/http.h \
 	client/remote/lookup.c client/remote/lookup.h \
 	client/remote/mount.c client/remote/mount.h \
+	client/remote/notice.c client/remote/notice.h \
 	client/remote/objects.c client/remote/objects.h \
 	client/remote/part_object.c client/remote/part_object.h \
 	client/remote/remote.c client/remote/remote.h \

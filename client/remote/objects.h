@@ -52,7 +52,6 @@ bool part_name_parse(const char *text, struct part_name *name);
 struct object_key notice_name(int64_t id, uint64_t nonce);
 
 /* Every object begins with a stamp: 8 bytes of magic, a version and required features. */
-#define REMOTE_STAMP_BYTES 16
 void remote_stamp_put(struct buffer *out, const char *magic);
 int remote_stamp_check(struct cursor *in, const char *magic, struct error *err);
 

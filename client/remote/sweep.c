@@ -1,8 +1,8 @@
 /* Deletes the commits that a policy drops, then whatever no commit names. */
 #include "client/remote/sweep.h"
 
-#include "client/remote/attempt.h"
 #include "client/remote/crew.h"
+#include "client/remote/notice.h"
 #include "client/remote/survey.h"
 #include "proto/field.h"
 #include "proto/quantity.h"
@@ -193,15 +193,9 @@ static int parts_reprieve(const struct remote_run *run, int64_t id, json_t *part
  * is not listed either. */
 int sweep_parts(const struct remote_run *run, int64_t id, json_t *parts, struct error *err)
 {
-	uint64_t nonce;
-	int rc = remote_nonce(&nonce, err);
-	if (rc < 0)
-		return rc;
 	struct remote *remote = run->remote;
-	struct object_key key = object_key(run, SHELF_OF_PARTS, notice_name(id, nonce).text);
-	json_t *notice = json_pack("{s:O}", "parts", parts);
-	rc = document_write(remote, key.text, NOTICE_MAGIC, notice, false, err);
-	json_decref(notice);
+	struct object_key key;
+	int rc = notice_write(run, id, parts, &key, err);
 	if (rc == 0 || rc == ERROR_FULL)
 		rc = parts_reprieve(run, id, parts, err);
 	if (rc == 0)
@@ -250,26 +244,6 @@ static int orphans_sweep(struct sweep *sweep, struct error *err)
 	return rc;
 }
 
-/* Its sweeper may be dead or only slow, so a notice stays as long as any part that it names. */
-static int notice_sweep(const struct remote_run *run, const char *name, struct error *err)
-{
-	struct object_key key = object_key(run, SHELF_OF_PARTS, name);
-	json_t *notice = NULL, *objects = NULL, *size;
-	int rc = document_read(run->remote, key.text, NOTICE_MAGIC, &notice, err);
-	if (rc == 0 || rc == ERROR_DAMAGED)
-		rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_PARTS, object_name_id(name, NULL),
-				&objects, err);
-	bool needed = false;
-	const char *part;
-	json_object_foreach(json_object_get(notice, "parts"), part, size)
-		needed |= json_object_get(objects, part) != NULL;
-	if (rc == 0 && !needed)
-		rc = run->remote->ops->remove(run->remote, key.text, err);
-	json_decref(notice);
-	json_decref(objects);
-	return rc == -ENOENT ? 0 : rc;
-}
-
 static int uploads_sweep(const struct sweep *sweep, const char *shelf, struct error *err)
 {
 	const struct remote_run *run = sweep->run;
@@ -288,12 +262,7 @@ static int uploads_sweep(const struct sweep *sweep, const char *shelf, struct er
 
 static int leftovers_sweep(const struct sweep *sweep, const char **warning, struct error *err)
 {
-	const char *name;
-	json_t *size;
-	int rc = 0;
-	json_object_foreach(sweep->survey->objects, name, size)
-		if (rc == 0 && object_name_id(name, ".sweep"))
-			rc = notice_sweep(sweep->run, name, err);
+	int rc = notices_sweep(sweep->run, sweep->survey->objects, err);
 	if (rc == 0 && (rc = uploads_sweep(sweep, SHELF_OF_PARTS, err)) == 0)
 		rc = uploads_sweep(sweep, SHELF_OF_COMMITS, err);
 
@@ -302,25 +271,6 @@ static int leftovers_sweep(const struct sweep *sweep, const char **warning, stru
 		return rc;
 	*warning = "the remote does not allow sweeping unfinished uploads; have a lifecycle rule "
 		   "abort them";
-	return 0;
-}
-
-/* Before anything is deleted, since a newer release's prune may keep to other rules. */
-static int notices_check_format(const struct sweep *sweep, struct error *err)
-{
-	const char *name;
-	json_t *size;
-	json_object_foreach(sweep->survey->objects, name, size) {
-		if (!object_name_id(name, ".sweep"))
-			continue;
-		json_t *notice = NULL;
-		int rc = document_read(sweep->run->remote,
-				       object_key(sweep->run, SHELF_OF_PARTS, name).text,
-				       NOTICE_MAGIC, &notice, err);
-		json_decref(notice);
-		if (rc == ERROR_UNSUPPORTED)
-			return rc;
-	}
 	return 0;
 }
 
@@ -334,7 +284,8 @@ static int run_sweep(const struct remote_run *run, struct survey *survey, void *
 	const char *warning = NULL;
 	json_t *rows = json_array();
 	int rc = rows ? decide(sweep, &warning, err) : error_memory(err);
-	if (rc == 0 && (rc = notices_check_format(sweep, err)) == 0 &&
+	/* The notices come first, since a newer release's prune may keep to other rules. */
+	if (rc == 0 && (rc = notices_read(run, survey->objects, NULL, err)) == 0 &&
 	    (rc = commits_prune(sweep, rows, err)) == 0 && (rc = orphans_sweep(sweep, err)) == 0 &&
 	    !sweep->plan.dry_run)
 		rc = leftovers_sweep(sweep, &warning, err);
