@@ -272,9 +272,12 @@ static bool options_set(const struct http *http, CURL *easy, struct transfer *tr
 		curl.easy_setopt(easy, CURLOPT_CAINFO, http->ca_bundle) == CURLE_OK);
 }
 
-static enum http_fault fault_of(CURLcode code)
+/* libcurl has one code for a connection that is never made and for one that falls silent. */
+static enum http_fault fault_of(CURLcode code, bool patience_spent)
 {
 	switch (code) {
+	case CURLE_OPERATION_TIMEDOUT:
+		return patience_spent ? HTTP_SILENT : HTTP_NO_CONNECTION;
 	case CURLE_OK:
 		return HTTP_ANSWERED;
 	case CURLE_COULDNT_RESOLVE_HOST:
@@ -294,6 +297,7 @@ static enum http_fault fault_of(CURLcode code)
 static int transfer_drive(struct handle *handle, struct transfer *transfer, struct error *err)
 {
 	const struct CURLMsg *done = NULL;
+	int64_t patient_until_ms = clock_monotonic_ms() + transfer->request->patience_s * 1000;
 	for (int running, left_ms; !done;) {
 		if ((left_ms = deadline_left_ms(transfer->request->deadline)) == 0)
 			return error_set(err, ERROR_TIMEOUT, "timed out");
@@ -305,7 +309,7 @@ static int transfer_drive(struct handle *handle, struct transfer *transfer, stru
 					left_ms < 0 ? POLL_MS : MIN(left_ms, POLL_MS), NULL);
 	}
 	struct http_reply *reply = transfer->reply;
-	reply->fault = fault_of(done->data.result);
+	reply->fault = fault_of(done->data.result, clock_monotonic_ms() >= patient_until_ms);
 	snprintf(reply->cause, sizeof(reply->cause), "%s",
 		 transfer->cause[0] ? transfer->cause : curl.easy_strerror(done->data.result));
 	return transfer->rc;

@@ -31,6 +31,7 @@ enum http_fault {
 	HTTP_ANSWERED,
 	HTTP_NO_CONNECTION,
 	HTTP_UNTRUSTED,
+	HTTP_SILENT, /* for all of the request's patience */
 	HTTP_BROKEN_OFF,
 };
 

@@ -167,6 +167,8 @@ int remote_s3_new(const char *bucket_and_prefix, struct remote **remote, struct 
 	if (!made)
 		return error_memory(err);
 	made->remote.ops = &s3_ops;
+	made->first_patience_s = S3_FIRST_PATIENCE_S;
+	made->patience_s = S3_PATIENCE_S;
 	pthread_mutex_init(&made->mutex, NULL);
 	int rc = s3_settings_load(&made->settings, bucket_and_prefix, err);
 	if (rc == 0)

@@ -7,9 +7,15 @@
 
 #include <stdatomic.h>
 
+/* How long nothing may move. A request without a body is sent again sooner the first time, since a
+ * kept connection may have died unseen. */
+#define S3_FIRST_PATIENCE_S 15
+#define S3_PATIENCE_S 60
+
 struct s3 {
 	struct remote remote;
 	struct http *http;
+	long first_patience_s, patience_s;
 	atomic_bool answered;	   /* the endpoint, at least once */
 	atomic_bool unconditional; /* it has refused If-None-Match */
 

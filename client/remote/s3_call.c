@@ -10,11 +10,14 @@
 
 #define BACKOFF_FIRST_MS 200
 #define BACKOFF_MOST_MS 20000
-#define PATIENCE_S 60
 #define SLOW_PATIENCE_S 900
 
 /* For an endpoint that has never answered, which is more likely wrong than down for a moment. */
 #define COLD_ATTEMPTS 3
+#define COLD_SILENCES 2
+/* A try that meets silence takes far longer than one that is refused, so there are fewer of them.
+ */
+#define SILENCES 3
 
 struct verdict {
 	char code[64]; /* S3's, such as "SlowDown"; "" if the reply has none */
@@ -175,6 +178,12 @@ static int failure_explain(struct s3 *s3, const struct s3_call *call, const stru
 			     "cannot reach the S3 endpoint %s (%s); check AWS_ENDPOINT_URL and the "
 			     "network",
 			     buffer_text(&host), verdict->detail);
+	else if (call->reply.fault == HTTP_SILENT)
+		error_format(
+			err, ERROR_UNREACHABLE,
+			"the S3 endpoint %s stays silent: gave up on a %s for %s after %d tries; "
+			"check AWS_ENDPOINT_URL and the network",
+			buffer_text(&host), call->target.method, s3->remote.address, attempts);
 	else if (may_pass(&call->reply, verdict))
 		error_format(err, ERROR_UNREACHABLE,
 			     "%s keeps failing: gave up on a %s for %s after %d tries (%s)",
@@ -187,7 +196,25 @@ static int failure_explain(struct s3 *s3, const struct s3_call *call, const stru
 	return error_code(err);
 }
 
-static int call_send(struct s3 *s3, struct s3_call *call, unsigned *changes, struct error *err)
+/* A body may still be draining out of the socket while libcurl sees nothing move. */
+static long patience_of(const struct s3 *s3, const struct s3_call *call, int silences)
+{
+	if (call->slow)
+		return SLOW_PATIENCE_S;
+	return silences == 0 && !call->body.upload ? s3->first_patience_s : s3->patience_s;
+}
+
+static bool has_tries_left(const struct s3 *s3, const struct s3_call *call, int attempts,
+			   int silences)
+{
+	if (attempts >= s3->settings.attempts || (call->slow && silences > 0))
+		return false;
+	return s3->answered ? silences < SILENCES
+			    : attempts < COLD_ATTEMPTS && silences < COLD_SILENCES;
+}
+
+static int call_send(struct s3 *s3, struct s3_call *call, long patience_s, unsigned *changes,
+		     struct error *err)
 {
 	struct buffer url = { 0 }, headers = { 0 };
 	pthread_mutex_lock(&s3->mutex);
@@ -200,7 +227,7 @@ static int call_send(struct s3 *s3, struct s3_call *call, unsigned *changes, str
 		.headers = buffer_text(&headers),
 		.body = call->body,
 		.download = call->download,
-		.patience_s = call->slow ? SLOW_PATIENCE_S : PATIENCE_S,
+		.patience_s = patience_s,
 		.deadline = call->deadline,
 	};
 	if (rc == 0)
@@ -230,20 +257,20 @@ int s3_call(struct s3 *s3, struct s3_call *call, struct error *err)
 {
 	if (call->deadline.at_ms == 0)
 		call->deadline = s3->remote.deadline;
-	for (int attempts = 1;; attempts++) {
+	for (int attempts = 1, silences = 0;; attempts++) {
 		unsigned changes;
-		int rc = call_send(s3, call, &changes, err);
+		int rc = call_send(s3, call, patience_of(s3, call, silences), &changes, err);
 		if (rc < 0)
 			return rc;
 		struct verdict verdict;
 		verdict_read(s3, &call->reply, &verdict);
 		if (has_succeeded(call, &verdict))
 			return 0;
-		int most = s3->answered ? s3->settings.attempts
-					: MIN(s3->settings.attempts, COLD_ATTEMPTS);
-		if (attempts <= most && settings_mend(s3, changes, &verdict))
+		silences += call->reply.fault == HTTP_SILENT;
+		if (attempts <= s3->settings.attempts && settings_mend(s3, changes, &verdict))
 			continue;
-		if (attempts >= most || !may_pass(&call->reply, &verdict))
+		if (!has_tries_left(s3, call, attempts, silences) ||
+		    !may_pass(&call->reply, &verdict))
 			return failure_explain(s3, call, &verdict, attempts, err);
 		back_off(attempts, call->deadline);
 	}

@@ -1,10 +1,11 @@
-/* S3's settings, URLs, signatures and XML. Nothing here opens a connection. */
+/* S3's settings, URLs, signatures and XML, and how long it waits for an answer. */
 #include "client/remote/s3.h"
 
 #include "client/remote/xml.h"
 #include "proto/limits.h"
 #include "tests/unit/suite.h"
 
+#include <arpa/inet.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -159,10 +160,34 @@ START_TEST(xml_gives_only_whole_elements)
 	}
 }
 
+START_TEST(a_silent_endpoint_is_given_up_after_two_tries)
+{
+	struct sockaddr_in address = { .sin_family = AF_INET,
+				       .sin_addr.s_addr = htonl(INADDR_LOOPBACK) };
+	socklen_t size = sizeof(address);
+	int listener = socket(AF_INET, SOCK_STREAM, 0);
+	ck_assert(bind(listener, (struct sockaddr *)&address, size) == 0 &&
+		  listen(listener, 8) == 0 &&
+		  getsockname(listener, (struct sockaddr *)&address, &size) == 0);
+	buffer_printf(&url, "http://127.0.0.1:%d", ntohs(address.sin_port));
+	setenv("AWS_ENDPOINT_URL", buffer_text(&url), 1);
+
+	struct remote *remote;
+	json_t *entries;
+	ck_assert_int_eq(remote_open("s3://bucket", DEADLINE_NEVER, &remote, &err), 0);
+	((struct s3 *)remote)->first_patience_s = ((struct s3 *)remote)->patience_s = 1;
+	ck_assert_int_eq(remote_list(remote, LIST_FOLDERS, "", "", &entries, &err),
+			 ERROR_UNREACHABLE);
+	ck_assert_msg(strstr(err.message, "stays silent") && strstr(err.message, "after 2 tries"),
+		      "%s", err.message);
+	remote_close(remote);
+	close(listener);
+}
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("s3");
-	TCase *tests = tcase_create("offline");
+	TCase *tests = tcase_create("s3");
 	tcase_add_checked_fixture(tests, setup, teardown);
 	tcase_add_test(tests, signatures_agree_with_botocore);
 	tcase_add_loop_test(tests, a_bucket_is_addressed_as_its_name_and_the_settings_allow, 0,
@@ -170,6 +195,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(tests, a_bad_setting_is_named, 0, sizeof(mistakes) / sizeof(*mistakes));
 	tcase_add_test(tests, any_part_fits_the_limits_of_a_multipart_upload);
 	tcase_add_test(tests, xml_gives_only_whole_elements);
+	tcase_add_test(tests, a_silent_endpoint_is_given_up_after_two_tries);
 	suite_add_tcase(suite, tests);
 	return suite;
 }
