@@ -4,7 +4,6 @@
 #include "client/cli/output.h"
 #include "client/cli/request.h"
 #include "client/cli/selection.h"
-#include "client/remote/lookup.h"
 #include "proto/name.h"
 
 #include <string.h>
@@ -23,22 +22,6 @@ static void names_print(const json_t *items, const char *run)
 	}
 }
 
-static int items_fetch_remote(struct invocation *call, const char *name, json_t **items,
-			      struct error *err)
-{
-	struct remote *remote;
-	struct remote_run run;
-	int rc = request_remote(call, &remote, err);
-	if (rc < 0)
-		return rc;
-	if (!name)
-		rc = lookup_runs(remote, items, err);
-	else if ((rc = remote_run_init(&run, remote, name, err)) == 0)
-		rc = lookup_checkpoints(&run, items, err);
-	remote_close(remote);
-	return rc;
-}
-
 static int items_fetch(struct invocation *call, const char *run, json_t **items, struct error *err)
 {
 	if (run && strchr(run, '@'))
@@ -50,14 +33,7 @@ static int items_fetch(struct invocation *call, const char *run, json_t **items,
 	if (!run && (option_given(call, "tag") || option_given(call, "healthy") ||
 		     option_given(call, "metric")))
 		return usage_error(call, err, "--tag, --healthy and --metric go with a RUN");
-	if (option_given(call, "remote"))
-		return items_fetch_remote(call, run, items, err);
-	if (run)
-		return request_collect(call,
-				       json_pack("{sssssb}", "op", "list", "run", run, "sizes",
-						 !option_given(call, "quick")),
-				       items, err);
-	return request_runs(call, items, err);
+	return request_listing(call, run, !option_given(call, "quick"), items, err);
 }
 
 static int items_print(const struct invocation *call, const char *run, json_t *items, bool had_any,

@@ -61,8 +61,9 @@ int policy_check_metrics(struct invocation *call, const char *run, const json_t 
 	if (json_array_size(rules) == 0)
 		return 0;
 	json_t *checkpoints = NULL;
-	int rc = request_collect(call, json_pack("{ssss}", "op", "list", "run", run), &checkpoints,
-				 err);
+	int rc = request_listing(call, run, false, &checkpoints, err);
+	if (rc == ERROR_NOT_FOUND)
+		return 0;
 	for (size_t i = 0; rc == 0 && i < json_array_size(rules); i++)
 		rc = metric_check(run, field_text(json_array_get(rules, i), "metric"), checkpoints,
 				  err);

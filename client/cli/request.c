@@ -2,6 +2,7 @@
 
 #include "client/cli/field.h"
 #include "client/cli/output.h"
+#include "client/remote/lookup.h"
 #include "proto/address.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
@@ -151,6 +152,33 @@ int request_remote(struct invocation *call, struct remote **remote, struct error
 	if (rc == 0 && call->operand_count == 0 && remote_is_missing(*remote))
 		print_diagnostic("warning: the folder %s does not exist", (*remote)->address);
 	return rc;
+}
+
+static int listing_fetch_remote(struct invocation *call, const char *name, json_t **items,
+				struct error *err)
+{
+	struct remote *remote;
+	struct remote_run run;
+	int rc = request_remote(call, &remote, err);
+	if (rc < 0)
+		return rc;
+	if (!name)
+		rc = lookup_runs(remote, items, err);
+	else if ((rc = remote_run_init(&run, remote, name, err)) == 0)
+		rc = lookup_checkpoints(&run, items, err);
+	remote_close(remote);
+	return rc;
+}
+
+int request_listing(struct invocation *call, const char *run, bool sizes, json_t **items,
+		    struct error *err)
+{
+	if (option_given(call, "remote"))
+		return listing_fetch_remote(call, run, items, err);
+	if (!run)
+		return request_runs(call, items, err);
+	return request_collect(
+		call, json_pack("{sssssb}", "op", "list", "run", run, "sizes", sizes), items, err);
 }
 
 int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err)

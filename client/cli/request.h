@@ -16,6 +16,10 @@ int request_collect(struct invocation *call, json_t *request, json_t **items, st
 /* The runs that the caller sees, or those of --owner. */
 int request_runs(struct invocation *call, json_t **runs, struct error *err);
 
+/* A run's checkpoints, or with no `run` the runs: those of the store, or of --remote. */
+int request_listing(struct invocation *call, const char *run, bool sizes, json_t **items,
+		    struct error *err);
+
 /* RUN[@WHICH]; `which` is NULL if there is no '@'. The strings last as long as `call`. */
 int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err);
 int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err);
