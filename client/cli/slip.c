@@ -72,6 +72,15 @@ static bool guess_order(const struct invocation *call, const json_t *runs, struc
 	return true;
 }
 
+static bool guess_remote(const char *typed, struct buffer *guess)
+{
+	if (strncasecmp(typed, "s3://", 5) != 0)
+		return false;
+	buffer_printf(guess,
+		      "a remote goes after --remote, as in: ckpt ls --remote s3://BUCKET/PREFIX");
+	return true;
+}
+
 static void guess_run(struct invocation *call, const char *typed, struct buffer *guess)
 {
 	struct error ignored;
@@ -81,9 +90,10 @@ static void guess_run(struct invocation *call, const char *typed, struct buffer 
 	if (request_runs(call, &runs, &ignored) < 0)
 		return;
 	if (!guess_separator(runs, typed, guess) && !guess_spelling(runs, typed, guess) &&
-	    !guess_order(call, runs, guess) && stat(typed, &status) == 0)
+	    !guess_order(call, runs, guess) && !guess_remote(typed, guess) &&
+	    stat(typed, &status) == 0)
 		buffer_printf(guess, "that is a path, which `ckpt show` lists, `ckpt doctor` "
-				     "checks and `ckpt put` stores");
+				     "checks and `ckpt put` stores; a remote goes after --remote");
 	json_decref(runs);
 }
 

@@ -192,6 +192,8 @@ def test_a_slip_in_a_name_or_in_the_order_is_pointed_out(store, tmp_path):
         ("tag release llama", "the order is: ckpt tag REF TAG"),
         ("cat head.weight model.pt", "the order is: ckpt cat SRC [KEY]"),
         ("verify model.pt", "that is a path"),
+        ("ls s3://bucket/runs", "ckpt ls --remote s3://"),
+        ("ls .", "a remote goes after --remote"),
         ("diff other llama", "`ckpt ls` lists the runs"),
     ]:
         assert message in store.ckpt(*line.split(), status=3, cwd=tmp_path).stderr
