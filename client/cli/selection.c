@@ -2,6 +2,7 @@
 
 #include "client/cli/field.h"
 #include "client/cli/suggest.h"
+#include "client/remote/lookup.h"
 #include "proto/buffer.h"
 #include "proto/frame.h"
 #include "proto/quantity.h"
@@ -187,12 +188,8 @@ static bool condition_holds(const struct condition *condition, const json_t *ite
 static bool marks_match(const struct invocation *call, const json_t *item)
 {
 	const char *wanted = option_value(call, "tag");
-	bool tagged = !wanted;
-	size_t index;
-	json_t *tag;
-	json_array_foreach(json_object_get(item, "tags"), index, tag)
-		tagged = tagged || strcmp(json_string_value(tag), wanted) == 0;
-	return tagged && (field_flag(item, "healthy") || !option_given(call, "healthy"));
+	return (!wanted || lookup_tag(item, wanted) >= 0) &&
+	       (field_flag(item, "healthy") || !option_given(call, "healthy"));
 }
 
 struct row {

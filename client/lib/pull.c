@@ -136,14 +136,6 @@ static int local_change(const struct pull *pull, const char *op, json_t *fields,
 	return client_call(pull->client, request, pull->run.remote->deadline, NULL, err);
 }
 
-static bool array_has(const json_t *array, const json_t *value)
-{
-	for (size_t i = 0; i < json_array_size(array); i++)
-		if (json_equal(json_array_get(array, i), value))
-			return true;
-	return false;
-}
-
 /* What no save has brought: tags for parts that were there, and the word that the rest exists. */
 static int local_amend(const struct pull *pull, struct error *err)
 {
@@ -151,7 +143,8 @@ static int local_amend(const struct pull *pull, struct error *err)
 	json_t *tag;
 	int rc = 0;
 	json_array_foreach(json_object_get(pull->description, "tags"), index, tag)
-		if (rc == 0 && !array_has(json_object_get(pull->local, "tags"), tag))
+		if (rc == 0 && json_is_string(tag) &&
+		    lookup_tag(pull->local, json_string_value(tag)) < 0)
 			rc = local_change(pull, "tag", json_pack("{s:O}", "tag", tag), err);
 	if (rc < 0 || field_flag(pull->local, "complete"))
 		return rc;
