@@ -186,10 +186,13 @@ int tally_exposure(struct tally *tally, uint64_t run, const struct buffer *ids, 
 	int rc = index_newest_ids(tally->service->index, run, count, &newest, err);
 	bool exposed = false;
 	int64_t survivors[HISTORY_INDEPENDENT];
-	size_t found = 0;
+	const uint64_t *doomed = BUFFER_ITEMS(ids, uint64_t);
+	size_t found = 0, left = BUFFER_COUNT(ids, uint64_t);
 	for (size_t i = BUFFER_COUNT(&newest, int64_t); found < HISTORY_INDEPENDENT && i-- > 0;) {
 		int64_t id = BUFFER_ITEMS(&newest, int64_t)[i];
-		if (buffer_has_u64(ids, (uint64_t)id))
+		while (left > 0 && doomed[left - 1] > (uint64_t)id)
+			left--;
+		if (left > 0 && doomed[left - 1] == (uint64_t)id)
 			exposed = true;
 		else
 			survivors[found++] = id;
