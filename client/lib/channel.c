@@ -9,9 +9,7 @@
 #define WINDOW_GRAIN_BYTES (64 * KIB)
 #define SLACK_DIVISOR 128
 
-#define RESTART_PATIENCE_MS 30000   /* for someone else to restart a daemon that we may not */
 #define RECOVERY_PATIENCE_MS 600000 /* for a daemon that has started to answer */
-#define RESTART_RETRY_MS 20
 #define INTERRUPT_CHECK_MS 1000
 
 void channel_open(struct channel *channel, ckpt_client *client)

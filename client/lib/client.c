@@ -138,6 +138,18 @@ int client_connect(ckpt_client *client, struct deadline deadline, struct connect
 	}
 }
 
+int client_reconnect(ckpt_client *client, struct deadline deadline, struct connection **connection,
+		     struct error *err)
+{
+	struct deadline patience = deadline_in(RESTART_PATIENCE_MS);
+	for (;;) {
+		int rc = client_connect(client, deadline, connection, err);
+		if (rc != -ECONNREFUSED || deadline_passed(patience) || deadline_passed(deadline))
+			return rc;
+		poll(NULL, 0, RESTART_RETRY_MS);
+	}
+}
+
 static int call_once(ckpt_client *client, json_t *request, struct deadline deadline, json_t **reply,
 		     struct error *err)
 {

@@ -8,6 +8,14 @@
 int client_connect(ckpt_client *client, struct deadline deadline, struct connection **connection,
 		   struct error *err);
 
+/* How long someone else may take to restart a daemon that this client may not start. */
+#define RESTART_PATIENCE_MS 30000
+#define RESTART_RETRY_MS 20
+
+/* As client_connect, after a daemon was lost: waits that long for it to come back. */
+int client_reconnect(ckpt_client *client, struct deadline deadline, struct connection **connection,
+		     struct error *err);
+
 /* One request without a body, on the client's shared connection. Takes `request`; NULL is taken
  * for a failed json_pack. `reply` may be NULL. */
 int client_call(ckpt_client *client, json_t *request, struct deadline deadline, json_t **reply,

@@ -5,8 +5,6 @@
 #include "proto/field.h"
 #include "proto/name.h"
 
-#include <stdio.h>
-
 #define RECONNECTS_MAX 4
 
 static void lane_disconnect(struct lane *lane)
@@ -26,29 +24,6 @@ void lane_close(struct lane *lane)
 	buffer_free(&lane->reply_body);
 }
 
-/* Thinning keeps a checkpoint's UUID, but moves its chunks. */
-static int pin_again(struct lane *lane, struct error *err)
-{
-	const json_t *old = lane->checkpoint;
-	char which[32], owner[32];
-	snprintf(which, sizeof(which), "id:%lld", field_integer(old, "id"));
-	snprintf(owner, sizeof(owner), "%lld", field_integer(old, "uid"));
-	struct request request = { .json = json_pack("{s:s,s:s,s:s,s:s}", "op", "open", "run",
-						     field_text(old, "run"), "which", which,
-						     "owner", owner) };
-	json_t *reply = NULL;
-	int rc = connection_call(lane->connection, request, lane->deadline, &reply, NULL, err);
-	const json_t *now = json_object_get(reply, "checkpoint");
-	if (rc == ERROR_NOT_FOUND ||
-	    (rc == 0 &&
-	     !(json_equal(json_object_get(old, "uuid"), json_object_get(now, "uuid")) &&
-	       json_equal(json_object_get(old, "thinned_by"), json_object_get(now, "thinned_by")))))
-		rc = error_set(err, ERROR_NOT_FOUND, "%s@%s was removed or thinned meanwhile",
-			       field_text(old, "run"), which);
-	json_decref(reply);
-	return rc;
-}
-
 static int window_share(struct lane *lane, struct error *err)
 {
 	struct request request = { .json = json_pack("{s:s,s:I}", "op", "reserve", "size",
@@ -64,10 +39,12 @@ static int lane_connect(struct lane *lane, struct error *err)
 {
 	int rc = 0;
 	if (!connection_is_usable(lane->connection)) {
+		bool had_daemon = lane->connection || lane->checkpoint;
 		lane_disconnect(lane);
-		rc = client_connect(lane->client, lane->deadline, &lane->connection, err);
+		rc = (had_daemon ? client_reconnect : client_connect)(lane->client, lane->deadline,
+								      &lane->connection, err);
 		if (rc == 0 && lane->checkpoint)
-			rc = pin_again(lane, err);
+			rc = pin_again(lane->connection, lane->checkpoint, lane->deadline, err);
 	}
 	if (rc == 0 && lane->window.bytes && lane->window.fd >= 0 && !lane->attached)
 		rc = window_share(lane, err);
@@ -113,23 +90,18 @@ int lane_call(struct lane *lane, json_t *request, json_t **reply, struct buffer 
 	return rc;
 }
 
+static int pin_step(struct lane *lane, void *ref, struct error *err)
+{
+	return pin_open(lane->connection, ref, lane->deadline, &lane->checkpoint, err);
+}
+
 int lane_pin(struct lane *lane, const struct source_ref *ref, struct error *err)
 {
-	json_t *reply;
 	int rc;
 	if ((rc = run_name_check(ref->run ? ref->run : "", err)) < 0 ||
-	    (rc = save_settle(lane->client, ref->run, lane->deadline, err)) < 0 ||
-	    (rc = lane_call(lane,
-			    json_pack("{s:s,s:s,s:s*,s:s*}", "op", "open", "run", ref->run, "which",
-				      ref->which, "owner", ref->owner),
-			    &reply, NULL, err)) < 0)
+	    (rc = save_settle(lane->client, ref->run, lane->deadline, err)) < 0)
 		return rc;
-	lane->checkpoint = json_incref(json_object_get(reply, "checkpoint"));
-	json_decref(reply);
-	long long ranks = field_integer(lane->checkpoint, "ranks");
-	if (ranks < 1 || ranks > RANKS_MAX)
-		return error_set(err, -EPROTO, "the daemon opened no checkpoint");
-	return 0;
+	return lane_run(lane, pin_step, (void *)ref, err);
 }
 
 int lane_room(struct lane *lane, uint8_t **room, struct error *err)
@@ -206,21 +178,4 @@ int lane_decode(struct lane *lane, const struct chunk_run *run, size_t *sound_co
 	*sound_count = exchange.sound_count;
 	*plain = exchange.bytes;
 	return rc;
-}
-
-bool checkpoint_has_part(const json_t *checkpoint, uint32_t rank)
-{
-	const json_t *parts = json_object_get(checkpoint, "parts");
-	size_t low = 0, high = json_array_size(parts);
-	while (low < high) {
-		size_t middle = low + (high - low) / 2;
-		json_int_t own = json_integer_value(json_array_get(parts, middle));
-		if (own == rank)
-			return true;
-		if (own < rank)
-			low = middle + 1;
-		else
-			high = middle;
-	}
-	return false;
 }

@@ -2,7 +2,7 @@
  * and again if the daemon restarts. Set `client` and `deadline`, and zero the rest. */
 #pragma once
 
-#include "client/lib/source.h"
+#include "client/lib/pin.h"
 #include "client/lib/window.h"
 #include "client/remote/remote.h"
 #include "proto/chunk_entry.h"
@@ -46,6 +46,3 @@ int lane_room(struct lane *lane, uint8_t **room, struct error *err);
 /* `sound_count` is how many records pass before one fails; `plain` is set if all do. */
 int lane_decode(struct lane *lane, const struct chunk_run *run, size_t *sound_count,
 		const uint8_t **plain, struct error *err);
-
-/* Whether a checkpoint's description has the part of `rank` in the store. */
-bool checkpoint_has_part(const json_t *checkpoint, uint32_t rank);

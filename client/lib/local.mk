@@ -31,7 +31,8 @@ client_lib_libclient_la_SOURCES += \
 	client/lib/inventory.c client/lib/inventory.h \
 	client/lib/inventory_reader.c client/lib/inventory_reader.h \
 	client/lib/join.c client/lib/join.h \
-	client/lib/parts.h client/lib/parts_daemon.c \
+	client/lib/parts.c client/lib/parts.h client/lib/parts_daemon.c \
+	client/lib/pin.c client/lib/pin.h \
 	client/lib/restore.c client/lib/restore.h \
 	client/lib/scatter.c client/lib/scatter.h \
 	client/lib/source.c client/lib/source.h client/lib/source_backend.h \
@@ -55,7 +56,7 @@ client_lib_libclient_la_SOURCES += \
 
 # Many ranks.
 client_lib_libclient_la_SOURCES += \
-	client/lib/parts.c client/lib/ranks.c client/lib/state_digest.c
+	client/lib/ranks.c client/lib/state_digest.c
 
 # Remotes.
 client_lib_libclient_la_SOURCES += \

@@ -1,7 +1,7 @@
 /* Which parts of a checkpoint a reader uses. */
 #include "client/lib/parts.h"
 
-#include "client/lib/lane.h"
+#include "client/lib/pin.h"
 
 void parts_choose(struct parts *parts, const struct source_ref *ref)
 {

@@ -2,6 +2,7 @@
  * opened again by id, and a transfer goes on from the byte that it had reached. */
 #include "client/lib/parts.h"
 
+#include "client/lib/pin.h"
 #include "client/lib/process.h"
 #include "client/lib/save.h"
 #include "client/lib/scatter.h"
@@ -11,18 +12,13 @@
 #include "proto/name.h"
 
 #include <inttypes.h>
-#include <poll.h>
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/param.h>
 
 #define READ_WINDOW_BYTES_MIN (256 * KIB)
 #define READ_WINDOW_BYTES_MAX (32 * MIB)
 
 #define RECONNECTS_MAX 4 /* in a row, with nothing read between them */
-#define RESTART_PATIENCE_MS 30000
-#define RESTART_POLL_MS 20
 
 struct session {
 	struct parts parts;
@@ -34,66 +30,19 @@ struct session {
 	bool attached; /* the window, to this connection */
 };
 
-static int checkpoint_pin(struct session *session, const struct source_ref *ref, json_t **info,
-			  struct error *err)
-{
-	json_t *request =
-		json_pack("{s:s, s:s, s:s*, s:s*, s:b}", "op", "open", "run", ref->run, "which",
-			  ref->which, "owner", ref->owner, "unthinned", ref->unthinned);
-	json_t *reply;
-	int rc = connection_call(session->connection, (struct request){ .json = request },
-				 session->deadline, &reply, NULL, err);
-	if (rc < 0)
-		return rc;
-	*info = json_incref(json_object_get(reply, "checkpoint"));
-	json_decref(reply);
-	return *info ? 0 : error_set(err, -EPROTO, "the daemon opened no checkpoint");
-}
-
-/* A daemon that someone else starts is away for a moment when it restarts. */
 static int session_connect_again(struct session *session, struct error *err)
 {
 	connection_close(session->connection);
 	session->connection = NULL;
 	session->attached = false;
-	struct deadline patience = deadline_in(RESTART_PATIENCE_MS);
-	for (;;) {
-		int rc = client_connect(session->client, session->deadline, &session->connection,
-					err);
-		if (rc != -ECONNREFUSED || deadline_passed(patience) ||
-		    deadline_passed(session->deadline))
-			return rc;
-		poll(NULL, 0, RESTART_POLL_MS);
-	}
-}
-
-/* Thinning keeps a checkpoint's UUID, but moves its blobs. */
-static bool same_checkpoint(const json_t *a, const json_t *b)
-{
-	return strcmp(field_text(a, "uuid"), field_text(b, "uuid")) == 0 &&
-	       field_integer(a, "logical_bytes") == field_integer(b, "logical_bytes") &&
-	       json_array_size(json_object_get(a, "thinned_by")) ==
-		       json_array_size(json_object_get(b, "thinned_by"));
+	return client_reconnect(session->client, session->deadline, &session->connection, err);
 }
 
 static int session_reopen(struct session *session, struct error *err)
 {
-	const json_t *old = session->parts.info;
-	char which[32], owner[32];
-	snprintf(which, sizeof(which), "id:%" JSON_INTEGER_FORMAT, field_integer(old, "id"));
-	snprintf(owner, sizeof(owner), "%" JSON_INTEGER_FORMAT, field_integer(old, "uid"));
-	struct source_ref ref = { .run = field_text(old, "run"), .which = which, .owner = owner };
-
-	json_t *info = NULL;
 	int rc = session_connect_again(session, err);
 	if (rc == 0)
-		rc = checkpoint_pin(session, &ref, &info, err);
-	if (rc == ERROR_NOT_FOUND || (rc == 0 && !same_checkpoint(old, info)))
-		rc = error_set(err, -ESTALE,
-			       "%s@%s was removed or thinned while the daemon restarted; open it "
-			       "again",
-			       ref.run, which);
-	json_decref(info);
+		rc = pin_again(session->connection, session->parts.info, session->deadline, err);
 	if (rc < 0) {
 		connection_close(session->connection);
 		session->connection = NULL;
@@ -329,10 +278,7 @@ static const struct parts_ops session_ops = {
 
 static int ranks_check(struct parts *parts, const struct source_ref *ref, struct error *err)
 {
-	json_int_t ranks = field_integer(parts->info, "ranks");
-	if (ranks < 1 || ranks > RANKS_MAX)
-		return reply_malformed("open", err);
-	parts->count = (uint32_t)ranks;
+	parts->count = (uint32_t)field_integer(parts->info, "ranks");
 	parts_choose(parts, ref);
 
 	const json_t *here = json_object_get(parts->info, "parts");
@@ -360,11 +306,13 @@ static int session_open(struct session *session, ckpt_client *client, const stru
 	if (rc == 0)
 		rc = client_connect(client, session->deadline, &session->connection, err);
 	if (rc == 0)
-		rc = checkpoint_pin(session, ref, &session->parts.info, err);
+		rc = pin_open(session->connection, ref, session->deadline, &session->parts.info,
+			      err);
 	for (int tries = 0; rc == ERROR_DISCONNECTED && tries < RECONNECTS_MAX; tries++) {
 		rc = session_connect_again(session, err);
 		if (rc == 0)
-			rc = checkpoint_pin(session, ref, &session->parts.info, err);
+			rc = pin_open(session->connection, ref, session->deadline,
+				      &session->parts.info, err);
 	}
 	return rc < 0 ? rc : ranks_check(&session->parts, ref, err);
 }

@@ -110,6 +110,19 @@ def test_a_prune_that_saw_a_commit_without_parts_spares_the_push_that_mends_it(
     assert [checkpoint["step"] for checkpoint in listed(store, bucket)] == [2, 3]
 
 
+def test_a_push_waits_for_a_daemon_that_someone_else_restarts(store, bucket, proxy):
+    store.start()
+    put(store, "run", 1, files={"a": b"1"})
+    proxy.handle = gate = Gate(asks("list"), after=True)
+    push = start(store, "push", "run", bucket.address, "--socket", store.socket)
+    gate.wait()
+    store.kill()
+    gate.opened.set()
+    store.start()
+    assert push.communicate(timeout=PATIENCE_S)[1] == "" and push.returncode == 0
+    assert_whole(store, bucket, {1: {"a": b"1"}})
+
+
 def test_of_two_histories_that_race_for_an_id_one_wins(store, other, bucket, proxy):
     put(store, "run", 1)
     winner = put(other, "run", 2)
