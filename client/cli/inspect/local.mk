@@ -2,7 +2,7 @@ ckpt_SOURCES += \
 	client/cli/inspect/array.c client/cli/inspect/array.h \
 	client/cli/inspect/cat.c \
 	client/cli/inspect/catalog.c client/cli/inspect/catalog.h \
-	client/cli/inspect/check.h \
+	client/cli/inspect/check.c client/cli/inspect/check.h \
 	client/cli/inspect/check_elements.c \
 	client/cli/inspect/check_optimizer.c \
 	client/cli/inspect/check_progress.c \
