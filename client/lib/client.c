@@ -80,6 +80,12 @@ const struct ckpt_client_options *client_options(const ckpt_client *client)
 	return &client->settings.options;
 }
 
+uint64_t client_staging_bytes(const ckpt_client *client)
+{
+	uint64_t limit_bytes = client_options(client)->staging_bytes;
+	return limit_bytes ? limit_bytes : UINT64_MAX;
+}
+
 const char *client_socket_path(const ckpt_client *client)
 {
 	return client->settings.socket_path;

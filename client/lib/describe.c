@@ -68,19 +68,26 @@ static int add_tags(json_t *description, const struct ckpt_save_options *options
 	return rc;
 }
 
+int policy_of_pairs(const struct ckpt_pair *rules, size_t count, json_t **policy, struct error *err)
+{
+	json_t *made = count ? json_object() : NULL;
+	int rc = count && !made ? error_memory(err) : 0;
+	for (size_t i = 0; rc == 0 && i < count; i++)
+		rc = policy_add(made, rules[i].name ? rules[i].name : "",
+				rules[i].value ? rules[i].value : "", err);
+	if (rc < 0)
+		json_decref(made);
+	else
+		*policy = made;
+	return rc;
+}
+
 static int add_policy(json_t *description, const struct ckpt_save_options *options,
 		      struct error *err)
 {
-	if (options->policy_count == 0)
-		return 0;
-	json_t *policy = section(description, "policy", json_object());
-	int rc = policy ? 0 : error_memory(err);
-	for (size_t i = 0; rc == 0 && i < options->policy_count; i++) {
-		struct ckpt_pair rule = options->policy[i];
-		rc = policy_add(policy, rule.name ? rule.name : "", rule.value ? rule.value : "",
-				err);
-	}
-	return rc;
+	json_t *policy = NULL;
+	int rc = policy_of_pairs(options->policy, options->policy_count, &policy, err);
+	return policy && !section(description, "policy", policy) ? error_memory(err) : rc;
 }
 
 static int add_part(json_t *description, const struct ckpt_save_options *options, struct error *err)
@@ -105,10 +112,9 @@ int ckpt_check_policy(const struct ckpt_pair *policy, size_t policy_count)
 	struct error *err = api_error();
 	if (policy_count && !policy)
 		return error_set(err, ERROR_INVALID, "ckpt_check_policy: `policy` is NULL");
-	struct ckpt_save_options options = { .policy = policy, .policy_count = policy_count };
-	json_t *description = json_object();
-	int rc = description ? add_policy(description, &options, err) : error_memory(err);
-	json_decref(description);
+	json_t *checked = NULL;
+	int rc = policy_of_pairs(policy, policy_count, &checked, err);
+	json_decref(checked);
 	return rc;
 }
 

@@ -15,6 +15,7 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/parallel.c client/lib/parallel.h \
 	client/lib/process.c client/lib/process.h \
 	client/lib/save.c client/lib/save.h \
+	client/lib/save_handle.c client/lib/save_handle.h \
 	client/lib/saver.c client/lib/saver.h \
 	client/lib/settings.c client/lib/settings.h \
 	client/lib/state.c client/lib/state.h \
@@ -63,7 +64,7 @@ client_lib_libclient_la_SOURCES += \
 	client/lib/courier.c client/lib/courier.h \
 	client/lib/fetch.c client/lib/fetch.h \
 	client/lib/lane.c client/lib/lane.h \
-	client/lib/parts_remote.c client/lib/pull.c client/lib/push.c
+	client/lib/parts_remote.c client/lib/pull.c client/lib/push.c client/lib/remotes.c
 
 include_HEADERS = client/lib/ckpt.h
 

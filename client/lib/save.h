@@ -28,6 +28,10 @@ struct save_input {
 int save_describe(const char *run, int64_t step, const struct ckpt_save_options *options,
 		  json_t **description, struct error *err);
 
+/* NULL if there are no rules. */
+int policy_of_pairs(const struct ckpt_pair *rules, size_t count, json_t **policy,
+		    struct error *err);
+
 /* Returns once the part is staged. Does not take `description`. */
 int save_start(ckpt_client *client, const json_t *description, const struct save_input *input,
 	       struct deadline deadline, ckpt_save **save, struct error *err);

@@ -42,7 +42,7 @@ struct saver *saver_new(ckpt_client *client, struct saver *inherited)
 		return NULL;
 	saver->generation = process_generation();
 	saver->inherited = inherited;
-	saver->staging_bytes = save_staging_bytes(client);
+	saver->staging_bytes = client_staging_bytes(client);
 	pthread_mutex_init(&saver->mutex, NULL);
 	pthread_cond_init(&saver->changed, NULL);
 	for (int i = 0; i < SLOT_COUNT; i++) {
@@ -206,11 +206,8 @@ static int64_t highest_open_id(const struct saver *saver, const char *run)
 	return id;
 }
 
-int64_t save_highest_open_id(ckpt_client *client, const char *run)
+int64_t saver_highest_open_id(struct saver *saver, const char *run)
 {
-	struct saver *saver = client_saver(client);
-	if (!saver)
-		return 0;
 	pthread_mutex_lock(&saver->mutex);
 	int64_t id = highest_open_id(saver, run);
 	pthread_mutex_unlock(&saver->mutex);

@@ -2,37 +2,7 @@
  * daemon writes the last, and no more, so that the queue is bounded. */
 #pragma once
 
-#include "client/lib/transfer.h"
-
-struct ckpt_save {
-	atomic_uint references;
-	uint64_t generation;
-	struct transfer transfer;
-	const char *run; /* in the transfer's description */
-	int64_t id, step;
-
-	/* Its own lock, since a handle may outlive its client. */
-	pthread_mutex_t mutex;
-	pthread_cond_t ended;
-	atomic_bool done;
-	struct error outcome;
-
-	atomic_bool reported;
-	struct ckpt_save *next_failure;
-};
-
-/* The most that a client's windows may take together. */
-uint64_t save_staging_bytes(const ckpt_client *client);
-
-/* transfer_stage, which also sets the id and the step. */
-int save_stage(ckpt_save *save, struct channel *channel, const struct save_input *input,
-	       struct deadline deadline, struct error *err);
-
-/* Describes a wait for the save that ran out of time. */
-int save_timeout(const ckpt_save *save, struct error *err);
-
-/* Records the outcome, a code of 0 for success, and wakes those who wait. */
-void save_end(ckpt_save *save, const struct error *outcome);
+#include "client/lib/save_handle.h"
 
 struct saver;
 
@@ -52,6 +22,9 @@ int saver_warm(struct saver *saver, const struct save_input *input, struct deadl
 
 /* Waits for the saves of `run`, or of all runs if that is NULL. Reports none of their failures. */
 int saver_settle(struct saver *saver, const char *run, struct deadline deadline, struct error *err);
+
+/* As save_highest_open_id. */
+int64_t saver_highest_open_id(struct saver *saver, const char *run);
 
 /* Gives the oldest failure that nobody has heard of, once. */
 int saver_report(struct saver *saver, struct error *err);
