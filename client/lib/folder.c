@@ -115,16 +115,18 @@ int folder_make_below(struct folder *folder, const struct file *file, struct err
 	/* One that its owner may not write to gets that mode when it is full. */
 	if (mkdirat(parent, basename(file->name), file->mode | S_IRWXU) == 0)
 		buffer_put(&folder->made, file, sizeof(*file));
-	else if (errno != EEXIST)
+	else if (errno == EEXIST) /* whoever made it may not have synced it */
+		return folder_sync_parent(folder, file->name, err);
+	else
 		return error_errno(err, -errno, "cannot make the folder %s/%s", folder->path,
 				   file->name);
 	return folder->made.failed ? error_memory(err) : 0;
 }
 
 /* Some filesystems cannot sync a folder, and a drop box cannot be opened to try. */
-static int entries_sync(int at, const char *name)
+static int entries_sync(int at)
 {
-	int fd = openat(at, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	int fd = openat(at, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (fd < 0)
 		return errno == EACCES ? 0 : -errno;
 	int rc = fsync(fd) < 0 && errno != EINVAL ? -errno : 0;
@@ -137,7 +139,7 @@ int folder_sync_parent(struct folder *folder, const char *name, struct error *er
 	int parent = folder_parent(folder, name, err);
 	if (parent < 0)
 		return parent;
-	int rc = entries_sync(parent, ".");
+	int rc = entries_sync(parent);
 	return rc < 0 ? error_errno(err, rc, "cannot sync the folder of %s/%s", folder->path, name)
 		      : 0;
 }
@@ -161,6 +163,33 @@ static int made_finish(struct folder *folder, const struct file *file, struct er
 	return folder_sync_parent(folder, file->name, err);
 }
 
+static int parent_open(int at)
+{
+	int fd = openat(at, "..", FOLDER_FLAGS);
+	return fd < 0 ? -errno : fd;
+}
+
+/* Any of them may be new, made by a user or by a get that did not live to sync it. */
+static int ancestors_sync(const struct folder *folder, struct error *err)
+{
+	struct stat below, above;
+	int rc = fstat(folder->fd, &below) < 0 ? -errno : 0;
+	int fd = parent_open(folder->fd);
+	while (rc == 0 && fd >= 0 && fstat(fd, &above) == 0 && above.st_dev == below.st_dev &&
+	       above.st_ino != below.st_ino) {
+		rc = entries_sync(fd);
+		int next = parent_open(fd);
+		close(fd);
+		fd = next;
+		below = above;
+	}
+	if (fd >= 0)
+		close(fd);
+	else if (rc == 0 && fd != -EACCES)
+		rc = fd;
+	return rc < 0 ? error_errno(err, rc, "cannot sync the folders above %s", folder->path) : 0;
+}
+
 int folder_finish(struct folder *folder, struct error *err)
 {
 	for (size_t i = BUFFER_COUNT(&folder->made, struct file); i-- > 0;) {
@@ -168,16 +197,7 @@ int folder_finish(struct folder *folder, struct error *err)
 		if (rc < 0)
 			return rc;
 	}
-	for (size_t i = 0; i < BUFFER_COUNT(&folder->paths, const char *); i++) {
-		const char *path = BUFFER_ITEMS(&folder->paths, const char *)[i];
-		int fd = open(path, FOLDER_FLAGS);
-		int rc = fd < 0 ? -errno : entries_sync(fd, "..");
-		if (fd >= 0)
-			close(fd);
-		if (rc < 0)
-			return error_errno(err, rc, "cannot sync the folder that holds %s", path);
-	}
-	return 0;
+	return ancestors_sync(folder, err);
 }
 
 void folder_undo(struct folder *folder)

@@ -1,5 +1,5 @@
 /* The folder that a get writes into. Its own path may lead through links, but no link below it is
- * followed. It remembers the folders that it made, to sync them or to take them back. */
+ * followed. It remembers the folders that it made, to finish them or to take them back. */
 #pragma once
 
 #include "proto/layout.h"
@@ -31,7 +31,7 @@ int folder_parent(struct folder *folder, const char *name, struct error *err);
 /* Makes durable the entries of the folder that holds `name`. */
 int folder_sync_parent(struct folder *folder, const char *name, struct error *err);
 
-/* Gives the folders that were made their modes, and makes them durable. */
+/* Gives the folders that were made their modes, and makes them and the folder itself durable. */
 int folder_finish(struct folder *folder, struct error *err);
 
 /* Removes the folders that were made, if they are empty. */
