@@ -218,8 +218,10 @@ static int push_once(struct push *push, struct attempt *attempt, struct error *e
 	for (uint32_t rank = 0; rc == 0 && rank < attempt->ranks; rank++)
 		if (needs_upload(push, attempt, rank))
 			rc = part_upload(push, attempt, rank, left--, err);
-	if (rc < 0 || !push->order->commit)
+	if (rc < 0)
 		return rc;
+	if (!push->order->commit)
+		return count > 0 ? 0 : attempt_settle(attempt, err);
 
 	/* Of nodes that push at once, the last to finish must see the parts of the others. */
 	if (count > 0 && count < attempt->ranks) {

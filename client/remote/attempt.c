@@ -259,13 +259,17 @@ static int commit_confirm(const struct attempt *attempt, struct error *err)
 	return rc;
 }
 
+int attempt_settle(const struct attempt *attempt, struct error *err)
+{
+	const struct remote_run *run = attempt->run;
+	return remote_settle(run->remote, object_key(run, SHELF_OF_PARTS, "").text, err);
+}
+
 static int commit_write(const struct attempt *attempt, const json_t *commit, struct error *err)
 {
 	const struct remote_run *run = attempt->run;
 	struct remote *remote = run->remote;
-	int rc = 0;
-	if (remote->ops->settle)
-		rc = remote->ops->settle(remote, object_key(run, SHELF_OF_PARTS, "").text, err);
+	int rc = attempt_settle(attempt, err);
 	if (rc == 0)
 		rc = document_write(remote, commit_object_key(run, attempt->id).text, COMMIT_MAGIC,
 				    commit, !attempt->commit && !attempt->commit_damaged, err);
@@ -287,9 +291,9 @@ int attempt_commit(struct attempt *attempt, const json_t *checkpoint, json_t *po
 	rc = commit ? commit_draft(attempt, checkpoint, commit, err) : error_memory(err);
 	if (rc == 0 && !json_equal(commit, attempt->commit))
 		rc = commit_write(attempt, commit, err);
-	else if (rc == 0 && remote->ops->settle)
-		rc = remote->ops->settle(remote,
-					 object_key(attempt->run, SHELF_OF_COMMITS, "").text, err);
+	else if (rc == 0)
+		rc = remote_settle(remote, object_key(attempt->run, SHELF_OF_COMMITS, "").text,
+				   err);
 	if (rc == 0)
 		rc = commit_confirm(attempt, err);
 	json_decref(attempt->commit);

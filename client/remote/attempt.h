@@ -33,6 +33,9 @@ void attempt_close(struct attempt *attempt);
 int attempt_name_part(const struct attempt *attempt, uint32_t rank, struct part_name *name,
 		      struct error *err);
 
+/* Makes durable the parts that have arrived, since whoever sent them may not have lived to. */
+int attempt_settle(const struct attempt *attempt, struct error *err);
+
 /* ERROR_PART_MISSING if a part has not arrived; -ESTALE if a prune or another push got in the way,
  * and the attempt must be opened again. `policy` may be NULL. */
 int attempt_commit(struct attempt *attempt, const json_t *checkpoint, json_t *policy,

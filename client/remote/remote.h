@@ -101,6 +101,11 @@ static inline bool remote_is_missing(const struct remote *remote)
 	return remote->ops->is_missing && remote->ops->is_missing(remote);
 }
 
+static inline int remote_settle(struct remote *remote, const char *folder, struct error *err)
+{
+	return remote->ops->settle ? remote->ops->settle(remote, folder, err) : 0;
+}
+
 int remote_timeout(const struct remote *remote, struct error *err);
 
 /* For names that no other writer picks. */

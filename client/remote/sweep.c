@@ -274,6 +274,16 @@ static int leftovers_sweep(const struct sweep *sweep, const char **warning, stru
 	return 0;
 }
 
+/* The survey may have seen a commit that its push has not synced, and that a power cut would take
+ * after the prune has deleted what it replaces. */
+static int commits_settle(const struct sweep *sweep, struct error *err)
+{
+	if (sweep->plan.dry_run || sweep->survey->count == 0)
+		return 0;
+	return remote_settle(sweep->run->remote, object_key(sweep->run, SHELF_OF_COMMITS, "").text,
+			     err);
+}
+
 static int run_sweep(const struct remote_run *run, struct survey *survey, void *context,
 		     struct error *err)
 {
@@ -286,8 +296,8 @@ static int run_sweep(const struct remote_run *run, struct survey *survey, void *
 	int rc = rows ? decide(sweep, &warning, err) : error_memory(err);
 	/* The notices come first, since a newer release's prune may keep to other rules. */
 	if (rc == 0 && (rc = notices_read(run, survey->objects, NULL, err)) == 0 &&
-	    (rc = commits_prune(sweep, rows, err)) == 0 && (rc = orphans_sweep(sweep, err)) == 0 &&
-	    !sweep->plan.dry_run)
+	    (rc = commits_settle(sweep, err)) == 0 && (rc = commits_prune(sweep, rows, err)) == 0 &&
+	    (rc = orphans_sweep(sweep, err)) == 0 && !sweep->plan.dry_run)
 		rc = leftovers_sweep(sweep, &warning, err);
 	sweep->run = NULL;
 	sweep->survey = NULL;
