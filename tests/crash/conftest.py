@@ -1,10 +1,13 @@
 """Fixtures for the tests of power cuts and faults."""
 
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
+from client_machine import ClientSweeper, Node
+from client_scenarios import fill
 from machine import build_shim
 from sweeps import Sweeper
 
@@ -27,3 +30,20 @@ def sweeper(shim, seed, record_property):
     made = Sweeper(shim, seed)
     yield made
     record_property("counts", dict(made.counts))
+
+
+@pytest.fixture(scope="session")
+def nodes(scratch):
+    with (
+        contextlib.closing(Node(scratch / "source node")) as source,
+        contextlib.closing(Node(scratch / "other node")) as other,
+    ):
+        fill(source)
+        yield source, other
+
+
+@pytest.fixture
+def client_sweeper(shim, seed, nodes, record_property):
+    made = ClientSweeper(shim, seed, *nodes)
+    yield made
+    record_property("counts", {f"{name}, of ckpt": count for name, count in made.counts.items()})

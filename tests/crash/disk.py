@@ -3,7 +3,7 @@
 The model grants only what POSIX does. A sync of a file covers its bytes and size, and not its name.
 A sync of a folder covers its own names. Until then each sector of a write, each change of size and
 each name may be kept or lost by itself. A rename replaces its target in one step. The writes
-before a sync that failed stay in doubt, whatever a later sync says.
+before a sync that failed stay in doubt, whatever a later sync says; a folder's names do not.
 """
 
 import dataclasses
@@ -148,6 +148,12 @@ class FrontCut:
         )
 
 
+def overtaking_cut(event):
+    """If anything had to be durable before this change and is not, this cut shows it."""
+    paths = event.path, event.target
+    return Cut("only the last call's file and names are kept", lambda path, removal: path in paths)
+
+
 def seeded_cuts(chance):
     randoms = [RandomCut(chance.getrandbits(32)) for _ in range(2)]
     return [*randoms, FrontCut(chance.choice(INDEX_PAGES))]
@@ -156,6 +162,7 @@ def seeded_cuts(chance):
 KEEP_ALL = Cut("all is kept", lambda path, removal: True)
 LOSE_ALL = Cut("all is lost", lambda path, removal: False)
 LOSE_LOG = Cut("only SQLite's log is lost", lambda path, removal: not path.endswith("-wal"))
+ONLY_REMOVALS = Cut("only removals are kept", lambda path, removal: removal)
 KEEP_INDEX = Cut("index.db stays", lambda path, removal: not (removal and path.endswith(".db")))
 FIXED_CUTS = [
     LOSE_ALL,
@@ -163,7 +170,7 @@ FIXED_CUTS = [
     Cut("the index is ahead", lambda path, removal: is_index(path)),
     Cut("the index is behind", lambda path, removal: not is_index(path)),
     LOSE_LOG,
-    Cut("only removals are kept", lambda path, removal: removal),
+    ONLY_REMOVALS,
     KEEP_INDEX,
     EmptyCut("only names and sizes are kept", lambda path, removal: True),
 ]
@@ -210,6 +217,11 @@ class Disk:
             self._add_change(path, (event, "pending"))
         elif kind in ("reply", "write") or event.error:
             pass
+        elif kind == "nameless":
+            self.inodes[path] = len(self.nodes)
+            self.nodes.append(File(b"", time))
+        elif kind == "link":
+            self._set_name(event.target, self.inodes[path], time)
         elif kind in ("create", "mkdir"):
             self.nodes.append(File(b"", time) if kind == "create" else Folder({}, time))
             self._set_name(path, len(self.nodes) - 1, time)

@@ -5,7 +5,7 @@ import contextlib
 from typing import NamedTuple
 
 from disk import Disk
-from machine import Machine, NoStart
+from machine import NoStart
 from promises import Promises, check_facts
 from scenarios import START, Step, perform
 from wire import Refused
@@ -41,8 +41,8 @@ def explained(machine, how, past):
 class Life:
     """`past` is the events of the lives before, on the same disk."""
 
-    def __init__(self, shim, disk, promises, past=()):
-        self.machine = Machine(shim, disk)
+    def __init__(self, machine, promises, past=()):
+        self.machine = machine
         self.promises = self.first_promises = promises
         self.past = past
         self.steps = []  # each with the count of events before it

@@ -12,8 +12,19 @@ from harness import BUILD, PATIENCE_S, Store
 from wire import Wire
 
 STORE = "./data/store"
-EVENT = struct.Struct("<HHiQQQ4Q96s96s")
-KINDS = ["create", "mkdir", "write", "resize", "sync", "rename", "unlink", "reply"]
+EVENT = struct.Struct("<HHiQQQ6Q128s128s")
+KINDS = [
+    "create",
+    "mkdir",
+    "write",
+    "resize",
+    "sync",
+    "rename",
+    "unlink",
+    "link",
+    "nameless",
+    "reply",
+]
 PLAN = struct.Struct("<iiqQ")
 ONCE, LASTING, UNTIL_FREED = range(3)
 
@@ -74,21 +85,21 @@ class WiredStore(Store):
         return (self.scratch / "log").read_text()
 
 
-class Machine(WiredStore):
-    """`disk` is the state before `events`. Killing the daemon loses nothing that it wrote."""
+class Traced:
+    """For a class with a `kill`. `disk` is the state before `events`, and `shimmed` is the
+    environment of a program that adds to them. Killing one loses nothing that it wrote."""
 
     def __init__(self, shim, disk):
         self.disk, self.events = disk, []
         folder = shim.parent / "machine"
         self.root = folder / "root"
-        super().__init__(self.root / STORE, shim.parent)
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         write_image(disk.left_by(KEEP_ALL), self.root)
         self.plan = os.open(folder / "plan", os.O_RDWR | os.O_CREAT)
         self.trace = os.open(folder / "trace", os.O_RDONLY | os.O_CREAT)
-        self.daemon_env = {"LD_PRELOAD": shim, "CRASH_ROOT": self.root}
-        self.daemon_env |= {"CRASH_TRACE": folder / "trace", "CRASH_PLAN": folder / "plan"}
+        self.shimmed = {"LD_PRELOAD": shim, "CRASH_ROOT": self.root}
+        self.shimmed |= {"CRASH_TRACE": folder / "trace", "CRASH_PLAN": folder / "plan"}
         self.set_fault(0)
 
     def __enter__(self):
@@ -101,18 +112,6 @@ class Machine(WiredStore):
 
     def set_fault(self, error, spell=ONCE, calls_before=0, skipped_caller=0):
         os.pwrite(self.plan, PLAN.pack(error, spell, calls_before, skipped_caller), 0)
-
-    def _is_busy(self):
-        try:
-            tasks = Path(f"/proc/{self.daemon.pid}/task").iterdir()
-            return any((task / "stat").read_text().rsplit(") ", 1)[1][0] in "RD" for task in tasks)
-        except (FileNotFoundError, ProcessLookupError):
-            return True  # a thread has just ended
-
-    def settle(self):
-        """Lets background GC finish. Only the tests' reach depends on it, not their verdict."""
-        while self.daemon and (self._is_busy() or self._is_busy()):
-            time.sleep(0.001)
 
     def catch_up(self):
         """Reads the trace into `events`."""
@@ -134,6 +133,25 @@ class Machine(WiredStore):
             return data
         os.lseek(self.trace, -len(data), os.SEEK_CUR)
         return None
+
+
+class Machine(Traced, WiredStore):
+    def __init__(self, shim, disk):
+        Traced.__init__(self, shim, disk)
+        WiredStore.__init__(self, self.root / STORE, shim.parent)
+        self.daemon_env = self.shimmed
+
+    def _is_busy(self):
+        try:
+            tasks = Path(f"/proc/{self.daemon.pid}/task").iterdir()
+            return any((task / "stat").read_text().rsplit(") ", 1)[1][0] in "RD" for task in tasks)
+        except (FileNotFoundError, ProcessLookupError):
+            return True  # a thread has just ended
+
+    def settle(self):
+        """Lets background GC finish. Only the tests' reach depends on it, not their verdict."""
+        while self.daemon and (self._is_busy() or self._is_busy()):
+            time.sleep(0.001)
 
     def last_reply(self):
         """How many events had happened when the client last heard from the daemon."""

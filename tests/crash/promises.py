@@ -100,14 +100,18 @@ def is_unreadable(checkpoint):
     return checkpoint and UNREADABLE in checkpoint.parts.values()
 
 
-def check_facts(wire, promises):
-    """Gives the promises that hold now that a client has seen the store."""
-    facts, ids = observe(wire)
+def check_allowed(facts, promises):
     for fact in facts | promises.facts:
         allowed = promises.facts.get(fact, [None])
         if fact[0] == "damaged" and is_unreadable(facts.get(("checkpoint", *fact[1:]))):
             allowed = [*allowed, True]  # any earlier read may have marked it
         assert facts.get(fact) in allowed, f"{fact} is {facts.get(fact)}, and not one of {allowed}"
+
+
+def check_facts(wire, promises):
+    """Gives the promises that hold now that a client has seen the store."""
+    facts, ids = observe(wire)
+    check_allowed(facts, promises)
     for (run, step), given in promises.ids.items():
         assert ids.get((run, step), given) == given, f"{run}@{step} has another id than {given}"
     for run in {run for run, _ in promises.ids if facts.get(("run", run))}:

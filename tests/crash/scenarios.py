@@ -26,6 +26,7 @@ class Step(NamedTuple):
     act: Callable
     changes: dict = {}
     side_effects: dict = {}  # a fault may keep these from happening, and fail nothing
+    again: "Step | None" = None  # if a second try is not the same as the first
 
 
 class Scenario(NamedTuple):

@@ -1,6 +1,7 @@
-/* Preloaded into an unchanged ckptd, this lies under fs_* and under SQLite. It puts the calls that
- * change files below $CRASH_ROOT in one order, appends each to the file $CRASH_TRACE, and fails the
- * one that the file $CRASH_PLAN names. machine.py is its only user, and shares both structures.
+/* Preloaded into an unchanged ckptd or ckpt, this lies under all their code and under SQLite. It
+ * puts the calls that change files below $CRASH_ROOT in one order, appends each to the file
+ * $CRASH_TRACE, and fails the one that the file $CRASH_PLAN names. machine.py is its only user, and
+ * shares both structures. With $CRASH_LIKE_NFS, there is no O_TMPFILE and no RENAME_NOREPLACE.
  *
  * A copy of a store must look to the daemon like the store itself after a reboot. So files have no
  * inode numbers, and their times are those in the trace. */
@@ -27,8 +28,8 @@
 #include <unistd.h>
 
 #define PROGRAM_BYTES_MAX (64 << 20)
-#define CALLERS 4
-#define NAME_BYTES 96
+#define CALLERS 6
+#define NAME_BYTES 128
 #define DISK_BYTES (32 << 20) /* small, so that packs are */
 
 enum kind {
@@ -39,6 +40,8 @@ enum kind {
 	SYNC,
 	RENAME,
 	UNLINK,
+	LINK,
+	NAMELESS,
 	REPLY
 };
 
@@ -70,12 +73,14 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static const char *root;
 static struct plan *plan;
 static int trace_fd;
+static bool like_nfs;
 
 __attribute__((constructor)) static void attach(void)
 {
 	const char *trace_path = getenv("CRASH_TRACE"), *plan_path = getenv("CRASH_PLAN");
 	if (!(root = getenv("CRASH_ROOT")) || !trace_path || !plan_path)
 		abort();
+	like_nfs = getenv("CRASH_LIKE_NFS");
 	trace_fd = open(trace_path, O_WRONLY | O_APPEND);
 	plan = mmap(NULL, sizeof(*plan), PROT_READ | PROT_WRITE, MAP_SHARED,
 		    open(plan_path, O_RDWR), 0);
@@ -83,7 +88,8 @@ __attribute__((constructor)) static void attach(void)
 		abort();
 }
 
-/* Gives the path within the root, if it is there and still has a name. */
+/* Gives the path within the root, if it is there and has not lost its name. A file that was made
+ * without one goes by the kernel's FOLDER/#INODE. */
 static bool locate(int fd, const char *name, char *out)
 {
 	char link[PATH_MAX], path[PATH_MAX];
@@ -94,8 +100,11 @@ static bool locate(int fd, const char *name, char *out)
 	ssize_t size = readlink(link, path, sizeof(path) - 1);
 	close(base);
 	path[size < 0 ? 0 : size] = '\0';
-	if (strncmp(path, root, strlen(root)) != 0 || strstr(path, " (deleted)"))
+	char *deleted = strstr(path, " (deleted)");
+	if (strncmp(path, root, strlen(root)) != 0 || (deleted && !strstr(path, "/#")))
 		return false;
+	if (deleted)
+		*deleted = '\0';
 	snprintf(out, NAME_BYTES, ".%s%s%s", path + strlen(root), name[0] ? "/" : "",
 		 slash ? slash + 1 : name);
 	return true;
@@ -159,7 +168,7 @@ static long end(struct event *event, long result, const void *bytes)
 			stamp(event, event->path, false);
 		if (event->kind <= MKDIR || event->kind == RENAME || event->kind == UNLINK)
 			stamp(event, event->path, true);
-		if (event->kind == RENAME)
+		if (event->kind == RENAME || event->kind == LINK)
 			stamp(event, event->target, true);
 	}
 	struct iovec parts[] = { { event, sizeof(*event) },
@@ -184,9 +193,30 @@ static mode_t mode_of(int dir_fd, const char *name)
 	return syscall(SYS_newfstatat, dir_fd, name, &file, AT_SYMLINK_NOFOLLOW) ? 0 : file.st_mode;
 }
 
+static int refuse(int cause)
+{
+	errno = cause;
+	return -1;
+}
+
+SHARED int open_nameless(int dir_fd, const char *name, int flags, mode_t mode)
+{
+	struct event event = { .kind = NAMELESS };
+	int fd =
+		like_nfs ? refuse(EOPNOTSUPP) : (int)syscall(SYS_openat, dir_fd, name, flags, mode);
+	if (fd < 0 || !locate(fd, "", event.path))
+		return fd;
+	BEGIN(&event);
+	if (event.error)
+		close(fd);
+	return (int)end(&event, fd, NULL);
+}
+
 SHARED int open_file(int dir_fd, const char *name, int flags, mode_t mode)
 {
 	struct event event = { .kind = CREATE };
+	if ((flags & O_TMPFILE) == O_TMPFILE)
+		return open_nameless(dir_fd, name, flags, mode);
 	if (!(flags & O_CREAT) || mode_of(dir_fd, name) || !locate(dir_fd, name, event.path))
 		return (int)syscall(SYS_openat, dir_fd, name, flags, mode);
 	BEGIN(&event);
@@ -202,7 +232,7 @@ int openat(int dir_fd, const char *name, int flags, ...)
 	return open_file(dir_fd, name, flags, mode);
 }
 
-int open64(const char *name, int flags, ...)
+int open(const char *name, int flags, ...)
 {
 	va_list rest;
 	va_start(rest, flags);
@@ -211,13 +241,23 @@ int open64(const char *name, int flags, ...)
 	return open_file(AT_FDCWD, name, flags, mode);
 }
 
-int mkdirat(int dir_fd, const char *name, mode_t mode)
+SHARED int make_folder(int dir_fd, const char *name, mode_t mode)
 {
 	struct event event = { .kind = MKDIR };
 	if (mode_of(dir_fd, name) || !locate(dir_fd, name, event.path))
 		return (int)syscall(SYS_mkdirat, dir_fd, name, mode);
 	BEGIN(&event);
 	return (int)end(&event, UNLESS_FAILED(event, SYS_mkdirat, dir_fd, name, mode), NULL);
+}
+
+int mkdirat(int dir_fd, const char *name, mode_t mode)
+{
+	return make_folder(dir_fd, name, mode);
+}
+
+int mkdir(const char *name, mode_t mode)
+{
+	return make_folder(AT_FDCWD, name, mode);
 }
 
 /* A write that fails has done half its work, or on a full disk the whole blocks of that. */
@@ -276,7 +316,7 @@ int fsync(int fd)
 	return (int)end(&event, 0, NULL);
 }
 
-int renameat(int from_fd, const char *from, int to_fd, const char *to)
+SHARED int move(int from_fd, const char *from, int to_fd, const char *to)
 {
 	struct event event = { .kind = RENAME };
 	if (!locate(from_fd, from, event.path) || !locate(to_fd, to, event.target))
@@ -286,11 +326,53 @@ int renameat(int from_fd, const char *from, int to_fd, const char *to)
 			NULL);
 }
 
+int renameat(int from_fd, const char *from, int to_fd, const char *to)
+{
+	return move(from_fd, from, to_fd, to);
+}
+
+int rename(const char *from, const char *to)
+{
+	return move(AT_FDCWD, from, AT_FDCWD, to);
+}
+
+int renameat2(int from_fd, const char *from, int to_fd, const char *to, unsigned int flags)
+{
+	if (like_nfs || flags != RENAME_NOREPLACE)
+		return refuse(EINVAL);
+	return mode_of(to_fd, to) ? refuse(EEXIST) : move(from_fd, from, to_fd, to);
+}
+
+SHARED int add_name(int from_fd, const char *from, int to_fd, const char *to, int flags)
+{
+	struct event event = { .kind = LINK };
+	if (mode_of(to_fd, to))
+		return refuse(EEXIST);
+	int fd = (int)syscall(SYS_openat, from_fd, from, O_PATH);
+	if (!locate(fd, "", event.path) || !locate(to_fd, to, event.target))
+		abort();
+	close(fd);
+	BEGIN(&event);
+	return (int)end(&event, UNLESS_FAILED(event, SYS_linkat, from_fd, from, to_fd, to, flags),
+			NULL);
+}
+
+int linkat(int from_fd, const char *from, int to_fd, const char *to, int flags)
+{
+	return add_name(from_fd, from, to_fd, to, flags);
+}
+
+int link(const char *from, const char *to)
+{
+	return add_name(AT_FDCWD, from, AT_FDCWD, to, 0);
+}
+
 /* The socket and the link to the process id are no part of the trace. */
 SHARED int remove_file(int dir_fd, const char *name, int flags)
 {
 	struct event event = { .kind = UNLINK };
-	if (!S_ISREG(mode_of(dir_fd, name)) || !locate(dir_fd, name, event.path))
+	mode_t mode = mode_of(dir_fd, name);
+	if (!(S_ISREG(mode) || S_ISDIR(mode)) || !locate(dir_fd, name, event.path))
 		return (int)syscall(SYS_unlinkat, dir_fd, name, flags);
 	BEGIN(&event);
 	return (int)end(&event, UNLESS_FAILED(event, SYS_unlinkat, dir_fd, name, flags), NULL);
@@ -304,6 +386,11 @@ int unlinkat(int dir_fd, const char *name, int flags)
 int unlink(const char *name)
 {
 	return remove_file(AT_FDCWD, name, 0);
+}
+
+int rmdir(const char *name)
+{
+	return remove_file(AT_FDCWD, name, AT_REMOVEDIR);
 }
 
 /* Noted first, so that the trace has it by the time the client hears. */
@@ -336,6 +423,7 @@ int fstatfs(int fd, struct statfs *disk)
 }
 
 /* The names by which SQLite calls them. */
+int open64(const char *name, int flags, ...) __attribute__((alias("open")));
 ssize_t pwrite64(int fd, const void *bytes, size_t size, off_t offset)
 	__attribute__((alias("pwrite")));
 int ftruncate64(int fd, off_t size) __attribute__((alias("ftruncate")));

@@ -6,13 +6,23 @@ import os
 import random
 from typing import NamedTuple
 
-from disk import FIXED_CUTS, KEEP_ALL, Disk, Entry, is_index, read_image, seeded_cuts
+from disk import (
+    FIXED_CUTS,
+    KEEP_ALL,
+    Disk,
+    Entry,
+    is_index,
+    overtaking_cut,
+    read_image,
+    seeded_cuts,
+)
 from life import Life, Point, explained
-from machine import Machine
+from machine import LASTING, ONCE, Machine
 from promises import Promises, check_collected, check_facts, check_files, check_store
 from scenarios import GC, START, STOP
 
 EVERYTHING = os.environ.get("CKPT_TEST_CRASH") == "all"
+ERRORS = [errno.EIO, errno.ENOSPC]
 
 
 class State(NamedTuple):
@@ -41,6 +51,17 @@ class Sweeper:
         self.shim, self.chance = shim, random.Random(seed)
         self.counts, self.seen = collections.Counter(), set()
 
+    def boot(self, disk):
+        return Machine(self.shim, disk)
+
+    def examine(self, machine, promises):
+        check_files(machine, promises)
+        machine.start()
+        check_store(machine, promises)
+
+    def cuts_at(self, point):
+        return [*FIXED_CUTS, overtaking_cut(point.past[-1]), *seeded_cuts(self.chance)]
+
     def sample(self, items, count):
         items = list(items)
         return self.chance.sample(items, min(count, len(items)))
@@ -51,12 +72,12 @@ class Sweeper:
 
     def prepare(self, setup):
         """A life that begins with a stopped daemon, and all that the setup did on the disk."""
-        with Life(self.shim, Disk({".": Entry(None, 0)}), Promises()) as life:
+        with Life(self.boot(Disk({".": Entry(None, 0)})), Promises()) as life:
             for step in setup:
                 assert life.do(step)
             if life.machine.daemon:
                 life.do(STOP)
-        return Life(self.shim, Disk(read_image(life.machine.root)), life.promises)
+        return Life(self.boot(Disk(read_image(life.machine.root))), life.promises)
 
     def record(self, scenario):
         """Runs it without a fault."""
@@ -66,7 +87,7 @@ class Sweeper:
         *_, last = life.points()
         life.first_step = 0 if scenario.cuts_start else 1
         assert contents(last.disk.left_by(KEEP_ALL)) == contents(read_image(life.machine.root)), (
-            "the daemon changed the store by a call that is not traced"
+            "a call that is not traced has changed the disk"
         )
         return life
 
@@ -74,7 +95,7 @@ class Sweeper:
         """Those that a cut may leave at the points, and that have not been met before."""
         for point in points:
             promised = repr(point.promises)
-            for cut in cuts or FIXED_CUTS + seeded_cuts(self.chance):
+            for cut in cuts or self.cuts_at(point):
                 image = point.disk.left_by(cut)
                 if (key := hash((*image.items(), promised))) not in self.seen:
                     self.seen.add(key)
@@ -87,62 +108,71 @@ class Sweeper:
     def check(self, state):
         self.counts["crash states"] += 1
         point, image, how = state
-        with Machine(self.shim, Disk(image)) as machine, explained(machine, how, point.past):
-            check_files(machine, point.promises)
-            machine.start()
-            check_store(machine, point.promises)
+        with self.boot(Disk(image)) as machine, explained(machine, how, point.past):
+            self.examine(machine, point.promises)
 
     def _next_life(self, point, disk, how, steps):
-        life = Life(self.shim, disk, point.promises, point.past)
+        life = Life(self.boot(disk), point.promises, point.past)
         with life, explained(life.machine, how, point.past):
             assert life.do(START)
-            life.look()
+            if life.machine.daemon:
+                life.look()
             for step in steps:
                 assert life.do(step)
         return life
 
     def reboot(self, state):
         """The life of the daemon that starts after a cut."""
-        self.counts["recoveries that were cut in turn"] += 1
+        self.counts["recoveries that were cut or failed in turn"] += 1
         return self._next_life(state.point, Disk(state.image), state.how, [GC])
 
-    def restart(self, point):
-        """The life of the next daemon if this one is killed, and the client tries again. What was
-        unsynced still is."""
+    def restart(self, point, steps=None):
+        """The life that follows a kill, in which the client tries again unless there are other
+        `steps`. What was unsynced still is."""
         self.counts["kills before a cut"] += 1
-        steps = [] if point.step in (START, STOP) else [point.step]
+        steps = steps or ([] if point.step in (START, STOP) else [point.step.again or point.step])
         return self._next_life(point, point.disk, f"killed in `{point.step.name}`", steps)
+
+    def faults_in(self, recorded):
+        """Both errors for each rare call, and one for each routine call."""
+        rare, routine = [], []
+        for step, number, event in calls_of(recorded):
+            faults = [Fault(step, number, e, self.chance.choice([ONCE, LASTING])) for e in ERRORS]
+            if is_routine(event):
+                routine.append(self.chance.choice(faults))
+            else:
+                rare += faults
+        return rare, routine
 
     def fail(self, recorded, fault):
         """The life in which a call fails, the disk is mended, and the client tries again. The
         scenario goes on until a step is refused."""
         steps = [step for step, _ in recorded.steps]
-        life = Life(self.shim, recorded.machine.disk, recorded.first_promises)
+        life = Life(self.boot(recorded.machine.disk), recorded.first_promises, recorded.past)
         with life, explained(life.machine, str(fault), ()):
             for step in steps[: fault.step]:
                 assert life.do(step)
             life.machine.set_fault(fault.error, fault.spell, fault.calls_before)
             refused = next((step for step in steps[fault.step :] if not life.do(step)), None)
             life.machine.set_fault(0)
-            carry_on(life, refused)
+            self.carry_on(life, refused)
         self.counts[f"faults with {errno.errorcode[fault.error]}"] += life.has_met_fault()
         return life
 
-
-def carry_on(life, refused):
-    """Only a store that says that it needs a restart gets one."""
-    machine = life.machine
-    if machine.daemon:
-        check_facts(machine.wire, life.promises)
-    elif refused is not START:
-        assert life.do(START), life.refusal
-    for step in [refused, GC] if refused else [GC]:
-        if not life.do(step):
-            assert getattr(life.refusal, "code", 0) == errno.EROFS, life.refusal
-            machine.stop()
-            assert life.do(START) and life.do(step), life.refusal
-    life.look()
-    check_collected(machine, life.promises)
+    def carry_on(self, life, refused):
+        """Only a store that says that it needs a restart gets one."""
+        machine = life.machine
+        if machine.daemon:
+            check_facts(machine.wire, life.promises)
+        elif refused is not START:
+            assert life.do(START), life.refusal
+        for step in [refused, GC] if refused else [GC]:
+            if not life.do(step):
+                assert getattr(life.refusal, "code", 0) == errno.EROFS, life.refusal
+                machine.stop()
+                assert life.do(START) and life.do(step), life.refusal
+        life.look()
+        check_collected(machine, life.promises)
 
 
 def telling(points):

@@ -4,27 +4,32 @@ import errno
 
 import pytest
 from disk import LOSE_ALL, LOSE_LOG
-from machine import LASTING, ONCE
+from machine import ONCE
 from scenarios import SCENARIOS
-from sweeps import Fault, State, after_fault, calls_of, is_routine, telling
+from sweeps import Fault, State, after_fault, calls_of, telling
 
-ERRORS = [errno.EIO, errno.ENOSPC]
+
+def fail_and_cut(sweeper, recorded, fault):
+    points = telling(after_fault(sweeper.fail(recorded, fault).points()))
+    for state in sweeper.sample(sweeper.states(sweeper.sample(points, 1)), 1):
+        sweeper.check(state)
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_fault_at_any_call_breaks_no_promise(sweeper, name):
-    recorded = sweeper.record(SCENARIOS[name]())
-    rare, routine = [], []
-    for step, number, event in calls_of(recorded):
-        faults = [Fault(step, number, e, sweeper.chance.choice([ONCE, LASTING])) for e in ERRORS]
-        if is_routine(event):
-            routine.append(sweeper.chance.choice(faults))
-        else:
-            rare += faults
+    rare, routine = sweeper.faults_in(recorded := sweeper.record(SCENARIOS[name]()))
     for fault in sweeper.some(rare, 8) + sweeper.some(routine, 2):
-        points = telling(after_fault(sweeper.fail(recorded, fault).points()))
-        for state in sweeper.sample(sweeper.states(sweeper.sample(points, 1)), 1):
-            sweeper.check(state)
+        fail_and_cut(sweeper, recorded, fault)
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_fault_during_the_recovery_from_a_cut_breaks_no_promise(sweeper, name):
+    points = telling(sweeper.record(SCENARIOS[name]()).points())
+    [state] = sweeper.sample(sweeper.states(sweeper.sample(points, 1)), 1)
+    rare, routine = sweeper.faults_in(recovery := sweeper.reboot(state))
+    at_start = [fault for fault in rare if fault.step == 0]
+    for fault in sweeper.some(at_start, 2) + sweeper.sample(routine, 1):
+        fail_and_cut(sweeper, recovery, fault)
 
 
 @pytest.mark.parametrize("name", ["first_save", "save_of_several_parts", "delete", "pull"])

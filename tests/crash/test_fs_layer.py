@@ -3,11 +3,12 @@
 import re
 import subprocess
 
+import pytest
 from harness import BUILD, ROOT
 
 CHANGES_FILES = re.compile(
     r"(__)?(?P<name>(f?open|creat|p?writev?|f?truncate|(posix_)?fallocate|f?(data)?sync|syncfs|rename|remove"
-    r"|(un|sym)?link|mkdir|rmdir|mko?stemp|f?chmod|f?chown|sendfile|copy_file_range)"
+    r"|(un|sym)?link|mkdir|rmdir|mko?stemp|f?chmod|f?chown|sendfile|splice|msync|futimens|utimens|copy_file_range)"
     r"(at)?)2?(64)?(_2|_chk)?"
 )
 
@@ -17,19 +18,21 @@ EXEMPT = {
     "config_file.c": {"fopen"},  # reads
     "log.c": {"write"},
     "main.c": {"open", "openat", "renameat"},  # /dev/null and the log
+    "proto/address.c": {"open"},  # the folder of the socket
     "server/listener.c": {"chmod", "unlink"},  # the socket
 }
 
 
 def object_of(name):
-    folder = BUILD / "daemon" / name.parent
+    folder = BUILD / name.parent
     patterns = [f".libs/{name.stem}.o", f".libs/*-{name.stem}.o", f"{name.stem}.o"]
     return str(next(file for pattern in patterns for file in folder.glob(pattern)))
 
 
 def test_nothing_but_the_fs_layer_can_change_a_file():
-    names = [source.relative_to(ROOT / "daemon") for source in (ROOT / "daemon").rglob("*.c")]
-    sources = {object_of(name): str(name) for name in names}
+    linked = [*(ROOT / "daemon").rglob("*.c"), *(ROOT / "proto").glob("*.c")]
+    names = [source.relative_to(ROOT) for source in linked]
+    sources = {object_of(name): str(name).removeprefix("daemon/") for name in names}
     imports = subprocess.check_output(["nm", "-u", "-A", "-P", *sources], text=True)
     found = {}
     for file, symbol in re.findall(r"^(.*): (\S+) U", imports, re.M):
@@ -40,8 +43,9 @@ def test_nothing_but_the_fs_layer_can_change_a_file():
     assert not found
 
 
-def test_the_daemon_has_no_fault_hooks(shim):
-    hooks = set(re.findall(rb"CRASH_[A-Z]+", shim.read_bytes()))
-    assert len(hooks) == 3
-    program = (BUILD / "ckptd").read_bytes()
+@pytest.mark.parametrize("product", ["ckptd", "ckpt", ".libs/libckpt.so"])
+def test_no_product_has_a_fault_hook(shim, product):
+    hooks = set(re.findall(rb"CRASH_[A-Z_]+", shim.read_bytes()))
+    assert len(hooks) == 4
+    program = (BUILD / product).read_bytes()
     assert not [hook for hook in (*hooks, b"CKPT_TEST", b"__wrap_") if hook in program]

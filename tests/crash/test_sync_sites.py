@@ -6,12 +6,13 @@ A site is a call in the source, taken once for each kind of file that it syncs.
 import errno
 
 import pytest
-from disk import INDEX_PAGES, KEEP_INDEX, LOSE_LOG, FrontCut, RandomCut
+from client_scenarios import CLIENT_SCENARIOS
+from disk import INDEX_PAGES, KEEP_INDEX, LOSE_ALL, LOSE_LOG, ONLY_REMOVALS, FrontCut, RandomCut
 from life import Broken
 from machine import LASTING, ONCE, UNTIL_FREED
 from scenarios import COMPACT, GC, SCENARIOS, START, history, remove, saves, state
 from sweeps import Fault, after_fault, calls_of, telling
-from sync_sites import origin, site_of, syncing_functions
+from sync_sites import CLIENT, DAEMON, origin, site_of, syncing_functions
 
 # Each of these gives lives, and which of their points to cut at.
 
@@ -37,15 +38,23 @@ def is_copying(event):
     return event.kind == "write" and event.path.endswith(".db")
 
 
-def killed_before(path):
+def before_syncs(recorded, path):
+    events = recorded.machine.events
+    chosen = [n for n, e in enumerate(events) if e.kind == "sync" and e.path.endswith(path)]
+    return [point for point in recorded.points() if len(point.past) in chosen]
+
+
+def killed_before(path, then=plainly):
     def lives(sweeper, recorded):
-        syncs = [n for n, event in enumerate(recorded.machine.events) if event.kind == "sync"]
-        chosen = [n for n in syncs if recorded.machine.events[n].path.endswith(path)]
-        for point in recorded.points():
-            if len(point.past) in chosen:
-                yield sweeper.restart(point), telling
+        for point in before_syncs(recorded, path):
+            yield from then(sweeper, sweeper.restart(point))
 
     return lives
+
+
+def pruned_after_a_killed_push(sweeper, recorded):
+    prune, _ = recorded.steps[-1]
+    yield sweeper.restart(before_syncs(recorded, "/commits")[0], [prune]), telling
 
 
 def after_failed(kind, path, error, spell, then):
@@ -105,32 +114,71 @@ FREEING = {
 }
 
 
+# Likewise for ckpt. The few states that these lead to are tried with the sync too.
+CLIENT_WITNESSES = {
+    "folders_make: .": ("first_push", at_the_end),
+    "folders_make: remote": ("first_push", at_the_end),
+    "folders_make: run": ("first_push", at_the_end),
+    "folder_put: a file in parts": ("first_push", at_the_end),
+    "folder_put: a file in commits": ("first_push", at_the_end),
+    "folder_put: parts": ("upload", at_the_end),
+    "folder_put: commits": ("first_push", at_the_end),
+    "push_once: parts": ("upload", killed_before("/parts", at_the_end)),
+    "commit_write: parts": ("first_push", killed_before("/parts", at_the_end)),
+    "attempt_commit: commits": ("first_push", killed_before("/commits", at_the_end)),
+    "commits_settle: commits": ("replace_the_only_one", pruned_after_a_killed_push),
+    "path_remove: commits": ("tag_and_remove", at_the_end),
+    "path_remove: parts": ("tag_and_remove", at_the_end),
+    "draft_sync: a file in out": ("get", at_the_end),
+    "target_commit: down": ("get", at_the_end),
+    "made_finish: deep": ("get", at_the_end),
+    "folder_make_below: deep": ("get", killed_before("/down", at_the_end)),
+    "ancestors_sync: .": ("get", at_the_end),
+    "ancestors_sync: new": ("get", at_the_end),
+}
+
+
+def functions_in(witnesses):
+    return {site.split(":")[0] for site in witnesses}
+
+
 def test_every_sync_in_the_source_has_a_witness():
-    named = {site.split(":")[0] for site in WITNESSES} - {"SQLite"} | set(FREEING)
-    assert syncing_functions() == sorted(named)
+    assert syncing_functions(DAEMON) == sorted(functions_in(WITNESSES) - {"SQLite"} | set(FREEING))
+
+    # That one syncs a file, and then its folder.
+    assert syncing_functions(CLIENT) == sorted([*functions_in(CLIENT_WITNESSES), "folder_put"])
+
+
+def expect_breach(sweeper, program, site, lives, cuts):
+    def left_out(sync, later):
+        return site_of(program, sync, later) == site
+
+    for life, choose in lives:
+        for usual in sweeper.states(choose(life.points()), cuts):
+            if program is CLIENT:
+                sweeper.check(usual)
+        for left in sweeper.states(choose(life.points(left_out)), cuts):
+            try:
+                sweeper.check(left)
+            except Broken as broken:
+                print(broken)
+                sweeper.counts = {"sync sites whose removal was caught": 1}
+                return
+    pytest.fail("every promise held")
 
 
 @pytest.mark.parametrize("site", WITNESSES)
 def test_a_cut_breaks_a_promise_without(sweeper, site):
     name, lives, *cuts = WITNESSES[site]
+    expect_breach(sweeper, DAEMON, site, lives(sweeper, sweeper.record(SCENARIOS[name]())), cuts)
 
-    def left_out(sync, later):
-        return site_of(sync, later) == site
 
-    def states():
-        for life, choose in lives(sweeper, sweeper.record(SCENARIOS[name]())):
-            list(sweeper.states(choose(life.points()), cuts))  # other tests see to these
-            yield from sweeper.states(choose(life.points(left_out)), cuts)
-
-    for left in states():
-        try:
-            sweeper.check(left)
-        except Broken as broken:
-            print(broken)
-            break
-    else:
-        pytest.fail("every promise held")
-    sweeper.counts = {"sync sites whose removal was caught": 1}
+@pytest.mark.parametrize("site", CLIENT_WITNESSES)
+def test_a_cut_breaks_a_promise_of_ckpt_without(client_sweeper, site):
+    name, lives = CLIENT_WITNESSES[site]
+    recorded = client_sweeper.record(CLIENT_SCENARIOS[name](client_sweeper.source))
+    cuts = [LOSE_ALL, ONLY_REMOVALS]
+    expect_breach(client_sweeper, CLIENT, site, lives(client_sweeper, recorded), cuts)
 
 
 @pytest.mark.parametrize("function", FREEING)
@@ -144,6 +192,6 @@ def test_gc_on_a_full_disk_is_stuck_without(sweeper, function):
     done, life = collect(0)
     assert done, life.refusal
     syncs = (e for e in life.machine.events if e.kind == "sync" and not e.by_sqlite)
-    done, life = collect(dict(origin(sync.callers) for sync in syncs)[function])
+    done, life = collect(dict(origin(DAEMON, sync.callers) for sync in syncs)[function])
     assert not done and "no room" in str(life.refusal)
     sweeper.counts["sync sites whose removal was caught"] += 1

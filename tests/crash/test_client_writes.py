@@ -1,0 +1,60 @@
+"""What ckpt says that it has written to a folder survives, and nothing there is half written."""
+
+import errno
+
+import pytest
+from client_scenarios import CLIENT_SCENARIOS
+from disk import LOSE_ALL, read_image
+from machine import ONCE
+from sweeps import EVERYTHING, after_fault, calls_of, contents, telling
+
+
+@pytest.fixture(params=["local", "like NFS"])
+def sweeper(request, client_sweeper):
+    client_sweeper.like_nfs = request.param != "local"
+    return client_sweeper
+
+
+@pytest.fixture(params=CLIENT_SCENARIOS)
+def recorded(request, sweeper):
+    return sweeper.record(CLIENT_SCENARIOS[request.param](sweeper.source))
+
+
+def check_sequel(sweeper, points):
+    """A cut after the last answer, and one on the way there."""
+    states = list(sweeper.states(points[-1:], [LOSE_ALL]))
+    for state in states + sweeper.sample(sweeper.states(telling(points)), 1):
+        sweeper.check(state)
+
+
+def test_a_cut_at_any_call_breaks_no_promise(sweeper, recorded):
+    points = [point for point in recorded.points() if point.past[-1].kind != "reply"]
+    states = sweeper.some(sweeper.states(recorded.points()), 4)
+    sweeper.counts["crash points"] += len(points if EVERYTHING else {id(s.point) for s in states})
+    for state in states:
+        sweeper.check(state)
+
+
+def test_a_fault_at_any_call_breaks_no_promise(sweeper, recorded):
+    faults, _ = sweeper.faults_in(recorded)
+    for fault in sweeper.some(faults, 2):
+        life = sweeper.fail(recorded, fault)
+        assert life.has_met_fault()
+        check_sequel(sweeper, after_fault(life.points()))
+
+
+def test_no_command_relies_on_what_a_killed_one_left_unsynced(sweeper, recorded):
+    steps = [step for step, _ in recorded.steps]
+    for point in sweeper.some(telling(recorded.points()), 1):
+        following = steps[steps.index(point.step) + 1 :]
+        for sequel in [None, following] if following else [None]:
+            check_sequel(sweeper, list(sweeper.restart(point, sequel).points()))
+
+
+def test_a_get_that_fails_at_any_call_leaves_nothing(sweeper):
+    scenario = CLIENT_SCENARIOS["get"](sweeper.source)
+    for _, number, event in calls_of(sweeper.record(scenario)):
+        with sweeper.prepare(scenario.setup) as life:
+            life.machine.set_fault(errno.EIO, ONCE, number)
+            if not life.do(*scenario.steps):
+                assert contents(read_image(life.machine.root)) == {".": None}, event
