@@ -2,7 +2,10 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+from gate import Gate
 from harness import SAMPLES
 from series import files, flip, noise, steps
 from wire import Wire
@@ -74,6 +77,37 @@ def test_an_old_run_that_was_just_pulled_does_not_expire(store, tmp_path):
     assert not store.json("prune")["runs"][0]["expired"]
     backdate_commits(store, 31)
     assert store.json("prune")["runs"][0]["expired"]
+
+
+@pytest.mark.parametrize("use", ["a save", "a save that looks old", "an open save", "a tag"])
+def test_a_run_that_is_used_while_its_expiry_is_planned_stays_whole(store, use):
+    store.start("--expire-idle-runs", "30d", "--compaction", "off")
+    long_ago = time.time() - 40 * DAY_S
+    with Wire(store) as wire:
+        for step in (1, 2):
+            wire.save("run", noise(step, 100), step=step, time=long_ago)
+    backdate_commits(store, 40)
+    assert store.json("prune", "--dry-run")["runs"][0]["expired"]
+
+    with ThreadPoolExecutor() as threads, Wire(store) as wire:
+        with Gate(files(store, "manifests")[0]) as measuring:
+            pruning = threads.submit(store.json, "prune")
+            measuring.await_arrival()
+            if use == "a save":
+                wire.save("run", b"new", step=3)
+            elif use == "a save that looks old":
+                wire.save("run", b"new", step=3, time=long_ago)
+                backdate_commits(store, 40)
+            elif use == "an open save":
+                wire.begin("run", 3, step=3)
+            else:
+                store.ckpt("tag", "run@2", "paper")
+        report = pruning.result()
+        if use == "an open save":
+            wire.send(b"new", last=True)
+            wire.call("wait")
+    assert (report["runs"][0]["expired"], report["freed_bytes"]) == (False, 0)
+    assert steps(store, "run") == ([1, 2] if use == "a tag" else [1, 2, 3])
 
 
 def test_idle_runs_expire_only_when_the_operator_asks(store):
