@@ -36,6 +36,7 @@ class Stage:
         self.read_bytes = self.ended = 0
         self.numbers = itertools.count(1)
         self.actors = {}
+        self.daemons_seen, self.daemons_ended = set(), set()
         self.env = store.env | {"CKPT_TEST_DAEMON": str(BUILD / "ckptd")}
         for name in ("ASAN_OPTIONS", "UBSAN_OPTIONS", "TSAN_OPTIONS"):
             self.env[name] = f"{os.environ.get(name, '')}:log_path={self.reports}/report"
@@ -78,6 +79,8 @@ class Stage:
                 journal.seek(self.read_bytes)
                 self.ended += journal.read().count(b'"end"')
                 self.read_bytes = journal.tell()
+            with contextlib.suppress(FileNotFoundError):
+                self.daemons_seen.add(int(os.readlink(self.store.path / "pid")))
             self.check_reports()
             assert all(actor.poll() is None for actor in self.actors.values())
             return self.ended >= goal
@@ -92,24 +95,33 @@ class Stage:
             actor.communicate()
         self.actors[run] = self.spawn(run)
 
-    def daemon_pid(self):
+    def choose_daemon(self):
+        """The process id of the one that is to be ended."""
+
         def ask():
             with contextlib.suppress(OSError), Wire(self.store) as wire:
                 return wire.call("hello", version=1)["pid"]
 
-        return wait_until(ask, "a daemon answers")
+        self.daemons_ended.add(pid := wait_until(ask, "a daemon answers"))
+        return pid
 
     def kill_daemon(self, lose_index):
-        pid = self.daemon_pid()
+        pid = self.choose_daemon()
         with self.operation("kill daemon"):
             if lose_index:
                 (self.store.path / "index.db").unlink()
             end_process(pid, signal.SIGKILL)
 
     def stop_daemon(self):
-        pid = self.daemon_pid()
+        pid = self.choose_daemon()
         with self.operation("stop daemon"):
             end_process(pid, signal.SIGTERM)
+
+    def check_daemons(self):
+        """Clients start another daemon and try again, which would hide one that has crashed."""
+        log = (self.store.path / "daemon.log").read_text()
+        assert "damage" not in log and "broken invariant" not in log
+        assert self.daemons_seen and self.daemons_seen <= self.daemons_ended, "a daemon crashed"
 
     def play(self, chance):
         for run in range(CLIENTS):
@@ -165,6 +177,6 @@ def test_nothing_acknowledged_is_lost_and_nothing_leaks(store, tmp_path, seed):
             assert wire.call("status")["stored_bytes"] == 0
         stage.stop_daemon()
         stage.check_reports()
+        stage.check_daemons()
     for shelf in ("packs", "manifests", "commits", "runs", "damage", "drafts"):
         assert files(store, shelf) == []
-    assert "damage" not in (store.path / "daemon.log").read_text()
