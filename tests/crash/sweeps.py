@@ -156,7 +156,8 @@ class Sweeper:
             refused = next((step for step in steps[fault.step :] if not life.do(step)), None)
             life.machine.set_fault(0)
             self.carry_on(life, refused)
-        self.counts[f"faults with {errno.errorcode[fault.error]}"] += life.has_met_fault()
+        outcome = f"with {errno.errorcode[fault.error]}" if life.has_met_fault() else "not reached"
+        self.counts[f"faults {outcome}"] += 1
         return life
 
     def carry_on(self, life, refused):
