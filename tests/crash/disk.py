@@ -40,6 +40,9 @@ class Entry(NamedTuple):
     time: int
 
 
+BLANK = {".": Entry(None, 0)}
+
+
 @dataclasses.dataclass(frozen=True)
 class File:
     data: bytes

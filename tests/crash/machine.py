@@ -26,7 +26,7 @@ KINDS = [
     "reply",
 ]
 PLAN = struct.Struct("<iiqQ")
-ONCE, LASTING, UNTIL_FREED = range(3)
+ONCE, LASTING, WRITEBACK, UNTIL_FREED = range(4)
 
 # One worker and no work on a timer, so that a scenario makes the same calls each time.
 SETTINGS = ["--workers", "1", "--compaction", "off", "--background-priority", "normal"]

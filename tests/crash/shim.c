@@ -58,6 +58,7 @@ struct event {
 enum spell {
 	ONCE,
 	LASTING,
+	WRITEBACK,   /* only a wait for a part of a file fails, and the sync after it does not */
 	UNTIL_FREED, /* the store's own writes, until a file is emptied and that is synced */
 	FREEING,
 };
@@ -120,7 +121,7 @@ static int planned_error(const struct event *event)
 			plan->error = 0;
 		return !event->by_sqlite && event->kind == WRITE ? plan->error : 0;
 	}
-	if (!plan->error || plan->calls_before-- > 0)
+	if (!plan->error || plan->spell == WRITEBACK || plan->calls_before-- > 0)
 		return 0;
 	if (plan->calls_before == -1)
 		return plan->error;
@@ -313,6 +314,18 @@ int fsync(int fd)
 	if (!locate(fd, "", event.path) || !note_callers(&event))
 		return 0;
 	BEGIN(&event);
+	return (int)end(&event, 0, NULL);
+}
+
+int sync_file_range(int fd, off_t offset, off_t size, unsigned int flags)
+{
+	(void)offset, (void)size;
+	struct event event = { .kind = SYNC };
+	if (plan->spell != WRITEBACK || !(flags & SYNC_FILE_RANGE_WAIT_AFTER) ||
+	    !locate(fd, "", event.path))
+		return 0;
+	BEGIN(&event);
+	event.error = plan->error;
 	return (int)end(&event, 0, NULL);
 }
 

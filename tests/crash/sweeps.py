@@ -7,10 +7,10 @@ import random
 from typing import NamedTuple
 
 from disk import (
+    BLANK,
     FIXED_CUTS,
     KEEP_ALL,
     Disk,
-    Entry,
     is_index,
     overtaking_cut,
     read_image,
@@ -72,7 +72,7 @@ class Sweeper:
 
     def prepare(self, setup):
         """A life that begins with a stopped daemon, and all that the setup did on the disk."""
-        with Life(self.boot(Disk({".": Entry(None, 0)})), Promises()) as life:
+        with Life(self.boot(Disk(BLANK)), Promises()) as life:
             for step in setup:
                 assert life.do(step)
             if life.machine.daemon:

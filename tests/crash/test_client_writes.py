@@ -4,9 +4,11 @@ import errno
 
 import pytest
 from client_scenarios import CLIENT_SCENARIOS
-from disk import LOSE_ALL, read_image
-from machine import ONCE
+from disk import BLANK, LOSE_ALL, Disk, read_image
+from machine import ONCE, WRITEBACK
+from series import MIB, noise, put
 from sweeps import EVERYTHING, after_fault, calls_of, contents, telling
+from wire import Refused
 
 
 @pytest.fixture(params=["local", "like NFS"])
@@ -57,4 +59,15 @@ def test_a_get_that_fails_at_any_call_leaves_nothing(sweeper):
         with sweeper.prepare(scenario.setup) as life:
             life.machine.set_fault(errno.EIO, ONCE, number)
             if not life.do(*scenario.steps):
-                assert contents(read_image(life.machine.root)) == {".": None}, event
+                assert contents(read_image(life.machine.root)) == contents(BLANK), event
+
+
+def test_a_large_push_fails_if_the_disk_loses_a_piece_before_the_last_sync(client_sweeper):
+    """Linux reports a failed write once, to whichever call first waits for it."""
+    put(client_sweeper.source, "large", noise(1, 33 * MIB), name="data")
+    with client_sweeper.boot(Disk(BLANK)) as machine:
+        machine.set_fault(errno.EIO, WRITEBACK)
+        with pytest.raises(Refused):
+            machine.ckpt("push", "large", "remote")
+        assert not any(contents(read_image(machine.root)).values())
+    client_sweeper.source.ckpt("rm", "--run", "large")
