@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -28,6 +29,17 @@ def wait_until(condition, what):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.01)
     return value
+
+
+def capped(size, open_files=None):
+    """Options for subprocess that limit the child's memory."""
+
+    def apply():
+        resource.setrlimit(resource.RLIMIT_DATA, (size, size))
+        if open_files:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
+
+    return {"preexec_fn": apply}
 
 
 def folder_bytes(path):

@@ -21,6 +21,7 @@ struct parser {
 	struct value_pool *pool;
 	struct stream in;
 	uint32_t depth;
+	uint64_t value_count;
 	char name[NAME_BYTES_MAX];
 };
 
@@ -36,6 +37,33 @@ bool bson_type_is_known(uint8_t type)
 	return type < sizeof(lead_sizes) && lead_sizes[type];
 }
 
+/* Counts the values that follow, building nothing. What is wrong with them is found later. */
+static int survey(struct parser *parser)
+{
+	struct stream in = parser->in;
+	uint64_t type, lead = 0, count = parser->value_count;
+	int rc = 0;
+
+	for (uint32_t depth = parser->depth; rc == 0 && depth > 0;) {
+		rc = stream_little(&in, 1, &type);
+		if (rc == 0 && type == BSON_END) {
+			depth--;
+			continue;
+		}
+		if (rc < 0 || !bson_type_is_known((uint8_t)type))
+			break;
+		depth += type == BSON_DOCUMENT || type == BSON_ARRAY;
+		rc = stream_until(&in, '\0', parser->name, sizeof(parser->name));
+		if (rc == 0)
+			rc = stream_little(&in, lead_sizes[type] - 1U, &lead);
+		if (rc == 0 && (type == BSON_STRING || type == BSON_BINARY))
+			rc = stream_skip(&in, lead + (type == BSON_BINARY), NULL);
+		if (rc == 0)
+			rc = scan_expect(in.scan, ++count);
+	}
+	return rc;
+}
+
 static struct value *read_value(struct parser *parser, uint8_t type);
 
 static int read_elements(struct parser *parser, struct value *container)
@@ -45,7 +73,9 @@ static int read_elements(struct parser *parser, struct value *container)
 	for (;;) {
 		uint64_t type;
 
-		int rc = stream_little(&parser->in, 1, &type);
+		int rc = ++parser->value_count == UNCOUNTED_VALUES_MAX ? survey(parser) : 0;
+		if (rc == 0)
+			rc = stream_little(&parser->in, 1, &type);
 		if (rc < 0 || type == BSON_END)
 			return rc;
 		rc = stream_until(&parser->in, '\0', parser->name, sizeof(parser->name));

@@ -43,6 +43,13 @@ static inline struct storage storage_slice(const struct storage *whole, uint64_t
 	return slice;
 }
 
+/* What was decoded from a storage of that file. */
+static inline struct storage storage_in_memory(uint32_t file, const struct buffer *bytes)
+{
+	return (struct storage){ STORAGE_MEMORY, file, .stored_bytes = bytes->size,
+				 .memory = bytes->data };
+}
+
 /* The same stored bytes, to be decoded as `encoding`. */
 static inline struct storage storage_encoded(struct storage storage, enum storage_encoding encoding)
 {

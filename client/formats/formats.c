@@ -75,6 +75,7 @@ static void begin_document(struct scan *scan, const char *title)
 	scan->versions = NULL;
 	scan->node_count = 0;
 	scan->depth = 0;
+	scan->surveyed = false;
 }
 
 /* 1 if the reader gave a document or a problem, 0 if the file is not its own. */
@@ -113,6 +114,13 @@ static int read_folder(struct scan *scan, uint32_t file)
 		    !reader->describes_folder(name_base(scan_name(scan, file))))
 			continue;
 
+		const char *folder = scan_folder_of(scan, file);
+		uint32_t first, end;
+		if (!folder)
+			return scan_failure(scan);
+		scan_folder_range(scan, folder, &first, &end);
+		scan_budget_turn(scan, first, end);
+
 		int rc = try_reader(scan, reader, file, true);
 		if (rc > 0)
 			scan->claimed[file] = true;
@@ -132,6 +140,7 @@ static int read_file(struct scan *scan, uint32_t file)
 
 	if (scan->files->is_folder && name_is_shard_index(probe.name))
 		return 0;
+	scan_budget_turn(scan, file, file + 1);
 
 	int rc = scan_read(scan, &whole, 0, probe.head, probe.head_bytes);
 	for (size_t i = 0; rc == 0 && i < READER_COUNT; i++) {
@@ -151,6 +160,7 @@ static int read_index(struct scan *scan, uint32_t file)
 {
 	if (!name_is_shard_index(scan_name(scan, file)))
 		return 0;
+	scan_budget_turn(scan, file, file + 1);
 	begin_document(scan, "index of shards");
 	return scan_report(scan, shard_index_read(scan, file), scan_name(scan, file), "", true);
 }
@@ -228,6 +238,7 @@ int formats_read(const struct file_set *files, struct reading *reading, struct e
 	scan.claimed = calloc((size_t)files->count + 1, sizeof(*scan.claimed));
 	if (!scan.claimed)
 		return error_memory(err);
+	scan_budget_open(&scan);
 
 	int rc = files->is_folder ? read_whole_folder(&scan) : each_unclaimed(&scan, read_file);
 	if (rc == 0)

@@ -9,6 +9,7 @@
 #define MARK "\0number:"
 #define MARK_BYTES (sizeof(MARK) - 1)
 #define INT64_DIGITS 19
+#define STEPS_PER_BYTE 4
 
 static bool needs_wrapping(const char *word, size_t size)
 {
@@ -88,7 +89,7 @@ json_t *json_tree_parse(struct scan *scan, const struct storage *from)
 	struct buffer text = { 0 }, wrapped = { 0 };
 	json_t *json = NULL;
 
-	if (scan_load(scan, from, &text) < 0)
+	if (scan_load(scan, from, &text) < 0 || scan_work(scan, STEPS_PER_BYTE * text.size) < 0)
 		goto out;
 
 	const char *terminated = buffer_text(&text);

@@ -17,6 +17,8 @@ int keyspace_add(struct keyspace *keyspace, const struct keyspace_entry *entry)
 	if (count > 0 && strcmp(entries[count - 1].key, entry->key) >= 0)
 		return scan_fail(scan, FAULT_DAMAGED, "the key \"%.200s\" is out of order",
 				 entry->key);
+	if (scan_hold(scan, sizeof(*entry), &keyspace->held_bytes) < 0)
+		return scan_failure(scan);
 	buffer_put(&keyspace->entries, entry, sizeof(*entry));
 	return keyspace->entries.failed ? error_memory(scan->err) : 0;
 }
@@ -40,6 +42,7 @@ int keyspace_open_folder(struct keyspace *keyspace, const char *folder)
 
 void keyspace_close(struct keyspace *keyspace)
 {
+	scan_release(keyspace->scan, keyspace->held_bytes);
 	arena_free(&keyspace->arena);
 	buffer_free(&keyspace->entries);
 }

@@ -13,6 +13,7 @@ struct keyspace_entry {
 struct keyspace {
 	struct scan *scan;
 	struct arena arena;
+	uint64_t held_bytes;
 	struct buffer entries; /* of struct keyspace_entry, by key once opened */
 };
 

@@ -34,9 +34,12 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/pickle_machine.c \
 	client/formats/pickle_machine.h \
 	client/formats/pickle_numpy.c \
+	client/formats/pickle_opcodes.c \
 	client/formats/pickle_opcodes.h \
 	client/formats/pickle_stack.c \
 	client/formats/pickle_stack.h \
+	client/formats/pickle_survey.c \
+	client/formats/pickle_survey.h \
 	client/formats/pickle_torch.c \
 	client/formats/pickle_tree.c \
 	client/formats/pickle_tree.h \
@@ -44,6 +47,7 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/reader.h \
 	client/formats/safetensors.c \
 	client/formats/scan.h \
+	client/formats/scan_budget.c \
 	client/formats/scan_files.c \
 	client/formats/scan_nodes.c \
 	client/formats/shard_index.c \

@@ -202,6 +202,29 @@ static struct node *read_extension(struct stream *in, uint64_t size)
 	return node;
 }
 
+/* Counts the file's values, building nothing. An array is one, whatever it holds. */
+static int survey(struct scan *scan, const struct storage *whole)
+{
+	struct stream in;
+	struct head head;
+	int rc = 0;
+
+	stream_open(&in, scan, whole);
+	for (uint64_t seen = 0, announced = 1; rc == 0 && seen < announced; seen++) {
+		rc = read_head(&in, &head);
+		if (rc < 0 || head.family == FAMILY_INVALID)
+			break;
+		if (head.family >= FAMILY_STRING && head.family <= FAMILY_EXTENSION)
+			rc = stream_skip(&in, head.number + (head.family == FAMILY_EXTENSION),
+					 NULL);
+		else if (head.family >= FAMILY_ARRAY)
+			announced += head.number << (head.family == FAMILY_MAP);
+		if (rc == 0 && seen > scan->node_count)
+			rc = scan_expect(scan, seen - scan->node_count);
+	}
+	return rc;
+}
+
 static struct node *read_value(struct stream *in);
 
 static struct node *read_container(struct stream *in, enum node_kind kind, uint64_t count)
@@ -232,6 +255,11 @@ static struct node *read_value(struct stream *in)
 	struct scan *scan = in->scan;
 	struct head head;
 
+	if (scan->node_count >= UNCOUNTED_VALUES_MAX && !scan->surveyed) {
+		scan->surveyed = true;
+		if (survey(scan, &in->span) < 0)
+			return NULL;
+	}
 	if (read_head(in, &head) < 0)
 		return NULL;
 	switch (head.family) {

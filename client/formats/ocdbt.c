@@ -53,6 +53,8 @@ static void *allocate(const struct block *block, size_t count, size_t size)
 		return scan_refuse(keyspace->scan, FAULT_TOO_LARGE,
 				   "its OCDBT index needs more than %ju GiB of memory",
 				   (uintmax_t)(PARSED_BYTES_MAX / GIB));
+	if (scan_hold(keyspace->scan, count * size, &keyspace->held_bytes) < 0)
+		return NULL;
 	return scan_check_memory(keyspace->scan, arena_array(&keyspace->arena, count, size));
 }
 
@@ -125,12 +127,24 @@ static int read_column(struct block *block, uint64_t count, uint64_t **column)
 	return block->in.overrun ? damaged(block, "ends inside a table") : 0;
 }
 
+/* A string costs a few bytes in the table, however long it is. */
+static int afford_strings(const struct block *block, uint64_t count, const uint64_t *shared)
+{
+	uint64_t bytes = 0;
+
+	for (size_t i = 0; i + 1 < count; i++)
+		bytes += shared[i] <= STRING_BYTES_MAX ? shared[i] : 0;
+	return scan_afford(block->keyspace->scan, bytes);
+}
+
 static int read_strings(struct block *block, bool with_prefixes, struct strings *strings)
 {
 	uint64_t count = cursor_varint(&block->in), *shared, *added;
 	const char *previous = "";
 
 	int rc = read_column(block, count ? count - 1 : 0, &shared);
+	if (rc == 0)
+		rc = afford_strings(block, count, shared);
 	if (rc == 0)
 		rc = read_column(block, count, &added);
 	if (rc == 0 && with_prefixes)

@@ -2,12 +2,11 @@
 #include "client/formats/pickle_machine.h"
 #include "client/formats/pickle_opcodes.h"
 #include "client/formats/pickle_stack.h"
+#include "client/formats/pickle_survey.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define NAME_BYTES_MAX 1024
 
 struct machine {
 	struct value_pool *pool;
@@ -27,8 +26,6 @@ struct operands {
 
 struct operation {
 	int (*run)(struct machine *machine, const struct operands *operands);
-	uint8_t number_bytes;
-	uint8_t pops; /* a count, or TO_MARK */
 	enum value_kind kind;
 };
 
@@ -233,7 +230,7 @@ static int run_memoize(struct machine *machine, const struct operands *operands)
 /* Protocol 2 uses the names of Python 2. */
 static int push_global(struct machine *machine, const char *module, const char *name)
 {
-	char text[2 * NAME_BYTES_MAX];
+	char text[2 * PICKLE_LINE_BYTES_MAX];
 
 	if (!*module || !*name)
 		return malformed(machine, "names no class or function");
@@ -250,7 +247,7 @@ static int push_global(struct machine *machine, const char *module, const char *
 
 static int run_global(struct machine *machine, const struct operands *operands)
 {
-	char module[NAME_BYTES_MAX], name[NAME_BYTES_MAX];
+	char module[PICKLE_LINE_BYTES_MAX], name[PICKLE_LINE_BYTES_MAX];
 
 	(void)operands;
 	int rc = stream_until(machine->in, '\n', module, sizeof(module));
@@ -349,65 +346,65 @@ static int run_stop(struct machine *machine, const struct operands *operands)
 }
 
 static const struct operation operations[UINT8_MAX + 1] = {
-	[OP_PROTO] = { run_protocol, .number_bytes = 1 },
-	[OP_FRAME] = { run_nothing, .number_bytes = 8 },
-	[OP_STOP] = { run_stop, .pops = 1 },
+	[OP_PROTO] = { .run = run_protocol },
+	[OP_FRAME] = { .run = run_nothing },
+	[OP_STOP] = { .run = run_stop },
 	[OP_MARK] = { .run = run_mark },
-	[OP_POP] = { run_nothing, .pops = 1 },
-	[OP_POP_MARK] = { run_nothing, .pops = TO_MARK },
+	[OP_POP] = { .run = run_nothing },
+	[OP_POP_MARK] = { .run = run_nothing },
 	[OP_DUP] = { .run = run_duplicate },
 
-	[OP_NONE] = { run_new, .kind = VALUE_NONE },
-	[OP_NEWFALSE] = { run_new, .kind = VALUE_BOOL },
-	[OP_NEWTRUE] = { run_true, .kind = VALUE_BOOL },
+	[OP_NONE] = { run_new, VALUE_NONE },
+	[OP_NEWFALSE] = { run_new, VALUE_BOOL },
+	[OP_NEWTRUE] = { run_true, VALUE_BOOL },
 	[OP_INT] = { .run = run_decimal },
-	[OP_BININT] = { run_signed, .number_bytes = 4 },
-	[OP_BININT1] = { run_unsigned, .number_bytes = 1 },
-	[OP_BININT2] = { run_unsigned, .number_bytes = 2 },
-	[OP_LONG1] = { run_long, .number_bytes = 1 },
-	[OP_LONG4] = { run_long, .number_bytes = 4 },
-	[OP_BINFLOAT] = { run_float, .number_bytes = 8 },
+	[OP_BININT] = { .run = run_signed },
+	[OP_BININT1] = { .run = run_unsigned },
+	[OP_BININT2] = { .run = run_unsigned },
+	[OP_LONG1] = { .run = run_long },
+	[OP_LONG4] = { .run = run_long },
+	[OP_BINFLOAT] = { .run = run_float },
 
-	[OP_SHORT_BINUNICODE] = { run_unicode, .number_bytes = 1 },
-	[OP_BINUNICODE] = { run_unicode, .number_bytes = 4 },
-	[OP_BINUNICODE8] = { run_unicode, .number_bytes = 8 },
-	[OP_SHORT_BINSTRING] = { run_text, 1, .kind = VALUE_STRING },
-	[OP_BINSTRING] = { run_text, 4, .kind = VALUE_STRING },
-	[OP_SHORT_BINBYTES] = { run_text, 1, .kind = VALUE_BYTES },
-	[OP_BINBYTES] = { run_text, 4, .kind = VALUE_BYTES },
-	[OP_BINBYTES8] = { run_text, 8, .kind = VALUE_BYTES },
-	[OP_BYTEARRAY8] = { run_text, 8, .kind = VALUE_BYTES },
+	[OP_SHORT_BINUNICODE] = { .run = run_unicode },
+	[OP_BINUNICODE] = { .run = run_unicode },
+	[OP_BINUNICODE8] = { .run = run_unicode },
+	[OP_SHORT_BINSTRING] = { run_text, VALUE_STRING },
+	[OP_BINSTRING] = { run_text, VALUE_STRING },
+	[OP_SHORT_BINBYTES] = { run_text, VALUE_BYTES },
+	[OP_BINBYTES] = { run_text, VALUE_BYTES },
+	[OP_BINBYTES8] = { run_text, VALUE_BYTES },
+	[OP_BYTEARRAY8] = { run_text, VALUE_BYTES },
 	[OP_READONLY_BUFFER] = { .run = run_nothing },
 
-	[OP_EMPTY_TUPLE] = { run_new, .kind = VALUE_TUPLE },
-	[OP_TUPLE1] = { run_fixed, .pops = 1, VALUE_TUPLE },
-	[OP_TUPLE2] = { run_fixed, .pops = 2, VALUE_TUPLE },
-	[OP_TUPLE3] = { run_fixed, .pops = 3, VALUE_TUPLE },
-	[OP_TUPLE] = { run_fixed, .pops = TO_MARK, VALUE_TUPLE },
-	[OP_FROZENSET] = { run_fixed, .pops = TO_MARK, VALUE_FROZENSET },
-	[OP_EMPTY_LIST] = { run_new, .kind = VALUE_LIST },
-	[OP_APPEND] = { run_add, .pops = 1, VALUE_LIST },
-	[OP_APPENDS] = { run_add, .pops = TO_MARK, VALUE_LIST },
-	[OP_EMPTY_DICT] = { run_new, .kind = VALUE_DICT },
-	[OP_SETITEM] = { run_add, .pops = 2, VALUE_DICT },
-	[OP_SETITEMS] = { run_add, .pops = TO_MARK, VALUE_DICT },
-	[OP_EMPTY_SET] = { run_new, .kind = VALUE_SET },
-	[OP_ADDITEMS] = { run_add, .pops = TO_MARK, VALUE_SET },
+	[OP_EMPTY_TUPLE] = { run_new, VALUE_TUPLE },
+	[OP_TUPLE1] = { run_fixed, VALUE_TUPLE },
+	[OP_TUPLE2] = { run_fixed, VALUE_TUPLE },
+	[OP_TUPLE3] = { run_fixed, VALUE_TUPLE },
+	[OP_TUPLE] = { run_fixed, VALUE_TUPLE },
+	[OP_FROZENSET] = { run_fixed, VALUE_FROZENSET },
+	[OP_EMPTY_LIST] = { run_new, VALUE_LIST },
+	[OP_APPEND] = { run_add, VALUE_LIST },
+	[OP_APPENDS] = { run_add, VALUE_LIST },
+	[OP_EMPTY_DICT] = { run_new, VALUE_DICT },
+	[OP_SETITEM] = { run_add, VALUE_DICT },
+	[OP_SETITEMS] = { run_add, VALUE_DICT },
+	[OP_EMPTY_SET] = { run_new, VALUE_SET },
+	[OP_ADDITEMS] = { run_add, VALUE_SET },
 
-	[OP_BINGET] = { run_get, .number_bytes = 1 },
-	[OP_LONG_BINGET] = { run_get, .number_bytes = 4 },
-	[OP_BINPUT] = { run_put, .number_bytes = 1 },
-	[OP_LONG_BINPUT] = { run_put, .number_bytes = 4 },
+	[OP_BINGET] = { .run = run_get },
+	[OP_LONG_BINGET] = { .run = run_get },
+	[OP_BINPUT] = { .run = run_put },
+	[OP_LONG_BINPUT] = { .run = run_put },
 	[OP_MEMOIZE] = { .run = run_memoize },
 
 	[OP_GLOBAL] = { .run = run_global },
-	[OP_STACK_GLOBAL] = { run_stack_global, .pops = 2 },
-	[OP_REDUCE] = { run_reduce, .pops = 2 },
-	[OP_NEWOBJ] = { run_construct, .pops = 2 },
-	[OP_NEWOBJ_EX] = { run_construct_keywords, .pops = 3 },
-	[OP_OBJ] = { run_old_instance, .pops = TO_MARK },
-	[OP_BUILD] = { run_build, .pops = 1 },
-	[OP_BINPERSID] = { run_persistent, .pops = 1 },
+	[OP_STACK_GLOBAL] = { .run = run_stack_global },
+	[OP_REDUCE] = { .run = run_reduce },
+	[OP_NEWOBJ] = { .run = run_construct },
+	[OP_NEWOBJ_EX] = { .run = run_construct_keywords },
+	[OP_OBJ] = { .run = run_old_instance },
+	[OP_BUILD] = { .run = run_build },
+	[OP_BINPERSID] = { .run = run_persistent },
 
 	[OP_EXT1] = { .run = run_unsupported },
 	[OP_EXT2] = { .run = run_unsupported },
@@ -417,37 +414,49 @@ static const struct operation operations[UINT8_MAX + 1] = {
 
 static int step(struct machine *machine)
 {
+	struct operands operands = { 0 };
+	uint8_t opcode;
+
 	machine->stack.place = stream_place(machine->in);
 
-	const uint8_t *opcode = stream_take(machine->in, 1);
-	if (!opcode)
+	const struct opcode_form *form = opcode_read(machine->in, &opcode, &operands.number);
+	if (!form)
 		return scan_failure(machine->scan);
+	operands.kind = operations[opcode].kind;
 
-	const struct operation *operation = &operations[*opcode];
-	struct operands operands = { .kind = operation->kind };
-	if (!operation->run)
-		return scan_fail(machine->scan, FAULT_DAMAGED,
-				 "byte %ju, 0x%02x, is no opcode of pickle protocols 2 to 5",
-				 machine->stack.place, *opcode);
+	int rc = pickle_stack_pop(&machine->stack, form->pops, &operands.items, &operands.count);
+	return rc < 0 ? rc : operations[opcode].run(machine, &operands);
+}
 
-	int rc = stream_little(machine->in, operation->number_bytes, &operands.number);
-	if (rc == 0)
-		rc = pickle_stack_pop(&machine->stack, operation->pops, &operands.items,
-				      &operands.count);
-	return rc < 0 ? rc : operation->run(machine, &operands);
+/* Bad syntax is left for the machine, which may know better: joblib puts raw arrays in a pickle. */
+static int survey_from(const struct stream *in, uint64_t start)
+{
+	struct stream again;
+	uint64_t long_bytes;
+
+	stream_open(&again, in->scan, &in->span);
+	again.position = start;
+
+	int rc = pickle_survey(&again, &long_bytes);
+	if (rc == 0 || in->scan->fault != FAULT_DAMAGED)
+		return rc;
+	in->scan->fault = FAULT_NONE;
+	return 0;
 }
 
 int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle)
 {
 	struct machine machine = { pool, pool->scan, in, pickle, { .scan = pool->scan } };
+	uint64_t start = in->position, count = 0;
 
 	*pickle = (struct pickle){ .persistent_ids = value_new(pool, VALUE_LIST) };
 	int rc = pickle->persistent_ids ? 0 : scan_failure(pool->scan);
-	while (rc == 0 && !pickle->root)
-		rc = pool->opcode_count++ < PICKLE_OPCODES_MAX
-			     ? step(&machine)
-			     : scan_fail(pool->scan, FAULT_TOO_LARGE,
-					 "its pickle has more than %u opcodes", PICKLE_OPCODES_MAX);
+	while (rc == 0 && !pickle->root) {
+		rc = step(&machine);
+		if (rc == 0 && ++count == UNCOUNTED_VALUES_MAX)
+			rc = survey_from(in, start);
+	}
+	pool->opcode_count += count;
 	pickle_stack_free(&machine.stack);
 	return rc;
 }

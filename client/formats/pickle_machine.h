@@ -4,8 +4,6 @@
 
 #include "client/formats/value.h"
 
-#define PICKLE_OPCODES_MAX (1U << 27)
-
 struct pickle {
 	struct value *root;
 	struct value *persistent_ids; /* a list, in the order met */

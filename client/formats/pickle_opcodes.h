@@ -1,6 +1,10 @@
 /* The opcodes that pickles of protocols 2 to 5 use, by the names of Python's pickletools. */
 #pragma once
 
+#include "client/formats/stream.h"
+
+#define PICKLE_LINE_BYTES_MAX 1024
+
 enum opcode {
 	OP_MARK = '(',
 	OP_EMPTY_TUPLE = ')',
@@ -61,3 +65,26 @@ enum opcode {
 	OP_NEXT_BUFFER,
 	OP_READONLY_BUFFER,
 };
+
+enum opcode_effect {
+	EFFECT_INVALID,
+	EFFECT_NONE,
+	EFFECT_MAKES,	/* pushes a new value */
+	EFFECT_RECALLS, /* pushes an old one */
+	EFFECT_ADDS,	/* to the container below what it pops */
+	EFFECT_ADDS_PAIRS,
+	EFFECT_MARKS,
+	EFFECT_REMEMBERS,
+	EFFECT_ENDS, /* the pickle, or what can be read of it */
+};
+
+struct opcode_form {
+	enum opcode_effect effect;
+	uint8_t pops;	      /* a count, or TO_MARK */
+	uint8_t number_bytes; /* after the opcode */
+	bool counts_bytes;    /* that number, of those that follow it */
+	uint8_t lines;	      /* of text that follow */
+};
+
+/* Reads an opcode and its number, and leaves any text unread. */
+const struct opcode_form *opcode_read(struct stream *in, uint8_t *opcode, uint64_t *number);

@@ -28,6 +28,13 @@ struct value *pickle_stack_top(struct pickle_stack *stack);
 int pickle_stack_pop(struct pickle_stack *stack, uint8_t pops, struct value ***items,
 		     size_t *count);
 
+/* For one who keeps no values, but only the `height` that they would have. */
+int pickle_stack_mark_at(struct pickle_stack *stack, size_t height);
+int pickle_stack_take(struct pickle_stack *stack, size_t height, uint8_t pops, size_t *count);
+
+/* Fails if the stack or the memo cannot have that many values. */
+int pickle_stack_expect(struct scan *scan, uint64_t count);
+
 /* Copies the top to the memo, at an index or at MEMO_NEXT; and pushes it from there. */
 int pickle_stack_remember(struct pickle_stack *stack, uint64_t index);
 int pickle_stack_recall(struct pickle_stack *stack, uint64_t index);

@@ -58,7 +58,11 @@ static int locate_embedded(struct unpickler *unpickler, struct value *call,
 	if (!pickle_bytes(unpickler, pickle_argument(call, 0), &span))
 		return 0;
 
-	int rc = scan_make_plain(scan, &span, &backing);
+	int rc = 0;
+	if (!storage_is_plain(&span)) {
+		rc = scan_load(scan, &span, &backing);
+		span = storage_in_memory(span.file, &backing);
+	}
 	value_pool_open(&pool, scan, &span);
 	if (rc == 0)
 		rc = torch_legacy_parse(&pool, &pickle, &records);

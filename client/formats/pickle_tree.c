@@ -1,5 +1,6 @@
 /* Python's own types, and instances of classes that no reader knows. */
 #include "client/formats/pickle_tree.h"
+#include "client/formats/pickle_survey.h"
 
 #include <string.h>
 
@@ -381,14 +382,38 @@ struct node *pickle_tree_root(struct unpickler *unpickler, const struct pickle *
 	return pickle_tree(unpickler, pickle->root);
 }
 
+/* Decodes a compressed pickle once it is known to be sound, and no further than its end. */
+static int unpack(struct scan *scan, struct storage *span, struct buffer *backing,
+		  uint64_t *long_bytes)
+{
+	struct storage decoded = { .file = span->file };
+	struct stream in;
+
+	int rc = scan_size(scan, span, &decoded.stored_bytes);
+	if (rc < 0)
+		return rc;
+	stream_open(&in, scan, &decoded);
+	in.decoder = decoder_new(scan->files, span);
+	rc = in.decoder ? pickle_survey(&in, long_bytes) : error_memory(scan->err);
+	decoder_free(in.decoder);
+	if (rc < 0)
+		return rc;
+	if (!buffer_extend(backing, in.position))
+		return error_memory(scan->err);
+	rc = scan_read(scan, span, 0, backing->data, backing->size);
+	*span = storage_in_memory(span->file, backing);
+	return rc;
+}
+
 struct node *pickle_tree_read(struct scan *scan, const struct storage *from,
 			      const struct torch_records *records)
 {
 	struct storage span = *from;
 	struct buffer backing = { 0 };
 	struct node *root = NULL;
+	uint64_t long_bytes = 0;
 
-	if (scan_make_plain(scan, &span, &backing) == 0) {
+	if (storage_is_plain(from) || unpack(scan, &span, &backing, &long_bytes) == 0) {
 		struct value_pool pool;
 		struct unpickler unpickler = { .scan = scan, .pool = &pool };
 		struct stream in;
@@ -398,8 +423,12 @@ struct node *pickle_tree_read(struct scan *scan, const struct storage *from,
 			unpickler.records = *records;
 		value_pool_open(&pool, scan, &span);
 		stream_open(&in, scan, &span);
-		if (pickle_run(&pool, &in, &pickle) == 0)
+		if (pickle_run(&pool, &in, &pickle) == 0) {
+			/* Arrays are copied out of a decoded pickle, into the reading. */
+			scan_grant(scan, long_bytes);
+			pool.tree_credit = long_bytes;
 			root = pickle_tree_root(&unpickler, &pickle);
+		}
 		value_pool_close(&pool);
 	}
 	buffer_free(&backing);

@@ -17,6 +17,9 @@
 #define TEXT_BYTES_TOTAL_MAX (16 * MIB) /* and so does any, once this much has been loaded */
 #define PROBLEMS_MAX 1000
 
+/* A parser that has met this many values counts the rest before it builds any more. */
+#define UNCOUNTED_VALUES_MAX (1U << 16)
+
 #define NO_FILE UINT32_MAX
 
 enum fault {
@@ -32,18 +35,27 @@ enum fault {
 	FAULT_TOO_LARGE,
 };
 
+struct budget {
+	uint64_t reserve, shares_left; /* as they were when the document was begun */
+	uint64_t start, share;	       /* of the document */
+};
+
 struct scan {
 	const struct file_set *files;
 	struct arena *arena; /* the reading's */
 	struct buffer documents, blobs, storages, problems, checksums;
 	bool *claimed; /* by file: a reader has accounted for it */
 	uint64_t text_bytes;
+	struct budget memory, work;
+	uint64_t held_bytes, steps;
 
 	/* Of the document being read. */
 	const char *title; /* its format, for messages */
 	struct node *versions;
+	uint64_t input_bytes;
 	uint64_t node_count;
 	uint32_t depth;
+	bool surveyed; /* its values have been counted */
 
 	enum fault fault;
 	struct error *err;
@@ -62,6 +74,27 @@ static inline int scan_failure(const struct scan *scan)
 
 /* Passes on the result of an allocation, and describes its failure. */
 void *scan_check_memory(struct scan *scan, void *memory);
+
+/* Budgets: scan_budget.c. */
+
+void scan_budget_open(struct scan *scan);
+
+/* Ends one document's turn, and begins that of the one in the files [first, end). */
+void scan_budget_turn(struct scan *scan, uint32_t first, uint32_t end);
+
+/* The memory that the document may still take; scan_afford fails if `bytes` do not fit it. */
+uint64_t scan_room(const struct scan *scan);
+int scan_afford(struct scan *scan, uint64_t bytes);
+
+/* Counts memory outside the reading, and adds it to `*held`, which is released in the end. */
+int scan_hold(struct scan *scan, uint64_t bytes, uint64_t *held);
+void scan_release(struct scan *scan, uint64_t held);
+
+/* Makes room for array data that has to be kept in memory, however well it was compressed. */
+void scan_grant(struct scan *scan, uint64_t bytes);
+
+/* Counts work that may leave nothing in memory. A step is about that of one pickle opcode. */
+int scan_work(struct scan *scan, uint64_t steps);
 
 /* Problems: problem.c. */
 
@@ -98,11 +131,16 @@ int scan_read(struct scan *scan, const struct storage *from, uint64_t offset, vo
 /* Counts the decoded bytes, and stops at `most`. */
 int scan_measure(struct scan *scan, const struct storage *from, uint64_t most, uint64_t *size);
 
-/* Appends all the decoded bytes, up to METADATA_BYTES_MAX. */
+/* The size of all the decoded bytes; fails past METADATA_BYTES_MAX. */
+int scan_size(struct scan *scan, const struct storage *from, uint64_t *size);
+
+/* Appends all the decoded bytes, up to METADATA_BYTES_MAX. Compressed ones must fit the budget. */
 int scan_load(struct scan *scan, const struct storage *from, struct buffer *out);
 
-/* Makes a storage plain, by decoding it into `backing` if need be. */
-int scan_make_plain(struct scan *scan, struct storage *storage, struct buffer *backing);
+/* Reads up to `size` bytes, and blames the files for those that do not decode. Takes a NULL
+ * `decoder` or `out` as a lack of memory. */
+int scan_decode(struct scan *scan, struct decoder *decoder, uint64_t offset, void *out, size_t size,
+		size_t *got);
 
 /* Nodes and blobs: scan_nodes.c. */
 

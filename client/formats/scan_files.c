@@ -4,8 +4,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#define LOAD_STEP_BYTES (64 * KIB)
-#define LOAD_UNMEASURED_BYTES (8 * MIB)
 #define MEASURE_STEP_BYTES (16 * KIB)
 
 const char *scan_name(const struct scan *scan, uint32_t file)
@@ -81,8 +79,8 @@ void scan_folder_range(const struct scan *scan, const char *folder, uint32_t *fi
 	*end = bisect(scan, folder, strlen(folder), true);
 }
 
-static int decode(struct scan *scan, struct decoder *decoder, uint64_t offset, void *out,
-		  size_t size, size_t *got)
+int scan_decode(struct scan *scan, struct decoder *decoder, uint64_t offset, void *out, size_t size,
+		size_t *got)
 {
 	if (!decoder || !out)
 		return error_memory(scan->err);
@@ -105,7 +103,7 @@ int scan_read(struct scan *scan, const struct storage *from, uint64_t offset, vo
 			return storage_fetch(scan->files, from, offset, out, size, scan->err);
 	} else {
 		struct decoder *decoder = decoder_new(scan->files, from);
-		int rc = decode(scan, decoder, offset, out, size, &got);
+		int rc = scan_decode(scan, decoder, offset, out, size, &got);
 
 		decoder_free(decoder);
 		if (rc < 0 || got == size)
@@ -123,8 +121,8 @@ int scan_measure(struct scan *scan, const struct storage *from, uint64_t most, u
 	int rc = 0;
 
 	for (*size = 0; rc == 0 && got > 0 && *size < most; *size += got)
-		rc = decode(scan, decoder, *size, block,
-			    most - *size < sizeof(block) ? most - *size : sizeof(block), &got);
+		rc = scan_decode(scan, decoder, *size, block,
+				 most - *size < sizeof(block) ? most - *size : sizeof(block), &got);
 	decoder_free(decoder);
 	return rc;
 }
@@ -135,49 +133,42 @@ static int refuse_size(struct scan *scan, const struct storage *from)
 			 (uintmax_t)from->offset, (uintmax_t)(METADATA_BYTES_MAX / MIB));
 }
 
-static int check_decoded_size(struct scan *scan, const struct storage *from)
+int scan_size(struct scan *scan, const struct storage *from, uint64_t *size)
 {
-	uint64_t size;
-	int rc = scan_measure(scan, from, METADATA_BYTES_MAX + 1, &size);
+	int rc = scan_measure(scan, from, METADATA_BYTES_MAX + 1, size);
 
-	return rc == 0 && size > METADATA_BYTES_MAX ? refuse_size(scan, from) : rc;
+	return rc == 0 && *size > METADATA_BYTES_MAX ? refuse_size(scan, from) : rc;
 }
 
-/* What keeps growing is measured, in no memory, before any more of it is held. */
-int scan_load(struct scan *scan, const struct storage *from, struct buffer *out)
+/* What is compressed is measured before any of it is held. Its reader may want it twice over. */
+static int bound_size(struct scan *scan, const struct storage *from, uint64_t *size)
 {
-	if (from->stored_bytes > METADATA_BYTES_MAX)
+	uint64_t most = scan_room(scan) / 2 + 1;
+
+	*size = from->stored_bytes;
+	if (*size > METADATA_BYTES_MAX)
 		return refuse_size(scan, from);
-
-	struct decoder *decoder = decoder_new(scan->files, from);
-	size_t step = storage_is_plain(from) ? from->stored_bytes + 1 : LOAD_STEP_BYTES;
-	size_t start = out->size, got = step;
-	int rc = 0;
-
-	for (uint64_t at = 0; rc == 0 && got == step; at += got) {
-		rc = decode(scan, decoder, at, buffer_extend(out, step), step, &got);
-		if (rc == 0)
-			out->size = start + at + got;
-		if (rc == 0 && at == LOAD_UNMEASURED_BYTES)
-			rc = check_decoded_size(scan, from);
-		if (rc == 0 && at + got > METADATA_BYTES_MAX)
-			rc = refuse_size(scan, from); /* it has changed since */
-	}
-	decoder_free(decoder);
-	return rc;
-}
-
-int scan_make_plain(struct scan *scan, struct storage *storage, struct buffer *backing)
-{
-	if (storage_is_plain(storage))
+	if (from->encoding != STORAGE_DEFLATE && from->encoding != STORAGE_ZSTD)
 		return 0;
 
-	int rc = scan_load(scan, storage, backing);
+	int rc = most > METADATA_BYTES_MAX ? scan_size(scan, from, size)
+					   : scan_measure(scan, from, most, size);
+	return rc < 0 ? rc : scan_afford(scan, 2 * *size);
+}
+
+int scan_load(struct scan *scan, const struct storage *from, struct buffer *out)
+{
+	size_t start = out->size, got = 0;
+	uint64_t size;
+
+	int rc = bound_size(scan, from, &size);
 	if (rc < 0)
 		return rc;
-	*storage = (struct storage){ .encoding = STORAGE_MEMORY,
-				     .file = storage->file,
-				     .stored_bytes = backing->size,
-				     .memory = backing->data };
-	return 0;
+
+	/* One byte more, so that text can be given its NUL in place. */
+	struct decoder *decoder = decoder_new(scan->files, from);
+	rc = scan_decode(scan, decoder, 0, buffer_extend(out, size + 1), size, &got);
+	decoder_free(decoder);
+	out->size = start + got;
+	return rc;
 }

@@ -25,7 +25,7 @@ int scan_expect(struct scan *scan, uint64_t nodes)
 		return scan_fail(scan, FAULT_TOO_LARGE,
 				 "the trees need more than %ju GiB of memory",
 				 (uintmax_t)(PARSED_BYTES_MAX / GIB));
-	return 0;
+	return scan_afford(scan, 0);
 }
 
 int scan_charge(struct scan *scan, uint64_t nodes)
@@ -244,9 +244,11 @@ int scan_blob(struct scan *scan, struct element element, uint64_t size_bytes,
 	if (size_bytes > PART_BYTES_MAX)
 		return scan_fail(scan, FAULT_TOO_LARGE, "an array is larger than %ju TiB",
 				 (uintmax_t)(PART_BYTES_MAX / TIB));
+	if (scan_expect(scan, 0) < 0)
+		return scan_failure(scan);
 	if (kept.memory) {
-		/* Any number of a shard's chunks can name the same bytes. */
-		if (scan_expect(scan, 0) < 0)
+		/* Any number of arrays can name the same bytes. */
+		if (scan_afford(scan, kept.stored_bytes) < 0)
 			return scan_failure(scan);
 		kept.memory = (uint8_t *)arena_copy(scan->arena, kept.memory, kept.stored_bytes);
 		if (!kept.memory)
@@ -299,7 +301,9 @@ struct node *scan_tensor(struct scan *scan, const char *type, struct element ele
 {
 	if (shape_bytes(shape, element.size) == UINT64_MAX)
 		return scan_refuse(scan, FAULT_DAMAGED, "a tensor's shape is impossibly large");
-	if (scan_charge(scan, 1 + (uint64_t)piece_count * (1 + shape->dims / 4)) < 0)
+	if (scan_charge(scan, 1 + (uint64_t)piece_count * (1 + shape->dims / 4)) < 0 ||
+	    scan_afford(scan, piece_count * (sizeof(struct piece) +
+					     3 * sizeof(uint64_t) * shape->dims)) < 0)
 		return NULL;
 
 	struct node *node = node_new_tensor(scan->arena, element.dtype, element.size, shape->dims,

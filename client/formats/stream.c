@@ -7,6 +7,7 @@ void stream_open(struct stream *stream, struct scan *scan, const struct storage 
 {
 	stream->scan = scan;
 	stream->span = *span;
+	stream->decoder = NULL;
 	stream->position = stream->buffer_start = stream->buffer_end = 0;
 }
 
@@ -24,20 +25,35 @@ int stream_skip(struct stream *stream, uint64_t size, struct storage *skipped)
 	return 0;
 }
 
+/* What is there already is kept, since a decoder cannot go back. */
+static int refill(struct stream *stream, uint64_t at)
+{
+	uint64_t left = stream->span.stored_bytes - at;
+	size_t fill = left < sizeof(stream->buffer) ? left : sizeof(stream->buffer);
+	size_t kept = at < stream->buffer_end ? stream->buffer_end - at : 0, got = fill - kept;
+
+	if (kept > 0)
+		memmove(stream->buffer, stream->buffer + (at - stream->buffer_start), kept);
+	stream->buffer_start = at;
+	stream->buffer_end = at + fill;
+	if (!stream->decoder)
+		return scan_read(stream->scan, &stream->span, at + kept, stream->buffer + kept,
+				 got);
+
+	int rc = scan_decode(stream->scan, stream->decoder, at + kept, stream->buffer + kept, got,
+			     &got);
+	if (rc == 0 && kept + got < fill)
+		return scan_fail(stream->scan, FAULT_DAMAGED, "it changed while it was read");
+	return rc;
+}
+
 const uint8_t *stream_take(struct stream *stream, size_t size)
 {
-	uint64_t at = stream->position, left = stream_left(stream);
+	uint64_t at = stream->position;
 
-	if (stream_skip(stream, size, NULL) < 0)
+	if (stream_skip(stream, size, NULL) < 0 ||
+	    (at + size > stream->buffer_end && refill(stream, at) < 0))
 		return NULL;
-	if (at + size > stream->buffer_end) {
-		size_t fill = left < sizeof(stream->buffer) ? left : sizeof(stream->buffer);
-
-		if (scan_read(stream->scan, &stream->span, at, stream->buffer, fill) < 0)
-			return NULL;
-		stream->buffer_start = at;
-		stream->buffer_end = at + fill;
-	}
 	return stream->buffer + (at - stream->buffer_start);
 }
 

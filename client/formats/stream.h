@@ -1,5 +1,5 @@
-/* Buffered forward reading of a plain storage. Skipping reads nothing, so a parser passes over
- * gigabytes of array data for free. */
+/* Buffered forward reading of a storage. Skipping in a plain one reads nothing, so a parser passes
+ * over gigabytes of array data for free. */
 #pragma once
 
 #include "client/formats/scan.h"
@@ -9,6 +9,7 @@
 struct stream {
 	struct scan *scan;
 	struct storage span;
+	struct decoder *decoder; /* if set, it gives the bytes, and the span only their count */
 	uint64_t position;
 	uint64_t buffer_start, buffer_end;
 	uint8_t buffer[STREAM_BUFFER_BYTES];

@@ -5,6 +5,9 @@
 #include <string.h>
 
 #define FIELDS_SEARCHED_MAX 32
+#define BUILD_STEPS 16 /* for a container or a call */
+#define GROUP_DIGITS 16
+#define GROUP_BASE 10000000000000000ULL
 
 void value_pool_open(struct value_pool *pool, struct scan *scan, const struct storage *span)
 {
@@ -13,15 +16,24 @@ void value_pool_open(struct value_pool *pool, struct scan *scan, const struct st
 
 void value_pool_close(struct value_pool *pool)
 {
+	scan_release(pool->scan, pool->held_bytes);
 	arena_free(&pool->arena);
+}
+
+int value_pool_expect(struct scan *scan, uint64_t bytes)
+{
+	if (bytes > PARSED_BYTES_MAX)
+		return scan_fail(scan, FAULT_TOO_LARGE,
+				 "its values need more than %ju GiB of memory",
+				 (uintmax_t)(PARSED_BYTES_MAX / GIB));
+	return 0;
 }
 
 void *value_pool_array(struct value_pool *pool, size_t count, size_t size)
 {
-	if (pool->arena.total_bytes + count * size > PARSED_BYTES_MAX)
-		return scan_refuse(pool->scan, FAULT_TOO_LARGE,
-				   "its values need more than %ju GiB of memory",
-				   (uintmax_t)(PARSED_BYTES_MAX / GIB));
+	if (value_pool_expect(pool->scan, pool->arena.total_bytes + count * size) < 0 ||
+	    scan_hold(pool->scan, count * size, &pool->held_bytes) < 0)
+		return NULL;
 	return scan_check_memory(pool->scan, arena_array(&pool->arena, count, size));
 }
 
@@ -73,14 +85,14 @@ struct value *value_new_text(struct value_pool *pool, enum value_kind kind, cons
 }
 
 /* Divides in place, and gives the remainder. */
-static unsigned divide_by_ten(uint8_t *magnitude, size_t *size)
+static uint64_t divide_by_base(uint8_t *magnitude, size_t *size)
 {
-	unsigned remainder = 0;
+	uint64_t remainder = 0;
 
 	for (size_t i = *size; i-- > 0;) {
 		remainder = remainder << 8 | magnitude[i];
-		magnitude[i] = (uint8_t)(remainder / 10);
-		remainder %= 10;
+		magnitude[i] = (uint8_t)(remainder / GROUP_BASE);
+		remainder %= GROUP_BASE;
 	}
 	while (*size > 0 && magnitude[*size - 1] == 0)
 		--*size;
@@ -95,15 +107,22 @@ struct value *value_new_wide_integer(struct value_pool *pool, const uint8_t *byt
 	char text[3 * BIGINT_BYTES_MAX], *digit = text + sizeof(text);
 	unsigned carry = negative;
 
+	if (scan_work(pool->scan, size * size / 32) < 0)
+		return NULL;
 	for (size_t i = 0; i < size; i++) {
 		carry += negative ? (uint8_t)~bytes[i] : bytes[i];
 		magnitude[i] = (uint8_t)carry;
 		carry >>= 8;
 	}
 	*--digit = '\0';
-	do
-		*--digit = (char)('0' + divide_by_ten(magnitude, &size));
-	while (size > 0);
+	do {
+		uint64_t group = divide_by_base(magnitude, &size);
+
+		for (int i = 0; i < GROUP_DIGITS && (i == 0 || group > 0 || size > 0); i++) {
+			*--digit = (char)('0' + group % 10);
+			group /= 10;
+		}
+	} while (size > 0);
 	if (negative)
 		*--digit = '-';
 
@@ -265,7 +284,6 @@ static struct node *build_text(struct value_pool *pool, struct value *value, enu
 	return scan_text(pool->scan, kind, value->text.bytes, value->text.size);
 }
 
-/* Each node costs memory, so bounding the tree's memory bounds the time to build it. */
 static int check_expansion(const struct value_pool *pool)
 {
 	uint64_t spent = pool->scan->arena->total_bytes - pool->tree_start + pool->tree_debit;
@@ -305,7 +323,7 @@ struct node *value_expand(struct value_pool *pool, struct value *value,
 	}
 	if (value->visiting)
 		return scan_node(scan, NODE_CYCLE, NULL);
-	if (scan_descend(scan) < 0)
+	if (scan_work(scan, BUILD_STEPS) < 0 || scan_descend(scan) < 0)
 		return NULL;
 	value->visiting = true;
 	struct node *node = build(context, value);

@@ -58,6 +58,7 @@ struct value_pool {
 	struct scan *scan;
 	struct storage span; /* plain; text offsets count from its start */
 	struct arena arena;
+	uint64_t held_bytes;
 	uint64_t opcode_count; /* of the pickles that filled it */
 	uint64_t tree_start;   /* the size of the reading when the pool was opened */
 	uint64_t tree_credit;  /* text that went from the file straight into the tree */
@@ -66,6 +67,9 @@ struct value_pool {
 
 void value_pool_open(struct value_pool *pool, struct scan *scan, const struct storage *span);
 void value_pool_close(struct value_pool *pool);
+
+/* Fails if a pool cannot have that many bytes. */
+int value_pool_expect(struct scan *scan, uint64_t bytes);
 
 void *value_pool_array(struct value_pool *pool, size_t count, size_t size);
 struct value *value_new(struct value_pool *pool, enum value_kind kind);

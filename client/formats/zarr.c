@@ -94,7 +94,10 @@ static int check_size(struct walk *walk, const struct storage *stored)
 		if (walk->tensor->piece_count > 0 || walk->chunk_bytes > CHECKED_CHUNK_BYTES_MAX)
 			return 0;
 
-		int rc = scan_measure(walk->scan, stored, 2 * CHECKED_CHUNK_BYTES_MAX, &size);
+		/* Any number of arrays can name the same chunk, and it can be padded. */
+		int rc = scan_work(walk->scan, size / 8);
+		if (rc == 0)
+			rc = scan_measure(walk->scan, stored, 2 * CHECKED_CHUNK_BYTES_MAX, &size);
 		if (rc < 0)
 			return error_prefix(walk->scan->err, "chunk %s", buffer_text(&walk->key));
 	}
@@ -170,6 +173,7 @@ static int add_inner_chunks(struct walk *walk, const uint64_t *origin, const str
 {
 	const struct zarr_layout *layout = &walk->layout;
 	uint64_t within[TENSOR_DIMS_MAX] = { 0 }, start[TENSOR_DIMS_MAX];
+	uint64_t unplaced = shard ? shard->stored_bytes : 0; /* chunks do not share bytes */
 
 	int rc = scan_charge(walk->scan, count_cells(&layout->shard, &layout->chunk));
 	if (rc == 0 && shard)
@@ -188,12 +192,14 @@ static int add_inner_chunks(struct walk *walk, const uint64_t *origin, const str
 		}
 		if (!inside)
 			continue;
-		if (offset == ABSENT && size == ABSENT)
+		if (offset == ABSENT && size == ABSENT) {
 			rc = add_absent(walk, start);
-		else if (range_fits(offset, size, shard->stored_bytes))
+		} else if (range_fits(offset, size, shard->stored_bytes) && size <= unplaced) {
+			unplaced -= size;
 			rc = add_chunk(walk, start, storage_slice(shard, offset, size));
-		else
+		} else {
 			rc = bad_index(walk);
+		}
 	}
 	return rc;
 }

@@ -13,7 +13,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from harness import BUILD, PATIENCE_S, Store, wait_until
+from harness import BUILD, PATIENCE_S, Store, capped, wait_until
 from series import MIB, get, put
 from wire import Refused, Wire, file_layout, frame, sized, varint
 
@@ -22,15 +22,6 @@ DAEMON_BYTES, CLIENT_BYTES = 512 * MIB, 256 * MIB
 
 # One call of one function, which would take many minutes.
 SLOW_QUERY = "SELECT ltrim(hex(zeroblob(1000000)), printf('%.*c', 100000, 'x') || '0')"
-
-
-def capped(size, open_files=None):
-    def apply():
-        resource.setrlimit(resource.RLIMIT_DATA, (size, size))
-        if open_files:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (open_files, open_files))
-
-    return {"preexec_fn": apply}
 
 
 class CappedStore(Store):

@@ -57,3 +57,12 @@ def test_orbax_checkpoint_with_thousands_of_arrays(store, tmp_path, seed):
         assert raw(store, src, "layer_777.kernel") == flat["layer_777.kernel"].tobytes()
         store.ckpt("export", src, out, "--force")
         np.testing.assert_equal(load_file(out), flat)
+
+
+def test_thousands_of_chunks_of_zeros_open(store, tmp_path):
+    """They lie inside the index, which compresses to almost nothing."""
+    tree = {"chunked": np.zeros((5000, 256), np.float32)}
+    options = dict.fromkeys(tree, ocp.SaveArgs(chunk_byte_size=1024))
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=True)) as checkpointer:
+        checkpointer.save(tmp_path / "zeros", args=ocp.args.PyTreeSave(tree, save_args=options))
+    assert raw(store, tmp_path / "zeros", "chunked") == tree["chunked"].tobytes()

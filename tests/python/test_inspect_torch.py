@@ -217,3 +217,9 @@ def test_conjugated_and_negated_views_keep_their_signs_in_dcp(store, tmp_path):
     views = {"conj": z.conj(), "neg": torch._neg_view(z)}
     WRITERS["dcp"](views, tmp_path / "saved")
     assert_matches(store, tmp_path / "saved", {"conj": z.conj_physical(), "neg": -z})
+
+
+def test_a_hundred_thousand_tiny_tensors_open(store, tmp_path):
+    """As views they take the fewest bytes of file for each."""
+    torch.save(list(torch.zeros(100_000, dtype=torch.uint8)), tmp_path / "many.pt")
+    assert "100000 tensors" in store.ckpt("show", tmp_path / "many.pt").stdout

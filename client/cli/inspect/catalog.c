@@ -60,6 +60,17 @@ struct collection {
 	struct buffer leaves;
 };
 
+static int measure_leaf(const struct key_visit *visit, void *context)
+{
+	uint64_t *key_bytes = context;
+	if (!datum_is_leaf(visit->node) && visit->node->kind != NODE_CODE)
+		return 0;
+	*key_bytes += strlen(visit->key);
+	if (*key_bytes > KEY_BYTES_MAX)
+		return ERROR_UNSUPPORTED;
+	return visit->node->kind == NODE_CODE ? 0 : KEY_SKIP;
+}
+
 static int collect_leaf(const struct key_visit *visit, void *context)
 {
 	struct collection *collection = context;
@@ -67,8 +78,6 @@ static int collect_leaf(const struct key_visit *visit, void *context)
 	const struct node *node = visit->node;
 	if (!datum_is_leaf(node) && node->kind != NODE_CODE)
 		return 0;
-	if (arena->total_bytes > KEY_BYTES_MAX)
-		return ERROR_UNSUPPORTED;
 
 	struct leaf leaf = collection->next;
 	leaf.key = arena_string(arena, visit->key);
@@ -84,7 +93,10 @@ static int collect_leaves(struct catalog *catalog, struct error *err)
 {
 	const struct source *source = catalog->source;
 	struct collection collection = { .catalog = catalog };
+	uint64_t key_bytes = 0;
 	int rc = 0;
+	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++)
+		rc = key_walk(source->documents[i].root, measure_leaf, &key_bytes);
 	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
 		const struct document *document = &source->documents[i];
 		collection.next = (struct leaf){ .file = catalog_file_name(source, document),

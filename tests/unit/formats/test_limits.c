@@ -1,6 +1,6 @@
 /* A file past a limit of docs/file-formats.md is refused, under a cap on address space. Check runs
  * each test in a process of its own. ASan reserves terabytes, so under it there is no cap, and the
- * tests that must first reach a large limit are left to the other build. */
+ * tests that must first count to a large limit are left to the other build. */
 #include "client/formats/crc32c.h"
 #include "proto/limits.h"
 #include "tests/unit/formats/sample.h"
@@ -72,13 +72,13 @@ START_TEST(shared_references_cannot_blow_up)
 END_TEST
 
 /* The function and the arguments are in the memo, so each further call costs five bytes. */
-static void expect_few_passes(struct sample *sample)
+static void expect_few_passes(struct sample *sample, const char *words)
 {
 	repeat(&sample->files->bytes, "q\2(", 1);
 	repeat(&sample->files->bytes, "h\1h\2R", 10000);
 	repeat(&sample->files->bytes, "t.", 1);
 	sample->read_budget_bytes = 100 * MIB;
-	sample_refused(sample, "too-large", "shared references");
+	sample_refused(sample, "too-large", words);
 }
 
 START_TEST(calls_cannot_have_the_same_bytes_read_without_end)
@@ -89,10 +89,10 @@ START_TEST(calls_cannot_have_the_same_bytes_read_without_end)
 
 	sample_hole(text->files, "a", 2 * MIB);
 	PUT(&text->files->bytes, "\x8c\6latin1\x86");
-	expect_few_passes(text);
+	expect_few_passes(text, "shared references");
 	sample_hole(storage->files, "\x98", 2 * MIB);
 	PUT(&storage->files->bytes, "N.N.N.N.N.\x85");
-	expect_few_passes(storage);
+	expect_few_passes(storage, "steps of work");
 }
 END_TEST
 
@@ -180,6 +180,12 @@ static void put_zstd_zeros(struct buffer *out, uint32_t blocks)
 		buffer_u32(out, ZSTD_BLOCK_BYTES << 3 | 2 | (blocks == 0));
 }
 
+static void seal_block(struct buffer *block)
+{
+	memcpy(block->data + 4, &(uint64_t){ block->size + CRC32C_BYTES }, 8);
+	buffer_u32(block, crc32c(0, block->data, block->size));
+}
+
 START_TEST(an_index_node_that_inflates_without_end_is_refused)
 {
 	struct sample *sample = sample_load("jax/orbax_default");
@@ -188,10 +194,9 @@ START_TEST(an_index_node_that_inflates_without_end_is_refused)
 	manifest->size = 12;
 	PUT(manifest, "\0\1");
 	put_zstd_zeros(manifest, 4096);
-	memcpy(manifest->data + 4, &(uint64_t){ manifest->size + CRC32C_BYTES }, 8);
-	buffer_u32(manifest, crc32c(0, manifest->data, manifest->size));
-	cap_memory(CAP_BYTES + 256 * MIB); /* a window to load it, and one to measure it */
-	sample_refused(sample, "too-large", "256 MiB");
+	seal_block(manifest);
+	cap_memory(CAP_BYTES + 128 * MIB); /* the window */
+	sample_refused(sample, "too-large", "128 times");
 }
 END_TEST
 
@@ -365,71 +370,118 @@ START_TEST(json_that_does_not_fit_in_memory_is_not_called_damaged)
 }
 END_TEST
 
-/* A pickle states no counts, so these are found only on reaching them. */
+/* These formats state no totals, so each file is its head and then one thing over and over. */
 static const struct {
-	const char *opcodes;
-	uint64_t times, cap_bytes;
+	const char *name, *head, *repeated;
+	uint64_t times;
 	const char *words;
 } floods[] = {
-	{ "\x98", 1 << 27, CAP_BYTES, "more than 134217728 opcodes" },
-	{ "2", 1 << 24, CAP_BYTES + 128 * MIB, "more than 16777216 values at once" },
-	{ "N0", 1 << 26, CAP_BYTES + 2 * GIB, "more than 2 GiB" },
+	{ "a.pkl", "\x80\4N", "\x98", 1 << 27, "more than 134217728 opcodes" },
+	{ "a.pkl", "\x80\4N", "2", 1 << 25, "more than 16777216 values at once" },
+	{ "a.pkl", "\x80\4N", "\x94", 1 << 25, "more than 16777216 values at once" },
+	{ "a.pkl", "\x80\4N", "(", 1 << 24, "more than 200 deep" },
+	{ "a.pkl", "\x80\4N", "(NNNNNNNNNNNNNNNN1", 1 << 22, "more than 2 GiB" },
+	{ "a.pkl", "\x80\4]", "(NNNNNNNNNNNNNNNNe", 1 << 21, "more than 16777216 values and" },
+	{ "a.msgpack", "\x81\xa1x\xdd\1\1\1\1", "\x9f\1\1\1\1\1\1\1\1\1\1\1\1\1\1\1",
+	  (1 << 20) + 1024, "more than 16777216 values" },
 };
 
-START_TEST(a_flood_of_opcodes_ends_at_its_limit)
+START_TEST(a_flood_is_refused_before_its_values_are_built)
 {
-	struct sample *sample = sample_of("a.pkl", "\x80\4N");
+	struct sample *sample =
+		sample_new(floods[_i].name, floods[_i].head, strlen(floods[_i].head));
 
-	sample_hole(sample->files, floods[_i].opcodes,
-		    floods[_i].times * strlen(floods[_i].opcodes));
-	cap_memory(floods[_i].cap_bytes);
+	sample_hole(sample->files, floods[_i].repeated,
+		    floods[_i].times * strlen(floods[_i].repeated));
 	sample_refused(sample, "too-large", floods[_i].words);
 }
 END_TEST
 
-/* A database of one leaf, whose values are an array's description and its only shard. */
-static void put_database(struct sample *sample, const char *description, const struct buffer *shard)
+START_TEST(a_flood_of_bson_is_refused_before_its_values_are_built)
 {
-	struct buffer *node = &sample_file(sample, "n")->bytes;
-	struct buffer *manifest = &sample_file(sample, "manifest.ocdbt")->bytes;
+	struct sample *sample = sample_of("a.bson", "\1\1\1\1");
+	uint8_t *nulls = buffer_extend(&sample->files->bytes, 33 * MIB);
 
-	PUT(node, "\x0c\xdb\x20\xde________\0\0\0\0\2\2\5\x09"
-		  "b/c/0zarr.json");
-	buffer_varint(node, shard->size);
-	buffer_varint(node, strlen(description));
-	PUT(node, "\0\0");
-	buffer_put(node, shard->data, shard->size);
-	buffer_printf(node, "%s", description);
-	PUT(manifest, "\x0c\xdb\x3a\x2a________\0\0________________\0\0\0\0\0\1\1\0n\1\1\0\0\0");
-	buffer_varint(manifest, node->size + CRC32C_BYTES);
-	for (struct buffer *block = node; block; block = block == node ? manifest : NULL) {
-		memcpy(block->data + 4, &(uint64_t){ block->size + CRC32C_BYTES }, 8);
-		buffer_u32(block, crc32c(0, block->data, block->size));
-	}
+	for (size_t at = 0; at < 33 * MIB; at += 2)
+		memcpy(nulls + at, "\x0a", 2);
+	sample_refused(sample, "too-large", "more than 16777216 values");
 }
+END_TEST
 
-START_TEST(chunks_that_all_name_the_same_bytes_end_at_2_gib)
+START_TEST(arrays_cannot_list_absent_chunks_out_of_proportion)
+{
+	struct sample *sample = sample_load("jax/orbax_no_ocdbt");
+
+	sample_replace(sample, "b/.zarray", "\"chunks\":[8]", "\"chunks\":[8,1,1]");
+	sample_replace(sample, "b/.zarray", "\"shape\":[8]", "\"shape\":[8,2048,1024]");
+	sample_refused(sample, "too-large", "128 times");
+}
+END_TEST
+
+/* An Orbax folder that lists the array "b". Its database is one leaf, the file "n", which is begun.
+ */
+static struct sample *database_begin(struct buffer **node)
 {
 	struct sample *sample = sample_of(
 		"_METADATA", "{\"tree_metadata\":{\"b\":{\"key_metadata\":[{\"key\":\"b\"}]}}}");
-	struct buffer shard = { 0 };
 
-	memset(buffer_extend(&shard, MIB), 0, MIB);
-	for (int i = 0; i < 8192; i++) {
-		buffer_u64(&shard, 0);
-		buffer_u64(&shard, MIB);
-	}
-	put_database(
-		sample,
+	sample->is_folder = true;
+	*node = &sample_file(sample, "n")->bytes;
+	PUT(*node, "\x0c\xdb\x20\xde________\0\0\0\0");
+	return sample;
+}
+
+static void database_end(struct sample *sample, struct buffer *node)
+{
+	struct buffer *manifest = &sample_file(sample, "manifest.ocdbt")->bytes;
+
+	seal_block(node);
+	PUT(manifest, "\x0c\xdb\x3a\x2a________\0\0________________\0\0\0\0\0\1\1\0n\1\1\0\0\0");
+	buffer_varint(manifest, node->size);
+	seal_block(manifest);
+}
+
+START_TEST(an_index_cannot_repeat_a_long_name_out_of_proportion)
+{
+	const int count = 200000, name_bytes = 4000;
+	struct buffer *node;
+	struct sample *sample = database_begin(&node);
+
+	/* The sizes that each name shares with the one before, and then those that it adds. */
+	buffer_varint(node, count);
+	for (int i = 0; i < 2 * count - 1; i++)
+		buffer_varint(node, i < count ? name_bytes : 0);
+	repeat(node, "k", name_bytes);
+	database_end(sample, node);
+	sample_refused(sample, "too-large", "128 times");
+}
+END_TEST
+
+START_TEST(chunks_cannot_all_name_the_same_bytes)
+{
+	const char *description =
 		"{\"shape\":[8589934592],\"data_type\":\"uint8\",\"chunk_grid\":{\"name\":"
 		"\"regular\",\"configuration\":{\"chunk_shape\":[8589934592]}},\"codecs\":[{"
 		"\"name\":\"sharding_indexed\",\"configuration\":{\"chunk_shape\":[1048576],"
-		"\"codecs\":[{\"name\":\"bytes\"}],\"index_codecs\":[{\"name\":\"bytes\"}]}}]}",
-		&shard);
-	buffer_free(&shard);
-	sample->is_folder = true;
-	cap_memory(CAP_BYTES + 2 * GIB);
-	sample_refused(sample, "too-large", "more than 2 GiB");
+		"\"codecs\":[{\"name\":\"bytes\"}],\"index_codecs\":[{\"name\":\"bytes\"}]}}]}";
+	const int count = 8192;
+	struct buffer *node;
+	struct sample *sample = database_begin(&node);
+
+	PUT(node, "\2\2\5\x09"
+		  "b/c/0zarr.json");
+	buffer_varint(node, MIB + 2 * sizeof(uint64_t) * count);
+	buffer_varint(node, strlen(description));
+	PUT(node, "\0\0");
+	memset(buffer_extend(node, MIB), 0, MIB);
+	for (int i = 0; i < count; i++) {
+		buffer_u64(node, 0);
+		buffer_u64(node, MIB);
+	}
+	buffer_printf(node, "%s", description);
+	database_end(sample, node);
+	sample_problem(sample, "damaged", "the index of shard b/c/0");
+	sample_free(sample);
 }
 END_TEST
 
@@ -456,11 +508,14 @@ Suite *test_suite(void)
 	tcase_add_test(tests, an_integer_past_1024_bytes_is_refused);
 	tcase_add_test(tests, text_past_its_limits_stays_in_the_file);
 	tcase_add_test(tests, problems_stop_at_1000);
+	tcase_add_test(tests, arrays_cannot_list_absent_chunks_out_of_proportion);
+	tcase_add_test(tests, an_index_cannot_repeat_a_long_name_out_of_proportion);
+	tcase_add_test(tests, chunks_cannot_all_name_the_same_bytes);
 	if (CAN_CAP) {
 		tcase_add_test(tests, json_that_does_not_fit_in_memory_is_not_called_damaged);
-		tcase_add_loop_test(tests, a_flood_of_opcodes_ends_at_its_limit, 0,
+		tcase_add_loop_test(tests, a_flood_is_refused_before_its_values_are_built, 0,
 				    sizeof(floods) / sizeof(floods[0]));
-		tcase_add_test(tests, chunks_that_all_name_the_same_bytes_end_at_2_gib);
+		tcase_add_test(tests, a_flood_of_bson_is_refused_before_its_values_are_built);
 	}
 	suite_add_tcase(suite, tests);
 	return suite;
