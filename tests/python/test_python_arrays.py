@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from ckptd._torch_digest import device_digests
 from comparing import assert_same
 from harness import folder_bytes
 from processes import fresh, python
@@ -186,3 +187,13 @@ def test_torch_tensors_load_without_torch(store):
         status=1,
     )
     assert 'cannot restore "w": it needs torch' in err and 'arrays="numpy"' in err
+
+
+def test_the_digest_for_devices_sees_every_bit_and_no_layout(seed):
+    values = torch.randn(1001, generator=torch.Generator().manual_seed(seed)).half()
+    signs, last = values.clone(), values.clone()
+    signs[[3, 7]] *= -1
+    last.view(torch.int16)[-1] ^= 1
+    unaligned = torch.cat([values[:1], values])[1:]
+    digests = device_digests([[each] for each in (values, unaligned, signs, last)])
+    assert digests[0] == digests[1] and len(set(digests)) == 3

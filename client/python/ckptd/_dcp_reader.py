@@ -3,6 +3,7 @@
 Each tensor is described as one chunk, so DCP asks for just the box that a rank holds, and libckpt
 finds that box in whichever parts have it."""
 
+import contextlib
 import io
 import os
 import warnings
@@ -26,6 +27,7 @@ from torch.futures import Future
 
 from ._candidates import Candidate
 from ._dcp_call import arguments_of, group_of
+from ._finder import MAY_BE_FRESH
 from ._group import ALONE
 from ._keys import KeyPath, Patterns, dotted
 from ._library import DICT, LIST, TENSOR
@@ -37,7 +39,7 @@ from ._search import Search
 from ._stored import Opened, Stored
 from ._torch import ARRAYS
 from ._torch_shards import land_box
-from .errors import Error, Mismatch, Skipped
+from .errors import Error, Mismatch, NotFound, Skipped
 
 if TYPE_CHECKING:
     from .run import Run
@@ -69,7 +71,7 @@ class Reader(StorageReader):
         self._templates = flatten_state_dict((call or {}).get("state_dict", {}))[0]
         self._ranks, self._failure = seat.size, None
         try:
-            with Search(self._run._teamed(), group, seat, None) as search:
+            with Search(self._run._teamed(), group, seat, None) as search, _fresh_only(search):
                 chosen = self._run._finder.choose(search, self._which, resuming=True)
                 return search.past_damage(chosen, lambda each: self._describe(search, each))
         except Error as error:
@@ -109,7 +111,7 @@ class Reader(StorageReader):
             search.everywhere(values.read)
             finish()
 
-        with search:
+        with search, _fresh_only(search):
             search.past_damage(chosen, attempt)
         done: Future[None] = Future()
         done.set_result(None)
@@ -158,6 +160,17 @@ class Reader(StorageReader):
                 warnings.warn(skipped, stacklevel=1)
 
         return values, finish
+
+
+@contextlib.contextmanager
+def _fresh_only(search: Search) -> Iterator[None]:
+    """A program starts from step 0 on NotFound, so a run that has checkpoints must not raise it."""
+    try:
+        yield
+    except NotFound as error:
+        if search.fresh or search.which not in MAY_BE_FRESH:
+            raise
+        raise Error(f"{error}. The run is not fresh; give reader() a step.") from None
 
 
 def _check_alike(items: list[ReadItem], planned: Metadata, found: Metadata, opened: Opened) -> None:

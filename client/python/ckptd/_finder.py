@@ -23,7 +23,7 @@ from .info import Checkpoint
 T = TypeVar("T")
 Which = SupportsIndex | str
 
-_MAY_BE_FRESH = ("latest", "healthy", "best")
+MAY_BE_FRESH = ("latest", "healthy", "best")
 _FRESH = 'ckptd: run "%s" has no checkpoint here or in %s, so it starts afresh.'
 _FRESH_ON_REQUEUE = (
     'ckptd: Slurm has requeued this job, but run "%s" has no checkpoint on its nodes, so it starts '
@@ -61,7 +61,7 @@ class Finder:
         try:
             return past_local_damage(name, attempt)
         except NotFound:
-            if found or name not in _MAY_BE_FRESH or self.site.listed_by(self.client()):
+            if found or name not in MAY_BE_FRESH or self.site.listed_by(self.client()):
                 raise
             self._announce_fresh()
             return None
@@ -74,7 +74,7 @@ class Finder:
             try:
                 chosen = self.choose(search, which, resuming=True)
             except NotFound:
-                if search.fresh and search.which in _MAY_BE_FRESH:
+                if search.fresh and search.which in MAY_BE_FRESH:
                     self._announce_fresh()
                     return None
                 raise
