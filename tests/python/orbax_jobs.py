@@ -255,16 +255,16 @@ def deleted_for_good():
 def behind_a_slow_mirror():
     run = ckptd.Run("slow", mirror="mirror")
     mirror = run._teamed().mirror
-    options = {"max_to_keep": 1, "best_fn": loss, "best_mode": "min"}
+    options = {"max_to_keep": 1, "best_fn": loss, "best_mode": "min", "keep_period": 2}
     with ours(run, enable_async_checkpointing=False, **options) as manager:
         mirror.hold()
-        for step, value in enumerate([2.0, 1.0, 3.0, 4.0]):
+        for step, value in enumerate([2.0, 1.0, 3.0, 4.0, 5.0, 6.0]):
             manager.save(step, args=tree(value), metrics={"eval": {"loss": value}})
         mirror.release()
     subprocess.run(["ckpt", "rm", "--run", "slow", "--force"], check=True)
     with ours(ckptd.Run("slow", mirror="mirror"), **options) as manager:
-        assert (manager.all_steps(), manager.best_step()) == ([1, 3], 1)
-        assert [each.tags for each in stored(manager.run)] == [[], []]
+        assert (manager.all_steps(), manager.best_step()) == ([0, 1, 2, 4, 5], 1)
+        assert [each.tags for each in stored(manager.run)] == [[]] * 5
 
 
 def mirrored():

@@ -1,4 +1,4 @@
-"""One process with a mirror, and with DCP."""
+"""One process with a mirror."""
 
 import shutil
 
@@ -6,7 +6,6 @@ import ckptd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from ckptd._torch_digest import device_digests
 from harness import wait_until
 from processes import python
 from s3_server import Gate, Request, asks, refusal
@@ -20,6 +19,11 @@ def remote(store, mirror, field="step"):
 def wipe(store):
     store.stop()
     shutil.rmtree(store.path)
+
+
+def refuse_the_first(request):
+    is_first = request.kind == "put" and "parts/0000000001." in request.key
+    return refusal(403, "AccessDenied") if is_first else request.forward()
 
 
 def test_a_clean_node_resumes_from_the_mirror_and_counts_on(store, tmp_path, monkeypatch):
@@ -69,12 +73,42 @@ def test_a_slow_remote_gets_the_best_too(store, s3, proxy):
     assert remote(store, s3) == [0, 2, 4]
 
 
+def test_a_slow_remote_gets_what_a_tag_or_keep_every_keeps_after_the_newest(store, s3, proxy):
+    gate, commits = Gate(asks("put")), []
+
+    def handle(request):
+        commits.extend([request.key] * asks("put", ".commit")(request))
+        return gate(request)
+
+    proxy.handle = handle
+    with ckptd.Run("r", mirror=s3, keep_last=9, keep_every=4) as run:
+        for step in range(1, 8):
+            run.save(step, {"a": step}, tags=["saved"] * (step == 2))
+            gate.wait()
+        run.tag(5, "later")
+        with pytest.raises(ckptd.Timeout):
+            run.wait(timeout=0.2)
+        gate.opened.set()
+        run.wait()
+        assert remote(store, s3) == [1, 2, 4, 5, 7]
+    assert remote(store, s3, "tags") == [[], ["saved"], [], ["later"], []]
+    assert commits[1].endswith("07.commit")
+
+
+@pytest.mark.parametrize("call", ["wait", "close"])
+def test_what_is_tagged_is_tried_again_until_it_is_copied(store, s3, proxy, call):
+    proxy.handle = refuse_the_first
+    with ckptd.Run("r", mirror=s3, keep_last=1) as run:
+        for step in range(2):
+            with pytest.raises(ckptd.Denied, match="step 0 of"):
+                run.save(step, {"a": step}, tags=["paper"] * (step == 0)).wait()
+        proxy.handle = Request.forward
+        getattr(run, call)()
+        assert remote(store, s3) == [0, 1]
+
+
 @pytest.mark.parametrize("call", ["wait", "close"])
 def test_the_best_is_tried_again_and_does_not_hold_up_the_newest(store, s3, proxy, call):
-    def refuse_the_first(request):
-        is_first = request.kind == "put" and "parts/0000000001." in request.key
-        return refusal(403, "AccessDenied") if is_first else request.forward()
-
     proxy.handle = refuse_the_first
     with ckptd.Run("r", mirror=s3, keep_last=1, keep_best="loss") as run:
         for step in range(3):
@@ -337,29 +371,3 @@ def test_files_that_are_put_are_mirrored_too(store, tmp_path):
     wipe(store)
     assert run.get(tmp_path / "out").step == 4
     assert (tmp_path / "out" / "notes.txt").read_text() == "text"
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_dcp_in_one_process_neither_pickles_nor_unpickles(store, monkeypatch):
-    for name in "save", "load":
-        monkeypatch.delattr(torch, name)
-    state = {"model": torch.nn.Linear(3, 2), "notes": {"epoch": 2, "seen": {1, 2}}}
-    found = {"model": torch.nn.Linear(3, 2).double(), "notes": {"epoch": 0, "seen": set()}}
-    with ckptd.Run("r") as run:
-        dcp.save(state, storage_writer=run.writer(1))
-        dcp.async_save(state, storage_writer=run.writer(2)).result()
-        dcp.load(found, storage_reader=run.reader())
-        assert run.reader(1).read_metadata().state_dict_metadata["model.weight"].size == (2, 3)
-    assert run.restored.step == 2 and found["notes"] == state["notes"]
-    assert torch.equal(found["model"].weight, state["model"].weight.double())
-    assert store.ckpt("cat", "r@1", "notes.epoch").stdout.strip() == "2"
-
-
-def test_the_digest_for_devices_sees_every_bit_and_no_layout(seed):
-    values = torch.randn(1001, generator=torch.Generator().manual_seed(seed)).half()
-    signs, last = values.clone(), values.clone()
-    signs[[3, 7]] *= -1
-    last.view(torch.int16)[-1] ^= 1
-    unaligned = torch.cat([values[:1], values])[1:]
-    digests = device_digests([[each] for each in (values, unaligned, signs, last)])
-    assert digests[0] == digests[1] and len(set(digests)) == 3

@@ -408,19 +408,22 @@ def polling_gets_the_newest_copied_though_a_rank_lags(job):
 
 
 @scenario(2)
-def wait_copies_the_best_that_a_slow_mirror_skipped(job):
+def wait_copies_what_must_be_kept_though_a_slow_mirror_skipped_it(job):
     go_on = threading.Event()
-    with job.run("r", 2, mirror=job.folder / "mirror", keep_last=1, keep_best="loss") as run:
+    policy = {"keep_last": 1, "keep_best": "loss", "keep_every": 3}
+    with job.run("r", 2, mirror=job.folder / "mirror", **policy) as run:
         pusher = run._teamed().mirror
         push = pusher.push
         pusher.push = lambda *arguments: go_on.wait(PATIENCE_S) and push(*arguments)
-        for step, loss in enumerate([5, 1, 3, 2]):
-            run.save(step, own(job, step), metrics={"loss": loss})
+        for step, loss in enumerate([5, 1, 3, 2, 4, 6]):
+            tags = ["paper"] * (step == 2 and job.rank)
+            run.save(step, own(job, step), metrics={"loss": loss}, tags=tags)
             wait_until(lambda: pusher._pushing, "the slow push has begun")
         go_on.set()
         run.wait()
     wipe(job, 2)
-    assert resumed(job, run, "best") == 1 and resumed(job, run) == 3
+    assert remote_steps(job, run.mirror) == [0, 1, 2, 3, 5]
+    assert resumed(job, run, "best") == 1 and resumed(job, run) == 5
 
 
 @scenario(2)

@@ -1,5 +1,6 @@
 # Copies a run's checkpoints to a remote in the background. Of those that are saved during a push,
-# only the newest is copied next, and the best. A failing remote never stops a save.
+# only the newest is copied next, then the best and those that a tag or keep_every keeps. A failing
+# remote never stops a save.
 
 # How long a first save waits to learn the remote's ids, if nothing has listed them.
 const FIRST_LOOK_MS = 2000
@@ -9,6 +10,7 @@ const POLL_S = 0.005
 struct Ticket
     id::Int
     step::Int
+    kept::Bool
 end
 
 @kwdef mutable struct Mirror
@@ -17,6 +19,7 @@ end
     const store::Union{String,Nothing}
     const socket::Union{String,Nothing}
     const keeps_best::Bool
+    const keep_every::Int # or 0
     const lock::ReentrantLock = ReentrantLock() # of the fields below
     waiting::Vector{Ticket} = Ticket[]
     missed::Vector{Ticket} = Ticket[]       # what the next push must consider again
@@ -102,7 +105,7 @@ function push_waiting(mirror::Mirror)
             union(mirror.missed, swapfield!(mirror, :waiting, Ticket[]))
         end
         failure, missed = push_newest(mirror, tickets), tickets
-        failure === nothing && ((failure, missed) = push_best(mirror, tickets))
+        failure === nothing && ((failure, missed) = push_skipped(mirror, tickets))
         @lock mirror.lock begin
             mirror.failure, mirror.missed = failure, missed
             failure === nothing || (mirror.warning = failure.message)
@@ -126,25 +129,35 @@ function push_newest(mirror::Mirror, tickets::Vector{Ticket})
     return nothing
 end
 
-"If it is among those skipped. Gives the failure, if there is one, and what is to be tried again."
-function push_best(mirror::Mirror, tickets::Vector{Ticket})
-    skipped = tickets[1:(end - 1)]
-    mirror.keeps_best && !isempty(skipped) || return nothing, Ticket[]
+function best_id(mirror::Mirror)
+    mirror.keeps_best || return nothing
     try
-        best = with_own_client(mirror.store, mirror.socket, 0) do client
-            with_opened(info_of, client, mirror.run, "best", COpenOptions(; timeout_ms=0))
+        return with_own_client(mirror.store, mirror.socket, 0) do client
+            with_opened(info_of, client, mirror.run, "best", COpenOptions(; timeout_ms=0)).id
         end
-        for ticket in filter!(each -> each.id == best.id, skipped)
+    catch cause
+        cause isa NotFound ? nothing : rethrow()
+    end
+end
+
+"Those that must be copied. Gives the failure, if there is one, and what is to be tried again."
+function push_skipped(mirror::Mirror, tickets::Vector{Ticket})
+    failure, best = nothing, missing
+    for (index, ticket) in enumerate(tickets[1:(end - 1)])
+        try
+            best === missing && (best = best_id(mirror))
+            ticket.kept || ticket.id == best || continue
             check_id(mirror, ticket)
             push(mirror, ticket.id)
             prune(mirror)
+        catch cause
+            cause isa NotFound && continue
+            failure = not_copied(mirror, "step $(ticket.step)", cause)
+            mendable = !(cause isa Union{Conflict,Damaged})
+            mendable && return failure, tickets[index:end]
         end
-    catch cause
-        cause isa NotFound && return nothing, Ticket[]
-        missed = cause isa Union{Conflict,Damaged} ? Ticket[] : tickets # no try would mend those
-        return not_copied(mirror, "the best checkpoint", cause), missed
     end
-    return nothing, Ticket[]
+    return failure, Ticket[]
 end
 
 function not_copied(mirror::Mirror, what::String, cause)

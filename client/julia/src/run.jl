@@ -59,8 +59,9 @@ Base.show(io::IO, run::Run) = print(io, "Run(", repr(run.name), ")")
 function new_client(run::Run)
     (; store, socket, staging_bytes) = run
     keeps_best = any(rule -> first(rule) == "keep-best", run.policy)
+    keep_every = parse(Int, get(Dict(run.policy), "keep-every", "0"))
     mirror = run.mirror === nothing ? nothing :
-             Mirror(; address=run.mirror, run=run.name, store, socket, keeps_best)
+             Mirror(; address=run.mirror, run=run.name, store, socket, keeps_best, keep_every)
     return Client(store, socket; staging_bytes, mirror)
 end
 
@@ -130,7 +131,9 @@ function start_save(pending::Save, name::String, state::Handle, options::CSaveOp
     client.policy_sent = true
     pending.id = GC.@preserve pending @ccall libckpt.ckpt_save_id(pending.handle[]::Handle)::Int64
     if client.mirror !== nothing
-        enqueue(client.mirror, [Ticket(pending.id, pending.step)])
+        every = client.mirror.keep_every
+        kept = options.tags.count > 0 || every > 0 && pending.step % every == 0
+        enqueue(client.mirror, [Ticket(pending.id, pending.step, kept)])
         note_started(client) # again, in case another task's wait ended in between
     end
     return

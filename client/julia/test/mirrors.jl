@@ -51,15 +51,18 @@ end
     @test refusal isa Ckptd.Invalid && !occursin("secret", refusal.message)
 end
 
-@testset "the best is copied too, though its own push failed or was skipped" begin
+@testset "what must be kept is copied too, though its own push failed or was skipped" begin
     parent = joinpath(mktempdir(), "unmounted")
-    run = Run("best-late"; mirror=joinpath(parent, "mirror"), keep_last=9, keep_best="loss")
-    foreach(step -> save(run, step, [step]; metrics=(loss=abs(step - 2),)), 1:4)
+    policy = (keep_last=9, keep_best="loss", keep_every=4)
+    run = Run("best-late"; mirror=joinpath(parent, "mirror"), policy...)
+    for step in 1:7
+        save(run, step, [step]; metrics=(loss=abs(step - 2),), tags=step == 5 ? "paper" : nothing)
+    end
     @test_throws Ckptd.Unreachable wait(run)
     mkdir(parent)
     wait(run)
     lose_store(run)
-    @test steps(run) == [2, 4]
+    @test steps(run) == [2, 4, 5, 7]
 end
 
 @testset "a folder that does not exist is not taken for new in silence" begin

@@ -137,7 +137,11 @@ class Keeper:
     def mirror_for_sure(self, best: Collection[int]) -> None:
         """A slow mirror skips all but the newest, and a resume on a new node needs the best too."""
         if mirror := _mirror_of(self.run):
-            mirror.best.named = best
+            mirror.missed.named = best
+
+    def mirror_milestone(self, id: int) -> None:
+        if mirror := _mirror_of(self.run):
+            mirror.keep(id)
 
     def protect(self, id: int) -> None:
         """In the store alone. On the mirror, nothing would ever take the tag off."""

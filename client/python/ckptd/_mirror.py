@@ -13,13 +13,14 @@ from typing import Any
 from ._client import timeout_field
 from ._group import Deadline
 from ._library import RemoteOptions, c_path, call, library
-from ._mirror_best import MissedBest
 from ._mirror_folder import meet_missing, missing_folder
+from ._mirror_missed import Missed
 from ._mirror_tags import MirrorTags
+from ._options import Policy
 from ._site import Site, Ticket, read_list
 from ._warn import warn
 from ._worker import Worker
-from .errors import Conflict, Damaged, Error, NotFound, PartMissing
+from .errors import Conflict, Error, NotFound, PartMissing
 from .info import Checkpoint
 
 # How long a first save waits to learn the remote's ids, if resume has not.
@@ -27,11 +28,11 @@ _FIRST_LOOK_S = 2.0
 
 
 class Mirror:
-    def __init__(self, site: Site, address: str, keeps_best: bool) -> None:
+    def __init__(self, site: Site, address: str, policy: Policy) -> None:
         self.address, self.c_address = address, c_path(address)
         self.worker = Worker(self._queue_newest)
         self.tags = MirrorTags(site, address)
-        self.best = MissedBest(site, keeps_best)
+        self.missed = Missed(site, policy)
         self.pushed = 0  # the highest id of which this rank's part is there
         self.committed = 0  # the highest id that this rank has seen whole there
         self._site = site
@@ -43,11 +44,12 @@ class Mirror:
         self._floor: int | None = None  # the remote's highest id, before this job's
         self._looked = False
         self._best_failed = False
+        self._awaited = False  # somebody waits for the newest, which then takes no turns
         self._warned: list[Error | None] = []
         self._gone: set[int] = set()  # ids that the store no longer had at their turn
         self._loners: list[int] = []  # ids of what this rank has put, beside a group
         self._pushing = 0  # the id that the worker is at
-        self._pushing_best = 0  # and an earlier one that it copies first
+        self._pushing_missed = 0  # and an earlier one that it catches up on
         self._removed = 0  # the highest id, which may leave a skipped checkpoint the newest
 
     @property
@@ -87,8 +89,8 @@ class Mirror:
                 self._queue = [t for t in self._queue if t.id <= begun]
                 if all(waiting > begun for ids in held for waiting in ids[1:]):
                     self._queue.append(ticket)
-                self._newest, self._removed = ticket, 0
-                self.best.add(ticket)
+                self._newest, self._removed, self._awaited = ticket, 0, False
+                self.missed.add(ticket)
         self.worker.submit(self._push_queue)
 
     def warn(self) -> None:
@@ -112,6 +114,11 @@ class Mirror:
         self.worker.submit(self._push_queue)
         return False
 
+    def keep(self, id: int) -> None:
+        """Has a checkpoint of this job copied even if it is, or has been, skipped."""
+        self.missed.keep(id)
+        self.worker.submit(self._push_kept)
+
     def add_loner(self, id: int) -> None:
         """The other ranks know nothing of it, so it stays out of the queue that they agree on."""
         self._loners.append(id)
@@ -122,7 +129,7 @@ class Mirror:
         """No push brings the checkpoint back, and no `wait` misses it."""
         self.hold()
         try:
-            if id in (self._pushing, self._pushing_best):
+            if id in (self._pushing, self._pushing_missed):
                 self.worker.join(deadline, f"{self._site.name}@id:{id} is copied, to remove it")
             yield
             if self._newest and id <= self._newest.id:
@@ -148,6 +155,7 @@ class Mirror:
         """Waits for the push of `ticket` or of a later one, and with `again` repeats one that has
         ended. A failure is raised by one call; the next can then try again."""
         with self._lock:
+            self._awaited = True
             later = [each for each in self._queue if each.id > ticket.id]
             if again or self._begun < ticket.id:
                 self._queue = later or [ticket]
@@ -157,6 +165,7 @@ class Mirror:
 
     def _queue_newest(self) -> None:
         with self._lock:
+            self._awaited = True
             if self._newest and self._newest.id > self._begun:
                 self._queue = [self._newest]
         self.worker.submit(self._push_queue)
@@ -197,32 +206,52 @@ class Mirror:
         while True:
             with self._lock:
                 if self._holders or not self._queue:
-                    return
+                    break
                 ticket = self._queue.pop(0)
                 self._pushing, self._begun = ticket.id, max(self._begun, ticket.id)
             try:
                 self._push_ticket(ticket)
             finally:
                 self._pushing = 0
+            if self._queue and not self._awaited:
+                self._push_kept()
+        self._push_kept()
+
+    def _push_kept(self) -> None:
+        """They take turns with the newest, so that neither can starve the other."""
+        for ticket in self.missed.kept(ranks=1):
+            with self._lock:
+                if self._holders or self.worker.failure or not self._newest:
+                    return
+                if ticket.id >= self._newest.id:
+                    continue
+                self._pushing_missed = ticket.id
+            try:
+                self._push_missed(ticket)
+            except Error as error:
+                self.worker.failure = error
+            if self._queue:
+                return
 
     def _push_best(self, before: int) -> Error | None:
         """Gives a failure, which must not keep the newest from being copied."""
         self._best_failed = False
         try:
-            for ticket in self.best.before(before):
-                self._pushing_best = ticket.id
-                with self._explaining(f"step {ticket.step}"), contextlib.suppress(NotFound):
-                    self._check_id(ticket.id)
-                    self._copy(ticket.id, None, None, Deadline(None))
-                self.best.forget(ticket.id)
+            for ticket in self.missed.best_before(before):
+                self._pushing_missed = ticket.id
+                self._push_missed(ticket)
         except Error as error:
-            if isinstance(error, Conflict | Damaged):  # which no other try would mend
-                self.best.forget(self._pushing_best)
             self._best_failed = True
             return error
-        finally:
-            self._pushing_best = 0
         return None
+
+    def _push_missed(self, ticket: Ticket) -> None:
+        try:
+            with self._explaining(f"step {ticket.step}"), self.missed.copying(ticket.id):
+                self._check_id(ticket.id)
+                self._copy(ticket.id, None, None, Deadline(None))
+        finally:
+            self._pushing_missed = 0
 
     def _push_ticket(self, ticket: Ticket) -> None:
         """The best goes first, since a framework's newest checkpoint may name it."""
@@ -232,7 +261,7 @@ class Mirror:
                 self._check_id(ticket.id)
                 rank = ticket.rank if ticket.ranks > 1 else None
                 self.push(ticket.id, ticket.uuid, rank, Deadline(None))
-            self.best.forget(ticket.id)
+            self.missed.forget(ticket.id)
             self.worker.failure = failure
         except NotFound:  # its save failed, which is reported there; or retention was faster
             self._gone.add(ticket.id)

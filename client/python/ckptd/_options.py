@@ -32,6 +32,11 @@ def policy_rules(**options: Any) -> Policy:
     return rules
 
 
+def rule_of(policy: Policy, name: str) -> str | None:
+    """The first, of a rule that can be given many times."""
+    return next((value for rule, value in policy if rule == name), None)
+
+
 def _rule_values(name: str, value: Any) -> list[str]:
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()

@@ -33,6 +33,8 @@ class Revision:
             function = library().tag if present else library().untag
             self._in_store(function, found, c_text(tag, "a tag"))
         self._mirror.tags.change((found.id, found.uuid, tag), present)
+        if present:
+            self._mirror.keep(found.id)
 
     def remove(self, which: str, force: bool) -> None:
         """If the mirror fails halfway, the same name still means the same checkpoint."""

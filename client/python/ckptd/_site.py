@@ -24,6 +24,7 @@ class Ticket:
     rank: int = 0
     ranks: int = 1
     marks: bool = False  # this rank is the one to tell its daemon that the others are done
+    tagged: bool = False  # as it was saved
     failed: bool = False  # and somebody has heard of it
 
 

@@ -18,11 +18,20 @@ from ._group import ALONE, Deadline, Group
 from ._keys import Globs, Patterns, as_list
 from ._library import library
 from ._mirror import Mirror
-from ._options import Meta, Metrics, Policy, check_mappings, metric_value, save_options, step_number
+from ._options import (
+    Meta,
+    Metrics,
+    Policy,
+    check_mappings,
+    metric_value,
+    rule_of,
+    save_options,
+    step_number,
+)
 from ._part import Part, digest_of
 from ._shares import Shares
 from ._site import Site, Ticket
-from ._team_best import TeamBest, copy_best
+from ._team_missed import TeamBest, copy_missed
 from ._versions import current_versions
 from ._worker import Worker
 from .errors import Error, Invalid, PartMissing, Timeout
@@ -116,7 +125,7 @@ class Team:
         with Flattened(Patterns(order.skip)) as flattened:
             flattened.set_root(order.state())
             pending = self.client.start_save(self.site.c_name, step, flattened.handle, options)
-        return self.adopt(Ticket(pending.id, step, pending))
+        return self.adopt(Ticket(pending.id, step, pending, tagged=options.tag_count > 0))
 
     def _report(self) -> None:
         """Of what has gone wrong in the background."""
@@ -186,11 +195,12 @@ class Team:
         options.uuid = lead["uuid"].encode()
         options.writer = self.writer = lead["writer"].encode()
         pending = self.client.start_save(self.site.c_name, lead["step"], part.handle, options)
-        rule = next((value for name, value in order.policy if name == "keep-best"), None)
+        rule = rule_of(order.policy, "keep-best")
         if self.mirror and rule and not self._best:
             self._best = TeamBest(self.site, self.mirror, rule, options.id)
         marks = len(set(daemons)) > 1 and daemons.index(daemons[rank]) == rank
-        return Ticket(options.id, lead["step"], pending, lead["uuid"], rank, len(offers), marks)
+        place = lead["uuid"], rank, len(offers)
+        return Ticket(options.id, lead["step"], pending, *place, marks, tagged=bool(tags))
 
     def _begin(self, stage: Callable[[], Ticket], group: Group, deadline: Deadline) -> Ticket:
         staged: list[Ticket] = []
@@ -273,7 +283,7 @@ class Team:
         self.uncopied = 0
         group.gather("wait", lambda: self.mirror.settle(deadline) if self.mirror else 0, deadline)
         if self.mirror and self._durable and self._durable.ranks == group.size > 1:
-            copy_best(self.mirror, self._best, group, deadline)
+            copy_missed(self.mirror, self._best, group, deadline)
 
 
 def part_has_nan(ticket: Ticket, timeout: float | None = None) -> bool:

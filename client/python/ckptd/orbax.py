@@ -289,6 +289,8 @@ class CheckpointManager:
         wanted = [*best, *(s for s in kept if period and s.step % period == 0)]
         keep = {each.id for each in (kept if self._limited else wanted)}
         self._keeper.mirror_for_sure({each.id for each in best})
+        if period and new.step % period == 0:
+            self._keeper.mirror_milestone(new.id)
         self._keeper.start(new.id, keep, {s.id for s in steps} - {s.id for s in kept})
         self._afar = [each for each in self._afar if any(s.id == each.id for s in kept)]
         self._steps = kept if self._keeper.removes else steps

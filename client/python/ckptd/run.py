@@ -23,6 +23,7 @@ from ._options import (
     Policy,
     mirror_address,
     policy_rules,
+    rule_of,
     save_options,
     step_number,
     texts,
@@ -160,8 +161,7 @@ class Run:
     def _teamed(self) -> Team:
         with _connecting:
             if self._team is None or self._team.pid != os.getpid():
-                keeps_best = self._best_rule is not None
-                mirror = Mirror(self._site, self.mirror, keeps_best) if self.mirror else None
+                mirror = Mirror(self._site, self.mirror, self._policy) if self.mirror else None
                 self._team = Team(self._site, self._connected(), mirror, self._per_rank)
                 for worker in self._team.workers():
                     weakref.finalize(self, _abandon, weakref.ref(worker)).atexit = False
@@ -229,7 +229,8 @@ class Run:
     def wait(self, timeout: float | None = None) -> None:
         """Returns once every save is durable, or raises a failure that nobody has heard of.
 
-        With a group they are then complete on every node, and with a mirror the newest is there.
+        With a group they are then complete on every node, and with a mirror the newest is there,
+        as are the best and those that a tag or keep_every keeps.
         """
         if self._group or self._team:
             self._teamed().wait(self._group or ALONE, timeout)
@@ -323,7 +324,7 @@ class Run:
 
     @property
     def _best_rule(self) -> str | None:
-        return next((rule for name, rule in self._policy if name == "keep-best"), None)
+        return rule_of(self._policy, "keep-best")
 
     @property
     def _finder(self) -> Finder:
@@ -364,7 +365,7 @@ class Run:
             team.mirror.add_loner(id.value)
         elif team:
             steps = {each.id: each.step for each in self.checkpoints()}
-            team.adopt(Ticket(id.value, steps.get(id.value, number)))
+            team.adopt(Ticket(id.value, steps.get(id.value, number), tagged=options.tag_count > 0))
         return id.value
 
     def get(

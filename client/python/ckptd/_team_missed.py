@@ -1,16 +1,16 @@
-"""The best checkpoint of many ranks, where a slow mirror has skipped it or its push has failed.
+"""The checkpoints of many ranks that must reach the mirror, where it has skipped them or their push
+has failed: the best, and those that a tag or keep_every keeps.
 
 A prune sweeps the parts of an older checkpoint until the last one has arrived. So the ranks copy it
 together at the end of `wait`, when none of them is pruning."""
 
-import contextlib
+import functools
 from dataclasses import dataclass
 
 from ._candidates import best_of
 from ._group import Deadline, Group
 from ._mirror import Mirror
 from ._site import Site
-from .errors import NotFound
 
 
 @dataclass
@@ -32,15 +32,18 @@ class TeamBest:
         return next(((each.id, each.uuid) for each in stored if each.uuid == best), None)
 
 
-def copy_best(mirror: Mirror, best: TeamBest | None, group: Group, deadline: Deadline) -> None:
-    """Collective. Rank 0's `best` counts."""
+def copy_missed(mirror: Mirror, best: TeamBest | None, group: Group, deadline: Deadline) -> None:
+    """Collective. Rank 0's `best` counts, and what any rank has yet to copy."""
 
-    def look() -> tuple[int, str] | None:
-        return best.missed(group.size, deadline) if best and group.rank == 0 else None
+    def look() -> list[tuple[int, str | None]]:
+        found = best.missed(group.size, deadline) if best and group.rank == 0 else None
+        kept = [(ticket.id, ticket.uuid) for ticket in mirror.missed.kept(group.size)]
+        return [found, *kept] if found else kept
 
     def push(id: int, uuid: str) -> None:
-        with contextlib.suppress(NotFound):  # it has been removed meanwhile
+        with mirror.missed.copying(id):
             mirror.push(id, uuid, group.rank, deadline)
 
-    if missed := group.gather("wait", look, deadline)[0]:
-        group.gather("wait", lambda: push(*missed), deadline)
+    missed = {id: uuid for some in group.gather("wait", look, deadline) for id, uuid in some}
+    for id, uuid in missed.items():
+        group.gather("wait", functools.partial(push, id, uuid), deadline)
