@@ -5,8 +5,9 @@ calls with its `Job`. A scenario that has passed leaves a file, which its test l
 
 import datetime
 import faulthandler
+import functools
+import importlib
 import os
-import runpy
 import subprocess
 import sys
 import warnings
@@ -16,14 +17,34 @@ import ckptd
 from harness import BUILD, PATIENCE_S, ROOT, Store
 
 
+def scenario(ranks):
+    """Marks a scenario for so many ranks. The others sit it out."""
+
+    def mark(function):
+        @functools.wraps(function)
+        def play(job):
+            if job.rank < ranks:
+                function(job)
+
+        play.is_scenario = True
+        return play
+
+    return mark
+
+
+def scenarios_of(*modules):
+    values = (value for module in modules for value in vars(module).values())
+    return [value for value in values if hasattr(value, "is_scenario")]
+
+
 class Launch:
     def __init__(self, folder, ranks, scenarios, env=None):
         self.folder = folder
-        names = [scenario.__name__ for scenario in scenarios]
+        names = [f"{each.__module__.rpartition('.')[2]}.{each.__name__}" for each in scenarios]
         command = [
             *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
             *("--standalone", "--local-addr=127.0.0.1", __file__),
-            *(scenarios[0].__code__.co_filename, folder, *names),
+            *(folder, *names),
         ]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
         paths = ROOT / "tests", ROOT / "tests" / "python", ROOT / "client" / "python"
@@ -85,7 +106,7 @@ class Job:
         return [each["step"] for each in listed if fields.items() <= each.items()]
 
 
-def main(file, folder, *names):
+def main(folder, *names):
     import torch.distributed as dist
 
     patience = datetime.timedelta(seconds=PATIENCE_S)
@@ -93,13 +114,14 @@ def main(file, folder, *names):
     sizes = range(1, dist.get_world_size())
     groups = {size: dist.new_group(list(range(size)), timeout=patience) for size in sizes}
     groups[dist.get_world_size()] = dist.group.WORLD
-    scenarios = runpy.run_path(file)
+    places = [name.split(".") for name in names]
+    scenarios = {name: getattr(importlib.import_module(module), name) for module, name in places}
     for category in ckptd.Skipped, RuntimeWarning:
         warnings.simplefilter("error", category)
-    for name in names:
+    for name, play in scenarios.items():
         faulthandler.dump_traceback_later(PATIENCE_S, exit=True)
         (Path(folder) / name).mkdir(exist_ok=True)
-        scenarios[name](Job(Path(folder) / name, groups))
+        play(Job(Path(folder) / name, groups))
         dist.barrier()
         (Path(folder) / f"{name}.passed").touch()
     dist.destroy_process_group()
