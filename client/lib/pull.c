@@ -166,6 +166,18 @@ static int local_check_kept(const struct pull *pull, uint32_t rank, struct error
 		pull->run.name, field_integer(pull->checkpoint, "step"));
 }
 
+/* A pull is how one gets back what thinning took, and it skips the parts that are there. */
+static int local_check_whole(const struct pull *pull, struct error *err)
+{
+	if (!field_flag(pull->local, "thinned") || field_flag(pull->checkpoint, "thinned"))
+		return 0;
+	return error_set(err, ERROR_BUSY,
+			 "the store's copy of %s@%lld is thinned, and the remote's is not; run "
+			 "`ckpt rm %s@id:%lld`, and pull it with --tag to keep it whole",
+			 pull->run.name, field_integer(pull->local, "step"), pull->run.name,
+			 field_integer(pull->local, "id"));
+}
+
 static int checkpoint_pull(struct pull *pull, struct error *err)
 {
 	const struct courier_order *order = pull->order;
@@ -183,7 +195,7 @@ static int checkpoint_pull(struct pull *pull, struct error *err)
 			rc = local_check_kept(pull, rank, err);
 	if (rc == 0 && (rc = local_amend(pull, err)) == 0 && (rc = local_look(pull, err)) == 0)
 		rc = local_check_kept(pull, order->options.one_rank ? order->options.rank : 0, err);
-	return rc;
+	return rc < 0 ? rc : local_check_whole(pull, err);
 }
 
 /* Takes back the parts that did arrive, and turns to the checkpoint before. `err` has the damage.

@@ -129,3 +129,16 @@ def test_a_thinned_checkpoint_stays_thinned(store, other, tmp_path):
         store.ckpt("push", "run@1", tmp_path / folder)
     assert not listed(store, Folder(tmp_path / "early"))[0]["thinned"]
     assert other.json("pull", "run@1", tmp_path / "late")["thinned_by"] == ["optimizer"]
+
+
+def test_a_thinned_copy_does_not_pass_for_the_whole_one_that_is_pulled(store, tmp_path):
+    files = {"model": b"m", "optimizer": b"o"}
+    put(store, "run", 1, files=files)
+    store.ckpt("push", "run", tmp_path / "remote")
+    store.ckpt("policy", "run", "--thin=optimizer:1")
+    put(store, "run", 2)
+    for options in [], ["--tag=whole"]:
+        assert "ckpt rm run@id:1" in fails(store, "pull", "run@1", tmp_path / "remote")
+        store.ckpt("rm", "run@id:1")
+        store.ckpt("pull", "run@1", tmp_path / "remote", *options, status=0 if options else 2)
+    assert get(store, "run@1") == files
