@@ -3,6 +3,7 @@
 import os
 import random
 import subprocess
+from pathlib import Path
 
 import ckptd.orbax
 import jax
@@ -267,9 +268,20 @@ def behind_a_slow_mirror():
         assert [each.tags for each in stored(manager.run)] == [[]] * 5
 
 
+def past_garbled_commits():
+    commits = sorted(Path("mirror/slow/commits").iterdir())
+    commits[0].write_bytes(b"garbled")
+    with ours(ckptd.Run("slow", mirror="mirror")) as manager:
+        assert manager.all_steps() == [1, 2, 4, 5]
+    commits[-1].write_bytes(b"garbled")
+    with pytest.raises(ckptd.Damaged, match="ckpt rm slow@id:6 --remote"):
+        ours(ckptd.Run("slow", mirror="mirror"))
+
+
 def mirrored():
     deleted_for_good()
     behind_a_slow_mirror()
+    past_garbled_commits()
 
 
 def refusals():

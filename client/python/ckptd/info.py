@@ -30,7 +30,7 @@ class Checkpoint:
     parts: list[int]  # the ranks whose parts are here
 
     def __str__(self) -> str:
-        return f"{self.run}@{self.step}"
+        return f"{self.run}@{self.step}" if self.step >= 0 else f"id:{self.id} on the mirror"
 
 
 def parse_checkpoint(text: bytes) -> Checkpoint:

@@ -19,7 +19,7 @@ from orbax.checkpoint._src.metadata.tree import build_default_tree_metadata
 
 from . import _orbax_trees as trees
 from ._adapter import Keeper, as_run, by_id, describe, local, naming, opening, stored, to_resume
-from .errors import Invalid, Mismatch, NotFound, Unsupported
+from .errors import Damaged, Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run
 
@@ -173,7 +173,13 @@ class CheckpointManager:
         """Waits for any save, and sees what other processes and the run's policy have done."""
         self._keeper.settle()
         here = {each.id for each in local(self.run)}
-        self._afar = [each for each in stored(self.run) if each.id not in here]
+        listed = stored(self.run)
+        if listed and listed[-1].step < 0:  # its commit object is garbled
+            raise Damaged(
+                f"the newest checkpoint, {listed[-1]}, is damaged. To go back to the one before, "
+                f"run `ckpt rm {self.run.name}@{by_id(listed[-1])} --remote {self.run.mirror}`"
+            )
+        self._afar = [each for each in listed if each.id not in here and each.step >= 0]
         self._settle()
 
     def _settle(self) -> None:
