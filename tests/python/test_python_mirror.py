@@ -48,6 +48,25 @@ def test_a_clean_node_resumes_from_the_mirror_and_counts_on(store, tmp_path, mon
     assert run.resume(state) == 10 and 9 not in remote(store, run.mirror)
 
 
+@pytest.mark.parametrize(
+    "rule, told, name",
+    [("acc:max", False, "acc"), ("val:acc:max", True, "val:acc"), (None, False, "Val_Loss")],
+    ids=["a reader without the rule", "a colon in the name", "no rule"],
+)
+def test_the_best_is_found_across_the_store_and_the_mirror(store, tmp_path, rule, told, name):
+    def save(step, **options):
+        score = step if rule is None else -step
+        with ckptd.Run("r", keep_best=rule, **options) as run:
+            run.save(step, {"a": step}, metrics={"train_loss": -step, name: score})
+
+    mirror = tmp_path / "mirror"
+    save(1, mirror=mirror)
+    wipe(store)
+    save(2, mirror=mirror if rule and not told else "")
+    with ckptd.Run("r", mirror=mirror, keep_best=rule if told else None) as reader:
+        assert reader.load("best") == {"a": 1}
+
+
 def test_a_slow_remote_never_holds_up_a_save_and_gets_the_newest(store, s3, proxy):
     proxy.handle = gate = Gate(asks("put"))
     with ckptd.Run("r", mirror=s3, keep_last=2) as run:

@@ -37,30 +37,43 @@ function matches(run::Run, copies::Vector{Copy}, which::String, deadline::Deadli
     listed = Checkpoint[copy.info for copy in copies]
     which == "latest" && return filter(each -> each.complete, listed)
     which == "healthy" && return filter(each -> each.complete && each.healthy, listed)
-    which == "best" && return bests(run, deadline)
+    which == "best" && return bests(run, copies, deadline)
     step = all(isdigit, which) ? tryparse(Int, which) : nothing
     named = filter(c -> c.step == step || which == "id:$(c.id)" || which in c.tags, listed)
     return sort!(named; by=each -> !each.complete)
 end
 
+"The metric of a keep-best rule, or as the daemon chooses without one, and whether more is better."
+function best_metric(rule::Union{String,Nothing}, metrics)
+    if rule === nothing
+        losses = sort!(filter(contains(r"loss"i), collect(keys(metrics))))
+        return first([filter(contains(r"val"i), losses); losses; ""]), false
+    end
+    uncounted = replace(rule, r":\d+$" => "")
+    return replace(uncounted, r":(min|max)$" => ""), endswith(uncounted, ":max")
+end
+
 "The best of each place, the better first."
-function bests(run::Run, deadline::Deadline)
-    found = Checkpoint[]
+function bests(run::Run, copies::Vector{Copy}, deadline::Deadline)
+    found = Copy[]
     for remote in (false, true)
         try
-            push!(found, with_checkpoint(info_of, run, "best", remote, deadline))
+            push!(found, Copy(with_checkpoint(info_of, run, "best", remote, deadline), remote))
         catch failure
             failure isa NotFound || rethrow()
         end
     end
-    rules = [value for (name, value) in run.policy if name == "keep-best"]
-    function score(info::Checkpoint)
-        losses = sort!(filter(contains("loss"), collect(keys(info.metrics))))
-        name, details... = split(first([rules; losses; ""]), ':')
-        value = get(info.metrics, name, NaN) * ("max" in details ? -1 : 1)
-        return (isnan(value) ? Inf : value, -info.id)
+    rule = get(Dict(reverse(run.policy)), "keep-best", nothing)
+    function score(own::Copy)
+        # A place chooses by the run's stored rule, so what the other has passed over is beaten.
+        beaten = rule === nothing && any(copies) do copy
+            copy.remote != own.remote && copy.info.healthy && same_checkpoint(copy.info, own.info)
+        end
+        name, highest = best_metric(rule, own.info.metrics)
+        value = get(own.info.metrics, name, NaN) * (highest ? -1 : 1)
+        return (beaten, isnan(value) ? Inf : value, -own.info.id)
     end
-    return sort!(found; by=score)
+    return Checkpoint[copy.info for copy in sort!(found; by=score)]
 end
 
 "The copies to try, in order. Only \"healthy\" goes on to other checkpoints."

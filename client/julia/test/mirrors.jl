@@ -65,6 +65,15 @@ end
     @test steps(run) == [2, 4, 5, 7]
 end
 
+@testset "a reader that is not told the rule finds the best across both places" begin
+    run = Run("ranked"; mirror=mktempdir(), keep_best="accuracy:max")
+    wait(save(run, 1, [1]; metrics=(accuracy=0.9, loss=2.0)))
+    lose_store(run)
+    wait(save(run, 2, [2]; metrics=(accuracy=0.8, loss=1.0)))
+    @test load(run, "best") == load(Run("ranked"; run.mirror), "best") == [1]
+    close(run)
+end
+
 @testset "a folder that does not exist is not taken for new in silence" begin
     run = Run("mistyped"; mirror=joinpath(mktempdir(), "mirrer"))
     @test isempty(@test_logs (:warn, r"mirrer does not exist") checkpoints(run))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._group import spell_ranks
+from ._options import best_metric
 from .errors import NotFound, PartMissing
 from .info import Checkpoint
 
@@ -49,6 +50,13 @@ class Candidate:
     @property
     def on_mirror(self) -> bool:
         return self.remote is not None and not self.remote.damaged
+
+    def is_sound_at(self, place: int) -> bool:
+        """In the store of that rank, or for -1 on the mirror."""
+        if place < 0:
+            return self.on_mirror
+        is_complete = place in self.holders and place not in self.unmarked_at
+        return is_complete and self.local is not None and not self.local.damaged
 
     @property
     def prefers_mirror(self) -> bool:
@@ -108,16 +116,35 @@ def matches(candidates: list[Candidate], which: str, unthinned: bool) -> list[Ca
     return [each for each in candidates if which == f"id:{each.id}" or which in each.tags]
 
 
+def unbeaten(contenders: list[Any], candidates: list[Candidate]) -> list[Any]:
+    """A place chooses its best by the run's stored rule, which a reader may not know. What it holds
+    and has passed over is beaten. Each comes as for `best_of`, then its store's rank or -1."""
+    by_uuid = {each.uuid: each for each in candidates}
+
+    def is_beaten(uuid: str) -> bool:
+        own = by_uuid.get(uuid)
+        places = (each[3] for each in contenders if each[0] != uuid)
+        return own is not None and any(own.is_sound_at(place) for place in places)
+
+    return [each for each in contenders if not is_beaten(each[0])] or contenders
+
+
 def best_of(contenders: list[Any], rule: str | None) -> str | None:
     """The UUID of the best of each place's best, which come as [uuid, id, metrics]."""
 
     def score(contender: Any) -> tuple[float, int]:
         metrics = contender[2]
-        name, *details = (rule or next((n for n in metrics if "loss" in n), "")).split(":")
-        value = metrics.get(name, math.nan) * (-1 if "max" in details else 1)
+        name, highest = best_metric(rule) if rule else (_loss_among(metrics), False)
+        value = metrics.get(name, math.nan) * (-1 if highest else 1)
         return math.inf if math.isnan(value) else value, -contender[1]
 
     return min(contenders, key=score)[0] if contenders else None
+
+
+def _loss_among(metrics: dict[str, float]) -> str:
+    """As the daemon chooses: a validation loss before any other."""
+    losses = [name for name in metrics if "loss" in name.lower()]
+    return max(losses, key=lambda name: "val" in name.lower(), default="")
 
 
 def not_found(run: str, candidates: list[Candidate], which: str) -> NotFound:

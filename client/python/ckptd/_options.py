@@ -37,6 +37,12 @@ def rule_of(policy: Policy, name: str) -> str | None:
     return next((value for rule, value in policy if rule == name), None)
 
 
+def best_metric(rule: str) -> tuple[str, bool]:
+    """Of a keep-best rule: the metric's name, and whether its highest value is the best."""
+    rule = re.sub(r":\d+$", "", rule)
+    return re.sub(r":(min|max)$", "", rule), rule.endswith(":max")
+
+
 def _rule_values(name: str, value: Any) -> list[str]:
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
@@ -109,7 +115,7 @@ def texts(given: Globs, what: str) -> Any:
 def _warn_of_absent_best(policy: Policy, metrics: Metrics) -> None:
     """With a misspelt metric nothing is ever the best, and retention takes what should be."""
     for rule, value in policy:
-        name = re.sub(r"(:min|:max)?(:\d+)?$", "", value)
+        name = best_metric(value)[0]
         if rule == "keep-best" and metrics and name not in metrics and value not in metrics:
             given = ", ".join(f'"{each}"' for each in metrics)
             warn(f'keep_best ranks checkpoints by "{name}", but this one has only {given}')

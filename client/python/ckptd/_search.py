@@ -9,7 +9,16 @@ import socket
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ._candidates import Candidate, best_of, lacks_parts, matches, merge, not_found, summary
+from ._candidates import (
+    Candidate,
+    best_of,
+    lacks_parts,
+    matches,
+    merge,
+    not_found,
+    summary,
+    unbeaten,
+)
 from ._group import Deadline, Group, spell_ranks
 from ._library import OpenOptions
 from ._stored import Opened
@@ -74,7 +83,8 @@ class Search(contextlib.ExitStack):
             self._team.uncopied = self._uncopied(candidates)
 
         if self.which == "best":
-            uuid = best_of([each for some in self.gather(self._bests) for each in some], best)
+            bests = [each for some in self.gather(self._bests) for each in some]
+            uuid = best_of(bests if best else unbeaten(bests, candidates), best)
             possible = [each for each in candidates if each.uuid == uuid]
         else:
             possible = matches(candidates, self.which, resuming)
@@ -134,7 +144,8 @@ class Search(contextlib.ExitStack):
         found = []
         for options in places:
             with contextlib.suppress(NotFound), self._open("best", options) as opened:
-                found.append([opened.info.uuid, opened.info.id, opened.info.metrics])
+                place = -1 if options.remote_only else self._leader
+                found.append([opened.info.uuid, opened.info.id, opened.info.metrics, place])
         return found
 
     def _first_whole(self, possible: list[Candidate], which: str) -> Candidate:
