@@ -26,5 +26,6 @@ ckpt_SOURCES += \
 	client/cli/inspect/show.c \
 	client/cli/inspect/slice.c client/cli/inspect/slice.h \
 	client/cli/inspect/stats.c client/cli/inspect/stats.h \
+	client/cli/inspect/usage.c client/cli/inspect/usage.h \
 	client/cli/inspect/view.c client/cli/inspect/view.h
 ckpt_LDADD += $(XXHASH_LIBS)

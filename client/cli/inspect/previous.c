@@ -13,9 +13,7 @@ static int open_stored(struct invocation *call, json_t *info, struct source **pr
 		       struct error *err)
 {
 	json_t *checkpoints, *checkpoint;
-	int rc = request_collect(call,
-				 json_pack("{ss ss}", "op", "list", "run", field_text(info, "run")),
-				 &checkpoints, err);
+	int rc = request_listing(call, field_text(info, "run"), false, &checkpoints, err);
 	if (rc < 0)
 		return rc;
 	long long id = -1;
