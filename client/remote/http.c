@@ -2,8 +2,6 @@
  * interrupt. Redirects are never followed, so a signed request goes only where it was meant to. */
 #include "client/remote/http.h"
 
-#include "proto/limits.h"
-
 #define CURL_DISABLE_TYPECHECK
 #include <curl/curl.h>
 #include <dlfcn.h>
@@ -13,7 +11,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define REPLY_BYTES_MAX (16 * MIB)
 #define TRANSFER_BUFFER_BYTES (512L << 10)
 #define CONNECT_PATIENCE_S 10L
 #define POLL_MS 1000
@@ -186,38 +183,13 @@ static int body_seek(void *context, curl_off_t offset, int origin)
 static size_t reply_write(char *bytes, size_t size, size_t count, void *context)
 {
 	struct transfer *transfer = context;
-	struct http_reply *reply = transfer->reply;
-	struct download *download = transfer->request->download;
-	size *= count;
-	if (!download || reply->status / 100 != 2) {
-		buffer_put(&reply->body, bytes, size);
-		return reply->body.failed || reply->body.size > REPLY_BYTES_MAX ? 0 : size;
-	}
-	size = MIN(size, download->most_bytes - download->size_bytes);
-	memcpy(download->out + download->size_bytes, bytes, size);
-	download->size_bytes += size;
-	return size;
-}
-
-static void header_take(const char *line, const char *name, char *out, size_t capacity)
-{
-	if (strncasecmp(line, name, strlen(name)) != 0)
-		return;
-	const char *value = line + strlen(name);
-	value += strspn(value, " \t");
-	snprintf(out, capacity, "%.*s", (int)strcspn(value, " \t\r\n"), value);
+	return http_reply_take_body(transfer->reply, transfer->request->download, bytes,
+				    size * count);
 }
 
 static size_t header_write(char *bytes, size_t size, size_t count, void *context)
 {
-	struct http_reply *reply = context;
-	char line[512];
-	snprintf(line, sizeof(line), "%.*s", (int)MIN(size * count, sizeof(line)), bytes);
-	if (strncmp(line, "HTTP/", 5) == 0)
-		reply->status = strtol(line + strcspn(line, " "), NULL, 10);
-	header_take(line, "etag:", reply->etag, sizeof(reply->etag));
-	header_take(line, "x-amz-bucket-region:", reply->bucket_region,
-		    sizeof(reply->bucket_region));
+	http_reply_take_header(context, bytes, size * count);
 	return size * count;
 }
 
@@ -318,10 +290,7 @@ static int transfer_drive(struct handle *handle, struct transfer *transfer, stru
 int http_perform(struct http *http, const struct http_request *request, struct http_reply *reply,
 		 struct error *err)
 {
-	buffer_free(&reply->body);
-	*reply = (struct http_reply){ 0 };
-	if (request->download)
-		request->download->size_bytes = 0;
+	http_reply_clear(reply, request->download);
 	struct handle *handle = handle_take(http);
 	if (!handle)
 		return error_memory(err);

@@ -47,3 +47,13 @@ struct http_reply {
  * frees its body. */
 int http_perform(struct http *http, const struct http_request *request, struct http_reply *reply,
 		 struct error *err);
+
+/* For http_perform: http_reply.c. `download` is the request's. */
+void http_reply_clear(struct http_reply *reply, struct download *download);
+
+/* One line, which may be the status line. */
+void http_reply_take_header(struct http_reply *reply, const char *bytes, size_t size);
+
+/* Gives how much it took; less than `size` ends the transfer. */
+size_t http_reply_take_body(struct http_reply *reply, struct download *download, const char *bytes,
+			    size_t size);
