@@ -17,8 +17,13 @@
 #define TEXT_BYTES_TOTAL_MAX (16 * MIB) /* and so does any, once this much has been loaded */
 #define PROBLEMS_MAX 1000
 
-/* A parser that has met this many values counts the rest before it builds any more. */
+/* A parser that has met this many values counts the rest before it builds any more. A
+ * fuzzer's inputs are too short to have that many. */
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+#define UNCOUNTED_VALUES_MAX 32
+#else
 #define UNCOUNTED_VALUES_MAX (1U << 16)
+#endif
 
 #define NO_FILE UINT32_MAX
 

@@ -1,17 +1,19 @@
 /* Frames and requests, sent to a whole daemon that runs in this process, on a store and a socket
  * of its own. Each piece of an input is a line of JSON and a body, and gets its header here; one
- * that begins otherwise is sent as it is, and is the last. Every input starts from an empty store.
- */
+ * that begins otherwise is sent as it is, and is the last. Every input starts from an empty store,
+ * and one that stops the daemon starts the next. */
 #include "daemon/server/server.h"
 #include "proto/chunk_entry.h"
 #include "proto/field.h"
 #include "proto/thread.h"
 #include "tests/fuzz/scratch.h"
 #include "tests/fuzz/target.h"
+#include "tests/fuzz/wire.h"
 
+#include <poll.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #define HELLO "{\"op\":\"hello\",\"version\":1}"
@@ -20,12 +22,14 @@
 #define OF_RUN(op, fields) REQUEST(op, ",\"run\":\"r\"" fields)
 #define UUID "\"01234567-89ab-cdef-0123-456789abcde"
 #define TENSOR_BYTES 64
+#define QUERY_PATIENCE_MS 1000 /* a longer one would only be fuzzing SQLite */
 
-static struct sockaddr_un address = { .sun_family = AF_UNIX };
+static struct sockaddr_un address;
 static struct config config;
 static struct service service;
 static struct listeners listeners;
 static pthread_t server;
+static atomic_bool stopped;
 
 static int connect_to_daemon(void)
 {
@@ -35,58 +39,27 @@ static int connect_to_daemon(void)
 	return fd;
 }
 
-/* False once the daemon has closed the connection. */
-static bool transfer(int fd, const void *bytes, size_t size, bool sending)
+/* NULL if the connection has ended, or if nothing comes in time; -1 waits for ever. */
+static json_t *receive_reply(int fd, int patience_ms)
 {
-	for (size_t done = 0; done < size;) {
-		char *at = (char *)bytes + done;
-		ssize_t moved = TEMP_FAILURE_RETRY(sending ? send(fd, at, size - done, MSG_NOSIGNAL)
-							   : recv(fd, at, size - done, 0));
-		if (moved <= 0)
-			return false;
-		done += (size_t)moved;
-	}
-	return true;
-}
-
-/* NULL if the connection has ended. Anything else is one whole frame that holds an object. */
-static json_t *receive_reply(int fd)
-{
-	uint8_t head[FRAME_HEADER_BYTES];
-	struct frame_header header;
 	struct error err;
 
-	if (!transfer(fd, head, sizeof(head), false))
+	if (TEMP_FAILURE_RETRY(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, patience_ms)) == 0)
 		return NULL;
-	REQUIRE(frame_header_decode(head, REPLY_JSON_BYTES_MAX, &header, &err) == 0);
 
-	char *rest = malloc((size_t)header.json_bytes + header.body_bytes);
-	REQUIRE(transfer(fd, rest, (size_t)header.json_bytes + header.body_bytes, false));
-
-	json_t *reply = json_loadb(rest, header.json_bytes, JSON_ALLOW_NUL, NULL);
-	REQUIRE(json_is_object(reply));
-	free(rest);
-	described(frame_error_decode(reply, &err), &err);
+	/* A sanitizer's report in a query's process shows here as the lack of an answer. */
+	json_t *reply = wire_receive(fd);
+	if (reply && described(frame_error_decode(reply, &err), &err) < 0)
+		REQUIRE_THAT(!strstr(err.message, "ended without an answer") || err.code != -EIO,
+			     "%s", err.message);
 	return reply;
-}
-
-static json_t *request(int fd, struct cursor text, struct cursor body)
-{
-	struct buffer frame = { 0 };
-
-	frame_header_encode((struct frame_header){ (uint32_t)text.left, (uint32_t)body.left },
-			    buffer_extend(&frame, FRAME_HEADER_BYTES));
-	buffer_put(&frame, text.at, text.left);
-	buffer_put(&frame, body.at, body.left);
-	transfer(fd, frame.data, frame.size, true);
-	buffer_free(&frame);
-	return receive_reply(fd);
 }
 
 static json_t *ask(int fd, const char *text)
 {
-	json_t *reply = request(fd, cursor_over(text, strlen(text)), (struct cursor){ 0 });
+	wire_send(fd, cursor_over(text, strlen(text)));
 
+	json_t *reply = receive_reply(fd, -1);
 	REQUIRE(reply);
 	return reply;
 }
@@ -101,6 +74,7 @@ static void *serve(void *unused)
 	REQUIRE(server_run(&service, &listeners, &no_signals, &stoppers, &err) == 0);
 	listeners_close(&listeners);
 	service_close(&service);
+	stopped = true;
 	server_answer_stoppers(&stoppers);
 	return unused;
 }
@@ -123,56 +97,54 @@ static void start_daemon(void)
 {
 	struct error err;
 
+	stopped = false;
+	listeners = (struct listeners){ 0 };
+	REQUIRE_THAT(service_open(&service, &config, 0, &err) == 0 &&
+			     listeners_add(&listeners, address.sun_path, 0600, &err) == 0 &&
+			     service_start(&service, &err) == 0,
+		     "%s", err.message);
+	REQUIRE(thread_start(&server, serve, NULL) == 0);
+}
+
+static void start_first_daemon(void)
+{
 	config_init(&config);
 	config.store = strdup(scratch_path("served"));
 	config.workers = 1;
 	config.staging_bytes = config.max_size_bytes = 64 * MIB;
 	config.background_idle = false;
 	config.allow_network_store = true;
-	(void)snprintf(address.sun_path, sizeof(address.sun_path), "%s", scratch_path("socket"));
-	REQUIRE_THAT(service_open(&service, &config, 0, &err) == 0 &&
-			     listeners_add(&listeners, address.sun_path, 0600, &err) == 0 &&
-			     service_start(&service, &err) == 0,
-		     "%s", err.message);
+	address = wire_address();
 
 	/* OpenSSL starts here, so that at the exit it ends after the daemon's threads. */
 	digest_of("", 0);
-	REQUIRE(thread_start(&server, serve, NULL) == 0 && atexit(stop_daemon) == 0);
+	start_daemon();
+	REQUIRE(atexit(stop_daemon) == 0);
 }
 
-/* A stop would end the fuzzing, and a query would fuzz SQLite for up to its half minute. */
-static bool is_left_out(struct cursor text)
+static bool mentions(struct cursor piece, const char *word)
 {
-	json_t *json = json_loadb((const char *)text.at, text.left, 0, NULL);
-	const char *op = field_text(json, "op");
-	bool left_out = strcmp(op, "stop") == 0 || strcmp(op, "sql") == 0;
-
-	json_decref(json);
-	return left_out;
+	return piece.left > 0 && memmem(piece.at, piece.left, word, strlen(word));
 }
 
+/* Gives whether to go on. A query is given up by leaving, and then nothing more may be on its way:
+ * a stop behind it would come at no known time. */
 static bool send_piece(int fd, struct cursor piece)
 {
-	if (piece.left == 0)
+	int patience_ms = mentions(piece, "sql") ? QUERY_PATIENCE_MS : -1;
+
+	if (piece.left == 0 || (mentions(piece, "sql") && mentions(piece, "stop")))
 		return true;
-	if (*piece.at != '{') {
-		if (!memmem(piece.at, piece.left, "stop", 4) &&
-		    !memmem(piece.at, piece.left, "sql", 3))
-			transfer(fd, piece.at, piece.left, true);
-		return false;
+
+	bool framed = wire_send(fd, piece);
+	if (!framed)
+		shutdown(fd, SHUT_WR);
+	for (json_t *reply; (reply = receive_reply(fd, patience_ms));) {
+		json_decref(reply);
+		if (framed)
+			return !stopped;
 	}
-
-	const uint8_t *newline = memchr(piece.at, '\n', piece.left);
-	struct cursor text =
-		cursor_over(piece.at, newline ? (size_t)(newline - piece.at) + 1 : piece.left);
-	cursor_take(&piece, text.left);
-	if (is_left_out(text))
-		return true;
-
-	json_t *reply = request(fd, text, piece);
-	bool open = reply;
-	json_decref(reply);
-	return open;
+	return false;
 }
 
 /* Whatever was asked, nothing is damaged, and all can be listed and removed. */
@@ -209,15 +181,16 @@ static void run(const uint8_t *bytes, size_t size)
 	struct cursor in = cursor_over(bytes, size);
 
 	if (!config.store)
-		start_daemon();
+		start_first_daemon();
 
 	int fd = connect_to_daemon();
 	for (int i = 0; i < REQUESTS_MAX && in.left > 0 && send_piece(fd, piece_next(&in)); i++)
 		continue;
-	shutdown(fd, SHUT_WR);
-	for (json_t *reply; (reply = receive_reply(fd));)
-		json_decref(reply);
 	close(fd);
+	if (stopped) {
+		pthread_join(server, NULL);
+		start_daemon();
+	}
 	check_and_empty_store();
 }
 
@@ -300,6 +273,15 @@ static void seed(void)
 				      REQUEST("gc", ""));
 	seed_take(&out);
 
+	out = conversation(",\"tags\":[\"t\"],\"metrics\":{\"loss\":1.5}",
+			   REQUEST("sql", ",\"query\":\"SELECT *, 1e999, x'ff' FROM checkpoints, "
+					  "metrics, tags, runs LIMIT 2\""));
+	seed_take(&out);
+
+	out = conversation("", REQUEST("stop", ""));
+	seed_take(&out);
+
+	seed_literal(HELLO REQUEST("sql", ",\"query\":\"DELETE FROM runs; PRAGMA x\""));
 	seed_reads();
 	seed_literal(HELLO REQUEST("reserve", ",\"size\":4096") REQUEST("window", ",\"size\":4096")
 			     REQUEST("runs", ",\"after\":0,\"owner\":\"*\""));

@@ -5,6 +5,7 @@
  *   fuzz --target=NAME [libFuzzer's options] [FOLDER or FILE...]
  *
  * libFuzzer ignores options that start with two dashes. */
+#include "daemon/index/query.h"
 #include "tests/fuzz/target.h"
 
 #include <limits.h>
@@ -14,10 +15,10 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 
 static const struct target *const targets[] = {
-	&bson_target,	&codec_target,	     &commit_target,  &dcp_target,
-	&frame_target,	&layout_target,	     &msgpack_target, &numpy_target,
-	&object_target, &orbax_target,	     &pack_target,    &pickle_target,
-	&s3_target,	&safetensors_target, &text_target,    &torch_target,
+	&bson_target,	&codec_target,	 &commit_target, &dcp_target,	 &frame_target,
+	&layout_target, &msgpack_target, &numpy_target,	 &object_target, &orbax_target,
+	&pack_target,	&pickle_target,	 &reply_target,	 &s3_target,	 &safetensors_target,
+	&text_target,	&torch_target,
 };
 
 static const struct target *chosen;
@@ -68,6 +69,10 @@ static const char *find_option(int argc, char **argv, const char *prefix)
 
 int LLVMFuzzerInitialize(const int *argc, char ***argv)
 {
+	/* The daemon of `frame` starts this program again for each query. */
+	if (strcmp(**argv, QUERY_PROGRAM_NAME) == 0)
+		exit(query_main());
+
 	const char *name = find_option(*argc, *argv, "--target=");
 	bool list = find_option(*argc, *argv, "--list");
 

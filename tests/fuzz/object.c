@@ -1,6 +1,8 @@
 /* The objects of a remote, which is here a list in memory. An input is a part object, or else the
- * JSON of commit objects, a piece for each. */
+ * JSON of commit objects, a piece for each. What follows the first letter then names a further
+ * object on each shelf, which is stamped as a notice. */
 #include "client/remote/lookup.h"
+#include "client/remote/notice.h"
 #include "client/remote/part_object.h"
 #include "client/remote/survey.h"
 #include "client/remote/sweep.h"
@@ -10,7 +12,7 @@
 
 #define UUID "01234567-89ab-cdef-0123-456789abcdef"
 #define COMMITS_MAX 3
-#define OBJECTS_MAX (2 * COMMITS_MAX)
+#define OBJECTS_MAX (2 * COMMITS_MAX + 2)
 
 /* Places in a part's header. */
 #define CONTENTS_BYTES_AT 88
@@ -155,20 +157,38 @@ static void ask(uint8_t letter)
 			&result, &err);
 }
 
+static void put_document(struct buffer *object, const char *magic, struct cursor json)
+{
+	remote_stamp_put(object, magic);
+	buffer_put(object, json.at, json.left);
+	buffer_put(object, sha256_of(object->data, object->size).bytes, SHA256_BYTES);
+}
+
+/* A line for the name, and then the JSON. */
+static void add_strays(struct cursor piece)
+{
+	char name[128] = "";
+
+	for (size_t i = 0; i + 1 < sizeof(name) && piece.left > 0 && *piece.at != '\n'; i++)
+		name[i] = (char)cursor_u8(&piece);
+	if (!*name || strchr(name, '/'))
+		return;
+	put_document(object_add(object_key(&gpt, SHELF_OF_PARTS, name)), NOTICE_MAGIC, piece);
+	put_document(object_add(object_key(&gpt, SHELF_OF_COMMITS, name)), NOTICE_MAGIC, piece);
+}
+
 static void run_commits(struct cursor in)
 {
 	struct cursor first = piece_next(&in);
+	uint8_t letter = cursor_u8(&first);
 
 	for (int64_t id = 1; id <= COMMITS_MAX && in.left > 0; id++) {
-		struct cursor piece = piece_next(&in);
-		struct buffer *commit = object_add(commit_object_key(&gpt, id));
-
-		remote_stamp_put(commit, COMMIT_MAGIC);
-		buffer_put(commit, piece.at, piece.left);
-		buffer_put(commit, sha256_of(commit->data, commit->size).bytes, SHA256_BYTES);
+		put_document(object_add(commit_object_key(&gpt, id)), COMMIT_MAGIC,
+			     piece_next(&in));
 		buffer_u8(part_add(id), 0);
 	}
-	ask(cursor_u8(&first));
+	add_strays(first);
+	ask(letter);
 }
 
 static void run(const uint8_t *bytes, size_t size)
@@ -203,8 +223,10 @@ static void seed_part(uint32_t chunk_count)
 static void seed_commits(char letter)
 {
 	struct buffer out = { 0 };
+	struct part_name stray = name_of_part(3);
 
-	buffer_u8(&out, (uint8_t)letter);
+	buffer_printf(&out, "%c%s\n{\"parts\":{\"a\":1}}", letter,
+		      letter == 's' ? notice_name(1, 1).text : part_name_text(&stray).text);
 	for (int id = 1; id <= 2; id++) {
 		struct part_name name = name_of_part(id);
 

@@ -1,19 +1,23 @@
-/* S3's replies, and AWS's credentials and config files. This file stands in for http.c, which is
- * then not linked, so nothing here can reach a network.
+/* S3's replies, and AWS's credentials and config files. This file stands in for http.c, which only
+ * drives libcurl and is then not linked, so nothing here can reach a network.
  *
- * An input's first piece is a letter for what to do. Each further piece is one reply: a line of
- * "STATUS FAULT REGION", then the body. After 'f', the pieces are the two files instead. */
+ * An input's first piece is a letter for what to do. Each further piece is one reply: a digit for
+ * its fault, then lines of headers up to an empty one, then the body. After 'f', the pieces are the
+ * two files instead. After 'e', each is a message, in which the server also repeats the secret. */
 #include "client/remote/s3.h"
 #include "client/remote/xml.h"
 #include "proto/limits.h"
 #include "tests/fuzz/scratch.h"
 #include "tests/fuzz/target.h"
+#include "tests/fuzz/wire.h"
 
 #include <string.h>
 #include <unistd.h>
 
 #define SECRET "s3cr3t-of-the-test"
-#define REPLY(status, body) PIECE_MARK status " 0 eu-west-1\n" body
+#define REPLY(status, body)                                                                        \
+	PIECE_MARK "0HTTP/1.1 " status                                                             \
+		   " OK\r\nETag: \"a&\"\r\nx-amz-bucket-region: eu-west-1\r\n\r\n" body
 #define FAILURE(status, code)                                                                      \
 	REPLY(status, "<Error><Code>" code "</Code><Message>a &amp; &#x62; " SECRET                \
 		      "</Message><Region>us-west-2</Region></Error>")
@@ -22,6 +26,7 @@ static const char credentials[] = "[default]\naws_access_key_id = AKIA0\n"
 				  "aws_secret_access_key = " SECRET "\naws_session_token = t0k3n\n";
 
 static struct cursor replies;
+static bool echoes_secret;
 
 int http_open(const char *ca_bundle, struct http **http, struct error *err)
 {
@@ -43,24 +48,43 @@ static void check_request(const struct http_request *request)
 	REQUIRE(!strchr(request->headers, '\r') && !strstr(request->headers, "\n\n"));
 }
 
+static void give_echo(struct cursor piece, struct http_reply *reply)
+{
+	char *text = strndup((const char *)piece.at, piece.left);
+
+	reply->status = 400;
+	buffer_printf(&reply->body, "<Error><Code>Other</Code><Message>");
+	xml_escape(&reply->body, text);
+	buffer_printf(&reply->body, SECRET "</Message></Error>");
+	free(text);
+}
+
+/* The body comes in two parts, as it may from a socket. */
+static void give_reply(struct cursor piece, struct download *download, struct http_reply *reply)
+{
+	reply->fault = (uint8_t)(cursor_u8(&piece) - '0') % (HTTP_BROKEN_OFF + 1);
+	for (struct cursor line; piece.left > 0 && (line = wire_take_line(&piece)).left > 2;)
+		http_reply_take_header(reply, (const char *)line.at, line.left);
+	for (size_t size = (piece.left + 1) / 2; size > 0; size = piece.left)
+		if (http_reply_take_body(reply, download, (const char *)cursor_take(&piece, size),
+					 size) < size)
+			reply->fault = HTTP_BROKEN_OFF;
+	REQUIRE(!download || download->size_bytes <= download->most_bytes);
+	REQUIRE(!strpbrk(reply->etag, "\r\n") && !strpbrk(reply->bucket_region, "\r\n"));
+}
+
 int http_perform(struct http *http, const struct http_request *request, struct http_reply *reply,
 		 struct error *err)
 {
 	(void)http;
 	check_request(request);
-	buffer_free(&reply->body);
-	*reply = (struct http_reply){ .cause = "it broke off", .etag = "\"0\"" };
+	http_reply_clear(reply, request->download);
 	if (replies.left == 0)
 		return error_set(err, ERROR_TIMEOUT, "timed out");
-
-	struct cursor piece = piece_next(&replies);
-	char line[sizeof(reply->bucket_region)] = "", *rest;
-	for (size_t i = 0; piece.left > 0 && *piece.at != '\n' && i < sizeof(line) - 1; i++)
-		line[i] = (char)cursor_u8(&piece);
-	reply->status = strtol(line, &rest, 10);
-	reply->fault = strtoul(rest, &rest, 10) % (HTTP_BROKEN_OFF + 1);
-	(void)snprintf(reply->bucket_region, sizeof(line), "%s", rest + (*rest != '\0'));
-	buffer_put(&reply->body, piece.at, piece.left);
+	if (echoes_secret)
+		give_echo(piece_next(&replies), reply);
+	else
+		give_reply(piece_next(&replies), request->download, reply);
 	return 0;
 }
 
@@ -83,6 +107,16 @@ static int fail_to_view(void *context, uint32_t lane, uint64_t offset, uint64_t 
 {
 	(void)context, (void)lane, (void)offset, (void)most, (void)span;
 	return error_set(err, -EIO, "the source failed");
+}
+
+static int view_zeros(void *context, uint32_t lane, uint64_t offset, uint64_t most,
+		      struct span *span, struct error *err)
+{
+	static const uint8_t zeros[64 * KIB];
+
+	(void)context, (void)lane, (void)offset, (void)err;
+	*span = (struct span){ zeros, most < sizeof(zeros) ? most : sizeof(zeros) };
+	return 0;
 }
 
 static int list(struct remote *remote, enum listing_of kind, struct error *err)
@@ -116,6 +150,9 @@ static int call(struct remote *remote, uint8_t letter, struct error *err)
 	case 'p':
 		return remote->ops->put(remote, "gpt/a", &small, err);
 	case 'm':
+		return remote->ops->put(remote, "gpt/a", &large, err);
+	case 'w':
+		large.view = view_zeros;
 		return remote->ops->put(remote, "gpt/a", &large, err);
 	case 'r':
 		return remote->ops->remove(remote, "gpt/a", err);
@@ -155,6 +192,7 @@ static void run(const uint8_t *bytes, size_t size)
 
 	struct cursor first = piece_next(&replies);
 	uint8_t letter = cursor_u8(&first);
+	echoes_secret = letter == 'e';
 	if (first.left > 0)
 		check_escaping(first);
 	if (letter == 'f') {
@@ -167,7 +205,8 @@ static void run(const uint8_t *bytes, size_t size)
 	if (described(remote_open("s3://bucket/p", (struct deadline){ 1 }, &remote, &err), &err) <
 	    0)
 		return;
-	described(call(remote, letter, &err), &err);
+	if (described(call(remote, letter, &err), &err) < 0 && echoes_secret)
+		REQUIRE_THAT(!strstr(err.message, SECRET), "%s", err.message);
 	remote_close(remote);
 }
 
@@ -188,6 +227,11 @@ static void seed(void)
 	seed_literal("m" REPLY("200", "<InitiateMultipartUploadResult><UploadId>1</UploadId>"
 				      "</InitiateMultipartUploadResult>")
 			     FAILURE("404", "NoSuchUpload"));
+	seed_literal("w" REPLY("200", "<InitiateMultipartUploadResult><UploadId>1</UploadId>"
+				      "</InitiateMultipartUploadResult>") REPLY("200", "")
+			     REPLY("200", "") REPLY("200", "<CompleteMultipartUploadResult/>"));
+	seed_literal("g" REPLY("206", "12345678"));
+	seed_literal("e" PIECE_MARK "the request was: ");
 	seed_literal("p" FAILURE("501", "NotImplemented") FAILURE("503", "SlowDown")
 			     FAILURE("412", "PreconditionFailed"));
 	seed_literal("g" FAILURE("301", "PermanentRedirect") FAILURE("404", "NoSuchKey"));

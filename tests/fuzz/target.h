@@ -17,7 +17,7 @@ struct target {
 
 extern const struct target bson_target, codec_target, commit_target, dcp_target, frame_target,
 	layout_target, msgpack_target, numpy_target, object_target, orbax_target, pack_target,
-	pickle_target, s3_target, safetensors_target, text_target, torch_target;
+	pickle_target, reply_target, s3_target, safetensors_target, text_target, torch_target;
 
 void seed_add(const void *bytes, size_t size);
 

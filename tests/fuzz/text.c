@@ -1,5 +1,7 @@
-/* What people type: the daemon's configuration, policies, quantities, names and keys. The first
- * byte of an input chooses among them. */
+/* What people type: the daemon's configuration, policies, quantities, names, keys and slices. The
+ * first byte of an input chooses among them. */
+#include "client/cli/inspect/slice.h"
+#include "client/lib/step_name.h"
 #include "daemon/config.h"
 #include "proto/frame.h"
 #include "proto/key.h"
@@ -91,7 +93,7 @@ static void run_name(const char *text)
 	struct which which;
 	struct error err;
 
-	REQUIRE(json);
+	REQUIRE(json && step_from_name(text) >= -1);
 	if (described(run_name_check(text, &err), &err) == 0 ||
 	    described(label_check(text, "metric", &err), &err) == 0)
 		REQUIRE(strcmp(json_string_value(json), text) == 0);
@@ -117,6 +119,25 @@ static void run_key(char *text)
 		REQUIRE(key_matches(key, text, '.') || strcmp(key, "*") != 0);
 }
 
+/* Whatever is taken of a tensor lies inside its blob. */
+static void run_slice(const char *text)
+{
+	struct arena arena = { 0 };
+	struct tensor *whole =
+		node_new_tensor(&arena, "uint8", 1, 3, (uint64_t[]){ 3, 4, 5 }, 1)->tensor;
+	const struct tensor *part;
+	uint64_t from, to;
+	struct error err;
+
+	tensor_lay_out(whole, 0, 0);
+	if (described(slice_apply(whole, text, &arena, &part, &err), &err) == 0) {
+		REQUIRE(part->piece_count == (tensor_elements(part) > 0));
+		REQUIRE(part->piece_count == 0 ||
+			(piece_span(part, part->pieces, &from, &to) && to <= tensor_bytes(whole)));
+	}
+	arena_free(&arena);
+}
+
 static void run(const uint8_t *bytes, size_t size)
 {
 	if (size == 0)
@@ -135,6 +156,8 @@ static void run(const uint8_t *bytes, size_t size)
 		run_name(text);
 	else if (*bytes == 'k')
 		run_key(text);
+	else if (*bytes == 's')
+		run_slice(text);
 	free(text);
 }
 
@@ -153,6 +176,8 @@ static void seed(void)
 	seed_literal("q1d 12h 15 min");
 	seed_literal("q9223372036854775807");
 	seed_literal("nid:12");
+	seed_literal("ncheckpoint-20240131.iter_5");
+	seed_literal("s[-1, ..., 9:-9223372036854775807:-2]");
 	seed_literal("ngpt/\xc3\xa9\xe2\x82\xac\xf0\x9f\x98\x80");
 	seed_literal("ka.b.0");
 	seed_literal("k[\"a.b\", 0]");
