@@ -6,7 +6,15 @@
 #include <string.h>
 
 #define BLOCK_BYTES_MIN ((size_t)4 << 10)
+
+/* ASan sees only past the end of a block, so under the fuzzer each allocation is one. */
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+#define BLOCK_BYTES_MAX ((size_t)0)
+#define ALIGNMENT ((size_t)1)
+#else
 #define BLOCK_BYTES_MAX ((size_t)1 << 20)
+#define ALIGNMENT ((size_t)8)
+#endif
 
 struct arena_block {
 	struct arena_block *next;
@@ -27,7 +35,7 @@ void *arena_array(struct arena *arena, size_t count, size_t size)
 	size_t bytes;
 	if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2)
 		return NULL;
-	bytes = (bytes + 7) & ~(size_t)7;
+	bytes = (bytes + ALIGNMENT - 1) & ~(ALIGNMENT - 1);
 
 	if (!arena->blocks || bytes > arena->capacity - arena->used) {
 		size_t capacity = BLOCK_BYTES_MIN + arena->total_bytes;

@@ -18,6 +18,7 @@
 
 #define ARRAY_BYTES_MAX 4096
 #define READS_MAX 8
+#define ROW_BYTES 100 /* a buffer for fewer has slack, which hides a read past its end */
 
 #define REPLY(fields) PIECE_MARK "{" fields "}\n"
 #define CHECKPOINT(ranks, parts)                                                                   \
@@ -235,10 +236,10 @@ static void put_layout(struct buffer *out, const struct layout *layout)
 /* Each rank has one row of a tensor of two. */
 static void seed_open(char letter, uint32_t ranks, const char *checkpoint, bool shared)
 {
-	struct blob blob = { "uint8", 1, 8, "w", 0 };
+	struct blob blob = { "uint8", 1, ROW_BYTES, "w", 0 };
 	struct layout layout = { .blob_count = 1, .blobs = &blob };
 	struct node *tensor =
-		node_new_tensor(&layout.arena, "uint8", 1, 2, (uint64_t[]){ ranks, 8 }, 1);
+		node_new_tensor(&layout.arena, "uint8", 1, 2, (uint64_t[]){ ranks, ROW_BYTES }, 1);
 	struct buffer out = { 0 };
 
 	layout.root = node_new(&layout.arena, NODE_DICT);
@@ -250,9 +251,12 @@ static void seed_open(char letter, uint32_t ranks, const char *checkpoint, bool 
 		tensor->tensor->pieces->start[0] = rank;
 		put_layout(&out, &layout);
 	}
-	buffer_printf(&out, REPLY("\"window\":8") REPLY("\"shared\":%s") REPLY("\"filled\":8") "%s",
-		      shared ? "true" : "false", shared ? "" : "12345678");
-	buffer_printf(&out, REPLY("\"window\":8") REPLY("\"filled\":8"));
+	for (uint32_t rank = 0; rank < ranks; rank++) {
+		buffer_printf(&out, REPLY("\"window\":%d"), ROW_BYTES);
+		buffer_printf(&out, REPLY("\"shared\":%s"), shared ? "true" : "false");
+		buffer_printf(&out, REPLY("\"filled\":%d") "%*s", ROW_BYTES, shared ? 0 : ROW_BYTES,
+			      "");
+	}
 	arena_free(&layout.arena);
 	seed_take(&out);
 }

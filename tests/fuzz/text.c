@@ -119,7 +119,7 @@ static void run_key(char *text)
 		REQUIRE(key_matches(key, text, '.') || strcmp(key, "*") != 0);
 }
 
-/* Whatever is taken of a tensor lies inside its blob. */
+/* Whatever is taken of a tensor is all there, and lies inside its blob. */
 static void run_slice(const char *text)
 {
 	struct arena arena = { 0 };
@@ -132,6 +132,8 @@ static void run_slice(const char *text)
 	tensor_lay_out(whole, 0, 0);
 	if (described(slice_apply(whole, text, &arena, &part, &err), &err) == 0) {
 		REQUIRE(part->piece_count == (tensor_elements(part) > 0));
+		for (uint32_t d = 0; part->piece_count > 0 && d < part->dims; d++)
+			REQUIRE(part->pieces->shape[d] == part->shape[d]);
 		REQUIRE(part->piece_count == 0 ||
 			(piece_span(part, part->pieces, &from, &to) && to <= tensor_bytes(whole)));
 	}
