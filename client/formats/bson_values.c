@@ -71,7 +71,7 @@ static int read_elements(struct parser *parser, struct value *container)
 	struct value_pool *pool = parser->pool;
 
 	for (;;) {
-		uint64_t type;
+		uint64_t type = BSON_END;
 
 		int rc = ++parser->value_count == UNCOUNTED_VALUES_MAX ? survey(parser) : 0;
 		if (rc == 0)

@@ -18,7 +18,9 @@
 
 #define ARRAY_BYTES_MAX 4096
 #define READS_MAX 8
-#define ROW_BYTES 100 /* a buffer for fewer has slack, which hides a read past its end */
+#define CONNECTIONS_MAX 2 /* that get replies of the input; a client sleeps before it makes more   \
+			   */
+#define ROW_BYTES 100	  /* a buffer for fewer has slack, which hides a read past its end */
 
 #define REPLY(fields) PIECE_MARK "{" fields "}\n"
 #define CHECKPOINT(ranks, parts)                                                                   \
@@ -31,6 +33,7 @@ static struct sockaddr_un address;
 static pthread_mutex_t script_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct cursor script;
 static bool scripts_handshake;
+static int connection_count;
 
 /* A client takes the staging that its daemon grants, so a large grant tests only the machine. */
 static bool grants_much(struct cursor piece)
@@ -50,7 +53,10 @@ static void reply_next(const json_t *request, struct buffer *out)
 	struct cursor piece = { 0 };
 
 	pthread_mutex_lock(&script_lock);
-	if (!scripts_handshake && strcmp(field_text(request, "op"), "hello") == 0)
+	bool is_hello = strcmp(field_text(request, "op"), "hello") == 0;
+	if (is_hello && ++connection_count > CONNECTIONS_MAX)
+		script.left = 0;
+	if (is_hello && !scripts_handshake)
 		buffer_printf(out, "{\"version\":1}");
 	else if ((piece = piece_next(&script)).left == 0 || grants_much(piece))
 		buffer_printf(out, "{\"error\":{\"code\":%d,\"message\":\"no more\"}}", EIO);
@@ -200,6 +206,7 @@ static void script_set(struct cursor pieces, uint8_t letter)
 {
 	pthread_mutex_lock(&script_lock);
 	script = pieces;
+	connection_count = 0;
 	scripts_handshake = letter == 'h';
 	pthread_mutex_unlock(&script_lock);
 }
