@@ -81,7 +81,11 @@ int http_perform(struct http *http, const struct http_request *request, struct h
 	http_reply_clear(reply, request->download);
 	if (replies.left == 0)
 		return error_set(err, ERROR_TIMEOUT, "timed out");
-	if (echoes_secret)
+
+	/* The abort of an upload has a deadline of its own, and would sleep between its tries. */
+	if (!deadline_passed(request->deadline))
+		reply->status = 204;
+	else if (echoes_secret)
 		give_echo(piece_next(&replies), reply);
 	else
 		give_reply(piece_next(&replies), request->download, reply);
