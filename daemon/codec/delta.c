@@ -151,9 +151,9 @@ static bool restore_low_bits(const struct lane_kernels *kernels, const struct cu
 	if (end > in->left)
 		return false;
 	const uint8_t *bytes = in->at + first;
-	uint8_t padded[TILE_BYTES + 16];
-	if (in->left - end < 8) {
-		memset(mempcpy(padded, bytes, end - first), 0, 8);
+	uint8_t padded[TILE_BYTES + SHAVE_SLACK_BYTES];
+	if (in->left - end < SHAVE_SLACK_BYTES) {
+		memset(mempcpy(padded, bytes, end - first), 0, SHAVE_SLACK_BYTES);
 		bytes = padded;
 	}
 	kernels->unshave(distances, widths, count, bytes, *used % 8);

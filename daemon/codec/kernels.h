@@ -13,6 +13,8 @@
 /* Lanes are worked on in tiles, so that passes which follow each other meet in the first cache. */
 #define TILE_BYTES ((size_t)8192)
 
+#define SHAVE_SLACK_BYTES 16
+
 /* Matches a lane x if ((x ^ flip) & mask) > above. */
 struct lane_test {
 	uint64_t flip;
@@ -40,7 +42,7 @@ struct lane_kernels {
 	/* Gives each lane's number of low bits, for one tile at most, and returns their sum. */
 	size_t (*measure)(const uint8_t *base, size_t count, struct scale scale, uint8_t *widths);
 	/* Moves the low bits out of each lane to `bits`, from bit `at` on, or back again. Both
-	 * touch up to 8 bytes past the last bit. */
+	 * touch up to SHAVE_SLACK_BYTES past the last bit. */
 	void (*shave)(uint8_t *lanes, const uint8_t *widths, size_t count, uint8_t *bits,
 		      size_t at);
 	void (*unshave)(uint8_t *lanes, const uint8_t *widths, size_t count, const uint8_t *bits,

@@ -50,6 +50,35 @@ KERNEL inline size_t unshave_vector_16(uint8_t *lanes, const uint8_t *widths, co
 	return middle + (high * ones >> 56);
 }
 
+/* Four lanes of 32 bits have theirs within one 16-byte load, and each within four bytes of it. */
+KERNEL inline size_t unshave_vector_32(uint8_t *lanes, const uint8_t *widths, const uint8_t *bits,
+				       size_t at)
+{
+	const uint32_t ones = 0x01010101;
+	uint32_t low, high;
+	memcpy(&low, widths, 4);
+	memcpy(&high, widths + 4, 4);
+	size_t middle = at + (low * ones >> 24);
+	__m256i source = _mm256_loadu2_m128i((const void *)(bits + middle / 8),
+					     (const void *)(bits + at / 8));
+	uint32_t low_starts = (low << 8 | at % 8) * ones;
+	uint32_t high_starts = (high << 8 | (uint32_t)(middle % 8)) * ones;
+	__m256i starts = _mm256_cvtepu8_epi32(
+		_mm_cvtsi64_si128((long long)(low_starts | (uint64_t)high_starts << 32)));
+	const __m256i spread = _mm256_setr_epi32(0, 4 * ones, 8 * ones, 12 * ones, 0, 4 * ones,
+						 8 * ones, 12 * ones);
+	__m256i picks = _mm256_add_epi8(_mm256_shuffle_epi8(_mm256_srli_epi32(starts, 3), spread),
+					_mm256_set1_epi32(0x03020100));
+
+	__m256i fields = _mm256_srlv_epi32(_mm256_shuffle_epi8(source, picks),
+					   _mm256_and_si256(starts, _mm256_set1_epi32(7)));
+	__m256i shifts = _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)widths));
+	fields = _mm256_andnot_si256(_mm256_sllv_epi32(_mm256_set1_epi32(-1), shifts), fields);
+	__m256i shifted = _mm256_sllv_epi32(_mm256_loadu_si256((const void *)lanes), shifts);
+	_mm256_storeu_si256((void *)lanes, _mm256_or_si256(shifted, fields));
+	return middle + (high * ones >> 24);
+}
+
 /* Unshaves some of the first lanes, and says how many. */
 KERNEL inline size_t unshave_by_vector(uint8_t *lanes, unsigned lane_bits, const uint8_t *widths,
 				       size_t count, const uint8_t *bits, size_t *at)
@@ -57,6 +86,8 @@ KERNEL inline size_t unshave_by_vector(uint8_t *lanes, unsigned lane_bits, const
 	size_t done = 0;
 	for (; lane_bits == 16 && done + 16 <= count; done += 16)
 		*at = unshave_vector_16(lanes + 2 * done, widths + done, bits, *at);
+	for (; lane_bits == 32 && done + 8 <= count; done += 8)
+		*at = unshave_vector_32(lanes + 4 * done, widths + done, bits, *at);
 	return done;
 }
 
