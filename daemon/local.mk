@@ -8,6 +8,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/config_file.c \
 	daemon/index/checked_vfs.c \
 	daemon/index/checkpoints.c \
+	daemon/index/chunk_row.c \
 	daemon/index/chunk_row.h \
 	daemon/index/chunks.c \
 	daemon/index/database.h \

@@ -1,14 +1,9 @@
-/* How the index's statements find a chunk's row. */
+/* How the index's statements find a chunk's row from its digest, and add or remove one. */
 #pragma once
 
 #include "daemon/index/txn.h"
 
 #include <string.h>
-
-/* Of the chunk `c`, with sql_chunk as the first arguments. The plus keeps SQLite from choosing an
- * index by owner. */
-#define IS_CHUNK "c.key = ?1 AND +c.uid = ?2 AND c.digest = ?3"
-#define sql_chunk(uid, digest) sql_int(digest_key(digest)), sql_int(uid), sql_digest(digest)
 
 static inline int32_t digest_key(const struct digest *digest)
 {
@@ -26,3 +21,13 @@ struct chunk_row chunk_row_find(struct txn *txn, uid_t uid, const struct digest 
 
 /* If there is none, adds one that has no record. */
 struct chunk_row chunk_row_need(struct txn *txn, uid_t uid, const struct digest *digest);
+
+/* For a chunk that has no row. `base` may be NULL. */
+void chunk_row_add(struct txn *txn, uid_t uid, uint64_t pack, const struct record *record,
+		   const struct digest *base);
+
+/* False if the chunk stays, as the base of another. Its key waits for chunk_keys_purge. */
+bool chunk_row_remove(struct txn *txn, int64_t row, uid_t uid, const struct digest *digest);
+
+/* Drops some keys of removed rows, and says whether more may be left. */
+bool chunk_keys_purge(struct txn *txn);

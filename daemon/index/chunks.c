@@ -19,12 +19,12 @@ int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
 {
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
+		int64_t place = chunk_row_find(&txn, uid, digest).row;
 		sqlite3_stmt *row =
 			txn_first(&txn,
 				  "SELECT refs, pack, offset, footprint, damaged, base, mark, tried"
-				  " FROM chunk c LEFT JOIN pack ON number = pack"
-				  " WHERE " IS_CHUNK,
-				  SQL_ARGS(sql_chunk(uid, digest)));
+				  " FROM chunk LEFT JOIN pack ON number = pack WHERE row = ?",
+				  SQL_ARGS(sql_int(place)));
 		if (!row)
 			continue;
 		struct indexed_chunk found = {
@@ -46,40 +46,6 @@ int index_chunk_get(struct index *index, uid_t uid, const struct digest *digest,
 	return txn.rc;
 }
 
-struct chunk_row chunk_row_find(struct txn *txn, uid_t uid, const struct digest *digest)
-{
-	sqlite3_stmt *row = txn_query(txn, "SELECT row, footprint FROM chunk c WHERE " IS_CHUNK,
-				      SQL_ARGS(sql_chunk(uid, digest)));
-	struct chunk_row found = { 0 };
-	if (txn_row(txn, row))
-		found = (struct chunk_row){ sqlite3_column_int64(row, 0),
-					    sqlite3_column_int64(row, 1) };
-	sqlite3_reset(row);
-	return found;
-}
-
-/* Here and in other statements that run for each chunk, OR FAIL spares SQLite a copy of every page
- * for undoing that one statement. */
-static void insert_chunk(struct txn *txn, uid_t uid, uint64_t pack, const struct record *record,
-			 const struct digest *base)
-{
-	txn_run(txn,
-		"INSERT OR FAIL INTO chunk VALUES (NULL, ?1, ?2, ?3, 0, ?4, ?5, ?6, ?7, ?8, ?4 = "
-		"0, 0)",
-		SQL_ARGS(sql_chunk(uid, &record->digest), sql_int(pack), sql_int(record->offset),
-			 sql_int(pack ? record_footprint(record) : 0), sql_digest(base),
-			 sql_int(base ? digest_key(base) : 0)));
-}
-
-struct chunk_row chunk_row_need(struct txn *txn, uid_t uid, const struct digest *digest)
-{
-	struct chunk_row found = chunk_row_find(txn, uid, digest);
-	if (found.row)
-		return found;
-	insert_chunk(txn, uid, 0, &(struct record){ .digest = *digest }, NULL);
-	return chunk_row_find(txn, uid, digest);
-}
-
 /* Gives the bytes that the pack's row has yet to count as live. */
 static uint64_t adopt(struct txn *txn, const struct pack_contents *contents,
 		      const struct record *record, enum adoption adoption)
@@ -96,7 +62,7 @@ static uint64_t adopt(struct txn *txn, const struct pack_contents *contents,
 				 sql_int(base ? digest_key(base) : 0),
 				 sql_int(adoption == ADOPT_ALWAYS)));
 	else
-		insert_chunk(txn, contents->uid, contents->number, record, base);
+		chunk_row_add(txn, contents->uid, contents->number, record, base);
 
 	/* A base that is lost gets a row too, so that the loss is seen and a save can mend it. */
 	if (base)
@@ -192,22 +158,14 @@ static size_t select_unused(struct txn *txn, const struct sweep *sweep, struct u
 static bool forget(struct txn *txn, const struct sweep *sweep, const struct unused_chunk *chunk)
 {
 	return !sweep->is_pinned((uid_t)chunk->uid, &chunk->digest, sweep->context) &&
-	       txn_run(txn,
-		       "DELETE FROM chunk WHERE row = ? AND NOT EXISTS"
-		       " (SELECT 1 FROM chunk INDEXED BY chunk_base WHERE uid = ? AND base = ?)",
-		       SQL_ARGS(sql_int(chunk->row), sql_int(chunk->uid),
-				sql_digest(&chunk->digest)));
+	       chunk_row_remove(txn, chunk->row, (uid_t)chunk->uid, &chunk->digest);
 }
 
-int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
+static int sweep_rows(struct index *index, struct sweep *sweep, struct error *err)
 {
 	struct unused_chunk chunks[SWEEP_BATCH];
 	size_t count = 0;
 	struct txn txn = TXN(index, err);
-
-	/* Each row has its key in another page, which many sweeps can then write once. If they are
-	 * undone, their packs merely stay in use. */
-	txn.commit = COMMIT_LATER;
 	while (txn_attempt(&txn)) {
 		/* A rebuild may have met a file that forbids sweeping; the caller looks again. */
 		if (index_generation(index) != sweep->generation)
@@ -224,10 +182,20 @@ int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
 
 	sweep->after_row = count == SWEEP_BATCH ? chunks[count - 1].row : 0;
 	if (sweep->after_row == 0) {
-		sweep->done = !sweep->freed_a_base;
+		sweep->rows_done = !sweep->freed_a_base;
 		sweep->freed_a_base = false;
 	}
 	return 0;
+}
+
+int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
+{
+	if (!sweep->rows_done)
+		return sweep_rows(index, sweep, err);
+	struct txn txn = TXN(index, err);
+	while (txn_attempt(&txn))
+		sweep->done = !chunk_keys_purge(&txn);
+	return txn.rc;
 }
 
 int index_chunk_set_damaged(struct index *index, uid_t uid, const struct indexed_chunk *chunk,
@@ -236,9 +204,9 @@ int index_chunk_set_damaged(struct index *index, uid_t uid, const struct indexed
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
 		txn_run(&txn,
-			"UPDATE chunk AS c SET damaged = ?4 WHERE " IS_CHUNK
-			" AND pack = ?5 AND offset = ?6",
-			SQL_ARGS(sql_chunk(uid, &chunk->digest), sql_int(damaged),
+			"UPDATE chunk SET damaged = ? WHERE row = ? AND pack = ? AND offset = ?",
+			SQL_ARGS(sql_int(damaged),
+				 sql_int(chunk_row_find(&txn, uid, &chunk->digest).row),
 				 sql_int(chunk->pack), sql_int(chunk->offset)));
 	return txn.rc;
 }

@@ -20,6 +20,7 @@ struct index {
 	bool batching;
 	uint64_t generation;
 	int64_t committed_changes; /* SQLite's count of changed rows at the last commit */
+	int64_t last_found_row;	   /* of a chunk; only a guess at where the next will be */
 	int (*fill)(void *context, struct error *err);
 	void *context;
 	struct {
@@ -38,4 +39,4 @@ const char *checked_vfs_register(void);
 #define CHECKED_RESERVE_BYTES 8
 
 extern const char index_schema[];
-#define INDEX_SCHEMA_VERSION 5
+#define INDEX_SCHEMA_VERSION 6

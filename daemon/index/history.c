@@ -33,8 +33,8 @@ int index_unused_bases(struct index *index, struct buffer *chunks, struct error 
 		"SELECT digest, uid, refs, footprint FROM chunk c INDEXED BY chunk_unused"
 		" WHERE refs = 0 AND EXISTS (SELECT 1 FROM chunk INDEXED BY chunk_base"
 		"   WHERE uid = c.uid AND base = c.digest)"
-		" AND NOT EXISTS (SELECT 1 FROM chunk INDEXED BY chunk_key"
-		"   WHERE key = c.base_key AND uid = c.uid AND digest = c.base AND refs = 0)"
+		" AND NOT EXISTS (SELECT 1 FROM chunk_key CROSS JOIN chunk USING (row)"
+		"   WHERE key = c.base_key AND +uid = c.uid AND digest = c.base AND +refs = 0)"
 		" ORDER BY uid, pack, offset";
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
@@ -64,8 +64,8 @@ int index_chunk_set_tried(struct index *index, uid_t uid, const struct digest *d
 {
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
-		txn_run(&txn, "UPDATE chunk AS c SET tried = ?4 WHERE " IS_CHUNK,
-			SQL_ARGS(sql_chunk(uid, digest), sql_int(tried)));
+		txn_run(&txn, "UPDATE chunk SET tried = ? WHERE row = ?",
+			SQL_ARGS(sql_int(tried), sql_int(chunk_row_find(&txn, uid, digest).row)));
 	return txn.rc;
 }
 

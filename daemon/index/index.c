@@ -211,7 +211,7 @@ int index_shrink(struct index *index, struct error *err)
 {
 	index_lock(index);
 	struct txn txn = TXN(index, err);
-	txn.commit = COMMIT_ALWAYS;
+	txn.must_commit = true;
 	while (txn_attempt(&txn))
 		txn_run(&txn, "PRAGMA incremental_vacuum(16384)", NULL);
 

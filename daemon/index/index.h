@@ -213,6 +213,7 @@ struct sweep {
 
 	int64_t after_row;
 	bool freed_a_base;
+	bool rows_done;
 };
 
 int index_sweep(struct index *index, struct sweep *sweep, struct error *err);

@@ -44,10 +44,13 @@ const char index_schema[] =
 
 	/* `refs` counts the places in manifests. A chunk without a record is damaged, in pack 0.
 	 * Rows lie in the order in which they were saved, and are mostly met in that order again.
-	 * Only `key`, a few bytes of the digest, is indexed in a digest's random order. */
-	"CREATE TABLE chunk(row INTEGER PRIMARY KEY, key, uid, digest, refs, pack, offset,"
-	"  footprint, base, base_key, damaged, tried);"
-	"CREATE INDEX chunk_key ON chunk(key);"
+	 * Only `key`, a few bytes of the digest, lies in a digest's random order. A key that is in
+	 * dead_key too names a row that is gone, or is another chunk's by now. */
+	"CREATE TABLE chunk(row INTEGER PRIMARY KEY, uid, digest, refs, pack, offset,"
+	"  footprint, base, base_key INTEGER, damaged, tried);"
+	"CREATE TABLE chunk_key(key INTEGER, row INTEGER, PRIMARY KEY(key, row)) WITHOUT ROWID;"
+	"CREATE TABLE dead_key(band INTEGER, row INTEGER, key INTEGER,"
+	"  PRIMARY KEY(band, row, key)) WITHOUT ROWID;"
 	"CREATE INDEX chunk_unused ON chunk(refs) WHERE refs = 0;"
 	"CREATE INDEX chunk_base ON chunk(uid, base) WHERE base IS NOT NULL;"
 	"CREATE INDEX chunk_damaged ON chunk(pack, uid) WHERE damaged;"

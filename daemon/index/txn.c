@@ -1,9 +1,8 @@
 /* Runs statements, and tries a transaction again on a new index when SQLite fails. */
 #include "daemon/index/database.h"
 
-/* A batch is committed after this many changes to rows, and what may wait after that many. */
+/* A batch is committed after this many changes to rows. */
 #define BATCH_CHANGES 1000000
-#define WAITING_CHANGES 131072
 
 static void note(struct txn *txn, int rc)
 {
@@ -42,10 +41,9 @@ static void end_transaction(struct txn *txn, bool commit)
 static bool is_due(const struct txn *txn)
 {
 	int64_t changes = total_changes(txn->index);
-	if (txn->index->batching || txn->commit == COMMIT_LATER)
-		return changes - txn->index->committed_changes >=
-		       (txn->index->batching ? BATCH_CHANGES : WAITING_CHANGES);
-	return txn->commit == COMMIT_ALWAYS || changes != txn->changes_before;
+	if (txn->index->batching)
+		return changes - txn->index->committed_changes >= BATCH_CHANGES;
+	return txn->must_commit || changes != txn->changes_before;
 }
 
 /* SQLite's transaction stays open while it has only read, as ending it costs more than a lookup.
@@ -110,7 +108,7 @@ int index_batch_end(struct index *index, struct error *err)
 {
 	index->batching = false;
 	struct txn txn = TXN(index, err);
-	txn.commit = COMMIT_ALWAYS;
+	txn.must_commit = true;
 	while (txn_attempt(&txn))
 		continue;
 	if (index->db)

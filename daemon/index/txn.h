@@ -20,11 +20,7 @@ struct txn {
 	int attempts;
 	int failure; /* SQLite's */
 	int64_t changes_before;
-	enum {
-		COMMIT_IF_CHANGED,
-		COMMIT_ALWAYS,
-		COMMIT_LATER, /* with a later one, or else it is undone with that one */
-	} commit;
+	bool must_commit; /* even if no row has changed */
 };
 
 #define TXN(of_index, to_err) ((struct txn){ .index = (of_index), .err = (to_err) })

@@ -114,6 +114,12 @@ static struct sweep new_sweep(void)
 	return (struct sweep){ .is_pinned = never_pinned, .generation = index_generation(subject) };
 }
 
+static void finish_sweep(struct sweep *sweep)
+{
+	while (!sweep->done)
+		OK(index_sweep(subject, sweep, &err));
+}
+
 static uint64_t steps_of_a_life(void)
 {
 	steps = 0;
@@ -128,7 +134,7 @@ static uint64_t steps_of_a_life(void)
 	OK(index_manifest_remove(subject, run, &err));
 	ck_assert_int_eq(stored_bytes(run), 0);
 	struct sweep sweep = new_sweep();
-	OK(index_sweep(subject, &sweep, &err));
+	finish_sweep(&sweep);
 	OK(index_pack_remove(subject, last_number, &err));
 	OK(index_run_remove(subject, run, &err));
 	return steps;
@@ -206,6 +212,56 @@ START_TEST(a_sweep_takes_nothing_from_an_index_that_was_rebuilt_since_its_checks
 }
 END_TEST
 
+static int64_t keys_kept(void)
+{
+	int64_t count = 0;
+	struct txn txn = TXN(subject, &err);
+	while (txn_attempt(&txn))
+		count = txn_integer(
+			&txn, "SELECT count(*) + (SELECT count(*) FROM dead_key) FROM chunk_key",
+			NULL);
+	OK(txn.rc);
+	return count;
+}
+
+static int look_up_chunk(uint64_t run)
+{
+	struct digest chunk = chunk_of(run);
+	subject->last_found_row = 0;
+	return index_chunk_get(subject, 0, &chunk, &(struct indexed_chunk){ 0 }, &err);
+}
+
+/* The first run to come takes the removed row. It has the same chunk, or else another. */
+START_TEST(a_chunk_that_is_saved_in_the_middle_of_a_sweep_keeps_its_key)
+{
+	uint64_t removed = last_number + 2 + (uint64_t)_i;
+	add_pack(removed, 1000);
+	struct sweep sweep = new_sweep();
+	while (!sweep.rows_done)
+		OK(index_sweep(subject, &sweep, &err));
+	ck_assert_int_eq(look_up_chunk(removed), ERROR_NOT_FOUND);
+
+	uint64_t saved = add_run();
+	ck_assert_int_eq(saved == removed, _i == 0);
+	finish_sweep(&sweep);
+	OK(look_up_chunk(saved));
+	ck_assert_int_eq(keys_kept(), 1);
+}
+END_TEST
+
+START_TEST(a_sweep_leaves_no_key_behind_even_after_one_that_was_cut_short)
+{
+	uint64_t kept = add_run();
+	for (uint64_t run = 1; run <= 5000; run++)
+		add_pack(kept + run, 1000);
+	struct sweep first = new_sweep(), second = new_sweep();
+	OK(index_sweep(subject, &first, &err));
+	finish_sweep(&second);
+	ck_assert_int_eq(keys_kept(), 1);
+	OK(look_up_chunk(kept));
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("index");
@@ -215,6 +271,9 @@ Suite *test_suite(void)
 	tcase_add_test(all, looking_over_new_runs_costs_the_same_for_each);
 	tcase_add_test(all, a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed);
 	tcase_add_test(all, a_sweep_takes_nothing_from_an_index_that_was_rebuilt_since_its_checks);
+	tcase_add_loop_test(all, a_chunk_that_is_saved_in_the_middle_of_a_sweep_keeps_its_key, 0,
+			    2);
+	tcase_add_test(all, a_sweep_leaves_no_key_behind_even_after_one_that_was_cut_short);
 	suite_add_tcase(suite, all);
 	return suite;
 }
