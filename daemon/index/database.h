@@ -17,9 +17,8 @@ struct index {
 	sqlite3 *db; /* NULL if not even a rebuild worked */
 	bool in_memory;
 	bool filling;
-	bool batching;
 	uint64_t generation;
-	int64_t committed_changes; /* SQLite's count of changed rows at the last commit */
+	int64_t committed_changes; /* SQLite's count of changed rows before this transaction */
 	int64_t last_found_row;	   /* of a chunk; only a guess at where the next will be */
 	int (*fill)(void *context, struct error *err);
 	void *context;

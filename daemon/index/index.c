@@ -32,7 +32,6 @@ static void disconnect(struct index *index)
 	}
 	sqlite3_close(index->db);
 	index->db = NULL;
-	index->committed_changes = 0;
 }
 
 static int read_version(void *version, int columns, char **values, char **names)

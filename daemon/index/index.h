@@ -38,10 +38,17 @@ int index_shrink(struct index *index, struct error *err);
 void index_lock(struct index *index);
 void index_unlock(struct index *index);
 
-/* Between these, calls share their transactions, which makes many small ones far cheaper. Hold the
- * lock throughout. */
-void index_batch_begin(struct index *index);
-int index_batch_end(struct index *index, struct error *err);
+/* Between these, a thread's calls share their commits, which makes many small ones far cheaper. A
+ * crash may lose any of them until the end. Batches can nest. */
+struct index_batch {
+	bool large; /* takes more memory and commits more seldom; hold the lock throughout */
+	struct index_batch *outer;
+};
+
+void index_batch_begin(struct index *index, struct index_batch *batch);
+
+/* Commits whatever `rc`, the result of the calls between, and gives the first failure. */
+int index_batch_end(struct index *index, struct index_batch *batch, int rc, struct error *err);
 
 /* The one number that the index keeps for its caller; it is 0 in a new index. */
 int index_get_seal(struct index *index, int64_t *seal, struct error *err);

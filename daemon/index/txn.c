@@ -2,7 +2,10 @@
 #include "daemon/index/database.h"
 
 /* A batch is committed after this many changes to rows. */
-#define BATCH_CHANGES 1000000
+#define BATCH_CHANGES 32768
+#define LARGE_BATCH_CHANGES 1000000
+
+static _Thread_local struct index_batch *open_batch;
 
 static void note(struct txn *txn, int rc)
 {
@@ -35,14 +38,14 @@ static void end_transaction(struct txn *txn, bool commit)
 		txn_run(txn, "COMMIT", NULL);
 	if (db && !sqlite3_get_autocommit(db))
 		sqlite3_exec(db, "ROLLBACK", NULL, NULL, NULL);
-	txn->index->committed_changes = total_changes(txn->index);
 }
 
 static bool is_due(const struct txn *txn)
 {
 	int64_t changes = total_changes(txn->index);
-	if (txn->index->batching)
-		return changes - txn->index->committed_changes >= BATCH_CHANGES;
+	if (open_batch && !txn->must_commit)
+		return changes - txn->index->committed_changes >=
+		       (open_batch->large ? LARGE_BATCH_CHANGES : BATCH_CHANGES);
 	return txn->must_commit || changes != txn->changes_before;
 }
 
@@ -53,8 +56,8 @@ static void finish(struct txn *txn)
 	struct index *index = txn->index;
 	bool undo = txn->rc < 0 && total_changes(index) != txn->changes_before;
 
-	/* The rest of the batch is undone with it. */
-	if (undo && index->batching)
+	/* What a batch has left uncommitted is undone with it. */
+	if (undo && txn->changes_before != index->committed_changes)
 		note(txn, SQLITE_ABORT);
 
 	if (undo || txn->failure)
@@ -91,29 +94,34 @@ bool txn_attempt(struct txn *txn)
 		}
 	}
 	txn->attempts++;
-	if (!txn->index->db || sqlite3_get_autocommit(txn->index->db))
+	if (!txn->index->db || sqlite3_get_autocommit(txn->index->db)) {
+		txn->index->committed_changes = total_changes(txn->index);
 		txn_run(txn, "BEGIN", NULL);
+	}
 	txn->changes_before = total_changes(txn->index);
 	return true;
 }
 
-void index_batch_begin(struct index *index)
+void index_batch_begin(struct index *index, struct index_batch *batch)
 {
-	index->batching = true;
-	if (index->db)
+	batch->outer = open_batch;
+	batch->large |= open_batch && open_batch->large;
+	open_batch = batch;
+	if (batch->large && index->db)
 		sqlite3_exec(index->db, BATCH_CACHE, NULL, NULL, NULL);
 }
 
-int index_batch_end(struct index *index, struct error *err)
+int index_batch_end(struct index *index, struct index_batch *batch, int rc, struct error *err)
 {
-	index->batching = false;
-	struct txn txn = TXN(index, err);
+	struct error later;
+	open_batch = batch->outer;
+	struct txn txn = TXN(index, rc < 0 ? &later : err);
 	txn.must_commit = true;
 	while (txn_attempt(&txn))
 		continue;
-	if (index->db)
+	if (batch->large && !(open_batch && open_batch->large) && index->db)
 		sqlite3_exec(index->db, USUAL_CACHE, NULL, NULL, NULL);
-	return txn.rc;
+	return rc < 0 ? rc : txn.rc;
 }
 
 int sql_bind(sqlite3_stmt *statement, const struct sql_value *args)

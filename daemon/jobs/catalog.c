@@ -132,14 +132,11 @@ static int settle_uncited(struct service *service, struct indexed_manifest *mani
 		rc = index_rebuild(service->index, cause.message, err);
 		return rc < 0 ? rc : ERROR_NOT_FOUND;
 	}
-	if (rc == 0)
-		rc = index_manifest_remove(service->index, manifest->number, err);
-	if (rc < 0)
-		return rc;
-	return store_unlink(&service->store, STORE_KEY(SHELF_MANIFESTS, manifest->number), err);
+	return rc < 0 ? rc : index_manifest_remove(service->index, manifest->number, err);
 }
 
-int catalog_settle(struct service *service, struct error *err)
+/* `removed` gets the numbers of the manifests that the index has let go of. */
+static int settle_rows(struct service *service, struct buffer *removed, struct error *err)
 {
 	struct buffer list = { 0 };
 	int rc = index_manifests_unsettled(service->index, &list, err);
@@ -148,13 +145,32 @@ int catalog_settle(struct service *service, struct error *err)
 			&BUFFER_ITEMS(&list, struct indexed_manifest)[i];
 		if (manifest->cited)
 			rc = settle_cited(service, manifest, err);
-		else if (!service->store.halt_reason)
-			rc = settle_uncited(service, manifest, err);
+		else if (!service->store.halt_reason &&
+			 (rc = settle_uncited(service, manifest, err)) == 0)
+			buffer_put(removed, &manifest->number, sizeof(manifest->number));
 	}
 	buffer_free(&list);
 
 	/* A rebuild in the meantime has settled them all. */
-	return rc == ERROR_NOT_FOUND ? 0 : rc;
+	if (rc == ERROR_NOT_FOUND)
+		rc = 0;
+	return rc == 0 && removed->failed ? error_memory(err) : rc;
+}
+
+int catalog_settle(struct service *service, struct error *err)
+{
+	struct buffer removed = { 0 };
+	struct index_batch batch = { 0 };
+	index_batch_begin(service->index, &batch);
+	int rc = index_batch_end(service->index, &batch, settle_rows(service, &removed, err), err);
+
+	/* Only after the commit, or a kill could leave rows that need files which are gone. */
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&removed, uint64_t); i++)
+		rc = store_unlink(&service->store,
+				  STORE_KEY(SHELF_MANIFESTS, BUFFER_ITEMS(&removed, uint64_t)[i]),
+				  err);
+	buffer_free(&removed);
+	return rc;
 }
 
 /* The first failure is the one reported. If the index could not follow the files, GC may not trust
@@ -234,6 +250,17 @@ int catalog_write_commit(struct service *service, const struct commit *commit,
 	return conclude(service, rc, index_rc, &later, err);
 }
 
+static int mirror_commits(struct service *service, uint64_t run, const int64_t *ids, size_t count,
+			  struct error *err)
+{
+	struct index_batch batch = { 0 };
+	index_batch_begin(service->index, &batch);
+	int rc = 0;
+	for (size_t i = 0; rc == 0 && i < count; i++)
+		rc = catalog_mirror_commit(service, run, ids[i], err);
+	return index_batch_end(service->index, &batch, rc, err);
+}
+
 int catalog_delete(struct service *service, uint64_t run, const int64_t *ids, size_t count,
 		   struct error *err)
 {
@@ -248,8 +275,8 @@ int catalog_delete(struct service *service, uint64_t run, const int64_t *ids, si
 	/* No chunk may be freed while a power cut could still bring its commit file back. */
 	struct error later;
 	int index_rc = store_sync(&service->store, SHELF_COMMITS, &later);
-	for (size_t i = 0; index_rc == 0 && i < count; i++)
-		index_rc = catalog_mirror_commit(service, run, ids[i], &later);
+	if (index_rc == 0)
+		index_rc = mirror_commits(service, run, ids, count, &later);
 	if (index_rc == 0)
 		index_rc = catalog_settle(service, &later);
 	service_want_upkeep(service);

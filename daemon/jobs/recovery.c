@@ -138,11 +138,9 @@ out:
 
 int recovery_reconcile(struct service *service, struct error *err)
 {
-	struct error later;
-	index_batch_begin(service->index);
-	int rc = reconcile(service, err);
-	int end_rc = index_batch_end(service->index, rc < 0 ? &later : err);
-	return rc < 0 ? rc : end_rc;
+	struct index_batch batch = { .large = true };
+	index_batch_begin(service->index, &batch);
+	return index_batch_end(service->index, &batch, reconcile(service, err), err);
 }
 
 /* Changes whenever a file is added to a shelf, replaced or removed. Always odd. */

@@ -176,14 +176,15 @@ static int interrupt(void *context)
 static int fill_past_a_failure(void *context, struct error *failure)
 {
 	(void)context;
-	index_batch_begin(subject);
+	struct index_batch batch = { .large = true };
+	index_batch_begin(subject, &batch);
 	struct digest chunk = chunk_of(add_run());
 	sqlite3_progress_handler(subject->db, 1, interrupt, NULL);
 	ck_assert_int_eq(index_chunk_get(subject, 0, &chunk, &(struct indexed_chunk){ 0 }, failure),
 			 ERROR_INDEX);
 	if (subject->db)
 		sqlite3_progress_handler(subject->db, 0, NULL, NULL);
-	return index_batch_end(subject, failure);
+	return index_batch_end(subject, &batch, 0, failure);
 }
 
 START_TEST(a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed)
@@ -192,6 +193,23 @@ START_TEST(a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed)
 	ck_assert_int_eq(index_rebuild(subject, "a test", &err), ERROR_INDEX);
 	subject->fill = fill_nothing;
 	ck_assert_int_gt(stored_bytes(add_run()), 0);
+}
+END_TEST
+
+START_TEST(undoing_one_call_never_takes_the_rest_of_a_batch_unnoticed)
+{
+	struct index_batch batch = { 0 };
+	index_batch_begin(subject, &batch);
+	if (_i == 1)
+		add_pack(1, 1000);
+	uint64_t generation = index_generation(subject);
+	struct txn txn = TXN(subject, &err);
+	while (txn_attempt(&txn)) {
+		txn_run(&txn, "UPDATE seal SET value = 1", NULL);
+		txn_refuse(&txn, -ENOMEM, "a test");
+	}
+	ck_assert_int_eq(index_batch_end(subject, &batch, txn.rc, &err), -ENOMEM);
+	ck_assert_int_eq(index_generation(subject) != generation, _i == 1);
 }
 END_TEST
 
@@ -274,6 +292,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(all, a_chunk_that_is_saved_in_the_middle_of_a_sweep_keeps_its_key, 0,
 			    2);
 	tcase_add_test(all, a_sweep_leaves_no_key_behind_even_after_one_that_was_cut_short);
+	tcase_add_loop_test(all, undoing_one_call_never_takes_the_rest_of_a_batch_unnoticed, 0, 2);
 	suite_add_tcase(suite, all);
 	return suite;
 }
