@@ -15,6 +15,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/index/history.c \
 	daemon/index/index.c \
 	daemon/index/index.h \
+	daemon/index/key_table.c \
+	daemon/index/key_table.h \
 	daemon/index/manifests.c \
 	daemon/index/query.c \
 	daemon/index/query.h \

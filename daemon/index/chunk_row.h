@@ -5,11 +5,12 @@
 
 #include <string.h>
 
-static inline int32_t digest_key(const struct digest *digest)
+/* Of 31 bits, which SQLite stores in four bytes. */
+static inline uint32_t digest_key(const struct digest *digest)
 {
-	int32_t key;
+	uint32_t key;
 	memcpy(&key, digest, sizeof(key));
-	return key;
+	return key >> 1;
 }
 
 struct chunk_row {

@@ -1,6 +1,7 @@
 /* What index.c and txn.c share. */
 #pragma once
 
+#include "daemon/index/key_table.h"
 #include "daemon/index/txn.h"
 
 #include <pthread.h>
@@ -20,6 +21,8 @@ struct index {
 	uint64_t generation;
 	int64_t committed_changes; /* SQLite's count of changed rows before this transaction */
 	int64_t last_found_row;	   /* of a chunk; only a guess at where the next will be */
+	bool holding_keys;
+	struct key_table held_keys;
 	int (*fill)(void *context, struct error *err);
 	void *context;
 	struct {

@@ -32,6 +32,8 @@ static void disconnect(struct index *index)
 	}
 	sqlite3_close(index->db);
 	index->db = NULL;
+	index->holding_keys = false;
+	key_table_free(&index->held_keys);
 }
 
 static int read_version(void *version, int columns, char **values, char **names)

@@ -50,6 +50,12 @@ void index_batch_begin(struct index *index, struct index_batch *batch);
 /* Commits whatever `rc`, the result of the calls between, and gives the first failure. */
 int index_batch_end(struct index *index, struct index_batch *batch, int rc, struct error *err);
 
+/* Between these, new chunks' keys wait in memory, to be written in order. A crash meanwhile leaves
+ * an index that must be rebuilt, which the caller has to note beforehand. Hold the lock
+ * throughout. The second gives the first failure, as index_batch_end does. */
+void index_keys_hold(struct index *index);
+int index_keys_release(struct index *index, int rc, struct error *err);
+
 /* The one number that the index keeps for its caller; it is 0 in a new index. */
 int index_get_seal(struct index *index, int64_t *seal, struct error *err);
 int index_set_seal(struct index *index, int64_t seal, struct error *err);

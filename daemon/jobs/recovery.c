@@ -7,7 +7,8 @@
 #include <stdlib.h>
 
 /* Stands in the seal's place while packs are being indexed, which takes several rounds. Left there,
- * it means that a pack may be listed without its deltas, and would pass for dead. */
+ * it means that a pack may be listed without its deltas, and would pass for dead, or a
+ * chunk without its key. */
 #define SEAL_HALF_ADOPTED 2
 
 /* How a shelf differs from the index; both are lists of struct store_key. */
@@ -103,8 +104,11 @@ static int adopt_packs(struct service *service, const struct buffer *keys, struc
 	int rc = index_get_seal(service->index, &seal, err);
 	if (rc == 0 && seal == SEAL_HALF_ADOPTED)
 		return index_rebuild(service->index, "its last recovery was cut short", err);
-	if (rc == 0 && (rc = index_set_seal(service->index, SEAL_HALF_ADOPTED, err)) == 0)
-		rc = recovery_adopt_packs(service, keys, err);
+	if (rc == 0 && (rc = index_set_seal(service->index, SEAL_HALF_ADOPTED, err)) == 0) {
+		index_keys_hold(service->index);
+		rc = index_keys_release(service->index, recovery_adopt_packs(service, keys, err),
+					err);
+	}
 	return rc < 0 ? rc : index_set_seal(service->index, 0, err);
 }
 

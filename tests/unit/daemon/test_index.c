@@ -3,6 +3,7 @@
 #include "tests/unit/suite.h"
 
 #include <stdio.h>
+#include <string.h>
 
 #define FEW 50
 #define MANY 500
@@ -280,6 +281,44 @@ START_TEST(a_sweep_leaves_no_key_behind_even_after_one_that_was_cut_short)
 }
 END_TEST
 
+static struct digest crowded_chunk(uint64_t number, bool collides)
+{
+	struct digest digest = chunk_of(number);
+	if (collides)
+		memset(&digest, 0xff, sizeof(uint32_t));
+	return digest;
+}
+
+static void assert_each_is_found(uint64_t count, bool collide)
+{
+	for (uint64_t number = count; number-- > 0;) {
+		struct digest chunk = crowded_chunk(number, collide);
+		struct indexed_chunk found;
+		OK(index_chunk_get(subject, 0, &chunk, &found, &err));
+		ck_assert_uint_eq(found.offset, number);
+	}
+}
+
+/* Keys that are all the same fill the table long before it has grown to its limit. */
+START_TEST(chunks_are_found_while_their_keys_are_held_and_afterwards)
+{
+	const uint64_t count = _i ? 1100 : 5000;
+	struct pack_contents pack = { .number = 1, .whole = true };
+	for (uint64_t number = 0; number < count; number++) {
+		struct record record = { .offset = number, .digest = crowded_chunk(number, _i) };
+		buffer_put(&pack.records, &record, sizeof(record));
+	}
+	index_keys_hold(subject);
+	OK(index_pack_add(subject, &pack, (struct fs_status){ 0 }, NULL, &err));
+	ck_assert_int_eq(keys_kept() > 0, _i);
+	assert_each_is_found(count, _i);
+	OK(index_keys_release(subject, 0, &err));
+	ck_assert_int_eq(keys_kept(), count);
+	assert_each_is_found(count, _i);
+	buffer_free(&pack.records);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("index");
@@ -293,6 +332,7 @@ Suite *test_suite(void)
 			    2);
 	tcase_add_test(all, a_sweep_leaves_no_key_behind_even_after_one_that_was_cut_short);
 	tcase_add_loop_test(all, undoing_one_call_never_takes_the_rest_of_a_batch_unnoticed, 0, 2);
+	tcase_add_loop_test(all, chunks_are_found_while_their_keys_are_held_and_afterwards, 0, 2);
 	suite_add_tcase(suite, all);
 	return suite;
 }
