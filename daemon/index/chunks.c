@@ -137,13 +137,13 @@ struct unused_chunk {
 	bool has_base;
 };
 
-static size_t select_unused(struct txn *txn, const struct sweep *sweep, struct unused_chunk *chunks)
+static size_t select_unused(struct txn *txn, int64_t after_row, struct unused_chunk *chunks)
 {
 	sqlite3_stmt *row =
 		txn_query(txn,
 			  "SELECT uid, digest, base IS NOT NULL, row FROM chunk"
 			  " INDEXED BY chunk_unused WHERE refs = 0 AND row > ? ORDER BY row",
-			  SQL_ARGS(sql_int(sweep->after_row)));
+			  SQL_ARGS(sql_int(after_row)));
 	size_t count = 0;
 	while (count < SWEEP_BATCH && txn_row(txn, row)) {
 		chunks[count].row = sqlite3_column_int64(row, 3);
@@ -161,41 +161,47 @@ static bool forget(struct txn *txn, const struct sweep *sweep, const struct unus
 	       chunk_row_remove(txn, chunk->row, (uid_t)chunk->uid, &chunk->digest);
 }
 
-static int sweep_rows(struct index *index, struct sweep *sweep, struct error *err)
+static void sweep_rows(struct txn *txn, const struct sweep *sweep, struct sweep_progress *progress)
 {
 	struct unused_chunk chunks[SWEEP_BATCH];
-	size_t count = 0;
+	size_t count = select_unused(txn, progress->after_row, chunks);
+	for (size_t i = 0; i < count; i++)
+		progress->freed_a_base |= forget(txn, sweep, &chunks[i]) && chunks[i].has_base;
+
+	progress->after_row = count == SWEEP_BATCH ? chunks[count - 1].row : 0;
+	if (progress->after_row == 0) {
+		progress->rows_done = !progress->freed_a_base;
+		progress->freed_a_base = false;
+	}
+}
+
+/* No file tells of a sweep, so a rebuild brings back all that it has forgotten. */
+int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
+{
+	struct sweep_progress progress = sweep->progress;
+	if (progress.generation != sweep->generation)
+		progress = (struct sweep_progress){ .generation = sweep->generation };
+	bool done = false;
 	struct txn txn = TXN(index, err);
+
+	/* Or a disk with room for an index, but not for sweeping it, would be tried for ever. */
+	txn.rebuild_in_memory = sweep->was_undone;
 	while (txn_attempt(&txn)) {
 		/* A rebuild may have met a file that forbids sweeping; the caller looks again. */
 		if (index_generation(index) != sweep->generation)
 			txn_refuse(&txn, -EAGAIN, "the index was rebuilt meanwhile");
-		count = txn.rc < 0 ? 0 : select_unused(&txn, sweep, chunks);
-		for (size_t i = 0; i < count; i++)
-			sweep->freed_a_base |=
-				forget(&txn, sweep, &chunks[i]) && chunks[i].has_base;
+		else if (progress.rows_done)
+			done = !chunk_keys_purge(&txn);
+		else
+			sweep_rows(&txn, sweep, &progress);
 	}
 	if (txn.rc < 0) {
-		sweep->after_row = 0;
+		sweep->was_undone = true;
 		return txn.rc == -EAGAIN ? 0 : txn.rc;
 	}
-
-	sweep->after_row = count == SWEEP_BATCH ? chunks[count - 1].row : 0;
-	if (sweep->after_row == 0) {
-		sweep->rows_done = !sweep->freed_a_base;
-		sweep->freed_a_base = false;
-	}
+	sweep->progress = progress;
+	sweep->done = done;
 	return 0;
-}
-
-int index_sweep(struct index *index, struct sweep *sweep, struct error *err)
-{
-	if (!sweep->rows_done)
-		return sweep_rows(index, sweep, err);
-	struct txn txn = TXN(index, err);
-	while (txn_attempt(&txn))
-		sweep->done = !chunk_keys_purge(&txn);
-	return txn.rc;
 }
 
 int index_chunk_set_damaged(struct index *index, uid_t uid, const struct indexed_chunk *chunk,

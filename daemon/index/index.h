@@ -224,9 +224,13 @@ struct sweep {
 	uint64_t generation; /* of the index that showed it to be safe; another is left alone */
 	bool done;
 
-	int64_t after_row;
-	bool freed_a_base;
-	bool rows_done;
+	bool was_undone;
+	struct sweep_progress {
+		uint64_t generation;
+		int64_t after_row;
+		bool freed_a_base;
+		bool rows_done;
+	} progress;
 };
 
 int index_sweep(struct index *index, struct sweep *sweep, struct error *err);

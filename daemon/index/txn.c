@@ -75,7 +75,8 @@ static bool recover(struct txn *txn)
 		txn->rc = error_prefix(txn->err, "index");
 		return false;
 	}
-	bool try_disk = txn->attempts == 1 && txn->failure != SQLITE_FULL;
+	bool try_disk =
+		txn->attempts == 1 && txn->failure != SQLITE_FULL && !txn->rebuild_in_memory;
 	struct error cause = *txn->err;
 	txn->rc = database_replace(txn->index, cause.message, try_disk, txn->err);
 	txn->failure = 0;

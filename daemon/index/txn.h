@@ -20,7 +20,8 @@ struct txn {
 	int attempts;
 	int failure; /* SQLite's */
 	int64_t changes_before;
-	bool must_commit; /* even if no row has changed */
+	bool must_commit; /* even in a batch, or if no row has changed */
+	bool rebuild_in_memory;
 };
 
 #define TXN(of_index, to_err) ((struct txn){ .index = (of_index), .err = (to_err) })

@@ -2,8 +2,11 @@
 #include "daemon/index/database.h"
 #include "tests/unit/suite.h"
 
+#include <fcntl.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define FEW 50
 #define MANY 500
@@ -256,7 +259,7 @@ START_TEST(a_chunk_that_is_saved_in_the_middle_of_a_sweep_keeps_its_key)
 	uint64_t removed = last_number + 2 + (uint64_t)_i;
 	add_pack(removed, 1000);
 	struct sweep sweep = new_sweep();
-	while (!sweep.rows_done)
+	while (!sweep.progress.rows_done)
 		OK(index_sweep(subject, &sweep, &err));
 	ck_assert_int_eq(look_up_chunk(removed), ERROR_NOT_FOUND);
 
@@ -278,6 +281,55 @@ START_TEST(a_sweep_leaves_no_key_behind_even_after_one_that_was_cut_short)
 	finish_sweep(&second);
 	ck_assert_int_eq(keys_kept(), 1);
 	OK(look_up_chunk(kept));
+}
+END_TEST
+
+/* An unused chunk, on a disk that has room for its index but not for deleting from the table. */
+static int fill_to_the_quota(void *table, struct error *failure)
+{
+	(void)failure;
+	char sql[128];
+	snprintf(sql, sizeof(sql),
+		 "CREATE TRIGGER quota AFTER DELETE ON %s BEGIN SELECT RAISE(FAIL, 'quota'); END",
+		 (const char *)table);
+	if (!subject->in_memory)
+		ck_assert_int_eq(sqlite3_exec(subject->db, sql, NULL, NULL, NULL), SQLITE_OK);
+	add_pack(1, 1000);
+	return 0;
+}
+
+START_TEST(a_sweep_ends_with_its_work_done_even_if_the_disk_never_takes_it)
+{
+	char folder[] = "/tmp/ckptd-index-XXXXXX";
+	ck_assert_ptr_nonnull(mkdtemp(folder));
+	subject->store_fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+	subject->fill = fill_to_the_quota;
+	subject->context = _i ? "chunk_key" : "chunk";
+	OK(index_rebuild(subject, "a test", &err));
+	ck_assert(!index_is_in_memory(subject));
+
+	struct sweep sweep = new_sweep();
+	for (int calls = 0; !sweep.done && calls < 10; calls++) {
+		sweep.generation = index_generation(subject);
+		OK(index_sweep(subject, &sweep, &err));
+	}
+	ck_assert(sweep.done);
+	ck_assert_int_eq(look_up_chunk(1), ERROR_NOT_FOUND);
+	close(subject->store_fd);
+	ck_assert_int_eq(rmdir(folder), 0);
+}
+END_TEST
+
+START_TEST(a_sweep_starts_over_on_an_index_that_was_rebuilt_between_two_calls)
+{
+	struct sweep sweep = new_sweep();
+	while (!sweep.progress.rows_done)
+		OK(index_sweep(subject, &sweep, &err));
+	OK(index_rebuild(subject, "a test", &err));
+	add_pack(1, 1000);
+	sweep.generation = index_generation(subject);
+	finish_sweep(&sweep);
+	ck_assert_int_eq(look_up_chunk(1), ERROR_NOT_FOUND);
 }
 END_TEST
 
@@ -331,6 +383,9 @@ Suite *test_suite(void)
 	tcase_add_loop_test(all, a_chunk_that_is_saved_in_the_middle_of_a_sweep_keeps_its_key, 0,
 			    2);
 	tcase_add_test(all, a_sweep_leaves_no_key_behind_even_after_one_that_was_cut_short);
+	tcase_add_loop_test(all, a_sweep_ends_with_its_work_done_even_if_the_disk_never_takes_it, 0,
+			    2);
+	tcase_add_test(all, a_sweep_starts_over_on_an_index_that_was_rebuilt_between_two_calls);
 	tcase_add_loop_test(all, undoing_one_call_never_takes_the_rest_of_a_batch_unnoticed, 0, 2);
 	tcase_add_loop_test(all, chunks_are_found_while_their_keys_are_held_and_afterwards, 0, 2);
 	suite_add_tcase(suite, all);
