@@ -39,9 +39,8 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 	bool nan = commit->nan_elsewhere || commit_nan_count(commit) > 0;
 
 	struct txn txn = TXN(index, err);
-	if (!file || (!metrics && json_object_get(commit->facts, "metrics")))
-		txn_refuse(&txn, -ENOMEM, "out of memory");
-	while (txn_attempt(&txn)) {
+	bool dumped = file && (metrics || !json_object_get(commit->facts, "metrics"));
+	while (dumped && txn_attempt(&txn)) {
 		remove_row(&txn, commit->run, commit->id);
 		txn_run(&txn,
 			"INSERT INTO checkpoint VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0)",
@@ -61,7 +60,7 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 	free(metrics);
 	free(file);
 	json_decref(object);
-	return txn.rc;
+	return dumped ? txn.rc : error_memory(err);
 }
 
 int index_checkpoint_remove(struct index *index, uint64_t run, int64_t id, struct error *err)

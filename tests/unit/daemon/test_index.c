@@ -217,6 +217,28 @@ START_TEST(undoing_one_call_never_takes_the_rest_of_a_batch_unnoticed)
 }
 END_TEST
 
+static void *no_memory(size_t size)
+{
+	(void)size;
+	return NULL;
+}
+
+START_TEST(a_checkpoint_that_memory_does_not_suffice_for_leaves_its_batch_as_it_was)
+{
+	struct index_batch batch = { 0 };
+	struct commit commit;
+	index_batch_begin(subject, &batch);
+	uint64_t run = add_run();
+	OK(commit_init(&commit, run, 1, &err));
+	json_set_alloc_funcs(no_memory, free);
+	int rc = index_checkpoint_put(subject, &commit, 1, &err);
+	json_set_alloc_funcs(malloc, free);
+	ck_assert_int_eq(index_batch_end(subject, &batch, rc, &err), -ENOMEM);
+	look_up(run);
+	commit_free(&commit);
+}
+END_TEST
+
 START_TEST(a_sweep_takes_nothing_from_an_index_that_was_rebuilt_since_its_checks)
 {
 	struct digest chunk = chunk_of(1);
@@ -379,6 +401,8 @@ Suite *test_suite(void)
 	tcase_add_test(all, saving_moving_and_freeing_a_chunk_cost_the_same_in_a_large_index);
 	tcase_add_test(all, looking_over_new_runs_costs_the_same_for_each);
 	tcase_add_test(all, a_rebuild_that_lost_its_batch_fails_even_if_no_one_noticed);
+	tcase_add_test(all,
+		       a_checkpoint_that_memory_does_not_suffice_for_leaves_its_batch_as_it_was);
 	tcase_add_test(all, a_sweep_takes_nothing_from_an_index_that_was_rebuilt_since_its_checks);
 	tcase_add_loop_test(all, a_chunk_that_is_saved_in_the_middle_of_a_sweep_keeps_its_key, 0,
 			    2);
