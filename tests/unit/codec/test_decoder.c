@@ -1,10 +1,13 @@
 /* The decoder keeps to the documented format, and refuses what does not. */
+#include "daemon/codec/kernels.h"
 #include "proto/limits.h"
 #include "tests/unit/codec/chunks.h"
 #include "tests/unit/suite.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #define BYTES(literal) (const uint8_t *)(literal), sizeof(literal) - 1
 
@@ -137,6 +140,39 @@ START_TEST(truncation_is_damage_and_corruption_stays_in_bounds)
 }
 END_TEST
 
+/* The widths are all 0, all the greatest, or mixed. A page that cannot be read follows the slack.
+ */
+START_TEST(low_bits_come_back_from_any_offset_and_no_further_than_their_slack)
+{
+	static const uint8_t widest[LANE_ORDERS] = { 7, 7, 23, 52 };
+	size_t page = (size_t)sysconf(_SC_PAGESIZE);
+	uint8_t *room =
+		mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	ck_assert(room != MAP_FAILED && mprotect(room + page, page, PROT_NONE) == 0);
+	for (size_t set = 0; kernels_at(set); set++) {
+		const struct lane_kernels *kernels = kernels_at(set)->lanes[_i];
+		for (size_t round = 0; round < 1000; round++) {
+			uint8_t widths[40], lanes[sizeof widths * LANE_BYTES_MAX],
+				shaved[sizeof lanes];
+			size_t count = test_random_below(sizeof widths + 1), at = round % 8,
+			       end = at;
+			for (size_t i = 0; i < count; end += widths[i++])
+				widths[i] = (uint8_t)(round % 3 == 2
+							      ? test_random_below(widest[_i] + 1U)
+							      : round % 3 * widest[_i]);
+			uint8_t *bits = room + page - SHAVE_SLACK_BYTES - (end + 7) / 8;
+			bits[0] = 0;
+			test_random_fill(lanes, sizeof lanes);
+			kernels->shave(memcpy(shaved, lanes, sizeof lanes), widths, count, bits,
+				       at);
+			kernels->unshave(shaved, widths, count, bits, at);
+			ck_assert_mem_eq(shaved, lanes, sizeof lanes);
+		}
+	}
+	munmap(room, 2 * page);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("decoder");
@@ -146,6 +182,9 @@ Suite *test_suite(void)
 	tcase_add_loop_test(tests, malformed_encodings_are_damage, 0,
 			    sizeof malformed / sizeof *malformed);
 	tcase_add_loop_test(tests, truncation_is_damage_and_corruption_stays_in_bounds, 0, 2);
+	tcase_add_loop_test(tests,
+			    low_bits_come_back_from_any_offset_and_no_further_than_their_slack, 1,
+			    LANE_ORDERS);
 	suite_add_tcase(suite, tests);
 	return suite;
 }
