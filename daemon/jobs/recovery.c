@@ -7,8 +7,8 @@
 #include <stdlib.h>
 
 /* Stands in the seal's place while packs are being indexed, which takes several rounds. Left there,
- * it means that a pack may be listed without its deltas, and would pass for dead, or a
- * chunk without its key. */
+ * it means that a pack may be listed without its deltas, and would pass for dead, or a chunk
+ * without its key. */
 #define SEAL_HALF_ADOPTED 2
 
 /* How a shelf differs from the index; both are lists of struct store_key. */

@@ -1,13 +1,17 @@
-/* Packs, manifests and commit files, in a real store folder. */
+/* Packs, manifests and commit files, in a real store folder, and their recovery. */
+#include "daemon/index/database.h"
+#include "daemon/jobs/recovery.h"
 #include "daemon/store/commit.h"
 #include "daemon/store/manifest.h"
 #include "daemon/store/pack.h"
 #include "tests/unit/suite.h"
 
 #include <ftw.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define RECORDS 40
@@ -146,6 +150,65 @@ START_TEST(a_pack_gives_back_its_records_even_without_its_table)
 }
 END_TEST
 
+static int fill_index(void *service, struct error *failure)
+{
+	return recovery_reconcile(service, failure);
+}
+
+static void open_index(struct service *service)
+{
+	service->store = store;
+	ck_assert_int_eq(index_open(store.fd, fill_index, service, &service->index, &err), 0);
+}
+
+/* Makes a few chunks count as so many changes that their batch is committed. */
+static void swell_batch(void *index, int kind, const char *db, const char *table, sqlite3_int64 row)
+{
+	(void)kind, (void)db, (void)row;
+	if (strcmp(table, "chunk") == 0)
+		((struct index *)index)->committed_changes = INT32_MIN;
+}
+
+static int die(void *context, sqlite3 *db, const char *name, int pages)
+{
+	(void)context, (void)db, (void)name, (void)pages;
+	return raise(SIGKILL);
+}
+
+START_TEST(a_kill_between_the_rows_of_a_recovery_and_their_keys_loses_no_chunk)
+{
+	uint8_t *block = aligned_alloc(FS_BLOCK_BYTES, PACK_BLOCK_BYTES);
+	struct pack_writer *writer = write_pack(block);
+	struct service service = { 0 };
+	pid_t child = fork();
+	if (child == 0) {
+		open_index(&service);
+		sqlite3_update_hook(service.index->db, swell_batch, service.index);
+		sqlite3_wal_hook(service.index->db, die, NULL);
+		_exit(recovery_start(&service, &err));
+	}
+	int status;
+	ck_assert(waitpid(child, &status, 0) == child && WIFSIGNALED(status));
+
+	const struct record *records = BUFFER_ITEMS(&writer->contents.records, struct record);
+	struct indexed_chunk found;
+	uint64_t known_pack;
+	open_index(&service);
+	ck_assert(index_highest_number(service.index, &known_pack, &err) == 0 && known_pack > 0);
+	ck_assert_int_eq(index_chunk_get(service.index, 7, &records[0].digest, &found, &err),
+			 ERROR_NOT_FOUND);
+	ck_assert_int_eq(recovery_start(&service, &err), 0);
+	for (int i = RECORDS; i-- > 0;) {
+		ck_assert_int_eq(
+			index_chunk_get(service.index, 7, &records[i].digest, &found, &err), 0);
+		ck_assert_uint_eq(found.offset, records[i].offset);
+	}
+	index_close(service.index);
+	pack_writer_free(writer);
+	free(block);
+}
+END_TEST
+
 START_TEST(a_commit_file_that_lists_a_rank_twice_is_damaged_and_not_complete)
 {
 	struct commit commit;
@@ -168,6 +231,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(all, a_manifest_of_any_length_finds_every_byte, 0,
 			    sizeof(chunk_counts) / sizeof(*chunk_counts));
 	tcase_add_test(all, a_pack_gives_back_its_records_even_without_its_table);
+	tcase_add_test(all, a_kill_between_the_rows_of_a_recovery_and_their_keys_loses_no_chunk);
 	tcase_add_test(all, a_commit_file_that_lists_a_rank_twice_is_damaged_and_not_complete);
 	suite_add_tcase(suite, all);
 	return suite;
