@@ -1,5 +1,6 @@
 """A crowded store beside one of a tenth its size. Both have 100 runs; one run has 100 checkpoints
-in either, so that listing it gives the same answer."""
+in either, so that listing it gives the same answer. What reads the whole store starts with its
+files cached, since a kernel that drops idle pages would otherwise leave only the larger cold."""
 
 import contextlib
 import os
@@ -9,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import ckptd
 import numpy as np
-from measure import CORES, Daemon, check, timed
+from measure import CORES, Daemon, cache, check, timed
 from wire import Wire
 
 RUNS = 100
@@ -99,6 +100,7 @@ class Crowd:
             return timed(lambda: list(pool.map(visit, range(CONNECTIONS))))[0]
 
     def verify(self):
+        cache(self.daemon.path)
         seconds, result = timed(self.daemon.json, "verify")
         check(result["chunks"] >= self.checkpoints * TENSORS, "verify left chunks out")
         return seconds
@@ -107,12 +109,14 @@ class Crowd:
         before = self.daemon.json("ls")
         self.daemon.stop()
         (self.daemon.path / "index.db").unlink()
+        cache(self.daemon.path)
         seconds, _ = timed(self.start)
         check(self.daemon.json("ls") == before, "the new index lists other runs")
         return seconds
 
     def collect(self):
         """Deletes half of the runs, and waits until their space is back."""
+        cache(self.daemon.path)
         before = self.daemon.json("status")["stored_bytes"]
         seconds = sum(
             timed(self.daemon.ckpt, "rm", "--run", f"run-{run}")[0]

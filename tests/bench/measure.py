@@ -49,6 +49,14 @@ def evict(folder):
                 os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def cache(folder):
+    """Brings a folder's files into the page cache."""
+    for file in files_under(folder):
+        if file.is_file():
+            with contextlib.suppress(FileNotFoundError):
+                file.read_bytes()
+
+
 def release_heap():
     """Gives freed memory back to the kernel. A restarted job has none to reuse, and which peer
     would find some here is a matter of their order."""
