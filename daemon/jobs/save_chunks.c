@@ -1,6 +1,7 @@
 /* A worker's turn at a save: it takes the next few MiB of the stream, and for each chunk copies it
  * out of the window, counts its NaNs, hashes it, and if it is new encodes it into a pack, all while
- * the chunk is in cache. */
+ * the chunk is in cache. Small chunks go through those steps in groups, since workers that took the
+ * locks for each would spend their time waking one another. */
 #include "daemon/codec/chunker.h"
 #include "daemon/codec/memo.h"
 #include "daemon/codec/nan.h"
@@ -11,6 +12,7 @@
 
 #define TURN_BYTES (4 * MIB)
 #define TURN_CHUNKS 1024
+#define GROUP_BYTES (128 * KIB)
 
 /* After this many saves in a row that shared next to nothing, the memo is not worth its cost. */
 #define DENSE_SAVES 2
@@ -20,6 +22,9 @@ struct cut {
 	uint32_t size;
 	uint32_t nan_count;
 	struct digest digest;
+	bool is_first; /* of its digest in the save */
+	uint64_t pack; /* that holds it whole and undamaged, or 0 */
+	int64_t pack_mark;
 };
 
 struct turn {
@@ -111,45 +116,58 @@ static void end_turn(struct turn *turn)
 }
 
 /* A pack that has been touched since it was indexed is believed only as far as it decodes. */
-static bool is_intact(struct turn *turn, const struct indexed_chunk *chunk, size_t size)
+static bool is_intact(struct turn *turn, const struct cut *cut)
 {
 	struct save *save = turn->save;
 	struct fs_status status;
 	struct error ignored;
-	if (chunk->pack == turn->trusted_pack ||
-	    (store_stat(&save->service->store, STORE_KEY(SHELF_PACKS, chunk->pack), &status,
+	if (cut->pack == turn->trusted_pack ||
+	    (store_stat(&save->service->store, STORE_KEY(SHELF_PACKS, cut->pack), &status,
 			&ignored) == 0 &&
-	     status.mark == chunk->pack_mark)) {
-		turn->trusted_pack = chunk->pack;
+	     status.mark == cut->pack_mark)) {
+		turn->trusted_pack = cut->pack;
 		return true;
 	}
 	/* It has no base, so the spares are free. */
-	if (chunk_read(save->service, turn->worker, save->commit.uid, &chunk->digest, false,
-		       turn->worker->spare[0], size, &ignored) == 0)
+	if (chunk_read(save->service, turn->worker, save->commit.uid, &cut->digest, false,
+		       turn->worker->spare[0], cut->size, &ignored) == 0)
 		return true;
 	save->found_damage = true;
 	return false;
 }
 
-/* 1 if the chunk has to be written. */
-static int pin_and_look_up(struct turn *turn, const struct cut *cut, struct error *err)
+static int pin(struct save *save, struct cut *cuts, size_t count, struct error *err)
 {
-	/* Pinned before it is looked up, so that GC either sees the pin or has already taken it. */
-	struct save *save = turn->save;
-	bool added = false;
+	bool pinned = true;
 	pthread_mutex_lock(&save->lock);
-	bool pinned = digest_map_add(&save->pinned, &cut->digest, &added);
+	for (size_t i = 0; pinned && i < count; i++)
+		pinned = digest_map_add(&save->pinned, &cuts[i].digest, &cuts[i].is_first);
 	pthread_mutex_unlock(&save->lock);
-	if (!added)
-		return pinned ? 0 : error_memory(err);
+	return pinned ? 0 : error_memory(err);
+}
 
-	struct indexed_chunk chunk;
-	int rc = index_chunk_get(save->service->index, save->commit.uid, &cut->digest, &chunk, err);
-	if (rc < 0)
-		return rc == ERROR_NOT_FOUND ? 1 : rc;
+static int look_up(struct save *save, struct cut *cuts, size_t count, struct error *err)
+{
+	int rc = 0;
+	service_lock(save->service);
+	for (struct cut *cut = cuts; rc == 0 && cut < cuts + count; cut++) {
+		struct indexed_chunk chunk;
+		if (!cut->is_first)
+			continue;
+		rc = index_chunk_get(save->service->index, save->commit.uid, &cut->digest, &chunk,
+				     err);
 
-	/* Storing it whole again heals damage, and keeps the newest checkpoint free of bases. */
-	return chunk.damaged || chunk.has_base || !is_intact(turn, &chunk, cut->size);
+		/* Storing it whole again heals damage, and keeps the newest checkpoint free of
+		 * bases. */
+		if (rc == 0 && !chunk.damaged && !chunk.has_base) {
+			cut->pack = chunk.pack;
+			cut->pack_mark = chunk.pack_mark;
+		}
+		if (rc == ERROR_NOT_FOUND)
+			rc = 0;
+	}
+	service_unlock(save->service);
+	return rc;
 }
 
 static int take_writer(struct turn *turn, struct error *err)
@@ -189,31 +207,69 @@ static int return_writer(struct turn *turn, struct error *err)
 	return rc;
 }
 
-static int store_chunk(struct turn *turn, struct cut *cut, uint64_t offset, struct error *err)
+static const struct dtype *cut_dtype(const struct save *save, const struct cut *cut)
 {
-	const struct blob *blob = &turn->save->layout.blobs[cut->blob];
-	const struct dtype *dtype = blob_dtype(blob);
+	return blob_dtype(&save->layout.blobs[cut->blob]);
+}
 
-	uint8_t *plain = turn->worker->plain;
-	window_read(turn->save->window, offset, plain, cut->size);
-	cut->nan_count = (uint32_t)nan_count(dtype, plain, cut->size);
-	cut->digest = turn->save->window->dense_saves < DENSE_SAVES
-			      ? memo_digest_of(turn->save->commit.uid, plain, cut->size)
+static void examine_chunk(struct save *save, struct cut *cut, const uint8_t *plain)
+{
+	cut->nan_count = (uint32_t)nan_count(cut_dtype(save, cut), plain, cut->size);
+	cut->digest = save->window->dense_saves < DENSE_SAVES
+			      ? memo_digest_of(save->commit.uid, plain, cut->size)
 			      : digest_of(plain, cut->size);
-	int rc = pin_and_look_up(turn, cut, err);
-	if (rc == 0)
+}
+
+static int store_chunk(struct turn *turn, const struct cut *cut, const uint8_t *plain,
+		       struct error *err)
+{
+	if (!cut->is_first || (cut->pack && is_intact(turn, cut))) {
 		turn->save->shared_bytes += cut->size;
-	if (rc <= 0 || (!turn->writer && (rc = take_writer(turn, err)) < 0))
+		return 0;
+	}
+	int rc = turn->writer ? 0 : take_writer(turn, err);
+	if (rc < 0)
 		return rc;
 
 	struct record record = { .plain_bytes = cut->size,
 				 .checksum = checksum_of(plain, cut->size),
 				 .digest = cut->digest };
-	record.body_bytes =
-		(uint32_t)codec_encode(turn->worker->codec, dtype, plain, cut->size,
-				       pack_next_body(turn->writer, false), &record.codec);
+	record.body_bytes = (uint32_t)codec_encode(
+		turn->worker->codec, cut_dtype(turn->save, cut), plain, cut->size,
+		pack_next_body(turn->writer, false), &record.codec);
 	turn->new_bytes += record_footprint(&record);
 	return pack_add(turn->writer, record, err);
+}
+
+/* `plain` holds the chunks, one after another. */
+static int store_group(struct turn *turn, struct cut *cuts, size_t count, const uint8_t *plain,
+		       struct error *err)
+{
+	for (size_t i = 0, at = 0; i < count; at += cuts[i++].size)
+		examine_chunk(turn->save, &cuts[i], plain + at);
+
+	/* Pinned before it is looked up, so that GC either sees the pin or has already taken it. */
+	int rc = pin(turn->save, cuts, count, err);
+	if (rc == 0)
+		rc = look_up(turn->save, cuts, count, err);
+	for (size_t i = 0, at = 0; rc == 0 && i < count; at += cuts[i++].size)
+		rc = store_chunk(turn, &cuts[i], plain + at, err);
+	return rc;
+}
+
+static int store_turn(struct turn *turn, struct error *err)
+{
+	int rc = 0;
+	uint64_t offset = turn->stretch.from;
+	for (size_t first = 0, end = 0; rc == 0 && first < turn->count; first = end) {
+		size_t size = turn->cuts[end++].size;
+		while (end < turn->count && size + turn->cuts[end].size <= GROUP_BYTES)
+			size += turn->cuts[end++].size;
+		window_read(turn->save->window, offset, turn->worker->plain, size);
+		offset += size;
+		rc = store_group(turn, &turn->cuts[first], end - first, turn->worker->plain, err);
+	}
+	return rc;
 }
 
 void save_turn(struct task *task, struct worker *worker)
@@ -221,9 +277,8 @@ void save_turn(struct task *task, struct worker *worker)
 	struct turn turn = { .save = (struct save *)task, .worker = worker };
 	struct error err;
 	int rc = take_turn(&turn, &err);
-	uint64_t offset = turn.stretch.from;
-	for (size_t i = 0; rc == 0 && i < turn.count; offset += turn.cuts[i++].size)
-		rc = store_chunk(&turn, &turn.cuts[i], offset, &err);
+	if (rc == 0)
+		rc = store_turn(&turn, &err);
 	if (rc < 0)
 		save_fail(turn.save, &err);
 
