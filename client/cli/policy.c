@@ -54,21 +54,48 @@ static int metric_check(const char *run, const char *metric, const json_t *check
 			 run, metric, suggestion.best ? suggestion.best : other);
 }
 
+/* Takes `checkpoints`. */
+static int metrics_check(const char *run, const json_t *rules, json_t *checkpoints,
+			 struct error *err)
+{
+	int rc = 0;
+	for (size_t i = 0; rc == 0 && i < json_array_size(rules); i++)
+		rc = metric_check(run, field_text(json_array_get(rules, i), "metric"), checkpoints,
+				  err);
+	json_decref(checkpoints);
+	return rc;
+}
+
+static int runs_check(struct invocation *call, const json_t *rules, struct error *err)
+{
+	json_t *runs = NULL, *checkpoints;
+	int rc = request_listing(call, NULL, false, &runs, err);
+	for (size_t i = 0; rc == 0 && i < json_array_size(runs); i++) {
+		const json_t *run = json_array_get(runs, i);
+		rc = request_checkpoints(call, run, &checkpoints, err);
+		if (rc == ERROR_NOT_FOUND)
+			rc = 0;
+		else if (rc == 0 &&
+			 metrics_check(field_text(run, "run"), rules, checkpoints, err) < 0)
+			rc = error_prefix(err, "these rules do not suit every run, so name one");
+	}
+	json_decref(runs);
+	return rc;
+}
+
 int policy_check_metrics(struct invocation *call, const char *run, const json_t *policy,
 			 struct error *err)
 {
 	const json_t *rules = json_object_get(policy, "keep_best");
 	if (json_array_size(rules) == 0)
 		return 0;
-	json_t *checkpoints = NULL;
+	if (!run)
+		return runs_check(call, rules, err);
+	json_t *checkpoints;
 	int rc = request_listing(call, run, false, &checkpoints, err);
-	if (rc == ERROR_NOT_FOUND)
-		return 0;
-	for (size_t i = 0; rc == 0 && i < json_array_size(rules); i++)
-		rc = metric_check(run, field_text(json_array_get(rules, i), "metric"), checkpoints,
-				  err);
-	json_decref(checkpoints);
-	return rc;
+	if (rc < 0)
+		return rc == ERROR_NOT_FOUND ? 0 : rc;
+	return metrics_check(run, rules, checkpoints, err);
 }
 
 /* What to send: rules, {} to keep all, null to unset, or NULL only to ask. */

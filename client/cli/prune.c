@@ -106,7 +106,7 @@ static int prune_run(struct invocation *call, struct error *err)
 	json_t *policy, *reply;
 	if ((run && run_name_check(run, err) < 0) || policy_from_options(call, &policy, err) < 0)
 		return error_code(err);
-	if (run && policy_check_metrics(call, run, policy, err) < 0) {
+	if (policy_check_metrics(call, run, policy, err) < 0) {
 		json_decref(policy);
 		return error_code(err);
 	}

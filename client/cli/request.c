@@ -93,7 +93,8 @@ static int request_prepare(struct invocation *call, json_t *request, ckpt_client
 			   struct error *err)
 {
 	int rc = request ? request_client(call, client, err) : error_memory(err);
-	if (rc == 0 && json_object_set_new(request, "owner", json_text(owner_sought(call))) < 0)
+	if (rc == 0 && !json_object_get(request, "owner") &&
+	    json_object_set_new(request, "owner", json_text(owner_sought(call))) < 0)
 		rc = error_memory(err);
 	if (rc < 0)
 		json_decref(request);
@@ -179,6 +180,18 @@ int request_listing(struct invocation *call, const char *run, bool sizes, json_t
 		return request_runs(call, items, err);
 	return request_collect(
 		call, json_pack("{sssssb}", "op", "list", "run", run, "sizes", sizes), items, err);
+}
+
+int request_checkpoints(struct invocation *call, const json_t *run, json_t **items,
+			struct error *err)
+{
+	const char *name = field_text(run, "run");
+	if (option_given(call, "remote"))
+		return listing_fetch_remote(call, name, items, err);
+	return request_collect(call,
+			       json_pack("{ssssso}", "op", "list", "run", name, "owner",
+					 json_sprintf("%lld", field_integer(run, "uid"))),
+			       items, err);
 }
 
 int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err)

@@ -20,6 +20,10 @@ int request_runs(struct invocation *call, json_t **runs, struct error *err);
 int request_listing(struct invocation *call, const char *run, bool sizes, json_t **items,
 		    struct error *err);
 
+/* The checkpoints of one of the runs in such a listing, whoever owns it. */
+int request_checkpoints(struct invocation *call, const json_t *run, json_t **items,
+			struct error *err);
+
 /* RUN[@WHICH]; `which` is NULL if there is no '@'. The strings last as long as `call`. */
 int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err);
 int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err);

@@ -206,6 +206,7 @@ def test_a_misspelt_metric_does_not_cost_the_best_checkpoint(store, tmp_path):
         store.ckpt("put", "gpt", tmp_path / "file", "--metric", f"val_loss={loss}")
     rules = ["--keep-last", 1, "--keep-best", "val-loss"]
     assert 'did you mean "val_loss"' in store.ckpt("prune", "gpt", *rules, status=2).stderr
+    assert 'did you mean "val_loss"' in store.ckpt("prune", *rules, status=2).stderr
     assert 'did you mean "val_loss"' in store.ckpt("policy", "gpt", *rules).stderr
     assert steps(store, "gpt") == [0, 1, 2]
     assert not store.ckpt("policy", "gpt", "--keep-best", "val_loss").stderr

@@ -139,6 +139,31 @@ def test_two_users_runs_of_one_name_share_nothing(node):
     assert restored.stat().st_uid == ALICE
 
 
+def test_a_prune_of_all_runs_takes_no_users_best_for_having_another_metric(node):
+    for step in [1, 2]:
+        node.ckpt(BOB, f"put secret ../step_{step} --metric val_loss={3 - step}")
+    for metric, other in ("val_loss", "secret_loss"), ("secret_loss", "val_loss"):
+        assert other in node.ckpt(OPERATOR, f"prune --keep-best {metric}", status=2).stderr
+    assert [run["checkpoints"] for run in node.json(OPERATOR, "ls")] == [2, 2]
+    node.ckpt(BOB, "prune --keep-best val_loss")
+    node.ckpt(OPERATOR, f"prune --keep-best secret_loss --owner {ALICE}")
+    assert [run["checkpoints"] for run in node.json(OPERATOR, "ls")] == [1, 1]
+
+
+def test_folders_above_the_destination_need_only_be_searchable(node):
+    inner = node.folder / "closed/read-only/own"
+    inner.mkdir(parents=True)
+    os.chown(inner, ALICE, ALICE)
+    inner.parent.chmod(0o555)
+    inner.parent.parent.chmod(0o111)
+    node.ckpt(ALICE, f"get secret {inner}/new/out")
+    node.ckpt(ALICE, f"export secret {inner}/out.safetensors")
+    inner.parent.chmod(0o111)
+    node.ckpt(ALICE, f"push secret {inner}")
+    node.ckpt(ALICE, f"prune --keep-last 1 --remote {inner}")
+    assert (inner / "new/out/step_2").read_bytes() == (node.folder / "step_2").read_bytes()
+
+
 @pytest.mark.parametrize("uid", [ALICE, OPERATOR, 0])
 def test_operators_and_root_can_do_all_that_the_owner_can_but_save(node, uid):
     edit = f"edit secret --into mine --rename w=v --owner {ALICE}"

@@ -26,8 +26,9 @@ def test_prune_keeps_what_a_policy_keeps(store, remote):
 
 def test_a_misspelt_metric_prunes_nothing_there(store, other, remote):
     push_steps(store, remote, 1, 2, 3)
-    said = fails(other, "prune", "run", "--remote", remote.address, "--keep-best=lost:min")
-    assert 'did you mean "loss"?' in said and len(listed(other, remote)) == 3
+    for run in ["run"], []:
+        said = fails(other, "prune", *run, "--remote", remote.address, "--keep-best=lost:min")
+        assert 'did you mean "loss"?' in said and len(listed(other, remote)) == 3
 
 
 def test_the_runs_policy_travels_to_the_remote_and_not_back(store, other, remote):
