@@ -129,7 +129,7 @@ static int entries_sync(int at)
 	int fd = openat(at, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 	if (fd < 0)
 		return errno == EACCES ? 0 : -errno;
-	int rc = fsync(fd) < 0 && errno != EINVAL ? -errno : 0;
+	int rc = fsync(fd) < 0 && errno != EINVAL && errno != ENOTSUP ? -errno : 0;
 	close(fd);
 	return rc;
 }

@@ -62,6 +62,20 @@ def test_a_get_that_fails_at_any_call_leaves_nothing(sweeper):
                 assert contents(read_image(life.machine.root)) == contents(BLANK), event
 
 
+@pytest.mark.parametrize("error", [errno.EINVAL, errno.ENOTSUP])
+def test_a_get_needs_no_filesystem_that_can_sync_folders(client_sweeper, error):
+    scenario = CLIENT_SCENARIOS["get"](client_sweeper.source)
+    calls = calls_of(client_sweeper.record(scenario))
+    with client_sweeper.prepare(scenario.setup) as life:
+        assert life.do(*scenario.steps)
+        root = life.machine.root
+        syncs = [n for _, n, call in calls if call.kind == "sync" and (root / call.path).is_dir()]
+    for number in syncs[0], syncs[-1]:
+        with client_sweeper.prepare(scenario.setup) as life:
+            life.machine.set_fault(error, ONCE, number)
+            assert life.do(*scenario.steps) and life.has_met_fault()
+
+
 def test_a_large_push_fails_if_the_disk_loses_a_piece_before_the_last_sync(client_sweeper):
     """Linux reports a failed write once, to whichever call first waits for it."""
     put(client_sweeper.source, "large", noise(1, 33 * MIB), name="data")
