@@ -100,6 +100,8 @@ int channel_accept(struct channel *channel, const json_t *reply, uint64_t stream
 	uint64_t size_bytes = granted_bytes(reply);
 	if (size_bytes < MIN(stream_bytes, WINDOW_BYTES_MIN))
 		return error_set(err, -EPROTO, "the daemon granted too small a window");
+	if (size_bytes > MAX(channel->most_asked_bytes, WINDOW_BYTES_MIN))
+		return error_set(err, -EPROTO, "the daemon granted a larger window than was asked");
 
 	int rc = 0;
 	if (size_bytes != channel->window.size_bytes) {
@@ -135,6 +137,7 @@ int channel_prepare(struct channel *channel, uint64_t stream_bytes, uint64_t lim
 	else if (channel->attached)
 		return 0;
 
+	channel->most_asked_bytes = MAX(channel->most_asked_bytes, wanted);
 	json_t *reply, *json = json_pack("{s:s, s:I}", "op", "reserve", "size", (json_int_t)wanted);
 	rc = connection_call(channel->connection, (struct request){ .json = json }, deadline,
 			     &reply, NULL, err);

@@ -11,7 +11,8 @@ struct channel {
 	ckpt_client *client;
 	struct connection *connection;
 	struct window window;
-	bool attached; /* to this connection */
+	bool attached;		   /* to this connection */
+	uint64_t most_asked_bytes; /* a daemon may grant an earlier, larger window again */
 
 	/* A daemon may be reading the window for a save that it will finish, so new bytes there
 	 * would end up in that checkpoint. */

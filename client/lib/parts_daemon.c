@@ -198,6 +198,8 @@ static int restore_begin(struct session *session, struct restore *restore, uint6
 	json_decref(reply);
 	if (granted <= 0)
 		return reply_malformed("read", err);
+	if ((uint64_t)granted > READ_WINDOW_BYTES_MAX)
+		return error_set(err, -EPROTO, "the daemon granted a larger window than was asked");
 	return window_prepare(session, (uint64_t)granted, err);
 }
 

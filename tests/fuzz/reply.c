@@ -18,9 +18,10 @@
 
 #define ARRAY_BYTES_MAX 4096
 #define READS_MAX 8
-#define CONNECTIONS_MAX 2 /* that get replies of the input; a client sleeps before it makes more   \
-			   */
-#define ROW_BYTES 100	  /* a buffer for fewer has slack, which hides a read past its end */
+#define ROW_BYTES 100 /* a buffer for fewer has slack, which hides a read past its end */
+
+/* That get replies of the input; a client sleeps before it makes more. */
+#define CONNECTIONS_MAX 2
 
 #define REPLY(fields) PIECE_MARK "{" fields "}\n"
 #define CHECKPOINT(ranks, parts)                                                                   \
@@ -35,7 +36,7 @@ static struct cursor script;
 static bool scripts_handshake;
 static int connection_count;
 
-/* A client takes the staging that its daemon grants, so a large grant tests only the machine. */
+/* A client takes tens of MiB if its daemon grants them, which would only slow the fuzzer. */
 static bool grants_much(struct cursor piece)
 {
 	if (!wire_is_framed(piece))

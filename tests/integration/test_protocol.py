@@ -1,11 +1,14 @@
-"""A client that breaks the rules, or stalls, harms only itself."""
+"""A client that breaks the rules, or stalls, harms only itself. Nor does it trust a daemon."""
 
 import ctypes
 import errno
 import fcntl
+import json
 import os
 import random
+import socketserver
 import struct
+import threading
 
 import pytest
 from series import MIB, get, noise, put
@@ -119,3 +122,32 @@ def test_stalled_and_greedy_clients_delay_no_other(daemon):
         assert get(daemon, "other") == data
         [save] = daemon.json("status")["saves"]
         assert (save["run"], save["phase"], save["received_bytes"]) == ("greedy", "receiving", 0)
+
+
+class Relay(socketserver.StreamRequestHandler):
+    """Passes frames to a daemon, and makes the window that one request grants too large."""
+
+    def handle(self):
+        with Wire(self.server.store, greet=False) as wire:
+            while head := self.rfile.read(12):
+                text_size, body_size = struct.unpack("<4xII", head)
+                request = json.loads(self.rfile.read(text_size))
+                reply = wire.call(body=self.rfile.read(body_size), **request)
+                reply |= {"window": 64 * MIB} if request["op"] == self.server.op else {}
+                self.wfile.write(frame(json.dumps(reply).encode(), wire.body))
+
+
+@pytest.mark.parametrize("op", ["reserve", "save", "read"])
+def test_a_client_takes_no_larger_window_than_it_asked_for(daemon, tmp_path, op):
+    (tmp_path / "file").write_text("weights")
+    command = (
+        ["get", "kept", tmp_path / "out"] if op == "read" else ["put", "new", tmp_path / "file"]
+    )
+    with socketserver.ThreadingUnixStreamServer(f"{daemon.socket}.2", Relay) as server:
+        server.store, server.op = daemon, op
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            done = daemon.ckpt("--socket", server.server_address, *command, status=2)
+        finally:
+            server.shutdown()
+    assert "a larger window than was asked" in done.stderr
