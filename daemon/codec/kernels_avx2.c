@@ -59,8 +59,8 @@ KERNEL inline size_t unshave_vector_32(uint8_t *lanes, const uint8_t *widths, co
 	memcpy(&low, widths, 4);
 	memcpy(&high, widths + 4, 4);
 	size_t middle = at + (low * ones >> 24);
-	__m256i source = _mm256_loadu2_m128i((const void *)(bits + middle / 8),
-					     (const void *)(bits + at / 8));
+	__m256i source = _mm256_set_m128i(_mm_loadu_si128((const void *)(bits + middle / 8)),
+					  _mm_loadu_si128((const void *)(bits + at / 8)));
 	uint32_t low_starts = (low << 8 | at % 8) * ones;
 	uint32_t high_starts = (high << 8 | (uint32_t)(middle % 8)) * ones;
 	__m256i starts = _mm256_cvtepu8_epi32(
