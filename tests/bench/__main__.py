@@ -1,4 +1,6 @@
-"""./setup bench: runs benchmarks, each in a process of its own, and charts their results."""
+"""./setup bench: runs benchmarks, each in a process of its own, and charts their results.
+
+--help needs only the standard library, so that it can answer before anything is installed."""
 
 import argparse
 import multiprocessing
@@ -9,9 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import chart
-from harness import ROOT
-from measure import Bench
+ROOT = Path(__file__).resolve().parents[2]
 
 # Name: function, its arguments, what it measures.
 BENCHMARKS = {
@@ -53,7 +53,7 @@ def parse_arguments():
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help='from the list below; "size" is every size-*')
     add("--quick", action="store_true", help="tiny sizes, to try it out; the figures mean nothing")
-    add("--repeats", type=int, metavar="N", help="samples of each timing")
+    add("--repeats", type=int, metavar="N", help="samples of each timing (default: mostly 3 or 5)")
     add("--dir", type=Path, default=ROOT / "build", help="on the disk to measure (default: build)")
     add("--out", type=Path, help="for JSON and the chart (default: build/bench)")
     add("--series", type=Path, default=series, help="where series are kept (CKPT_BENCH_SERIES)")
@@ -65,12 +65,16 @@ def parse_arguments():
         chosen += matches or parser.error(f"no benchmark {word}; there are {', '.join(BENCHMARKS)}")
     if options.repeats is not None and options.repeats < 1:
         parser.error("--repeats must be at least 1")
+    if not options.dir.is_dir():
+        parser.error(f"--dir: there is no folder {options.dir}")
     options.names = chosen or list(BENCHMARKS)
     options.out = options.out or ROOT / "build" / ("bench-quick" if options.quick else "bench")
     return options
 
 
 def run(name, folder, options):
+    from measure import Bench
+
     function, arguments, _ = BENCHMARKS[name]
     with Bench(name, folder, options) as bench:
         pkgutil.resolve_name(function)(bench, *arguments)
@@ -79,6 +83,8 @@ def run(name, folder, options):
 
 def main():
     options = parse_arguments()
+    import chart
+
     options.out.mkdir(parents=True, exist_ok=True)
     failed = []
     for name in options.names:
