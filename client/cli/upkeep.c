@@ -21,7 +21,8 @@ static int gc_run(struct invocation *call, struct error *err)
 			   size_text(freed_bytes).text, removed, plural(removed),
 			   field_integer(reply, "packs_rewritten"));
 	else
-		print_line("Nothing left to free; ckpt prune and ckpt rm make more room.");
+		print_line("Nothing left to free: the daemon also frees space in the background. "
+			   "ckpt prune and ckpt rm make more room.");
 	if (field_present(reply, "warning"))
 		print_diagnostic("warning: %s", field_text(reply, "warning"));
 	json_decref(reply);

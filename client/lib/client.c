@@ -196,6 +196,8 @@ int client_call(ckpt_client *client, json_t *request, struct deadline deadline, 
 	do
 		rc = call_once(client, request, deadline, reply, err);
 	while (rc == ERROR_DISCONNECTED && --tries);
+	if (rc == ERROR_DISCONNECTED && !is_repeatable(request))
+		error_prefix(err, "the request may be only partly done, so make it again");
 	json_decref(request);
 	return rc;
 }

@@ -182,10 +182,11 @@ static int request_check(const struct connection *connection, const char *json, 
 		return error_set(err, ERROR_INVALID,
 				 "cannot make the request: a name is missing or is not UTF-8");
 	if (strlen(json) > REQUEST_JSON_BYTES_MAX)
-		return error_set(err, ERROR_INVALID,
-				 "the request's names, metrics and metadata take %s, and the limit "
-				 "is 1 MiB; put large values in the state",
-				 size_text(strlen(json)).text);
+		return error_set(
+			err, ERROR_INVALID,
+			"the request's names, metrics and metadata take %zu bytes, and the limit "
+			"is 1 MiB; put large values in the state",
+			strlen(json));
 	if (body_bytes > FRAME_BODY_BYTES_MAX)
 		return error_set(err, ERROR_INVALID,
 				 "a request of %s is above the limit of 256 MiB",

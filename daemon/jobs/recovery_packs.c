@@ -138,6 +138,8 @@ int recovery_adopt_packs(struct service *service, const struct buffer *keys, str
 {
 	if (keys->size == 0)
 		return 0;
+	log_write(LOG_INFO, "packs to read into the index: %zu",
+		  BUFFER_COUNT(keys, struct store_key));
 	struct adopter adopter = { .service = service };
 	int rc = worker_open(&adopter.worker, &service->store, err);
 	if (rc < 0)
