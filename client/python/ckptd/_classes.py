@@ -296,7 +296,13 @@ def _subclass_of(base: type, exact: Callable[[Any], Any]) -> tuple[type, FormOf]
 
 
 def _python_generator(value: random.Random) -> Stateful:
-    return Stateful(lambda: python_state(value), lambda state: set_python_state(value, state))
+    return Stateful(
+        lambda: python_state(value), lambda state: set_python_state(value, state), random=True
+    )
+
+
+def _global_generators(rng: RNG) -> Stateful:
+    return Stateful(rng.state_dict, rng.load_state_dict, lambda state, _: Open(state), random=True)
 
 
 _PATHS = ("PosixPath", "PureWindowsPath", "PurePosixPath")
@@ -311,7 +317,7 @@ _BY_CLASS: dict[type, FormOf] = {
     range: _range,
     bytearray: lambda value: Scalar(bytes(value), "builtins.bytearray"),
     random.Random: _python_generator,
-    RNG: lambda rng: Stateful(rng.state_dict, rng.load_state_dict, lambda state, _: Open(state)),
+    RNG: _global_generators,
 }
 
 _BY_BASE: list[tuple[Any, FormOf]] = [

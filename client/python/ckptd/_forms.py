@@ -46,6 +46,7 @@ class Stateful:
     # Given its state and the stored one, what the stored one has to look like.
     expect: "Callable[[Any, Stored], Any] | None" = None
     rigid: bool = False  # plain data and None in its state are structure too
+    random: bool = False  # it is a random generator, so none of its state is a setting
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 from ._arrays import Arrays, Shape
+from ._changes import changes
 from ._classes import Classifier
 from ._forms import Branch, Form, Items, Open, Refusal, Scalar, Stateful, Unfit, class_name
 from ._keys import KeyPath, Patterns, dotted
@@ -47,6 +48,7 @@ class Matcher:
     def __init__(self, reader: Reader, only: Patterns, skip: Patterns, foreign: bool) -> None:
         """A `foreign` tree came from files, which may spell keys in their own way."""
         self.report = Report()
+        self.changes: list[str] = []  # the template's settings that get other values
         self._reader = reader
         self._only, self._skip, self._foreign = only, skip, foreign
         self._classifier = Classifier()
@@ -84,7 +86,7 @@ class Matcher:
         if node.kind >= CODE or self._skip.match(path):
             return _kept(like)
         if type(like) is Open:
-            return self._take(node, path)
+            return self._take(like.value, node, path)
         if type(like) is Unfit:
             self.report.changed[dotted(path)] = like.reason
             return _kept(like)
@@ -103,10 +105,11 @@ class Matcher:
         if like is None and node.kind == NONE:
             return _kept(like)
         if like is None or mode.loose or node.kind <= TENSOR and not node.shape:
-            return self._take(node, path)
+            return self._take(like, node, path)
         return self._differs(like, node, path)
 
-    def _take(self, node: Stored, path: KeyPath) -> Any:
+    def _take(self, like: Any, node: Stored, path: KeyPath) -> Any:
+        self.changes += changes(like, node, path)
         self._leaves_matched += 1
         return self._reader.value(node, path)
 
@@ -130,7 +133,7 @@ class Matcher:
             return arrays.filled(like, node.value)
         if node.kind != TENSOR or (node.dtype, node.shape) != spec:
             if mode.loose and (node.kind == NONE or 0 in spec[1]):
-                return self._take(node, path)
+                return self._take(like, node, path)
             self._absent[dotted(path)] = None
             return self._differs(like, node, path, _spell(*spec))
         self._leaves_matched += 1
@@ -158,7 +161,10 @@ class Matcher:
         if form.rigid and not state and node.children:  # an empty dict would take anything
             self._note_unused(node, path)
             return _kept(like)
+        settings = len(self.changes)
         restored = self._match(expected, node, path, mode)
+        if form.random:
+            del self.changes[settings:]
         if self._leaves_matched == matched:
             if len(self.report) > differences and type(expected) is not Unfit:
                 self.report.unmatched.append(f'"{dotted(path)}"' if path else "the state")
@@ -206,6 +212,7 @@ class Matcher:
             if (form.notes or {}).get("spec") != node.notes.get("spec"):
                 return self._differs_in_spec(like, form, node, path)
             self._leaves_matched += 1
+            self.changes += changes(like, node, path)
             if mode.containers_in_place and form.assign:
                 return _assigned(like, form, self._reader.items(node, path))
             if form.rebuild is None or form.fixed or mode.loose and form.type != node.type:
@@ -215,7 +222,7 @@ class Matcher:
             except (LookupError, TypeError, ValueError):  # no such member of an enum, say
                 return self._differs(like, node, path)
         if mode.loose and (node.kind == NONE or self._is_data(like, path)):
-            return self._take(node, path)
+            return self._take(like, node, path)
         if node.kind == NONE and not form.items:  # as Orbax writes an empty node
             return _kept(like)
         return self._differs(like, node, path)

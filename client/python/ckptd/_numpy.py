@@ -134,7 +134,11 @@ def _masked(array: Any) -> Branch:
 
 def _generator(value: Any) -> Stateful:
     bits = getattr(value, "bit_generator", value)
-    return Stateful(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return Stateful(lambda: bits.state, lambda state: setattr(bits, "state", state), random=True)
+
+
+def _random_state(value: Any) -> Stateful:
+    return Stateful(lambda: value.get_state(legacy=False), value.set_state, random=True)
 
 
 def _dtype(dtype: DType) -> Form:
@@ -158,7 +162,7 @@ class _NumPy(Arrays):
         if not any(base.__module__.startswith("numpy.random") for base in cls.__mro__):
             return None
         if issubclass(cls, np.random.RandomState):
-            return lambda value: Stateful(lambda: value.get_state(legacy=False), value.set_state)
+            return _random_state
         return _generator if issubclass(cls, np.random.Generator | np.random.BitGenerator) else None
 
     def _array(self, array: Array) -> Form:

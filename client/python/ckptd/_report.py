@@ -56,16 +56,16 @@ class Report:
 def _section(title: str, entries: list[str]) -> list[str]:
     if not entries:
         return []
-    lines = [f"  {title} ({len(entries)}):", *(f"    {_printable(e)}" for e in entries[:_LISTED])]
+    lines = [f"  {title} ({len(entries)}):", *(f"    {printable(e)}" for e in entries[:_LISTED])]
     if len(entries) > _LISTED:
         lines.append(f"    and {len(entries) - _LISTED} more")
     return lines
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A key from a file must not send escape codes to the terminal."""
     return text if text.isprintable() else ascii(text)
 
 
 def _spell(versions: Mapping[str, str]) -> str:
-    return _printable(", ".join(f"{name} {version}" for name, version in versions.items()))
+    return printable(", ".join(f"{name} {version}" for name, version in versions.items()))

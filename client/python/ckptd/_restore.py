@@ -33,6 +33,7 @@ class Restoring:
         """With `check`, it is also known that the open parts hold every element."""
         self.info = opened.info
         self.skipped: Skipped | None = None  # what it passes over
+        self.changes: list[str] = []  # "KEY: OLD -> NEW" for each setting that a resume replaces
         self._request = request
         self._reader = Reader(opened, request.arrays)
         self._has_template = request.like is not None or request.in_place
@@ -79,6 +80,7 @@ class Restoring:
             )
         report.changed |= {key: each.reason for key, each in left.items()}
         self.skipped = report.skipped(info) if report else None
+        self.changes = matcher.changes if request.in_place else []
         return result
 
 
