@@ -59,8 +59,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/jobs/health.h \
 	daemon/jobs/holds.c \
 	daemon/jobs/holds.h \
-	daemon/jobs/lineage.c \
-	daemon/jobs/lineage.h \
+	daemon/jobs/chain.c \
+	daemon/jobs/chain.h \
 	daemon/jobs/pool.c \
 	daemon/jobs/pool.h \
 	daemon/jobs/prune.c \

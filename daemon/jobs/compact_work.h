@@ -2,9 +2,9 @@
  * encode, and checks the plan again under the locks as it adopts the result. */
 #pragma once
 
+#include "daemon/jobs/chain.h"
 #include "daemon/jobs/compact.h"
 #include "daemon/jobs/digest_map.h"
-#include "daemon/jobs/lineage.h"
 
 /* Background work has made way for something else. */
 #define ERROR_YIELDED (-EINTR)

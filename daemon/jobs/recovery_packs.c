@@ -1,6 +1,6 @@
 /* Indexes packs from their tables of contents. Whole records come first, then deltas on those,
  * then deltas on the deltas, so that each chunk gets its lightest chain and no chain loops. */
-#include "daemon/jobs/lineage.h"
+#include "daemon/jobs/chain.h"
 #include "daemon/jobs/recovery.h"
 #include "daemon/log.h"
 #include "daemon/store/damage_file.h"

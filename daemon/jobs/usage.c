@@ -1,7 +1,7 @@
 /* Counts bytes against the index's reference counts. */
 #include "daemon/jobs/usage.h"
 
-#include "daemon/jobs/lineage.h"
+#include "daemon/jobs/chain.h"
 
 #include <sys/param.h>
 

@@ -1,5 +1,5 @@
 /* Walks up from a chunk through what rests on it, a level at a time. */
-#include "daemon/jobs/lineage.h"
+#include "daemon/jobs/chain.h"
 
 #include <sys/param.h>
 
