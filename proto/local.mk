@@ -12,6 +12,8 @@ proto_libproto_la_SOURCES = \
 	proto/cursor.h \
 	proto/deadline.c \
 	proto/deadline.h \
+	proto/divergence.c \
+	proto/divergence.h \
 	proto/dtype.c \
 	proto/dtype.h \
 	proto/error.c \
