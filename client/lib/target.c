@@ -96,12 +96,24 @@ static int target_prepare(struct target *target, struct error *err)
 	return rc;
 }
 
+/* A file that replaces another is open to nobody to whom the old file was closed. */
+static mode_t new_file_mode(struct target *target, const struct file *file)
+{
+	struct error ignored;
+	struct stat old;
+	int parent = folder_parent(&target->folder, file->name, &ignored);
+	if (parent < 0 || fstatat(parent, basename(file->name), &old, 0) < 0)
+		return DEFFILEMODE;
+	return DEFFILEMODE & (old.st_mode | S_IRWXU);
+}
+
 static int draft_begin(struct target *target, struct draft *draft, struct error *err)
 {
 	bool large = draft->file->size_bytes >= LARGE_FILE_BYTES;
 	bool nameless = target->nameless_count < target->nameless_max / (large ? 1 : 4);
 	target->nameless_count += nameless;
-	mode_t mode = target->plan->keep_modes ? S_IRUSR | S_IWUSR : DEFFILEMODE;
+	mode_t mode =
+		target->plan->keep_modes ? S_IRUSR | S_IWUSR : new_file_mode(target, draft->file);
 	return draft_create(draft, &target->folder, mode, nameless, err);
 }
 

@@ -14,6 +14,7 @@
 #include <string.h>
 #include <sys/param.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #define PIECE_BYTES (32 * MIB)
@@ -86,8 +87,44 @@ static int folder_sync(const char *path, struct error *err)
 	return rc < 0 ? fail(rc, "sync", path, err) : 0;
 }
 
+/* Who may use the files and folders that are made below the root. The umask narrows the mode. */
+struct audience {
+	mode_t mode;
+	gid_t group; /* or -1, to leave them the group that they are made with */
+};
+
+/* A checkpoint is private in its store, and stays so unless the root was opened on purpose. The
+ * mode 755 shows no purpose, since any mkdir gives it, and neither does that of /tmp. */
+static struct audience audience_of(const struct remote *remote)
+{
+	struct path root = path_of(remote, "");
+	struct audience owner = { S_IRWXU, (gid_t)-1 };
+	struct stat status;
+	if (stat(root.text, &status) < 0 || !(status.st_mode & (S_IRWXG | S_IRWXO)))
+		return owner;
+	mode_t mode = status.st_mode;
+	if (getxattr(root.text, "system.posix_acl_default", NULL, 0) > 0)
+		return (struct audience){ ACCESSPERMS, (gid_t)-1 };
+	if (mode & S_IWOTH)
+		return mode & S_ISVTX ? owner : (struct audience){ ACCESSPERMS, (gid_t)-1 };
+	if (mode & (S_ISGID | S_IWGRP) || !(mode & S_IROTH))
+		return (struct audience){ S_IRWXU | (mode & S_IRWXG),
+					  mode & S_ISGID ? (gid_t)-1 : status.st_gid };
+	return owner;
+}
+
+/* Without setgid, a new file has its maker's group, which is not the one that the root is open to.
+ * A filesystem without owners refuses both calls, which is no reason to fail. */
+static void audience_admit(struct audience audience, const char *path, mode_t private_mode)
+{
+	if (audience.mode & S_IRWXG && audience.group != (gid_t)-1 &&
+	    lchown(path, (uid_t)-1, audience.group) < 0)
+		fchmodat(AT_FDCWD, path, private_mode, AT_SYMLINK_NOFOLLOW);
+}
+
 /* Syncs also what exists, whose maker may not have got that far. */
-static int folders_make(const struct remote *remote, const char *key, struct error *err)
+static int folders_make(const struct remote *remote, const char *key, struct audience audience,
+			struct error *err)
 {
 	struct path path = path_of(remote, key);
 	int rc = root_check(remote, err);
@@ -96,9 +133,11 @@ static int folders_make(const struct remote *remote, const char *key, struct err
 		if (slash == path.text)
 			continue;
 		*slash = '\0';
-		if (mkdir(path.text, 0777) < 0 && errno != EEXIST)
+		if (mkdir(path.text, audience.mode) == 0)
+			audience_admit(audience, path.text, S_IRWXU);
+		else if (errno != EEXIST)
 			rc = fail(-errno, "make", path.text, err);
-		else
+		if (rc == 0)
 			rc = folder_sync(path_parent(path).text, err);
 		*slash = '/';
 	}
@@ -245,14 +284,23 @@ static int folder_put(struct remote *remote, const char *key, const struct uploa
 {
 	uint64_t nonce;
 	int rc;
-	if ((rc = remote_nonce(&nonce, err)) < 0 || (rc = folders_make(remote, key, err)) < 0)
+	struct audience audience = audience_of(remote);
+	if ((rc = remote_nonce(&nonce, err)) < 0 ||
+	    (rc = folders_make(remote, key, audience, err)) < 0)
 		return rc;
 	struct path path = path_of(remote, key);
 	struct draft draft = { .remote = remote, .upload = upload };
 	snprintf(draft.path.text, PATH_MAX, "%s.%016" PRIx64 ".tmp", path.text, nonce);
-	draft.fd = open(draft.path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+	draft.fd = open(draft.path.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+			audience.mode & DEFFILEMODE);
 	if (draft.fd < 0)
 		return fail(-errno, "create", draft.path.text, err);
+	audience_admit(audience, draft.path.text, S_IRUSR | S_IWUSR);
+
+	/* When root tags or mends a user's checkpoint, that user must still be able to read it. */
+	struct stat parent;
+	if (geteuid() == 0 && stat(path_parent(path).text, &parent) == 0 && parent.st_uid != 0)
+		(void)!fchown(draft.fd, parent.st_uid, (gid_t)-1);
 
 	rc = crew_run(REMOTE_LANES, howmany(upload->size_bytes, PIECE_BYTES), piece_write, &draft,
 		      remote->deadline, err);

@@ -1,8 +1,11 @@
 """What is special about a folder as a remote."""
 
+import os
 import shutil
+import struct
 
-from command_line import put, steps
+import pytest
+from command_line import floats, put, steps
 from remotes import (
     Folder,
     fails,
@@ -52,3 +55,58 @@ def test_listing_and_pruning_need_no_daemon_and_a_copied_folder_works(store, oth
     other.ckpt("prune", "--remote", "copy/", "--keep-last=1", cwd=tmp_path)
     assert steps(other, "run", "--remote", tmp_path / "copy") == [2]
     assert not other.path.exists()
+
+
+def modes_below(folder):
+    return {path.stat().st_mode & 0o777 for path in folder.rglob("*")}
+
+
+def test_a_folder_that_a_push_makes_is_private(store, tmp_path):
+    put(store, "run", 1)
+    (share := tmp_path / "share").mkdir()
+    share.chmod(0o2775)
+    store.ckpt("push", "run", share / "mine", umask=0)
+    store.ckpt("tag", "run", "kept", "--remote", share / "mine", umask=0)
+    assert modes_below(share) == {0o700, 0o600}
+
+
+@pytest.mark.parametrize(
+    ("mode", "umask", "made"),
+    [
+        (0o755, 0o022, 0o700),
+        (0o1777, 0o022, 0o700),
+        (0o2755, 0o022, 0o750),
+        (0o2775, 0o002, 0o770),
+        (0o2775, 0o077, 0o700),
+        (0o777, 0o022, 0o755),
+    ],
+    ids=oct,
+)
+def test_a_push_shares_only_what_the_folder_was_opened_for(store, tmp_path, mode, umask, made):
+    put(store, "run", 1)
+    (folder := tmp_path / "remote").mkdir()
+    folder.chmod(mode)
+    store.ckpt("push", "run", folder, umask=umask)
+    assert modes_below(folder) == {made, made & 0o666}
+
+
+def test_a_default_acl_decides_who_reads_a_push(store, tmp_path):
+    put(store, "run", 1)
+    (folder := tmp_path / "remote").mkdir()
+    folder.chmod(0o755)
+    # As `setfacl -d -m u::rwx,u:61001:rx,g::-,m::rx,o::-` writes it.
+    entries = [(1, 7, -1), (2, 5, 61001), (4, 0, -1), (16, 5, -1), (32, 0, -1)]
+    acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(folder, "system.posix_acl_default", acl)
+    store.ckpt("push", "run", folder)
+    assert modes_below(folder) == {0o750, 0o640}
+
+
+def test_an_export_over_a_private_file_stays_private(store, tmp_path):
+    put(store, "run", 1, files=floats(1, 2))
+    out = tmp_path / "out.safetensors"
+    store.ckpt("export", "run", out, umask=0o022)
+    assert out.stat().st_mode & 0o777 == 0o644
+    out.chmod(0o600)
+    store.ckpt("export", "run", out, "--force", umask=0o022)
+    assert out.stat().st_mode & 0o777 == 0o600
