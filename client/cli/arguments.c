@@ -3,8 +3,10 @@
 #include "client/cli/suggest.h"
 #include "proto/quantity.h"
 
+#include <pwd.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 struct given_option {
 	const struct option_spec *spec;
@@ -193,6 +195,75 @@ static int option_parse(struct parser *parser, struct invocation *call, struct e
 	}
 	given->values[given->count++] = value;
 	return 0;
+}
+
+const char *operand_kind(const struct command *command, size_t index)
+{
+	const char *kind = command->operands;
+	if (index >= command->operands_max)
+		return "";
+	for (; index > 0 && strchr(kind, ' '); index--)
+		kind = strchr(kind, ' ') + 1;
+	return kind + (*kind == '[');
+}
+
+bool operand_is_path(const char *text)
+{
+	return text[0] == '/' || strncmp(text, "./", 2) == 0 || strncmp(text, "../", 3) == 0;
+}
+
+static bool is_same_user(const char *name, const char *name_or_uid)
+{
+	const struct passwd *user = getpwnam(name);
+	struct error ignored;
+	int64_t uid;
+	return strcmp(name, name_or_uid) == 0 ||
+	       (user && count_parse(name_or_uid, &uid, &ignored) == 0 && uid == user->pw_uid);
+}
+
+/* Takes the "@USER/" off a name, and makes it the command's --owner. Sets `bare` if it has none. */
+static int owner_take(struct invocation *call, const char **name, bool *bare, struct error *err)
+{
+	const char *slash = strchr(*name, '/');
+	if (**name != '@' || !slash) {
+		*bare = true;
+		return 0;
+	}
+	const char *owner = arena_copy(&call->arena, *name + 1, (size_t)(slash - *name - 1));
+	const char *earlier = option_value(call, "owner");
+	const char **values = arena_array(&call->arena, 1, sizeof(*values));
+	if (!owner || !values)
+		return error_memory(err);
+	if (earlier && !is_same_user(earlier, owner))
+		return usage_error(call, err,
+				   "one command acts on one user's runs, and this names %s and %s",
+				   earlier, owner);
+	*values = owner;
+	if (!earlier)
+		call->options[call->option_count++] =
+			(struct given_option){ option_find(NULL, "--owner"), values, 1 };
+	*name = slash + 1;
+	return 0;
+}
+
+int arguments_take_owner(struct invocation *call, struct error *err)
+{
+	bool had_owner = option_given(call, "owner"), bare = false;
+	const struct given_option *run = given_find(call, "run");
+	int rc = run ? owner_take(call, run->values, &bare, err) : 0;
+	for (size_t i = 0; rc == 0 && i < call->operand_count; i++) {
+		const char *kind = operand_kind(call->command, i), **name = &call->operands[i];
+		bool is_stored_src = strncmp(kind, "SRC", 3) == 0 && !operand_is_path(*name) &&
+				     access(*name, F_OK) < 0;
+		if (is_stored_src || strncmp(kind, "RUN", 3) == 0 || strncmp(kind, "REF", 3) == 0)
+			rc = owner_take(call, name, &bare, err);
+	}
+	if (rc == 0 && bare && !had_owner && option_given(call, "owner"))
+		return usage_error(call, err,
+				   "one command acts on one user's runs; write @%s/ before every "
+				   "run, or before none",
+				   option_value(call, "owner"));
+	return rc;
 }
 
 int arguments_parse(char *const *words, size_t count, struct invocation *call, struct error *err)

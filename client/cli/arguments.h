@@ -18,3 +18,14 @@ const struct option_spec *command_option_at(const struct command *command, size_
 /* Fills a zeroed invocation, which points into `words`. Without a command, or with "help" in its
  * place, `command` stays NULL and the operands are what follows. Does not count the operands. */
 int arguments_parse(char *const *words, size_t count, struct invocation *call, struct error *err);
+
+/* A run may be written @USER/RUN, as `ls --names` writes another user's. This rewrites such names
+ * to RUN with --owner USER, so that no command has to know the form. */
+int arguments_take_owner(struct invocation *call, struct error *err);
+
+/* The rest of a command's usage from its operand `index` on, such as "REF DIR"; the last operand
+ * may repeat. */
+const char *operand_kind(const struct command *command, size_t index);
+
+/* Whether a SRC is a path whatever exists. */
+bool operand_is_path(const char *text);

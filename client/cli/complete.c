@@ -90,10 +90,9 @@ static void offer_checkpoints(const struct completion *completion, const char *r
 	json_decref(items);
 }
 
-/* `kind` starts with what the help calls the word: "RUN", "[SRC]", "RUN@WHICH..." */
+/* `kind` starts with what the help calls the word: "RUN", "SRC", "RUN@WHICH..." */
 static void offer_names(const struct completion *completion, const char *kind)
 {
-	kind += *kind == '[';
 	bool is_ref =
 		!strncmp(kind, "REF", 3) || !strncmp(kind, "SRC", 3) || !strncmp(kind, "RUN@", 4);
 	struct error err;
@@ -115,17 +114,6 @@ static void offer_names(const struct completion *completion, const char *kind)
 			offer(completion, "%s", field_text(run, "run"));
 		json_decref(runs);
 	}
-}
-
-/* The rest of a command's usage from its operand `index` on; the last one may repeat. */
-static const char *operand_kind(const struct command *command, size_t index)
-{
-	const char *kind = command->operands;
-	if (index >= command->operands_max)
-		return "";
-	for (; index > 0 && strchr(kind, ' '); index--)
-		kind = strchr(kind, ' ') + 1;
-	return kind;
 }
 
 static void offer_words(struct completion *completion, const char *previous, bool options_ended)

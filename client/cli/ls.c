@@ -7,14 +7,39 @@
 #include "proto/name.h"
 
 #include <string.h>
+#include <unistd.h>
 
-/* By id, which stays right when a step is saved again or its neighbour is removed. */
-static void names_print(const json_t *items, const char *run)
+/* In a user namespace, the daemon knows the caller by another uid than geteuid gives. A request
+ * that names no owner reaches only the caller's own run, whose checkpoints show that uid. */
+static long long own_uid(ckpt_client *client, const json_t *items, const char *run)
 {
+	long long uid = -1;
+	for (size_t i = 0; uid < 0 && i < json_array_size(items) && (i == 0 || !run); i++) {
+		struct error ignored;
+		json_t *page;
+		const char *name = run ? run : field_text(json_array_get(items, i), "run");
+		if (client_call(client, json_pack("{ssss}", "op", "list", "run", name),
+				client_deadline(client, 0), &page, &ignored) < 0)
+			continue;
+		const json_t *first = json_array_get(json_object_get(page, "items"), 0);
+		uid = first ? field_integer(first, "uid") : -1;
+		json_decref(page);
+	}
+	return uid < 0 ? geteuid() : uid;
+}
+
+/* Each line must lead another command to exactly what was listed. So another user's run carries its
+ * owner, and a checkpoint goes by id, which stays right when a step is saved again. */
+static void names_print(const struct invocation *call, const json_t *items, const char *run)
+{
+	bool has_owners = !option_given(call, "remote");
+	long long own = has_owners ? own_uid(call->client, items, run) : 0;
 	size_t index;
 	json_t *item;
 	json_array_foreach(items, index, item) {
 		const char *name = run ? run : field_text(item, "run");
+		if (has_owners && field_integer(item, "uid") != own)
+			print(STYLE_PLAIN, "@%lld/", field_integer(item, "uid"));
 		print_exact(name, strlen(name));
 		if (run)
 			print(STYLE_PLAIN, "@id:%lld", field_integer(item, "id"));
@@ -42,7 +67,7 @@ static int items_print(const struct invocation *call, const char *run, json_t *i
 	if (call->json)
 		return print_json(json_incref(items), err);
 	if (option_given(call, "names"))
-		names_print(items, run);
+		names_print(call, items, run);
 	else if (json_array_size(items) > 0)
 		return run ? listing_print_checkpoints(call, items, err)
 			   : listing_print_runs(items, err);

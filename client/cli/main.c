@@ -63,7 +63,9 @@ static int command_run(struct invocation *call, struct error *err)
 		return usage_error(call, err, "\"%s\" is one argument too many for %s%s%s",
 				   call->operands[command->operands_max], command->name,
 				   *command->operands ? " " : "", command->operands);
-	int rc = command->run(call, err);
+	int rc = arguments_take_owner(call, err);
+	if (rc == 0)
+		rc = command->run(call, err);
 	if (rc == ERROR_NOT_FOUND)
 		slip_explain(call, err);
 	return rc;

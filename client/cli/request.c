@@ -1,5 +1,6 @@
 #include "client/cli/request.h"
 
+#include "client/cli/arguments.h"
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/remote/lookup.h"
@@ -40,8 +41,8 @@ static int check_store_is_there(const char *store, struct error *err)
 	bool absent = !path.failed && access(buffer_text(&path), F_OK) < 0 && errno == ENOENT;
 	buffer_free(&path);
 	return absent ? error_set(err, -ENOENT,
-				  "there is no store in %s; check --store, or make one with `ckpt "
-				  "put`",
+				  "there is no store in %s; check --store or CKPT_STORE, or make "
+				  "one with `ckpt put`",
 				  store)
 		      : 0;
 }
@@ -69,6 +70,11 @@ static int client_start(struct invocation *call, struct error *err)
 		return error_set(err, rc, "%s", ckpt_last_error());
 	if (option_given(call, "no-start"))
 		client_forbid_start(call->client);
+
+	/* A scrub under a mistyped CKPT_STORE would find "all sound" for ever. */
+	const char *store = client_options(call->client)->store;
+	if (store && strcmp(call->command->name, "verify") == 0)
+		return check_store_is_there(store, err);
 	return 0;
 }
 
@@ -246,14 +252,9 @@ static bool store_is_unused(const ckpt_client *client)
 	return entries <= 2;
 }
 
-static bool is_plainly_path(const char *text)
-{
-	return text[0] == '/' || strncmp(text, "./", 2) == 0 || strncmp(text, "../", 3) == 0;
-}
-
 int src_open(struct invocation *call, const char *text, struct source **source, struct error *err)
 {
-	if (is_plainly_path(text))
+	if (operand_is_path(text))
 		return source_open_path(text, source, err);
 
 	struct stat status;

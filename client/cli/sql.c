@@ -3,6 +3,7 @@
 #include "client/cli/table.h"
 #include "client/cli/text.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 /* Appends nothing for NULL. */
@@ -50,16 +51,30 @@ static int rows_print_table(const json_t *columns, const json_t *rows, struct er
 	return table_print(&table, err);
 }
 
-/* RFC 4180. Empty text is quoted, which tells it from NULL. */
+/* Whether a spreadsheet would run the text. One that is wholly a number, such as "-1", is safe. */
+static bool is_formula(const char *text, size_t size)
+{
+	const char *start = text + strspn(text, " ");
+	char *end;
+	strtod(start, &end);
+	return *start && strchr("=+-@\t\r\n", *start) && (end != text + size || *start < ' ');
+}
+
+/* RFC 4180. Empty text is quoted, which tells it from NULL, and so are the separators of other
+ * locales. An apostrophe makes a spreadsheet take a formula as text. */
 static void csv_field(struct buffer *out, const json_t *value)
 {
 	const char *text = json_string_value(value);
-	if (!text || (*text && !strpbrk(text, ",\"\r\n"))) {
+	size_t size = json_string_length(value);
+	bool formula = text && is_formula(text, size);
+	if (!text || (size > 0 && !formula && strcspn(text, ",;\t\"\r\n") == size)) {
 		value_format(out, value);
 		return;
 	}
 	buffer_u8(out, '"');
-	for (size_t i = 0; i < json_string_length(value); i++) {
+	if (formula)
+		buffer_u8(out, '\'');
+	for (size_t i = 0; i < size; i++) {
 		if (text[i] == '"')
 			buffer_u8(out, '"');
 		buffer_u8(out, text[i]);

@@ -158,3 +158,18 @@ def test_sql_cannot_write(store, tmp_path):
         assert store.ckpt("sql", query, status=2).stderr
     assert store.json("sql", "SELECT tag FROM tags") == [{"tag": "kept"}]
     assert not (tmp_path / "made.db").exists()
+
+
+def test_csv_gives_a_spreadsheet_no_formula(store):
+    def cells(query):
+        printed = store.ckpt("sql", query, "--csv", text=False).stdout.decode()
+        return list(csv.reader(io.StringIO(printed, newline="")))
+
+    put(store, "=1+1", 1)
+    assert cells('SELECT run AS "@x" FROM runs') == [["'@x"], ["'=1+1"]]
+    formulas = ["+A1", "-1+A1", "@SUM(A1)", "\t=1", "\r=1", " =1"]
+    query = "SELECT " + ", ".join(f"'{text}'" for text in formulas)
+    assert cells(query)[1] == [f"'{text}" for text in formulas]
+    numbers = cells("SELECT -1, -2.5e-9, -1e999, '-3', 'a=b'")[1]
+    assert numbers == ["-1", "-2.5e-09", "-inf", "-3", "a=b"]
+    assert store.ckpt("sql", "SELECT 'a;=1' AS t", "--csv").stdout == 't\n"a;=1"\n'

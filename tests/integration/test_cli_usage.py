@@ -198,3 +198,8 @@ def test_a_slip_in_a_name_or_in_the_order_is_pointed_out(store, tmp_path):
     ]:
         assert message in store.ckpt(*line.split(), status=3, cwd=tmp_path).stderr
     assert "ckpt sql --help" in store.ckpt("sql", "SELECT * FROM run", status=2).stderr
+
+
+def test_a_slip_in_the_store_variable_does_not_verify_as_sound(store):
+    assert f"no store in {store.path}" in store.ckpt("verify", status=2).stderr
+    assert not store.path.exists()

@@ -170,7 +170,7 @@ def test_operators_and_root_can_do_all_that_the_owner_can_but_save(node, uid):
     node.ckpt(uid, edit, status=0 if uid == ALICE else 2)
     for line in [*READING, "policy secret --keep-all", *CHANGING]:
         node.ckpt(uid, f"{line} --owner {ALICE}")
-    assert node.ckpt(0, "ls --names").stdout == ("mine\n" if uid == ALICE else "")
+    assert node.ckpt(0, "ls --names").stdout == (f"@{ALICE}/mine\n" if uid == ALICE else "")
 
 
 @pytest.mark.parametrize("uid", [SERVICE, OPERATOR, 0])
@@ -191,3 +191,60 @@ def test_du_and_prune_say_whose_run_it_is_and_count_shared_data_once(node):
     assert usage["disk_bytes"] == node.json(BOB, "status")["stored_bytes"]
     assert usage["disk_bytes"] < sum(run["stored_bytes"] for run in usage["runs"])
     assert node.json(OPERATOR, f"du --owner {BOB}") == usage
+
+
+def test_listed_names_lead_to_the_listed_owners_run(node):
+    for step in [1, 2]:
+        node.ckpt(OPERATOR, f"put secret ../step_{step} --metric secret_loss=1")
+    own = node.json(OPERATOR, "ls secret")
+    names = node.ckpt(OPERATOR, "ls --names").stdout.split()
+    assert names == [f"@{ALICE}/secret", "secret"]
+    listed = node.ckpt(OPERATOR, f"ls {names[0]} --names").stdout.split()
+    assert listed == [f"@{ALICE}/secret@id:{n}" for n in (1, 2)]
+
+    for mixed in f"{listed[0]} secret@1", f"{listed[0]} @{BOB}/x@1", f"{listed[0]} --owner root":
+        assert "one user's runs" in node.ckpt(OPERATOR, f"rm {mixed}", status=2).stderr
+    node.ckpt(BOB, f"rm {listed[0]}", status=2)
+    node.ckpt(OPERATOR, f"put {names[0]} ../step_1", status=2)
+    assert len(node.json(ALICE, "ls secret")) == 2
+
+    node.ckpt(OPERATOR, f"diff {listed[0]} ../step_1")
+    for line in [*READING, *CHANGING]:
+        node.ckpt(OPERATOR, line.replace("secret", names[0]))
+    assert node.json(ALICE, "ls") == []
+    assert node.json(OPERATOR, "ls secret") == own
+
+
+def test_own_names_stay_bare_in_a_user_namespace(node):
+    command = ["unshare", "--map-root-user", node.folder / "ckpt", "--socket", node.socket]
+    listed = subprocess.check_output([*command, "ls", "--names"], **node.identity(ALICE))
+    assert listed == b"secret\n"
+
+
+@pytest.mark.parametrize("mode", [0o750, 0o770, 0o775, 0o2775])
+def test_a_remote_that_is_open_to_a_group_serves_that_group_alone(node, mode):
+    (team := node.folder / "team").mkdir()
+    os.chown(team, ALICE, 61100)
+    team.chmod(mode)
+
+    def run(uid, groups, *words):
+        command = [node.folder / "ckpt", "--socket", node.socket, *words]
+        # All three have one primary group, as on many clusters.
+        identity = {"user": uid, "group": 61101, "extra_groups": groups, "umask": 0o002}
+        return subprocess.run(command, timeout=PATIENCE_S, **identity).returncode
+
+    assert run(ALICE, [61100], "push", "secret", team) == 0
+    assert run(OPERATOR, [], "pull", "secret", team) == 2
+    assert run(BOB, [61100], "pull", "secret", team) == 0
+    assert (run(BOB, [61100], "tag", "secret", "seen", "--remote", team) == 0) == (mode != 0o750)
+
+    # An owner outside the group cannot hand files to it, and must not hand them to her own.
+    assert run(ALICE, [], "put", "second", node.folder / "step_1") == 0
+    assert run(ALICE, [], "push", "second", team) == 0
+    assert run(OPERATOR, [], "pull", "second", team) == 2
+
+
+def test_a_private_remote_stays_its_owners_after_root_has_tagged_in_it(node):
+    node.ckpt(ALICE, "push secret remote")
+    node.ckpt(0, f"tag secret kept --remote ../{ALICE}/remote")
+    assert node.json(ALICE, "ls secret --remote remote")[0]["tags"] == ["kept"]
