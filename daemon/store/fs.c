@@ -6,8 +6,12 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
+#include <sys/sysmacros.h>
 #include <sys/vfs.h>
 #include <unistd.h>
+
+#define FUSE_TYPE 0x65735546
+#define V9FS_TYPE 0x01021997
 
 static int result(int rc)
 {
@@ -153,6 +157,18 @@ static bool is_network_type(uint32_t type)
 	return false;
 }
 
+/* FUSE, which includes virtiofs, and 9p keep their locks to one mount, so two daemons could each
+ * hold the store through a mount of its own. Two kinds have no second mount: a disk's (fuseblk),
+ * and the root of a container or a VM (fuse-overlayfs, gVisor, Kata). */
+static bool is_forwarded(int fd, uint32_t type)
+{
+	struct stat own, root;
+	if (type != FUSE_TYPE && type != V9FS_TYPE)
+		return false;
+	return fstat(fd, &own) < 0 || stat("/", &root) < 0 ||
+	       (major(own.st_dev) == 0 && own.st_dev != root.st_dev);
+}
+
 int fs_space(int fd, struct fs_space *space)
 {
 	struct statfs info;
@@ -162,6 +178,7 @@ int fs_space(int fd, struct fs_space *space)
 	uint64_t unit = (uint64_t)info.f_frsize;
 	space->total_bytes = info.f_blocks ? info.f_blocks * unit : INT64_MAX;
 	space->free_bytes = info.f_blocks ? info.f_bavail * unit : INT64_MAX;
-	space->on_network = is_network_type((uint32_t)info.f_type);
+	space->on_network =
+		is_network_type((uint32_t)info.f_type) || is_forwarded(fd, (uint32_t)info.f_type);
 	return 0;
 }

@@ -65,11 +65,15 @@ static int open_folder(struct store *store, const char *path, bool allow_network
 
 	struct fs_space space;
 	if (!allow_network && fs_space(store->fd, &space) == 0 && space.on_network)
-		return error_set(err, ERROR_UNSUPPORTED,
-				 "it is on a network filesystem, where locks and syncs cannot be "
-				 "trusted. Keep the store on a local disk (set CKPT_STORE) and use "
-				 "the share as a remote; or insist, with \"allow_network_store = "
-				 "yes\" in the store's ckptd.conf");
+		return error_set(
+			err, ERROR_UNSUPPORTED,
+			"it is on a network filesystem, or on FUSE, virtiofs or 9p, where "
+			"locks and syncs cannot be trusted. Keep the store on a local disk "
+			"(set CKPT_STORE) and use the share as a remote. If no other "
+			"machine or mount will ever open it, add the line "
+			"\"allow_network_store = yes\" to %s/ckptd.conf, or to the file "
+			"that --config names",
+			store->path);
 	return 0;
 }
 
