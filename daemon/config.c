@@ -7,6 +7,7 @@
 #include "proto/quantity.h"
 
 #include <grp.h>
+#include <limits.h>
 #include <sched.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -17,18 +18,46 @@
 #define WORKERS_MAX 256
 #define DEFAULT_CORES_MAX 12
 
-/* The machine's, or the container's if that is less. */
-static uint64_t memory_bytes(void)
+/* The least of `bytes` and the limits of a cgroup and of all above it. A container may have its own
+ * cgroup mounted in the root's place, so a folder that is missing does not end the walk. */
+static uint64_t cgroup_limit(const char *mount, const char *group, const char *name, uint64_t bytes)
 {
-	uint64_t total = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-	char text[32] = "";
-	FILE *file = fopen("/sys/fs/cgroup/memory.max", "re");
-	if (file) {
+	for (const char *end = strchr(group, '\0'); end;
+	     end = memrchr(group, '/', (size_t)(end - group))) {
+		char path[PATH_MAX], text[32];
+		snprintf(path, sizeof(path), "%s%.*s/%s", mount, (int)(end - group), group, name);
+		FILE *file = fopen(path, "re");
+		if (!file)
+			continue;
 		uint64_t limit = fgets(text, sizeof(text), file) ? strtoull(text, NULL, 10) : 0;
-		total = limit && limit < total ? limit : total;
+		bytes = limit && limit < bytes ? limit : bytes;
 		fclose(file);
 	}
-	return total;
+	return bytes;
+}
+
+/* The machine's memory, or that of the job or the container if that is less. */
+static uint64_t memory_bytes(void)
+{
+	uint64_t bytes = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+	FILE *groups = fopen("/proc/self/cgroup", "re");
+	if (!groups)
+		return bytes;
+
+	/* Each line is "NUMBER:CONTROLLERS:PATH", and version 2 names no controllers. */
+	for (char line[PATH_MAX]; fgets(line, sizeof(line), groups);) {
+		char *group = line;
+		line[strcspn(line, "\n")] = '\0';
+		strsep(&group, ":");
+		const char *controllers = strsep(&group, ":");
+		if (group && !*controllers)
+			bytes = cgroup_limit("/sys/fs/cgroup", group, "memory.max", bytes);
+		else if (group && strstr(controllers, "memory"))
+			bytes = cgroup_limit("/sys/fs/cgroup/memory", group,
+					     "memory.limit_in_bytes", bytes);
+	}
+	fclose(groups);
+	return bytes;
 }
 
 void config_init(struct config *config)

@@ -5,11 +5,15 @@
 #include "daemon/server/server.h"
 
 #include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <malloc.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define EXIT_USAGE 2
@@ -34,6 +38,36 @@ static void close_from(int first)
 		return;
 	for (long fd = first, end = sysconf(_SC_OPEN_MAX); fd < end && fd < 1 << 20; fd++)
 		close((int)fd);
+}
+
+/* A daemon that one rank starts serves every rank, so it gives up that rank's cores, NUMA node and
+ * soft limits. The kernel keeps it within the job's cpuset and hard limits. */
+static void drop_starter_bindings(void)
+{
+	cpu_set_t cpus;
+	memset(&cpus, 0xff, sizeof(cpus));
+	sched_setaffinity(0, sizeof(cpus), &cpus);
+	syscall(SYS_set_mempolicy, MPOL_DEFAULT, NULL, 0);
+
+	static const int resources[] = { RLIMIT_CPU, RLIMIT_FSIZE, RLIMIT_DATA, RLIMIT_AS };
+	for (size_t i = 0; i < sizeof(resources) / sizeof(*resources); i++) {
+		struct rlimit limit;
+		if (getrlimit(resources[i], &limit) == 0)
+			setrlimit(resources[i], &(struct rlimit){ limit.rlim_max, limit.rlim_max });
+	}
+}
+
+/* A scheduler warns a job by signalling all its processes, and the trainer then needs the daemon
+ * for a last save. A write that fails reports that by its errno. */
+static void ignore_signals(void)
+{
+	static const int numbers[] = {
+		SIGHUP, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU, SIGPIPE, SIGXFSZ
+	};
+	for (size_t i = 0; i < sizeof(numbers) / sizeof(*numbers); i++)
+		signal(numbers[i], SIG_IGN);
+	for (int number = SIGRTMIN; number <= SIGRTMAX; number++)
+		signal(number, SIG_IGN);
 }
 
 /* Leaves the starter's session, and lets go of its pipes and devices. Returns in the child. */
@@ -90,6 +124,7 @@ static int serve(struct arguments *arguments, const struct config *config, struc
 	sigemptyset(&stop_signals);
 	sigaddset(&stop_signals, SIGTERM);
 	sigaddset(&stop_signals, SIGINT);
+	sigaddset(&stop_signals, SIGQUIT);
 	sigprocmask(SIG_SETMASK, &stop_signals, NULL);
 
 	struct listeners listeners = { 0 };
@@ -127,9 +162,7 @@ static int run(struct arguments *arguments, const struct config *config, struct 
 	if (arguments->action != ACTION_SERVE)
 		return 0;
 
-	signal(SIGPIPE, SIG_IGN);
-	signal(SIGXFSZ, SIG_IGN);
-	signal(SIGHUP, SIG_IGN);
+	ignore_signals();
 	signal(SIGTERM, SIG_DFL);
 	signal(SIGCHLD, SIG_DFL);
 	umask(0077);
@@ -150,8 +183,15 @@ static int run(struct arguments *arguments, const struct config *config, struct 
 
 int main(int argc, char **argv)
 {
-	if (argc == 1 && strcmp(argv[0], QUERY_PROGRAM_NAME) == 0)
+	if (argc == 1 && strcmp(argv[0], QUERY_PROGRAM_NAME) == 0) {
+		signal(SIGALRM, SIG_DFL); /* A query ends itself by an alarm. */
 		return query_main();
+	}
+
+	/* This comes first, because the default number of workers follows the cores. */
+	for (int i = 1; i < argc; i++)
+		if (strcmp(argv[i], "--on-demand") == 0)
+			drop_starter_bindings();
 
 	struct config config;
 	struct arguments arguments;

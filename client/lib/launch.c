@@ -61,12 +61,15 @@ static const char *find_daemon(char found[PATH_MAX])
 
 static int spawn(const char *program, const char *store, int ready_fd, pid_t *pid)
 {
-	sigset_t none, all;
-	sigemptyset(&none);
+	/* A scheduler's warning to the job must wait until the daemon has come to ignore it. */
+	sigset_t warnings, all;
+	sigemptyset(&warnings);
+	sigaddset(&warnings, SIGUSR1);
+	sigaddset(&warnings, SIGUSR2);
 	sigfillset(&all);
 	posix_spawnattr_t attributes;
 	posix_spawnattr_init(&attributes);
-	posix_spawnattr_setsigmask(&attributes, &none);
+	posix_spawnattr_setsigmask(&attributes, &warnings);
 	posix_spawnattr_setsigdefault(&attributes, &all);
 	posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
