@@ -121,6 +121,83 @@ def shards_keep_their_place_on_a_mesh_of_two_dimensions(job):
     assert all(torch.equal(tensor, whole) for tensor in tree.values())
 
 
+@scenario(5)
+def strided_shards_keep_their_place(job):
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Partial
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    mesh, whole = DeviceMesh("cpu", [[0, 1], [2, 3]]), numbers(12, 8)
+    if job.rank == 4:
+        return
+    first, second = divmod(job.rank, 2)
+
+    def fused(tensor, dim, parts, half):
+        return torch.cat([part.chunk(2, dim)[half] for part in tensor.chunk(parts, dim)], dim)
+
+    rows, columns = _StridedShard(0, split_factor=3), _StridedShard(1, split_factor=2)
+    layouts = {
+        "fused": ([Replicate(), rows], fused(whole, 0, 3, second)),
+        "twice": ([columns, rows], fused(fused(whole, 1, 2, first), 0, 3, second)),
+        "fsdp2_tp": (
+            [_StridedShard(0, split_factor=2), Shard(0)],
+            whole.chunk(2)[second].chunk(2)[first],
+        ),
+    }
+
+    def placed(local, placements):
+        return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+    def state(scale):
+        return {key: placed(local * scale, each) for key, (each, local) in layouts.items()}
+
+    run, found = job.run("r", 4, 4), state(0)
+    run.save(0, state(1)).wait()
+    run.resume(found)
+    assert all(torch.equal(found[key].to_local(), local) for key, (_, local) in layouts.items())
+    tree = ckptd.Run("r", store=job.node(0).path).load()
+    assert all(torch.equal(tensor, whole) for tensor in tree.values())
+    with pytest.raises(ckptd.Unsupported, match="partial sums"):
+        run.save(1, {"sum": placed(whole, [Partial(), Replicate()])})
+    with pytest.raises(ckptd.Unsupported, match=r"its shard is \[0, 8\]"):
+        run.save(1, {"hole": placed(whole[: 6 * first], [Shard(0), Replicate()])})
+
+
+@scenario(2)
+def optimizers_that_hold_a_ranks_slice_are_saved_by_all_or_refused(job):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def zero(model):
+        return model, ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, job.group(2))
+
+    def fsdp1(model):
+        model = FullyShardedDataParallel(model, job.group(2), device_id=torch.device("cpu"))
+        return model, torch.optim.Adam(model.parameters())
+
+    def train(state):
+        state["optimizer"].zero_grad()
+        loss = state["model"](numbers(2, 3)).square().sum()
+        loss.backward()
+        state["optimizer"].step()
+        return loss.item()
+
+    def build(shard, seed):
+        torch.manual_seed(seed)
+        model, optimizer = shard(torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.Linear(4, 1)))
+        return {"model": model, "optimizer": optimizer}
+
+    for shard in zero, fsdp1:
+        run, saved, found = job.run(shard.__name__, 2, 2), build(shard, 1), build(shard, 2)
+        train(saved)
+        saved["optimizer"].param_groups[0]["lr"] = 0.05
+        run.save(0, saved)
+        run.resume(found)
+        assert [train(found) for _ in range(3)] == [train(saved) for _ in range(3)]
+        with pytest.raises(ckptd.Unsupported, match='"optimizer".*only a shard.*group='):
+            ckptd.Run("alone", store=job.node(0).path).save(0, saved)
+
+
 @scenario(2)
 def pipeline_stages_keep_their_own_keys(job):
     def state(scale):

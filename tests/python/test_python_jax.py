@@ -94,6 +94,17 @@ def nnx_objects_round_trip():
     run.resume(dict(resumed))
     assert_same(arrays(resumed), arrays(saved))
 
+    class Failing(dict):
+        def __setitem__(self, key, value):
+            if value:
+                raise KeyboardInterrupt
+
+    other_run, untouched = ckptd.Run("interrupted"), objects(2)
+    other_run.save(0, saved | {"last": {"step": 1}})
+    with pytest.raises(KeyboardInterrupt):
+        other_run.resume(untouched | {"last": Failing(step=0)})
+    assert_same(arrays(untouched), arrays(objects(2)))
+
     run.save(1, nnx.state(saved["model"]))
     other = objects(3)["model"]
     template = nnx.state(other)

@@ -90,6 +90,13 @@ class Landing(NamedTuple):
     in_place: bool = False  # `finish` gives the template itself
 
 
+class Backup(NamedTuple):
+    """How to keep the elements of an array that is about to be overwritten."""
+
+    size_bytes: int
+    take: Callable[[memoryview], Callable[[], object]]  # copies them, and gives what puts them back
+
+
 class Arrays:
     """One framework. An instance is also the form of that framework's plain arrays. This is no
     ABC, for whose instances `isinstance` is several times slower."""
@@ -125,6 +132,10 @@ class Arrays:
     def identity(self, like: Any) -> Hashable:
         """Equal for templates that are the same writable elements, and else None."""
         return None
+
+    def backups(self, like: Any) -> list[Backup]:
+        """For a template that has an identity."""
+        raise NotImplementedError
 
     def revive(self, node: "Stored", content: Any) -> Any:
         """A value of one of the framework's other classes, from its scalar or its items."""

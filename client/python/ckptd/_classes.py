@@ -9,11 +9,12 @@ import pathlib
 import random
 import sys
 import types
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ._arrays import framework, frameworks_in_use
-from ._forms import Branch, Form, Items, Open, Scalar, Stateful, class_name, values_of
+from ._forms import Branch, Form, Items, Open, Refusal, Scalar, Stateful, class_name, values_of
+from ._keys import KeyPath, dotted
 from ._library import DICT, LIST, OBJECT, SET, TUPLE
 from .errors import Invalid
 from .rng import RNG, python_state, set_python_state
@@ -120,6 +121,33 @@ class Classifier:
                 return None
             self.known[type(value)] = form_of
         return form_of(value)
+
+
+def walk(root: Any, path: KeyPath = ()) -> "Iterator[tuple[KeyPath, Any, Form]]":
+    """Each container, array and object in a tree, once. It does not ask objects for their state,
+    and passes over what cannot be saved."""
+    classifier, seen, pending = Classifier(), dict[int, Any](), [(path, root)]
+    while pending:
+        path, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value  # kept alive, so that no other value gets its id
+        try:
+            form = classifier.form(value)
+        except Refusal:
+            continue
+        if form is not None:
+            yield path, value, form
+        if isinstance(form, Branch):
+            items = reversed(form.items)
+            pending += [((*path, key), each) for key, each in items if type(each) not in SCALARS]
+
+
+def objects_in(tree: Any) -> dict[str, str]:
+    """The class, by key, of each object of which a save keeps only the state. A load without a
+    template gives plain data in its place."""
+    found = ((path, value) for path, value, form in walk(tree) if isinstance(form, Stateful))
+    return {dotted(path): class_name(type(value)) for path, value in found}
 
 
 def _form_for(value: Any) -> FormOf | None:

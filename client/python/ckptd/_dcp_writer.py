@@ -21,7 +21,7 @@ from torch.futures import Future
 from ._dcp_call import arguments_of, group_of
 from ._site import Ticket
 from ._team import Order
-from ._torch_shards import Pieces
+from ._torch_shards import Pieces, is_scattered
 from .errors import Invalid, Unsupported
 
 if TYPE_CHECKING:
@@ -115,6 +115,11 @@ def _resolve(items: list[WriteItem], planner: Any) -> dict[str, Any]:
             raise Unsupported(
                 f'cannot save "{key}": the planner gives it only as a pickle; give the planner a '
                 "lookup_object(index), as DefaultSavePlanner has"
+            )
+        if is_scattered(getattr(planner, "state_dict", {}).get(key)):
+            raise Unsupported(
+                f'cannot save "{key}": a planner takes its strided shard for one box; use '
+                "DefaultSavePlanner itself, or Run.save"
             )
         value = planner.resolve_data(item) if data else planner.lookup_object(item.index)
         if data is None or data.chunk.sizes == data.size:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from ._arrays import Arrays, Boxes, Packer, Source
 from ._classes import SCALARS, Classifier
-from ._forms import Branch, Refusal, Scalar, Stateful, class_name
-from ._keys import Patterns, dotted, literal
+from ._forms import OBJECT_NOTE, Branch, Refusal, Scalar, Stateful, class_name
+from ._keys import KeyPath, Patterns, dotted, literal
 from ._library import (
     BIGINT,
     BOOL,
@@ -25,6 +25,7 @@ from ._library import (
     TREE_DEPTH_MAX,
     library,
 )
+from ._pairing import NAMES_NOTE, names_in_order, parameter_names
 from .errors import Unsupported
 
 Node = int | None  # None once building has failed, which libckpt reports at the save
@@ -47,6 +48,8 @@ def collector_paused() -> Iterator[None]:
 class Flattened:
     """A ckpt_state, and everything that it points at. Use it as a context manager."""
 
+    _alone = True  # no other rank saves a part of this checkpoint
+
     def __init__(self, skip: Patterns) -> None:
         self._lib = library()
         self.handle: int = self._lib.state_new()
@@ -61,6 +64,7 @@ class Flattened:
         self._path: list[object] = []
         self._ancestors: set[int] = set()
         self._owner: object = None  # the object whose state_dict() this is
+        self._objects: list[tuple[KeyPath, Stateful, Node]] = []
 
     def __enter__(self: Kind) -> Kind:
         return self
@@ -68,11 +72,13 @@ class Flattened:
     def __exit__(self, *exception: object) -> None:
         self._lib.state_free(self.handle)
         self._kept.clear()
+        self._objects.clear()
 
     def set_root(self, state: object) -> None:
         try:
             with collector_paused():
                 self._lib.state_set_root(self.handle, self.node(state))
+                self._name_parameters()
         except Refusal as refusal:
             key = dotted(self._path)
             if not key:
@@ -95,10 +101,7 @@ class Flattened:
 
     def tensor(self, source: Source) -> Node:
         if type(source[0][3]) is Boxes:
-            raise Refusal(
-                "it is a DTensor or ShardedTensor, of which this rank holds only a shard. Give the "
-                "run group=torch.distributed.group.WORLD, and save on every rank"
-            )
+            raise _only_a_shard("a DTensor or ShardedTensor")
         return self._new_tensor(source)
 
     def _new_tensor(self, source: Source) -> Node:
@@ -191,12 +194,27 @@ class Flattened:
         return node
 
     def _stateful(self, value: object, form: Stateful) -> Node:
+        if self._alone and form.is_shard and form.is_shard():
+            raise _only_a_shard(f"a sharded {type(value).__name__}")
         self._enter(value)
         outer, self._owner = self._owner, value
         node = self.node(form.get())
         self._owner = outer
         self._ancestors.remove(id(value))
+        if outer is not None and node != _LEFT_OUT:
+            self._note(node, {OBJECT_NOTE: class_name(type(value))})
+        self._objects.append((tuple(self._path), form, node))
         return node
+
+    def _name_parameters(self) -> None:
+        """This comes last, since an optimizer may stand before its module."""
+        optimizers = [(form.groups, node) for _, form, node in self._objects if form.groups]
+        names = parameter_names(each[:2] for each in self._objects) if optimizers else {}
+        for groups, node in optimizers if names else ():
+            self._note_names(node, "\n".join(names_in_order(groups, names)))
+
+    def _note_names(self, optimizer: Node, names: str) -> None:
+        self._note(optimizer, {NAMES_NOTE: names})
 
     def _unknown(self, value: object) -> Node:
         if isinstance(value, types.MethodType) and value.__self__ is self._owner:
@@ -216,6 +234,13 @@ class Flattened:
             f"load_state_dict(), or call ckptd.register({type(value).__name__}, to_state, "
             "from_state)"
         )
+
+
+def _only_a_shard(what: str) -> Refusal:
+    return Refusal(
+        f"it is {what}, of which this rank holds only a shard. Give the run "
+        "group=torch.distributed.group.WORLD, and save on every rank"
+    )
 
 
 _NO_PATTERNS = Patterns(None)

@@ -1,12 +1,15 @@
 """The four forms that a value of a state takes. Saving and matching both see values this way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
     from ._arrays import Arrays
     from ._stored import Stored
+
+# On the state of an object that another object's state held: the inner object's class.
+OBJECT_NOTE = "state_of"
 
 # Children with their keys; in a sequence, with their indexes.
 Items = list[tuple[Any, Any]]
@@ -47,6 +50,12 @@ class Stateful:
     expect: "Callable[[Any, Stored], Any] | None" = None
     rigid: bool = False  # plain data and None in its state are structure too
     random: bool = False  # it is a random generator, so none of its state is a setting
+    # Gives a state that `set` will not change, if the object shares more than containers with it.
+    detach: Callable[[Any], Any] | None = None
+    is_shard: Callable[[], bool] | None = None  # whether other ranks hold the rest of its state
+    parameters: Callable[[], Iterable[tuple[str, Any]]] | None = None  # a module's, with names
+    groups: list[dict[str, Any]] | None = None  # an optimizer's param_groups
+    ordered: bool = False  # its state runs all its parameters together, so they cannot be reordered
 
 
 @dataclass(slots=True)
@@ -54,6 +63,13 @@ class Open:
     """In what an object expects: whatever is stored will do, and if nothing is, `value`."""
 
     value: Any = None
+
+
+@dataclass(slots=True)
+class Room:
+    """In what an object expects: a new tensor to read into, which the object does not hold yet."""
+
+    value: Any
 
 
 @dataclass(slots=True)

@@ -90,7 +90,12 @@ def _pytree(value: Any) -> Branch:
 def _nnx_object(value: Any) -> Stateful:
     """As a pytree it would be replaced, and the caller's own reference left unrestored."""
     nnx = sys.modules["flax.nnx"]
-    return Stateful(lambda: nnx.state(value), lambda state: nnx.update(value, state), rigid=True)
+    return Stateful(
+        lambda: nnx.state(value),
+        lambda state: nnx.update(value, state),
+        rigid=True,
+        detach=lambda state: jax.tree.map(lambda leaf: leaf, state),  # it has the live Variables
+    )
 
 
 def _is_nnx_object(cls: type) -> bool:

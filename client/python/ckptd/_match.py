@@ -4,13 +4,25 @@ tensors, notes every difference, and gives a value that does the restoring when 
 import collections
 import functools
 import re
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, cast
 
 from ._arrays import Arrays, Shape
 from ._changes import changes
-from ._classes import Classifier
-from ._forms import Branch, Form, Items, Open, Refusal, Scalar, Stateful, Unfit, class_name
+from ._classes import Classifier, walk
+from ._forms import (
+    OBJECT_NOTE,
+    Branch,
+    Form,
+    Items,
+    Open,
+    Refusal,
+    Room,
+    Scalar,
+    Stateful,
+    Unfit,
+    class_name,
+)
 from ._keys import KeyPath, Patterns, dotted
 from ._library import (
     BOOL,
@@ -26,9 +38,12 @@ from ._library import (
     TENSOR,
     TREE_DEPTH_MAX,
 )
+from ._pairing import Unpaired, paired, parameter_names
 from ._read import Later, Reader, refused, resolve, resolve_items
 from ._report import Report
+from ._select import without
 from ._stored import Stored
+from ._undo import Undo
 from ._warn import warn
 
 _KINDS = (
@@ -42,21 +57,35 @@ class _Mode(NamedTuple):
     containers_in_place: bool  # not those of a state_dict(), which may be the object's own
     loose: bool = False  # plain data is the business of the object that it belongs to
     children_loose: bool = False
+    arrays_new: bool = False  # made for this load, so a failure has nothing to put back in them
 
 
 class Matcher:
-    def __init__(self, reader: Reader, only: Patterns, skip: Patterns, foreign: bool) -> None:
-        """A `foreign` tree came from files, which may spell keys in their own way."""
+    def __init__(
+        self,
+        reader: Reader,
+        only: Patterns,
+        skip: Patterns,
+        foreign: bool,
+        rename: Callable[[str], str] = str,
+    ) -> None:
+        """A `foreign` tree came from files, which may spell keys in their own way. `rename` is
+        what has been done to the tree's keys."""
+        self.undo = Undo()
         self.report = Report()
         self.changes: list[str] = []  # the template's settings that get other values
         self._reader = reader
         self._only, self._skip, self._foreign = only, skip, foreign
+        self._rename = rename
+        self._template: Any = None
+        self._depth_in_objects = 0
         self._classifier = Classifier()
         self._written: dict[Hashable, tuple[Stored, KeyPath]] = {}
         self._absent: dict[str, Hashable] = {}  # missing arrays, with their identity
         self._arrays_matched = self._leaves_matched = 0
 
     def match(self, template: Any, root: Stored, in_place: bool) -> Any:
+        self._template = template
         result = self._match(template, root, (), _Mode(in_place, in_place))
         report = self.report
         if self._foreign:  # safetensors has one name for tied weights
@@ -85,7 +114,11 @@ class Matcher:
     def _match(self, like: Any, node: Stored, path: KeyPath, mode: _Mode) -> Any:
         if node.kind >= CODE or self._skip.match(path):
             return _kept(like)
+        if type(like) is Room:
+            return self._match(like.value, node, path, mode._replace(arrays_new=True))
         if type(like) is Open:
+            if _object_in(node) or self._skips_within(like.value, path):
+                return self._match(like.value, node, path, _Mode(True, False, True, True))
             return self._take(like.value, node, path)
         if type(like) is Unfit:
             self.report.changed[dotted(path)] = like.reason
@@ -109,9 +142,30 @@ class Matcher:
         return self._differs(like, node, path)
 
     def _take(self, like: Any, node: Stored, path: KeyPath) -> Any:
+        node = without(node, self._skip, path)
+        return self._replaces(like, node, path) or self._reader.value(node, path)
+
+    def _replaces(self, like: Any, node: Stored, path: KeyPath) -> Later | None:
+        """Notes that the stored value takes the place of `like`. If it cannot, gives what stays."""
+        if self._depth_in_objects:
+            if name := _object_in(node):
+                self.report.changed[dotted(path)] = (
+                    f"the state of a {name} in the checkpoint, and no such object here to take it"
+                )
+                return _kept(like)
+            if node.kind >= TENSOR and like is not None:
+                self.undo.keep_arrays_in(like)
         self.changes += changes(like, node, path)
         self._leaves_matched += 1
-        return self._reader.value(node, path)
+        return None
+
+    def _skips_within(self, like: Any, path: KeyPath) -> bool:
+        branches = (each for each in walk(like, path) if isinstance(each[2], Branch))
+        return bool(self._skip) and any(
+            self._skip.match((*inner, key))
+            for inner, _, form in branches
+            for key, _ in cast(Branch, form).items
+        )
 
     def _differs(self, like: Any, node: Stored, path: KeyPath, here: str = "") -> Later:
         there = _spell(node.dtype, node.shape) if node.kind == TENSOR else _KINDS[node.kind]
@@ -130,6 +184,7 @@ class Matcher:
     ) -> Any:
         if node.kind in (BOOL, INT, FLOAT, COMPLEX) and not spec[1] and _holds(spec[0], node.value):
             self._leaves_matched += 1
+            self.undo.keep_array(arrays, like)  # its object will copy the number into it
             return arrays.filled(like, node.value)
         if node.kind != TENSOR or (node.dtype, node.shape) != spec:
             if mode.loose and (node.kind == NONE or 0 in spec[1]):
@@ -146,23 +201,33 @@ class Matcher:
                         f"tied to {dotted(first_path)} here, but the checkpoint has other values"
                     )
                 return _kept(like)
+            if not mode.arrays_new:
+                self.undo.keep_array(arrays, like)
         return self._reader.array(arrays, node, like, mode.arrays_in_place)
 
     def _stateful(self, like: Any, form: Stateful, node: Stored, path: KeyPath) -> Later:
+        node = node.altered(notes={k: v for k, v in node.notes.items() if k != OBJECT_NOTE})
         if node.notes.get("module"):
             node = _state_dict_of(node)
         try:
             state = form.get()
+            node = self._paired(form, node)
             expected = form.expect(state, node) if form.expect else state
         except Refusal as refusal:
             raise refused(path, refusal) from None
+        except Unpaired as reason:
+            expected = Unfit(state, str(reason))
+        if self._skip:
+            expected = self._own_where_skipped(expected, state, path)
         matched, differences = self._leaves_matched, len(self.report)
         mode = _Mode(True, False, children_loose=not form.rigid)
         if form.rigid and not state and node.children:  # an empty dict would take anything
             self._note_unused(node, path)
             return _kept(like)
         settings = len(self.changes)
+        self._depth_in_objects += 1
         restored = self._match(expected, node, path, mode)
+        self._depth_in_objects -= 1
         if form.random:
             del self.changes[settings:]
         if self._leaves_matched == matched:
@@ -172,10 +237,40 @@ class Matcher:
                 return _kept(like)
 
         def restore() -> Any:
-            form.set(resolve(restored))
+            new = resolve(restored)
+            self.undo.before_set(form, state, path)
+            form.set(new)
             return like
 
         return Later(restore, in_place=True)
+
+    def _paired(self, form: Stateful, node: Stored) -> Stored:
+        if not form.groups:
+            return node
+        found = walk(self._template)
+        names = parameter_names((path, f) for path, _, f in found if isinstance(f, Stateful))
+        reordered = paired(node, form.groups, names, self._rename)
+        if reordered is not node and form.ordered:
+            raise Unpaired("its parameters are in another order in the checkpoint")
+        return reordered
+
+    def _own_where_skipped(self, expected: Any, own: Any, path: KeyPath) -> Any:
+        """What an object expects has stand-ins, which it must not be handed in place of a value."""
+        if expected is own:
+            return own
+        if own is not None and self._skip.match(path):
+            return own
+        if type(expected) is list and type(own) is list and len(own) == len(expected):
+            pairs = enumerate(zip(expected, own, strict=True))
+            return [self._own_where_skipped(*pair, (*path, index)) for index, pair in pairs]
+        if type(expected) is not dict:
+            return expected
+        own = own if isinstance(own, dict) else {}
+        return {
+            key: self._own_where_skipped(value, own.get(key), (*path, key))
+            for key, value in expected.items()
+            if key in own or type(value) is Room or not self._skip.match((*path, key))
+        }
 
     def _branch(self, like: Any, form: Branch, node: Stored, path: KeyPath, mode: _Mode) -> Any:
         if form.whole or node.kind < LIST:
@@ -188,20 +283,29 @@ class Matcher:
             )
         pairs, unused = self._pair(form, node)
         differ = unused or any(child is None for child in pairs)
-        if differ and (form.grows or mode.loose) and not node.partial and self._is_data(like, path):
+        data = (
+            differ and (form.grows or mode.loose) and not node.partial and self._is_data(like, path)
+        )
+        if data and (form.fixed or not self._skips_within(like, path)):
             return self._whole(like, form, node, path, mode)
         inner = mode._replace(loose=mode.children_loose)
         items: Items = []
         for (key, child), stored in zip(form.items, pairs, strict=True):
-            if stored is None:
+            if stored is not None:
+                items.append((key, self._match(child, stored, (*path, key), inner)))
+            elif not data:
                 self._note_missing(child, (*path, key))
                 items.append((key, _kept(child)))
-            else:
-                items.append((key, self._match(child, stored, (*path, key), inner)))
+            elif self._skip.match((*path, key)) or self._skips_within(child, (*path, key)):
+                items.append((key, _kept(child)))
         for stored in unused:
-            self._note_unused(stored, (*path, stored.name))
+            if not data:
+                self._note_unused(stored, (*path, stored.name))
+            elif not self._skip.match((*path, stored.name)):
+                key = stored.name if stored.key is None else self._reader.value(stored.key, path)
+                items.append((key, self._take(None, stored, (*path, stored.name))))
         if mode.containers_in_place and form.assign:
-            return _assigned(like, form, items)
+            return self._assigned(like, form, items, path)
         same = mode.containers_in_place and not form.derived and all(_stays(v) for _, v in items)
         return Later(functools.partial(_rebuild, like, form, items, node, same), in_place=same)
 
@@ -211,10 +315,11 @@ class Matcher:
         if node.kind >= LIST and (node.kind >= DICT) == (form.kind >= DICT):
             if (form.notes or {}).get("spec") != node.notes.get("spec"):
                 return self._differs_in_spec(like, form, node, path)
-            self._leaves_matched += 1
-            self.changes += changes(like, node, path)
+            node = without(node, self._skip, path)
+            if kept := self._replaces(like, node, path):
+                return kept
             if mode.containers_in_place and form.assign:
-                return _assigned(like, form, self._reader.items(node, path))
+                return self._assigned(like, form, self._reader.items(node, path), path)
             if form.rebuild is None or form.fixed or mode.loose and form.type != node.type:
                 return self._reader.value(node, path)
             try:
@@ -226,6 +331,16 @@ class Matcher:
         if node.kind == NONE and not form.items:  # as Orbax writes an empty node
             return _kept(like)
         return self._differs(like, node, path)
+
+    def _assigned(self, like: Any, form: Branch, items: Items, path: KeyPath) -> Later:
+        def assign() -> Any:
+            assert form.assign
+            new = resolve_items(items)
+            self.undo.before_assign(form, path)
+            form.assign(new)
+            return like
+
+        return Later(assign, in_place=True)
 
     def _differs_in_spec(self, like: Any, form: Branch, node: Stored, path: KeyPath) -> Later:
         there = node.notes.get("spec") or _KINDS[node.kind]
@@ -255,6 +370,7 @@ class Matcher:
         return form.value if isinstance(form, Scalar) else key
 
     def _leaves(self, like: Any, path: KeyPath) -> "Iterator[tuple[KeyPath, Any, Form | None]]":
+        like = like.value if type(like) is Room else like
         form = None if type(like) is Open else self._form(like, path)
         if isinstance(form, Branch) and form.items and not (form.whole and form.kind != SET):
             for key, child in form.items:
@@ -314,6 +430,8 @@ def _spell(dtype: str, shape: Shape) -> str:
 
 
 def _kept(like: Any) -> Later:
+    if type(like) is Room:  # an optimizer's moments start at zero
+        return Later(like.value.zero_, in_place=True)
     value = like.value if type(like) in (Open, Unfit) else like
     return Later(lambda: value, in_place=True)
 
@@ -322,13 +440,10 @@ def _stays(value: Any) -> bool:
     return type(value) is Later and value.in_place
 
 
-def _assigned(like: Any, form: Branch, items: Items) -> Later:
-    def assign() -> Any:
-        assert form.assign
-        form.assign(resolve_items(items))
-        return like
-
-    return Later(assign, in_place=True)
+def _object_in(node: Stored) -> str | None:
+    """The class of an object that was saved here or below, from within another object's state."""
+    found = node.notes.get(OBJECT_NOTE) or next(filter(None, map(_object_in, node.children)), None)
+    return str(found) if found else None
 
 
 def _rebuild(like: Any, form: Branch, items: Items, node: Stored, same: bool) -> Any:

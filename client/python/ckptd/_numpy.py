@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Arrays, Landing, Layout, Memory, Shape, Source
-from ._forms import Branch, Form, Refusal, Scalar, Stateful, class_name
+from ._arrays import Arrays, Backup, Landing, Layout, Memory, Shape, Source
+from ._forms import Branch, Form, Open, Refusal, Scalar, Stateful, class_name
 from ._library import OBJECT
 from ._stored import Stored
 
@@ -133,8 +133,32 @@ def _masked(array: Any) -> Branch:
 
 
 def _generator(value: Any) -> Stateful:
+    """`spawn` draws on the seed sequence, which NumPy leaves out of a generator's `state`."""
     bits = getattr(value, "bit_generator", value)
-    return Stateful(lambda: bits.state, lambda state: setattr(bits, "state", state), random=True)
+    sequence = bits._seed_seq  # public only since NumPy 1.25
+    spawns = isinstance(sequence, np.random.SeedSequence)
+
+    def get() -> Any:
+        return bits.state | {"seed_seq": sequence.state if spawns else None}
+
+    def restore(state: Any) -> None:
+        bits.state = {name: each for name, each in state.items() if name != "seed_seq"}
+        if spawns and state["seed_seq"]:
+            _set_sequence(sequence, state["seed_seq"])
+
+    return Stateful(
+        get, restore, lambda state, _: state | {"seed_seq": Open(state["seed_seq"])}, random=True
+    )
+
+
+def _set_sequence(sequence: Any, state: Any) -> None:
+    """Its fields are read-only, and only its constructor sets them."""
+    np.random.SeedSequence.__init__(sequence, **state)
+
+
+def _seed_sequence(value: Any) -> Stateful:
+    restore = functools.partial(_set_sequence, value)
+    return Stateful(lambda: value.state, restore, lambda state, _: Open(state), random=True)
 
 
 def _random_state(value: Any) -> Stateful:
@@ -161,6 +185,8 @@ class _NumPy(Arrays):
             return _dtype
         if not any(base.__module__.startswith("numpy.random") for base in cls.__mro__):
             return None
+        if issubclass(cls, np.random.SeedSequence):
+            return _seed_sequence
         if issubclass(cls, np.random.RandomState):
             return _random_state
         return _generator if issubclass(cls, np.random.Generator | np.random.BitGenerator) else None
@@ -197,6 +223,16 @@ class _NumPy(Arrays):
         if not like.flags.writeable or not like.size or (0 in like.strides and like.size > 1):
             return None
         return like.ctypes.data, like.dtype, like.shape, like.strides
+
+    def backups(self, like: Any) -> list[Backup]:
+        array = np.asarray(like)
+
+        def take(room: memoryview) -> Callable[[], object]:
+            kept = np.ndarray(array.shape, array.dtype, room)
+            np.copyto(kept, array)
+            return lambda: np.copyto(array, kept)
+
+        return [Backup(array.nbytes, take)]
 
     def placement(self, like: Any) -> Hashable:
         return None if like is None else like.dtype

@@ -59,6 +59,8 @@ class Entry:
 
 
 class Part(Flattened):
+    _alone = False
+
     def __init__(self, skip: Patterns, per_rank: Patterns) -> None:
         super().__init__(skip)
         self.entries: list[Entry] = []
@@ -165,6 +167,13 @@ class Part(Flattened):
         if tensors == self._tensor_count:
             self._fold(index)
         return self._close(index, node, own=_is_per_rank(value))
+
+    def _note_names(self, optimizer: Node, names: str) -> None:
+        """Optimizers of different parameters, as in a pipeline, are each their rank's own."""
+        super()._note_names(optimizer, names)
+        entry = next((each for each in self.entries if each.node == optimizer), None)
+        if entry and not entry.own:
+            entry.facts = entry.facts, names
 
     def _key(self, key: Any) -> Node:
         listing, self._listing = self._listing, False

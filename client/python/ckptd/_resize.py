@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ._keys import KeyPath
+from ._keys import KeyPath, Patterns
 from ._library import PER_RANK_NOTE, PER_RANK_TYPE
 from ._stored import Stored
 
@@ -25,20 +25,23 @@ def with_first_ranks(node: Stored) -> Stored:
     return node
 
 
-def stranded(node: Stored, saved: int, now: int, path: KeyPath = ()) -> Iterator[Stranded]:
+def stranded(
+    node: Stored, saved: int, now: int, per_rank: Patterns | None = None, path: KeyPath = ()
+) -> Iterator[Stranded]:
     """Generators stay as the program seeded them: it alone knows which ranks should share a
-    stream. Of a module's buffers rank 0's will do, as they do for DDP at every step."""
+    stream. Of a module's buffers rank 0's will do, as they do for DDP at every step.
+    `per_rank` adds keys that the save did not mark, as one without a group does not."""
     sizes = f"saved with a world size of {saved}, and it is {now} now"
     note = node.notes.get(PER_RANK_NOTE)
     if _is_rng(node):
         yield Stranded(path, f"random generators {sizes}; they keep their present state")
     elif note == "first":
         yield Stranded(path, f"differed between ranks, {sizes}; all get rank 0's", restored=True)
-    elif note:
+    elif note or path and per_rank and per_rank.match(path):
         yield Stranded(path, f"per-rank state {sizes}", fatal=True)
     else:
         for child in node.children:
-            yield from stranded(child, saved, now, (*path, child.name))
+            yield from stranded(child, saved, now, per_rank, (*path, child.name))
 
 
 def _is_rng(node: Stored) -> bool:

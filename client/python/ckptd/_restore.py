@@ -1,6 +1,7 @@
 """One load, from an open checkpoint to its result: select, match, check, and only then read."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,10 @@ from ._keys import Patterns, dotted, literal
 from ._match import Matcher
 from ._read import Later, Reader, resolve
 from ._resize import stranded, with_first_ranks
-from ._select import Renaming, select
+from ._select import Renaming, select, without
 from ._stored import Opened, Stored
+from ._undo import Undo
+from ._warn import warn
 from .errors import Skipped, Unsupported
 
 
@@ -24,6 +27,7 @@ class Request:
     strict: bool
     arrays: str | None = None
     ranks: int = 1  # that restore it together
+    per_rank: Patterns | None = None
 
 
 class Restoring:
@@ -35,19 +39,30 @@ class Restoring:
         self.skipped: Skipped | None = None  # what it passes over
         self.changes: list[str] = []  # "KEY: OLD -> NEW" for each setting that a resume replaces
         self._request = request
+        self._undo = Undo()
         self._reader = Reader(opened, request.arrays)
         self._has_template = request.like is not None or request.in_place
         self._resized = self._has_template and self.info.ranks != request.ranks
         with collector_paused():
             root = self._chosen_tree(opened.root())
-            self._result = self._match(root) if self._has_template else self._reader.value(root)
+            if self._has_template:
+                self._result = self._match(root)
+            else:
+                self._result = self._reader.value(without(root, request.skip))
             if check:
                 self._reader.check()
 
-    def finish(self) -> Any:
-        with collector_paused():
+    def finish(self, everywhere: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> Any:
+        """Writes all of the state or, whatever goes wrong, leaves it as it was. With several ranks,
+        `everywhere` does some work and raises on every rank if that failed on any."""
+
+        def read() -> None:
+            self._undo.copy_arrays()
             self._reader.read()
-            return resolve(self._result)
+
+        with collector_paused(), self._undo.on_failure():
+            everywhere(read)
+            return everywhere(lambda: resolve(self._result))
 
     def _chosen_tree(self, root: Stored) -> Stored:
         request = self._request
@@ -61,11 +76,13 @@ class Restoring:
 
     def _match(self, root: Stored) -> Any:
         request, info = self._request, self.info
-        found = stranded(root, info.ranks, request.ranks) if self._resized else ()
+        found = stranded(root, info.ranks, request.ranks, request.per_rank) if self._resized else ()
         left = {dotted(each.path): each for each in found if not request.skip.match(each.path)}
         kept = [literal(key) for key, each in left.items() if not each.restored]
         skip = Patterns(request.skip.globs + kept)
-        matcher = Matcher(self._reader, request.only, skip, foreign=info.kind == "files")
+        rename = Renaming(request.rename or {}).key
+        matcher = Matcher(self._reader, request.only, skip, info.kind == "files", rename)
+        self._undo = matcher.undo
         result = matcher.match(request.like, root, request.in_place)
 
         report = matcher.report
@@ -81,7 +98,20 @@ class Restoring:
         report.changed |= {key: each.reason for key, each in left.items()}
         self.skipped = report.skipped(info) if report else None
         self.changes = matcher.changes if request.in_place else []
+        if request.in_place and request.ranks == 1 and not request.only:
+            self._warn_of_idle_patterns(root, skip.hits)
         return result
+
+    def _warn_of_idle_patterns(self, root: Stored, hits: set[str]) -> None:
+        """It is no error: a job that skips an obsolete key must still resume once that is gone."""
+        for glob in self._request.skip.globs:
+            pattern = Patterns(glob)
+            paths = itertools.chain(((key,) for key in hits), (path for path, _ in root.leaves()))
+            if not any(map(pattern.match, paths)):
+                warn(
+                    f"skip={glob!r} matches no key of the state or of {self.info}, so it leaves "
+                    "nothing out; a pattern starts at the top of the state"
+                )
 
 
 def _advice(per_rank: list[str], saved: int) -> str:

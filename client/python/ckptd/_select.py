@@ -1,11 +1,11 @@
-"""`only=` and `rename=`: each makes a new stored tree of the old one, before anything is read."""
+"""`only=`, `skip=` and `rename=` each make a new stored tree, before anything is read."""
 
 import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ._keys import KeyPath, Patterns, dotted
-from ._library import DICT
+from ._library import DICT, NONE
 from ._stored import Stored
 from .errors import Invalid, Mismatch, NotFound
 
@@ -38,6 +38,19 @@ def _selected(node: Stored, path: KeyPath, only: Patterns) -> Stored | None:
     if len(children) < len(chosen) and node.kind < DICT:  # items keep their indexes, as keys
         return node.altered(children=children, partial=True, kind=DICT, type=None)
     return node.altered(children=children, partial=True)
+
+
+def without(node: Stored, skip: Patterns, path: KeyPath = ()) -> Stored:
+    """The tree as a save with `skip` would have left it: in a sequence, None holds the place."""
+    if not skip or not node.children:
+        return node
+    children = []
+    for child in node.children:
+        if not skip.match((*path, child.name)):
+            children.append(without(child, skip, (*path, child.name)))
+        elif node.kind < DICT:
+            children.append(Stored(NONE).altered(name=child.name))
+    return node.altered(children=children)
 
 
 class _Word(NamedTuple):

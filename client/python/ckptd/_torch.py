@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ._arrays import Arrays, Landing, Layout, Memory, Shape, Source
+from ._arrays import Arrays, Backup, Landing, Layout, Memory, Shape, Source
 from ._forms import Branch, Form, Refusal, Scalar, Stateful, class_name, values_of
 from ._stored import Stored
-from ._torch_objects import module_form, optimizer_form
+from ._torch_objects import module_form, optimizer_form, refusal_of_engine
 from ._torch_packed import packed_form, unpack
 
 _PARAMETER = "torch.nn.Parameter"
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # ROCm builds call their devices "cuda" too, but libckpt speaks only to NVIDIA's driver.
 _HAS_CUDA = torch.version.cuda is not None
@@ -60,6 +61,12 @@ def _made_direct(tensor: Tensor) -> Tensor:
     return tensor.contiguous() if _HAS_CUDA and tensor.is_cuda else tensor.cpu()
 
 
+def _overwrite(target: Tensor, source: Tensor) -> Tensor:
+    with torch.inference_mode(target.is_inference()):
+        target.detach().copy_(source)
+    return target
+
+
 def _wrapper(tensor: Tensor) -> Form:
     raise Refusal(
         f"{class_name(type(tensor))} does not hold its own elements; "
@@ -88,6 +95,8 @@ class _Torch(Arrays):
             if torch.nn.parameter.is_lazy(value):
                 return _uninitialized
             return self._tensor if cls.__torch_dispatch__ is Tensor.__torch_dispatch__ else _wrapper
+        if refusal := refusal_of_engine(cls):
+            return refusal
         if issubclass(cls, torch.nn.Module):
             return module_form
         if issubclass(cls, torch.optim.Optimizer):
@@ -137,6 +146,17 @@ class _Torch(Arrays):
             return None
         return like.device, address, like.dtype, shape, strides, like.is_conj(), like.is_neg()
 
+    def backups(self, like: Any) -> list[Backup]:
+        live = like.detach().as_subclass(Tensor)
+        if not (live.is_conj() or live.is_neg()):  # torch cannot copy some of its rarer dtypes
+            live = live.view(_INTEGERS.get(live.element_size(), live.dtype))
+
+        def take(room: memoryview) -> Callable[[], object]:
+            kept = torch.frombuffer(room, dtype=live.dtype).view(live.shape).copy_(live)
+            return lambda: _overwrite(live, kept)
+
+        return [Backup(live.numel() * live.element_size(), take)]
+
     def placement(self, like: Any) -> Hashable:
         return None if like is None or like.is_cpu or like.is_meta else like.device
 
@@ -151,13 +171,7 @@ class _Torch(Arrays):
         if is_direct(target):
             return Landing([memory_of(target)], lambda: target, False, in_place)
         scratch = torch.empty(node.shape, dtype=target.dtype, device="cpu")
-
-        def copy() -> Any:
-            with torch.inference_mode(target.is_inference()):
-                target.detach().copy_(scratch)
-            return target
-
-        return Landing([memory_of(scratch)], copy, True, in_place)
+        return Landing([memory_of(scratch)], lambda: _overwrite(target, scratch), True, in_place)
 
     @staticmethod
     def _dtype_of(node: Stored) -> torch.dtype:

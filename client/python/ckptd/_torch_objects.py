@@ -3,14 +3,16 @@ step, so its own state_dict() cannot say, and is not all there is to restore int
 
 import copy
 import functools
+import sys
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ._forms import Open, Refusal, Stateful, Unfit
+from ._forms import Open, Refusal, Room, Stateful, Unfit
 from ._library import BOOL, FLOAT, INT, NONE, TENSOR
 from ._stored import Stored
 
@@ -21,11 +23,58 @@ _COMMON_OPTIONS = {
 }
 
 
+_DEEPSPEED_WAY = "use the engine's save_checkpoint and load_checkpoint, with Run.put and Run.get"
+
+
+def refusal_of_engine(cls: type) -> Callable[[Any], NoReturn] | None:
+    """For a class whose state_dict() is known to be only a part of its state."""
+    names = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("deepspeed.")}
+    if not names & {"DeepSpeedEngine", "DeepSpeedOptimizer"}:
+        return None
+
+    def refuse(value: Any) -> NoReturn:
+        raise Refusal(
+            f"DeepSpeed keeps weights and optimizer state that the state_dict() and "
+            f"load_state_dict() of a {cls.__name__} do not reach; {_DEEPSPEED_WAY}"
+        )
+
+    return refuse
+
+
 def module_form(module: torch.nn.Module) -> Stateful:
-    return Stateful(module.state_dict, module.load_state_dict, _module_expects, rigid=True)
+    for name, parameter in module.named_parameters() if "deepspeed" in sys.modules else ():
+        if hasattr(parameter, "ds_numel") and parameter.ds_numel > parameter.numel():
+            raise Refusal(
+                f"{name} is a placeholder for weights that DeepSpeed has partitioned; "
+                f"{_DEEPSPEED_WAY}"
+            )
+    # FSDP1 gathers or describes the shards only when state_dict() passes through its wrapper.
+    unwrapped = (p for name, p in module.named_parameters() if "_fsdp_wrapped_module" not in name)
+    return Stateful(
+        module.state_dict,
+        module.load_state_dict,
+        functools.partial(_module_expects, module),
+        rigid=True,
+        is_shard=lambda: _are_fsdp1_slices(unwrapped),
+        parameters=lambda: module.named_parameters(remove_duplicate=False),
+    )
 
 
-def _module_expects(state: Any, stored: Stored) -> Any:
+def _are_fsdp1_slices(parameters: Iterable[Tensor]) -> bool:
+    """FSDP1's parameters are plain tensors, though each rank has another slice of the weights."""
+    if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
+        return False
+    return torch.distributed.get_world_size() > 1 and any(
+        hasattr(each, "_fsdp_flattened") or hasattr(each, "_is_flat_param") for each in parameters
+    )
+
+
+def _module_expects(module: torch.nn.Module, state: Any, stored: Stored) -> Any:
+    if "deepspeed" in sys.modules and any(hasattr(p, "_hp_mapping") for p in module.parameters()):
+        raise Refusal(
+            "DeepSpeed's next step would overwrite its weights from a master copy; restore it "
+            f"before deepspeed.initialize, or {_DEEPSPEED_WAY}"
+        )
     expected = copy.copy(state)
     for key, value in state.items():
         if key.endswith("_extra_state") or torch.nn.parameter.is_lazy(value):
@@ -38,11 +87,38 @@ def _module_expects(state: Any, stored: Stored) -> Any:
 
 
 def optimizer_form(optimizer: Optimizer) -> Stateful:
+    zero = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())
+    if isinstance(optimizer, zero):
+        return _zero_form(optimizer)
+    groups = getattr(optimizer, "param_groups", [])  # a wrapper may have none
     return Stateful(
         optimizer.state_dict,
         functools.partial(_load_optimizer, optimizer),
         functools.partial(_optimizer_expects, optimizer),
+        is_shard=lambda: _are_fsdp1_slices(p for group in groups for p in group["params"]),
+        groups=groups,
+        ordered=isinstance(optimizer, torch.optim.LBFGS),
     )
+
+
+def _zero_form(zero: Any) -> Stateful:
+    """The state_dict() of a ZeroRedundancyOptimizer is whatever was last consolidated, however
+    long ago. So each rank saves the optimizer that steps its own parameters."""
+    local = getattr(zero, "optim", None)
+    if not isinstance(local, Optimizer):
+        raise Refusal("with overlap_with_ddp, a ZeroRedundancyOptimizer does not give its state")
+    form = optimizer_form(local)
+
+    def get() -> Any:
+        zero._sync_param_groups(zero.param_groups, local.param_groups)  # as its step() does
+        return local.state_dict()
+
+    def restore(state: Any) -> None:
+        _load_optimizer(local, state)
+        zero._sync_param_groups(local.param_groups, zero.param_groups)
+
+    form.get, form.set, form.is_shard = get, restore, lambda: zero.world_size > 1
+    return form
 
 
 def _is_usual(optimizer: Optimizer, state: Any) -> bool:
@@ -200,5 +276,5 @@ def _room(parameter: Tensor, own: Any, field: Stored, as_parameter: bool) -> Any
         return own
     dtype = vars(torch).get(field.dtype)
     if as_parameter and field.kind == TENSOR and isinstance(dtype, torch.dtype):
-        return torch.empty_like(parameter, dtype=dtype)
+        return Room(torch.empty_like(parameter, dtype=dtype))
     return Open(own)

@@ -2,15 +2,16 @@
 over. Each box keeps its place in the whole. Nothing here is collective."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ._arrays import Arrays, Boxes, Landing, Memory, Shape, Source
+from ._arrays import Arrays, Backup, Boxes, Landing, Memory, Shape, Source
 from ._forms import Refusal, class_name
 from ._stored import Stored
 from ._torch import ARRAYS
@@ -34,12 +35,44 @@ def is_sharded(cls: type) -> bool:
     return issubclass(cls, (Pieces, *found))
 
 
+class _Span(NamedTuple):
+    """Consecutive indexes along one dimension."""
+
+    start: int  # in the whole tensor
+    local_start: int  # in this rank's shard
+    length: int
+
+
 @functools.lru_cache(maxsize=8192)
-def _box(shape: Shape, mesh: Any, placements: Any) -> tuple[Shape, Shape]:
+def _spans(shape: Shape, mesh: Any, placements: Any) -> list[list[_Span]]:
+    """What this rank holds of each dimension. torch's own offsets take a shard to be one box,
+    which with a strided placement it need not be."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    sizes, start = compute_local_shape_and_global_offset(shape, mesh, placements)
-    return tuple(sizes), tuple(start)
+    kinds = [type(placement).__name__ for placement in placements]
+    if unknown := set(kinds) - {"Replicate", "Shard", "_StridedShard"}:
+        raise Refusal(f"it is a DTensor with a {min(unknown)} placement; redistribute it first")
+    if "_StridedShard" not in kinds:
+        sizes, starts = compute_local_shape_and_global_offset(shape, mesh, placements)
+        return [[_Span(start, 0, size)] for start, size in zip(starts, sizes, strict=True)]
+
+    # The indexes are split just as torch splits the elements.
+    indexes: dict[int, Tensor] = {}
+    for placement, count, rank in zip(placements, mesh.shape, mesh.get_coordinate(), strict=True):
+        if not placement.is_replicate():
+            dim = placement.dim
+            held = indexes.get(dim, torch.arange(shape[dim], device="cpu"))
+            split = placement._split_tensor(held.view([1] * dim + [-1]), count, with_padding=False)
+            indexes[dim] = split[0][rank].flatten()
+    return [
+        _consecutive(indexes[dim]) if dim in indexes else [_Span(0, 0, size)]
+        for dim, size in enumerate(shape)
+    ]
+
+
+def _consecutive(indexes: Tensor) -> list[_Span]:
+    edges = [0, *((indexes.diff() != 1).nonzero().flatten() + 1).tolist(), len(indexes)]
+    return [_Span(int(indexes[a]), a, b - a) for a, b in itertools.pairwise(edges) if a < b]
 
 
 def _dtensor_boxes(tensor: Any) -> list[tuple[Shape, Tensor]]:
@@ -49,10 +82,30 @@ def _dtensor_boxes(tensor: Any) -> list[tuple[Shape, Tensor]]:
         return []
     local = tensor._local_tensor
     local = local.wait() if hasattr(local, "wait") else local
-    sizes, start = _box(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
-    if local.numel() and tuple(local.shape) != sizes:
-        raise Refusal(f"its shard is {list(local.shape)}, where its placements give {list(sizes)}")
-    return [(start, local)]
+    spans = _spans(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
+    sizes = [sum(span.length for span in some) for some in spans]
+    if list(local.shape) != sizes and (local.numel() or 0 not in sizes):
+        raise Refusal(f"its shard is {list(local.shape)}, where its placements give {sizes}")
+    if 0 in sizes:
+        return []
+    boxes = list(itertools.product(*spans))
+    if len(boxes) == 1:
+        return [(tuple(span.start for span in boxes[0]), local)]
+    return [
+        (
+            tuple(span.start for span in box),
+            local.detach()[tuple(slice(s.local_start, s.local_start + s.length) for s in box)],
+        )
+        for box in boxes
+    ]
+
+
+def is_scattered(value: Any) -> bool:
+    """Whether it is a DTensor whose shard is several boxes, which DCP's plans take for one."""
+    if not is_sharded(type(value)) or not hasattr(value, "placements"):
+        return False
+    strided = any(type(each).__name__ == "_StridedShard" for each in value.placements)
+    return strided and len(_dtensor_boxes(value)) > 1
 
 
 def _whole(value: Any) -> tuple[Shape, torch.dtype]:
@@ -111,6 +164,9 @@ class _Shards(Arrays):
         if not boxes:
             return object()  # nothing is written, so it is in place, and tied to no other
         return boxes if all(identity for _, identity in boxes) else None
+
+    def backups(self, like: Any) -> list[Backup]:
+        return [each for _, tensor in _pieces(like).boxes for each in ARRAYS.backups(tensor)]
 
     def placement(self, like: Any) -> Hashable:
         return getattr(like, "_spec", id(like))
