@@ -54,3 +54,13 @@ def differences(store, before, after):
 
 def only(**lists):
     return {"added": [], "removed": [], "renamed": {}, "changed": []} | lists
+
+
+def assert_partly_read(store, path, words, kind="unsupported"):
+    """doctor names the cause, and no command takes the part that was read for the whole."""
+    (finding,) = [f for f in store.json("doctor", path, status=1) if f["kind"] == kind]
+    assert words in finding["message"]
+    out = path.parent / "never.safetensors"
+    for command in (("diff", path, path), ("export", path, out), ("edit", path, "--into", "copy")):
+        assert words in store.ckpt(*command, status=2).stderr
+    assert not out.exists()

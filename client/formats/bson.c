@@ -262,22 +262,23 @@ static struct node *build(void *context, struct value *value)
 	return build_document(lifter, value);
 }
 
-static int read_bson(struct scan *scan, uint32_t file, struct document *document)
+static struct node *read_bson(struct scan *scan, const struct storage *from, uint64_t *size)
 {
-	struct storage whole = scan_whole_file(scan, file);
 	struct value_pool pool;
+	struct node *root = NULL;
 
-	value_pool_open(&pool, scan, &whole);
+	value_pool_open(&pool, scan, from);
 
-	struct lifter lifter = { scan, &pool, .root = bson_values_read(&pool) };
+	struct lifter lifter = { scan, &pool, .root = bson_values_read(&pool, size) };
 	if (lifter.root) {
 		for (uint32_t i = 0; i < lifter.root->count; i += 2)
 			if (value_equals(lifter.root->items[i], BACKREFS_NAME))
 				lifter.backrefs = lifter.root->items[i + 1];
-		document->root = lift(&lifter, lifter.root);
+		root = lift(&lifter, lifter.root);
 	}
 	value_pool_close(&pool);
-	return document->root ? 0 : scan_failure(scan);
+	return root;
 }
 
-const struct reader bson_reader = { "bson", "BSON.jl", .recognize = recognize, .read = read_bson };
+const struct reader bson_reader = { "bson", "BSON.jl", .recognize = recognize,
+				    .read_value = read_bson };

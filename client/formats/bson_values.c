@@ -149,10 +149,13 @@ static struct value *read_value(struct parser *parser, uint8_t type)
 	}
 }
 
-struct value *bson_values_read(struct value_pool *pool)
+struct value *bson_values_read(struct value_pool *pool, uint64_t *size)
 {
 	struct parser parser = { .pool = pool };
 
 	stream_open(&parser.in, pool->scan, &pool->span);
-	return read_value(&parser, BSON_DOCUMENT);
+
+	struct value *root = read_value(&parser, BSON_DOCUMENT);
+	*size = parser.in.position;
+	return root;
 }

@@ -9,4 +9,4 @@
 bool bson_type_is_known(uint8_t type);
 
 /* The document at the start of the pool's span, as a dict. */
-struct value *bson_values_read(struct value_pool *pool);
+struct value *bson_values_read(struct value_pool *pool, uint64_t *size);

@@ -4,9 +4,12 @@
 #include "client/formats/scan.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 #include <zlib.h>
 
-#define STEP_BYTES (64 * KIB)
+/* A store decodes whole chunks for each read, so a step spans several. */
+#define STEP_BYTES_MIN (64 * KIB)
+#define STEP_BYTES_MAX (8 * MIB)
 
 int scan_checksum(struct scan *scan, struct checksum checksum)
 {
@@ -23,12 +26,13 @@ static int compute(const struct file_set *files, const struct checksum *checksum
 		   struct error *err)
 {
 	struct decoder *decoder = decoder_new(files, &checksum->storage);
-	uint8_t *block = malloc(STEP_BYTES);
-	size_t got = STEP_BYTES;
+	size_t step = MIN(checksum->storage.stored_bytes + STEP_BYTES_MIN, STEP_BYTES_MAX);
+	uint8_t *block = malloc(step);
+	size_t got = step;
 	int rc = decoder && block ? 0 : error_memory(err);
 
-	for (uint64_t at = 0; rc == 0 && got == STEP_BYTES; at += got) {
-		rc = decoder_read(decoder, at, block, STEP_BYTES, &got, err);
+	for (uint64_t at = 0; rc == 0 && got == step; at += got) {
+		rc = decoder_read(decoder, at, block, step, &got, err);
 		if (rc == 0)
 			*crc = checksum->is_crc32c ? crc32c(*crc, block, got)
 						   : (uint32_t)crc32_z(*crc, block, got);

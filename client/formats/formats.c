@@ -3,15 +3,20 @@
 #include "proto/key.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 #define BLOB_KEY_BYTES_MAX 1024
 #define VERSIONS_MAX 32
+#define NEXT_VALUE_STEPS 256 /* to tell the format of a value, and to set up its reader */
 
 /* Formats with a long signature come before those that could be mistaken for them. */
 static const struct reader *const readers[] = {
-	&dcp_reader,	&orbax_reader,	   &safetensors_reader,	 &npy_reader,
-	&npz_reader,	&torch_zip_reader, &torch_legacy_reader, &bson_reader,
-	&pickle_reader, &msgpack_reader,   &json_reader,
+	&dcp_reader,	   &dcp_safetensors_reader,
+	&orbax_reader,	   &safetensors_reader,
+	&npy_reader,	   &npz_reader,
+	&torch_zip_reader, &torch_legacy_reader,
+	&bson_reader,	   &pickle_reader,
+	&msgpack_reader,   &json_reader,
 };
 
 #define READER_COUNT (sizeof(readers) / sizeof(readers[0]))
@@ -27,7 +32,7 @@ static int name_blobs(const struct key_visit *visit, void *context)
 	for (uint32_t i = 0; i < visit->node->tensor->piece_count; i++) {
 		struct blob *blob = &blobs[visit->node->tensor->pieces[i].blob];
 
-		if (*blob->key)
+		if (blob->key && *blob->key)
 			continue;
 		if (!key)
 			key = arena_copy(scan->arena, visit->key,
@@ -56,6 +61,22 @@ static int gather_versions(struct scan *scan, const struct node *root)
 	return 0;
 }
 
+/* Names the document's blobs, and gives the size of those that no value of its tree holds. */
+static int place_blobs(struct scan *scan, struct node *root, size_t first, uint64_t *stray_bytes)
+{
+	struct blob *blobs = BUFFER_ITEMS(&scan->blobs, struct blob);
+
+	if (key_walk(root, name_blobs, scan) < 0)
+		return error_memory(scan->err);
+	for (size_t i = first; i < BUFFER_COUNT(&scan->blobs, struct blob); i++) {
+		if (blobs[i].key)
+			continue;
+		blobs[i].key = "";
+		*stray_bytes += blobs[i].size_bytes;
+	}
+	return 0;
+}
+
 static int keep_document(struct scan *scan, struct document *document)
 {
 	int rc = gather_versions(scan, document->root);
@@ -63,7 +84,7 @@ static int keep_document(struct scan *scan, struct document *document)
 		return rc;
 	document->versions = scan->versions;
 	document->name = arena_string(scan->arena, document->name);
-	if (!document->name || key_walk(document->root, name_blobs, scan) < 0)
+	if (!document->name)
 		return error_memory(scan->err);
 	buffer_put(&scan->documents, document, sizeof(*document));
 	return scan->documents.failed ? error_memory(scan->err) : 0;
@@ -78,6 +99,92 @@ static void begin_document(struct scan *scan, const char *title)
 	scan->surveyed = false;
 }
 
+int probe_read(struct scan *scan, const struct storage *from, struct probe *probe)
+{
+	*probe = (struct probe){ .name = name_base(scan_name(scan, from->file)),
+				 .size_bytes = from->stored_bytes,
+				 .head_bytes = MIN(from->stored_bytes, PROBE_BYTES) };
+	return scan_read(scan, from, 0, probe->head, probe->head_bytes);
+}
+
+/* Replaces `*reader` by that of the value which `rest` begins with, or by NULL. A weak sign will
+ * do only for the format of the value before. */
+static int find_next_reader(struct scan *scan, const struct storage *rest,
+			    const struct reader **reader)
+{
+	const struct reader *previous = *reader;
+	struct probe probe;
+
+	*reader = NULL;
+	if (scan_work(scan, NEXT_VALUE_STEPS) < 0 || probe_read(scan, rest, &probe) < 0)
+		return scan_failure(scan);
+	for (size_t i = 0; !*reader && i < READER_COUNT; i++)
+		if (readers[i]->read_value &&
+		    readers[i]->recognize(&probe) >=
+			    (readers[i] == previous ? MATCH_MAYBE : MATCH_YES))
+			*reader = readers[i];
+	return 0;
+}
+
+/* Several values end to end, as repeated calls of numpy.save or pickle.dump leave them, are a list.
+ * `*rest` starts as the whole file, and ends as the bytes that begin no value. */
+static int read_values(struct scan *scan, const struct reader *reader, struct storage *rest,
+		       struct node **root)
+{
+	struct node *list = scan_node(scan, NODE_LIST, NULL);
+	int rc = list ? 0 : scan_failure(scan);
+
+	while (rc == 0 && reader) {
+		uint64_t size = 0;
+
+		rc = scan_append(scan, list, NULL, reader->read_value(scan, rest, &size));
+		if (rc < 0 && rest->offset > 0)
+			return error_prefix(scan->err, "value %u, at byte %ju", list->child_count,
+					    (uintmax_t)rest->offset);
+		*rest = storage_slice(rest, size, rest->stored_bytes - size);
+		if (rc < 0 || rest->stored_bytes == 0)
+			break;
+		rc = find_next_reader(scan, rest, &reader);
+	}
+	if (rc == 0)
+		*root = list->child_count == 1 ? list->children.first : list;
+	return rc;
+}
+
+/* Reads a document, and reports whatever its reader has left out of it. */
+static int read_document(struct scan *scan, const struct reader *reader, uint32_t file,
+			 bool certain, struct document *document)
+{
+	size_t first_blob = BUFFER_COUNT(&scan->blobs, struct blob);
+	size_t problems_size = scan->problems.size;
+	struct storage rest = scan_whole_file(scan, file);
+	uint64_t stray_bytes = 0;
+
+	int rc = reader->read ? reader->read(scan, file, document)
+			      : read_values(scan, reader, &rest, &document->root);
+	if (rc < 0 || !document->root)
+		return rc;
+	if (!reader->read && rest.stored_bytes > 0) {
+		/* Any file may begin with a few bytes that happen to be a value. */
+		if (!certain && BUFFER_COUNT(&scan->blobs, struct blob) == first_blob) {
+			document->root = NULL;
+			return 0;
+		}
+		rc = scan_unread(scan, file,
+				 "the last %ju bytes, from byte %ju, are of no format that can "
+				 "follow, and are not read",
+				 (uintmax_t)rest.stored_bytes, (uintmax_t)rest.offset);
+	}
+	if (rc == 0)
+		rc = place_blobs(scan, document->root, first_blob, &stray_bytes);
+	if (rc == 0 && stray_bytes > 0 && scan->problems.size == problems_size)
+		rc = scan_unread(scan, file,
+				 "%ju bytes of arrays have no place in the tree, as when an array "
+				 "is only the key of a dict",
+				 (uintmax_t)stray_bytes);
+	return rc < 0 ? rc : keep_document(scan, document);
+}
+
 /* 1 if the reader gave a document or a problem, 0 if the file is not its own. */
 static int try_reader(struct scan *scan, const struct reader *reader, uint32_t file, bool certain)
 {
@@ -86,11 +193,11 @@ static int try_reader(struct scan *scan, const struct reader *reader, uint32_t f
 	size_t checksums_size = scan->checksums.size;
 
 	begin_document(scan, reader->title);
-	int rc = reader->read(scan, file, &document);
-	if (rc == 0 && document.root)
-		rc = keep_document(scan, &document);
-	if (rc == 0 && document.root)
+	int rc = read_document(scan, reader, file, certain, &document);
+	if (rc == 0 && document.root) {
+		scan->claimed[file] = true;
 		return 1;
+	}
 
 	/* A file that got as far as an array was no chance match. */
 	certain = certain || scan->blobs.size > blobs_size;
@@ -132,17 +239,13 @@ static int read_folder(struct scan *scan, uint32_t file)
 static int read_file(struct scan *scan, uint32_t file)
 {
 	struct storage whole = scan_whole_file(scan, file);
-	struct probe probe = {
-		.name = name_base(scan_name(scan, file)),
-		.size_bytes = whole.stored_bytes,
-		.head_bytes = whole.stored_bytes < PROBE_BYTES ? whole.stored_bytes : PROBE_BYTES,
-	};
+	struct probe probe;
 
-	if (scan->files->is_folder && name_is_shard_index(probe.name))
+	if (scan->files->is_folder && name_is_shard_index(scan_name(scan, file)))
 		return 0;
 	scan_budget_turn(scan, file, file + 1);
 
-	int rc = scan_read(scan, &whole, 0, probe.head, probe.head_bytes);
+	int rc = probe_read(scan, &whole, &probe);
 	for (size_t i = 0; rc == 0 && i < READER_COUNT; i++) {
 		enum match match = readers[i]->recognize ? readers[i]->recognize(&probe) : MATCH_NO;
 
@@ -161,6 +264,7 @@ static int read_index(struct scan *scan, uint32_t file)
 	if (!name_is_shard_index(scan_name(scan, file)))
 		return 0;
 	scan_budget_turn(scan, file, file + 1);
+	scan->claimed[file] = true;
 	begin_document(scan, "index of shards");
 	return scan_report(scan, shard_index_read(scan, file), scan_name(scan, file), "", true);
 }
@@ -202,7 +306,8 @@ static int read_whole_folder(struct scan *scan)
 		documents->name = "";
 	if (count > 1)
 		qsort(documents, count, sizeof(*documents), compare_documents);
-	return each_unclaimed(scan, read_index);
+	rc = each_unclaimed(scan, read_index);
+	return rc < 0 ? rc : shard_names_check(scan);
 }
 
 static void *keep_array(struct arena *arena, const struct buffer *items)
@@ -235,7 +340,8 @@ int formats_read(const struct file_set *files, struct reading *reading, struct e
 {
 	struct scan scan = { .files = files, .arena = &reading->arena, .err = err };
 
-	scan.claimed = calloc((size_t)files->count + 1, sizeof(*scan.claimed));
+	scan.claimed = reading->claimed =
+		arena_array(scan.arena, (size_t)files->count + 1, sizeof(bool));
 	if (!scan.claimed)
 		return error_memory(err);
 	scan_budget_open(&scan);
@@ -245,7 +351,6 @@ int formats_read(const struct file_set *files, struct reading *reading, struct e
 		rc = publish(&scan, reading);
 	if (rc < 0)
 		reading_free(reading);
-	free(scan.claimed);
 	buffer_free(&scan.documents);
 	buffer_free(&scan.blobs);
 	buffer_free(&scan.storages);

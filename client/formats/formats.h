@@ -72,7 +72,8 @@ struct document {
 	const char *set;       /* for a shard of a safetensors set, the index file; else NULL */
 };
 
-/* Something wrong with the files. Other files are still read. */
+/* Something wrong with the files, or a part of them that is not in the trees. A reader accounts for
+ * every byte: what it cannot read, it reports. Other files are still read. */
 struct problem {
 	const char *kind; /* "truncated", "damaged", "unfinished", "lfs-pointer", "html",
 			     "missing-file", "inconsistent", "unsupported", "too-large" */
@@ -106,6 +107,8 @@ struct reading {
 
 	uint32_t checksum_count;
 	struct checksum *checksums;
+
+	bool *claimed; /* by file: it is a document, a part of one, or an index of shards */
 };
 
 /* Fills a zeroed reading. A file of no known format gives neither a document nor a problem,

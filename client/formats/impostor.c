@@ -106,6 +106,10 @@ int impostor_check(struct scan *scan, const struct probe *probe)
 	if (format_foreign(probe->head))
 		return scan_fail(scan, FAULT_UNSUPPORTED, "this is %s, which no reader opens",
 				 format_foreign(probe->head));
+	if ((name_ends_with(probe->name, ".pkl") || name_ends_with(probe->name, ".pickle")) &&
+	    strchr("(]}c", probe->head[0]) && probe->head[0])
+		return scan_fail(scan, FAULT_UNSUPPORTED,
+				 "it begins as a pickle of protocol 0 or 1, which no reader opens");
 	if (probe->size_bytes < 16)
 		return scan_fail(scan, FAULT_TRUNCATED, "the file has only %ju bytes",
 				 (uintmax_t)probe->size_bytes);

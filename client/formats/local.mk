@@ -8,6 +8,7 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/crc32c.c \
 	client/formats/crc32c.h \
 	client/formats/dcp.c \
+	client/formats/dcp_safetensors.c \
 	client/formats/decoder.c \
 	client/formats/decoder.h \
 	client/formats/flax_chunks.c \
@@ -21,6 +22,7 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/keyspace.c \
 	client/formats/keyspace.h \
 	client/formats/msgpack.c \
+	client/formats/msgpack.h \
 	client/formats/npy.c \
 	client/formats/npy.h \
 	client/formats/npz.c \
@@ -46,6 +48,7 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/problem.c \
 	client/formats/reader.h \
 	client/formats/safetensors.c \
+	client/formats/safetensors.h \
 	client/formats/scan.h \
 	client/formats/scan_budget.c \
 	client/formats/scan_files.c \

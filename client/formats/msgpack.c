@@ -1,5 +1,6 @@
 /* What flax.serialization writes: MessagePack, with arrays as extension values. It is parsed here
  * because MessagePack libraries need each value in memory, and arrays must stay in the file. */
+#include "client/formats/msgpack.h"
 #include "client/formats/flax_chunks.h"
 #include "client/formats/numpy_dtype.h"
 #include "client/formats/reader.h"
@@ -10,7 +11,8 @@
 enum {
 	EXTENSION_ARRAY = 1,
 	EXTENSION_COMPLEX,
-	EXTENSION_SCALAR
+	EXTENSION_SCALAR,
+	EXTENSION_TUPLE /* only Orbax writes it */
 };
 
 enum family {
@@ -180,6 +182,17 @@ static struct node *read_text(struct stream *in, enum node_kind kind, uint64_t s
 	return bytes ? scan_text(in->scan, kind, bytes, size) : NULL;
 }
 
+static struct node *read_container(struct stream *in, enum node_kind kind, uint64_t count);
+
+static struct node *read_tuple(struct stream *in)
+{
+	uint64_t count = 0;
+
+	return expect(in, FAMILY_ARRAY, UINT64_MAX, &count) < 0
+		       ? NULL
+		       : read_container(in, NODE_TUPLE, count);
+}
+
 static struct node *read_extension(struct stream *in, uint64_t size)
 {
 	struct node *node;
@@ -193,6 +206,8 @@ static struct node *read_extension(struct stream *in, uint64_t size)
 		node = read_array(in, code == EXTENSION_ARRAY ? "numpy.ndarray" : "numpy.generic");
 	else if (code == EXTENSION_COMPLEX)
 		node = read_complex(in);
+	else if (code == EXTENSION_TUPLE)
+		node = read_tuple(in);
 	else
 		node = read_text(in, NODE_BYTES, size);
 	if (node && in->position != end)
@@ -241,7 +256,7 @@ static struct node *read_container(struct stream *in, enum node_kind kind, uint6
 	for (uint64_t i = 0; rc == 0 && i < count; i++) {
 		struct node *first = read_value(in);
 
-		if (kind == NODE_LIST)
+		if (kind != NODE_DICT)
 			rc = scan_append(scan, node, NULL, first);
 		else
 			rc = value_add_entry(scan, node, first, first ? read_value(in) : NULL);
@@ -289,20 +304,51 @@ static struct node *read_value(struct stream *in)
 	}
 }
 
-static int read_msgpack(struct scan *scan, uint32_t file, struct document *document)
+struct node *msgpack_read(struct scan *scan, const struct storage *from, uint64_t *size)
 {
-	struct storage whole = scan_whole_file(scan, file);
 	struct stream in;
 
-	stream_open(&in, scan, &whole);
-	document->root = read_value(&in);
-	if (!document->root)
-		return scan_failure(scan);
-	if (stream_left(&in) > 0)
-		return scan_fail(scan, FAULT_DAMAGED, "the state ends at byte %ju, before the file",
-				 stream_place(&in));
-	return 0;
+	stream_open(&in, scan, from);
+
+	struct node *root = read_value(&in);
+	*size = in.position;
+	return root;
+}
+
+const char *msgpack_placeholder(const struct node *node)
+{
+	static const char prefix[] = "PLACEHOLDER://";
+
+	if (node->kind != NODE_STRING || strncmp(node->text.bytes, prefix, strlen(prefix)) != 0)
+		return NULL;
+	return node->text.bytes + strlen(prefix);
+}
+
+static const char *find_placeholder(const struct node *node)
+{
+	const char *name = msgpack_placeholder(node);
+
+	node_foreach(child, node)
+		if (!name)
+			name = find_placeholder(child);
+	return name;
+}
+
+static struct node *read_state(struct scan *scan, const struct storage *from, uint64_t *size)
+{
+	struct node *root = msgpack_read(scan, from, size);
+	const char *name = root ? find_placeholder(root) : NULL;
+
+	if (!name)
+		return root;
+
+	int rc = scan_fail(
+		scan, FAULT_MISSING_FILE,
+		"this is one file of an early Orbax checkpoint, whose array \"%.200s\" is "
+		"in the folder beside it",
+		name);
+	return scan_report(scan, rc, scan_name(scan, from->file), "", false) < 0 ? NULL : root;
 }
 
 const struct reader msgpack_reader = { "flax-msgpack", "Flax msgpack", .recognize = recognize,
-				       .read = read_msgpack };
+				       .read_value = read_state };

@@ -145,7 +145,7 @@ static struct storage storage_after(const struct storage *from, uint64_t offset)
 }
 
 static struct node *read_data(struct scan *scan, const char *header, struct storage data,
-			      uint64_t data_bytes)
+			      uint64_t data_bytes, uint64_t *used)
 {
 	const char *descr = header_value(header, "descr"), *after_descr = descr;
 	const char *shape = header_value(header, "shape");
@@ -160,7 +160,7 @@ static struct node *read_data(struct scan *scan, const char *header, struct stor
 
 	uint64_t element_size = measure_type(&after_descr, 0, &has_objects);
 	if (has_objects)
-		return pickle_tree_read(scan, &data, NULL);
+		return pickle_tree_read(scan, &data, NULL, used);
 
 	int rc = parse_element(scan, descr, element_size, &array.element);
 	if (rc < 0)
@@ -176,10 +176,12 @@ static struct node *read_data(struct scan *scan, const char *header, struct stor
 				   (uintmax_t)bytes, (uintmax_t)data_bytes);
 	if (storage_is_plain(&data) && bytes <= data_bytes)
 		data = storage_slice(&data, 0, bytes);
+	*used = bytes;
 	return scan_array(scan, &array, &data, NULL);
 }
 
-struct node *npy_read(struct scan *scan, const struct storage *from, uint64_t size_bytes)
+struct node *npy_read(struct scan *scan, const struct storage *from, uint64_t size_bytes,
+		      uint64_t *used)
 {
 	uint8_t preamble[PREAMBLE_BYTES];
 
@@ -200,17 +202,18 @@ struct node *npy_read(struct scan *scan, const struct storage *from, uint64_t si
 	struct node *node = NULL;
 	if (header && scan_read(scan, from, header_at, header, header_bytes) == 0 &&
 	    scan_version(scan, "npy", scan_printf(scan, "%u.%u", major, minor)) == 0)
-		node = read_data(scan, header, storage_after(from, data_at), size_bytes - data_at);
+		node = read_data(scan, header, storage_after(from, data_at), size_bytes - data_at,
+				 used);
 	free(header);
+	if (node)
+		*used += data_at;
 	return node;
 }
 
-static int read_npy(struct scan *scan, uint32_t file, struct document *document)
+static struct node *read_npy(struct scan *scan, const struct storage *from, uint64_t *size)
 {
-	struct storage whole = scan_whole_file(scan, file);
-
-	document->root = npy_read(scan, &whole, whole.stored_bytes);
-	return document->root ? 0 : scan_failure(scan);
+	return npy_read(scan, from, from->stored_bytes, size);
 }
 
-const struct reader npy_reader = { "npy", "NumPy npy", .recognize = recognize, .read = read_npy };
+const struct reader npy_reader = { "npy", "NumPy npy", .recognize = recognize,
+				   .read_value = read_npy };

@@ -1,4 +1,5 @@
-/* What numpy.savez writes: a zip of npy files, stored or deflated. */
+/* What numpy.savez writes: a zip of npy files, stored or deflated. Any other member is its bytes,
+ * as numpy.load gives it. */
 #include "client/formats/npy.h"
 #include "client/formats/zip.h"
 
@@ -18,17 +19,21 @@ static int add_member(struct zip *zip, const struct zip_member *member, struct n
 {
 	struct scan *scan = zip->scan;
 	struct storage data;
+	uint64_t used = 0;
 
 	if (!name_ends_with(member->name, SUFFIX))
-		return 0;
+		return zip_add_bytes(zip, member, member->name, root);
 
 	int rc = zip_locate(zip, member, &data);
 	if (rc < 0)
 		return rc;
 
-	struct node *array = npy_read(scan, &data, member->size_bytes);
+	struct node *array = npy_read(scan, &data, member->size_bytes, &used);
 	if (!array)
 		return error_prefix(scan->err, "member \"%.200s\"", member->name);
+	rc = zip_check_used(zip, member, used);
+	if (rc < 0)
+		return rc;
 	return scan_append(
 		scan, root,
 		scan_text(scan, NODE_STRING, member->name, strlen(member->name) - strlen(SUFFIX)),
@@ -47,6 +52,8 @@ static int read_npz(struct scan *scan, uint32_t file, struct document *document)
 	int rc = zip_open(&zip, scan, &whole);
 	for (size_t i = 0; rc == 0 && i < zip.count; i++)
 		rc = add_member(&zip, &zip.members[i], document->root);
+	if (rc == 0)
+		rc = zip_check_end(&zip);
 	zip_close(&zip);
 	return rc;
 }

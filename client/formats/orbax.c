@@ -1,14 +1,21 @@
 /* A folder that Orbax wrote for a pytree. _METADATA lists each leaf with its path and kind. An
- * array is a zarr array named by its dotted path, and strings are in _strings.json. */
+ * array is a zarr array named by its dotted path, and strings are in _strings.json.
+ *
+ * Early versions keep the tree, with its small values, in the aggregate file "checkpoint". There a
+ * placeholder stands for each zarr array. The earliest write no _METADATA. */
 #include "client/formats/json_tree.h"
+#include "client/formats/msgpack.h"
 #include "client/formats/path_tree.h"
 #include "client/formats/reader.h"
 #include "client/formats/zarr.h"
 #include "proto/dtype.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
 
 #define MANIFEST_NAME "manifest.ocdbt"
+#define METADATA_NAME "_METADATA"
+#define AGGREGATE_NAME "checkpoint"
 #define KEY_TYPE_SEQUENCE 1
 
 struct checkpoint {
@@ -18,13 +25,14 @@ struct checkpoint {
 	struct keyspace keyspace;
 	json_t *strings;   /* by name, or NULL */
 	json_t *key_impls; /* by name: the generator of an array of JAX's random keys */
+	json_t *values;	   /* by name: the value_metadata, if the tree is the aggregate's */
 	struct path_tree tree;
 	struct buffer name;
 };
 
 static bool describes_folder(const char *name)
 {
-	return strcmp(name, "_METADATA") == 0;
+	return strcmp(name, METADATA_NAME) == 0 || strcmp(name, AGGREGATE_NAME) == 0;
 }
 
 static const char *scalar_type(const struct tensor *tensor)
@@ -87,7 +95,8 @@ static struct node *build_array(struct checkpoint *checkpoint, const char *name,
 	return node;
 }
 
-static struct node *build_leaf(struct checkpoint *checkpoint, const char *name, const json_t *value)
+/* NODE_TENSOR unless the leaf is None or an empty container, of which nothing is stored. */
+static enum node_kind empty_kind(const json_t *value)
 {
 	static const struct {
 		const char *name;
@@ -97,15 +106,20 @@ static struct node *build_leaf(struct checkpoint *checkpoint, const char *name, 
 			{ "List", NODE_LIST },
 			{ "Tuple", NODE_TUPLE },
 			{ "NamedTuple", NODE_TUPLE } };
+
+	for (size_t i = 0; i < sizeof(empties) / sizeof(empties[0]); i++)
+		if (strcmp(json_tree_text(value, "value_type"), empties[i].name) == 0)
+			return empties[i].kind;
+	return NODE_TENSOR;
+}
+
+static struct node *build_leaf(struct checkpoint *checkpoint, const char *name, const json_t *value)
+{
 	struct scan *scan = checkpoint->scan;
 	const char *kind = json_tree_text(value, "value_type");
 
-	for (size_t i = 0; i < sizeof(empties) / sizeof(empties[0]); i++)
-		if (strcmp(kind, empties[i].name) == 0)
-			return scan_node(scan, empties[i].kind, NULL);
-	if (json_is_true(json_object_get(value, "skip_deserialize")))
-		return scan_refuse(scan, FAULT_UNSUPPORTED,
-				   "it is kept in the \"checkpoint\" file of an early Orbax");
+	if (empty_kind(value) != NODE_TENSOR)
+		return scan_node(scan, empty_kind(value), NULL);
 	if (strcmp(kind, "string") != 0)
 		return build_array(checkpoint, name, value);
 
@@ -137,13 +151,22 @@ static int add_leaf(struct checkpoint *checkpoint, const json_t *entry)
 	}
 
 	const char *name = buffer_text(&checkpoint->name);
+	json_t *value = json_object_get(entry, "value_metadata");
 	if (checkpoint->name.failed)
 		return error_memory(checkpoint->scan->err);
-	if (path_tree_add(&checkpoint->tree, path, length,
-			  build_leaf(checkpoint, name, json_object_get(entry, "value_metadata"))) <
-	    0)
+	if (checkpoint->values)
+		return !value || json_object_set_nocheck(checkpoint->values, name, value) == 0
+			       ? 0
+			       : error_memory(checkpoint->scan->err);
+	if (path_tree_add(&checkpoint->tree, path, length, build_leaf(checkpoint, name, value)) < 0)
 		return error_prefix(checkpoint->scan->err, "key \"%.200s\"", name);
 	return 0;
+}
+
+static bool is_zarr_description(const char *name)
+{
+	return strcmp(name_base(name), ZARR_V2_NAME) == 0 ||
+	       strcmp(name_base(name), ZARR_V3_NAME) == 0;
 }
 
 static int report_unlisted(struct checkpoint *checkpoint)
@@ -155,15 +178,16 @@ static int report_unlisted(struct checkpoint *checkpoint)
 		const struct keyspace_entry *entry = &BUFFER_ITEMS(list, struct keyspace_entry)[i];
 		const char *base = name_base(entry->key);
 
-		if (entry->used || base == entry->key ||
-		    (strcmp(base, ZARR_V2_NAME) != 0 && strcmp(base, ZARR_V3_NAME) != 0))
+		if (entry->used || base == entry->key || !is_zarr_description(base))
 			continue;
 
 		const char *name = scan_printf(checkpoint->scan, "%.*s",
 					       (int)(base - 1 - entry->key), entry->key);
 		if (!name)
 			return scan_failure(checkpoint->scan);
-		rc = scan_fail(checkpoint->scan, FAULT_INCONSISTENT,
+		/* An aggregate may refer to its arrays in ways that are not known here. */
+		rc = scan_fail(checkpoint->scan,
+			       checkpoint->values ? FAULT_UNSUPPORTED : FAULT_INCONSISTENT,
 			       "this array is stored, but the metadata does not list it");
 		rc = scan_report(checkpoint->scan, rc, checkpoint->metadata_name, name, false);
 	}
@@ -220,15 +244,81 @@ static int open_keyspace(struct checkpoint *checkpoint, const json_t *metadata)
 	return keyspace_open_folder(&checkpoint->keyspace, checkpoint->folder);
 }
 
-static int add_leaves(struct checkpoint *checkpoint, const json_t *metadata)
+static int fill_placeholders(struct checkpoint *checkpoint, struct node *node)
 {
+	const char *name = msgpack_placeholder(node);
+
+	if (name) {
+		struct node *leaf =
+			build_leaf(checkpoint, name, json_object_get(checkpoint->values, name));
+
+		if (!leaf)
+			return error_prefix(checkpoint->scan->err, "key \"%.200s\"", name);
+		leaf->key = node->key;
+		leaf->next = node->next;
+		*node = *leaf;
+		return 0;
+	}
+	node_foreach(child, node)
+		if (fill_placeholders(checkpoint, child) < 0)
+			return scan_failure(checkpoint->scan);
+	return 0;
+}
+
+static struct node *read_aggregate(struct checkpoint *checkpoint)
+{
+	struct scan *scan = checkpoint->scan;
+	uint32_t file = scan_find(scan, checkpoint->folder, AGGREGATE_NAME);
+	uint64_t size;
+
+	if (file == NO_FILE)
+		return scan_refuse(scan, FAULT_MISSING_FILE,
+				   "it places values in the file \"" AGGREGATE_NAME
+				   "\", which is missing");
+
+	struct storage whole = scan_whole_file(scan, file);
+	struct node *root = msgpack_read(scan, &whole, &size);
+	if (!root) {
+		(void)error_prefix(scan->err, AGGREGATE_NAME);
+		return NULL;
+	}
+	if (size < whole.stored_bytes &&
+	    scan_unread(scan, file, "the bytes from byte %ju on are not read", (uintmax_t)size) < 0)
+		return NULL;
+	return fill_placeholders(checkpoint, root) == 0 ? root : NULL;
+}
+
+static bool has_aggregated_leaf(json_t *leaves)
+{
+	const char *spelling;
+	json_t *entry;
+
+	json_object_foreach(leaves, spelling, entry) {
+		const json_t *value = json_object_get(entry, "value_metadata");
+
+		if (json_is_true(json_object_get(value, "skip_deserialize")) &&
+		    empty_kind(value) == NODE_TENSOR)
+			return true;
+	}
+	return false;
+}
+
+/* `metadata` is NULL if there is only the aggregate file. */
+static struct node *read_tree(struct checkpoint *checkpoint, const json_t *metadata)
+{
+	struct scan *scan = checkpoint->scan;
 	json_t *leaves = json_object_get(metadata, "tree_metadata"), *entry;
 	const char *spelling;
 
-	if (!json_is_object(leaves))
-		return scan_fail(checkpoint->scan, FAULT_DAMAGED, "it has no tree_metadata");
+	if (metadata && !json_is_object(leaves))
+		return scan_refuse(scan, FAULT_DAMAGED, "it has no tree_metadata");
 	checkpoint->all_stored =
 		json_is_true(json_object_get(metadata, "store_array_data_equal_to_fill_value"));
+	if (!metadata || has_aggregated_leaf(leaves)) {
+		checkpoint->values = json_object();
+		if (!scan_check_memory(scan, checkpoint->values))
+			return NULL;
+	}
 
 	int rc = open_keyspace(checkpoint, metadata);
 	if (rc == 0)
@@ -238,7 +328,29 @@ static int add_leaves(struct checkpoint *checkpoint, const json_t *metadata)
 	json_object_foreach(leaves, spelling, entry)
 		if (rc == 0)
 			rc = add_leaf(checkpoint, entry);
-	return rc < 0 ? rc : report_unlisted(checkpoint);
+	if (rc < 0)
+		return NULL;
+
+	struct node *root = checkpoint->values ? read_aggregate(checkpoint)
+					       : path_tree_finish(&checkpoint->tree);
+	return root && report_unlisted(checkpoint) == 0 ? root : NULL;
+}
+
+/* Whether Orbax wrote a file of this name, which is relative to its folder. */
+static bool is_own_file(const char *name)
+{
+	static const char *const patterns[] = { "d/*",		"ocdbt.*/*",   "array_metadatas/*",
+						"descriptor/*", MANIFEST_NAME, AGGREGATE_NAME };
+	const char *base = name_base(name);
+
+	for (size_t i = 0; i < sizeof(patterns) / sizeof(patterns[0]); i++)
+		if (fnmatch(patterns[i], name, 0) == 0)
+			return true;
+	if (base == name)
+		return *name == '_' && strcmp(name, "_CHECKPOINT_METADATA") != 0;
+
+	/* A zarr chunk is named by its place in the grid. */
+	return is_zarr_description(base) || base[strspn(base, "0123456789.c")] == '\0';
 }
 
 /* Files that someone put beside Orbax's own are still read. */
@@ -247,13 +359,29 @@ static void claim_files(struct scan *scan, const char *folder)
 	uint32_t first, end;
 
 	scan_folder_range(scan, folder, &first, &end);
-	for (uint32_t file = first; file < end; file++) {
-		const char *name = scan_name(scan, file) + strlen(folder);
+	for (uint32_t file = first; file < end; file++)
+		scan->claimed[file] |= is_own_file(scan_name(scan, file) + strlen(folder));
+}
 
-		if (strchr(name, '/') || strcmp(name, MANIFEST_NAME) == 0 ||
-		    (*name == '_' && strcmp(name, "_CHECKPOINT_METADATA") != 0))
-			scan->claimed[file] = true;
+/* Many programs write a file named "checkpoint". 1 if it is MessagePack with arrays beside it. */
+static int is_aggregate(struct scan *scan, uint32_t file, const char *folder)
+{
+	struct storage whole = scan_whole_file(scan, file);
+	struct probe probe;
+	uint32_t first, end;
+
+	int rc = probe_read(scan, &whole, &probe);
+	if (rc < 0 || msgpack_reader.recognize(&probe) == MATCH_NO)
+		return rc;
+	scan_folder_range(scan, folder, &first, &end);
+	for (uint32_t i = first; i < end; i++) {
+		const char *name = scan_name(scan, i) + strlen(folder);
+
+		if (strcmp(name, MANIFEST_NAME) == 0 ||
+		    (is_zarr_description(name) && strchr(name, '/') == strrchr(name, '/')))
+			return 1;
 	}
+	return 0;
 }
 
 static int read_orbax(struct scan *scan, uint32_t file, struct document *document)
@@ -267,17 +395,22 @@ static int read_orbax(struct scan *scan, uint32_t file, struct document *documen
 
 	if (!checkpoint.folder)
 		return scan_failure(scan);
+
+	bool has_metadata = strcmp(name_base(checkpoint.metadata_name), METADATA_NAME) == 0;
+	int rc = has_metadata ? 1 : is_aggregate(scan, file, checkpoint.folder);
+	if (rc <= 0)
+		return rc;
 	claim_files(scan, checkpoint.folder);
 
-	json_t *metadata = json_tree_parse(scan, &whole);
-	if (metadata && add_leaves(&checkpoint, metadata) == 0) {
-		document->name = scan_folder_name(scan, checkpoint.folder);
-		document->root = document->name ? path_tree_finish(&checkpoint.tree) : NULL;
-	}
+	json_t *metadata = has_metadata ? json_tree_parse(scan, &whole) : NULL;
+	document->name = scan_folder_name(scan, checkpoint.folder);
+	if (document->name && (metadata || !has_metadata))
+		document->root = read_tree(&checkpoint, metadata);
 	path_tree_free(&checkpoint.tree);
 	keyspace_close(&checkpoint.keyspace);
 	buffer_free(&checkpoint.name);
 	json_decref(checkpoint.strings);
+	json_decref(checkpoint.values);
 	json_decref(checkpoint.key_impls);
 	json_decref(metadata);
 	return document->root ? 0 : scan_failure(scan);

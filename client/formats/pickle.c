@@ -12,13 +12,10 @@ static enum match recognize(const struct probe *probe)
 	return probe->head[2] && strchr("\x95}](c", probe->head[2]) ? MATCH_YES : MATCH_MAYBE;
 }
 
-static int read_pickle(struct scan *scan, uint32_t file, struct document *document)
+static struct node *read_pickle(struct scan *scan, const struct storage *from, uint64_t *size)
 {
-	struct storage whole = scan_whole_file(scan, file);
-
-	document->root = pickle_tree_read(scan, &whole, NULL);
-	return document->root ? 0 : scan_failure(scan);
+	return pickle_tree_read(scan, from, NULL, size);
 }
 
 const struct reader pickle_reader = { "pickle", "pickle", .recognize = recognize,
-				      .read = read_pickle };
+				      .read_value = read_pickle };

@@ -261,6 +261,14 @@ static int run_stack_global(struct machine *machine, const struct operands *oper
 	return push_global(machine, value_text(operands->items[0]), value_text(operands->items[1]));
 }
 
+static bool makes_array(const char *function)
+{
+	return name_ends_with(function, "core.multiarray._reconstruct") ||
+	       name_ends_with(function, "core.numeric._frombuffer") ||
+	       strcmp(function, "jax._src.array._reconstruct_array") == 0 ||
+	       strcmp(function, "torch.storage._load_from_bytes") == 0;
+}
+
 static int push_call(struct machine *machine, struct value *callable, struct value *arguments,
 		     bool constructed)
 {
@@ -275,6 +283,9 @@ static int push_call(struct machine *machine, struct value *callable, struct val
 		call->call.arguments = arguments;
 		call->constructed = constructed;
 	}
+	if (makes_array(pickle_global(callable)) &&
+	    value_push(machine->pool, machine->pickle->arrays, call) < 0)
+		return scan_failure(machine->scan);
 	return push(machine, call);
 }
 
@@ -449,8 +460,9 @@ int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle
 	struct machine machine = { pool, pool->scan, in, pickle, { .scan = pool->scan } };
 	uint64_t start = in->position, count = 0;
 
-	*pickle = (struct pickle){ .persistent_ids = value_new(pool, VALUE_LIST) };
-	int rc = pickle->persistent_ids ? 0 : scan_failure(pool->scan);
+	*pickle = (struct pickle){ .persistent_ids = value_new(pool, VALUE_LIST),
+				   .arrays = value_new(pool, VALUE_LIST) };
+	int rc = pickle->persistent_ids && pickle->arrays ? 0 : scan_failure(pool->scan);
 	while (rc == 0 && !pickle->root) {
 		rc = step(&machine);
 		if (rc == 0 && ++count == UNCOUNTED_VALUES_MAX)

@@ -7,6 +7,7 @@
 struct pickle {
 	struct value *root;
 	struct value *persistent_ids; /* a list, in the order met */
+	struct value *arrays;	      /* a list of the calls that hold the elements of an array */
 	unsigned protocol;
 };
 

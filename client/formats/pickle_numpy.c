@@ -1,6 +1,7 @@
 /* NumPy's arrays and scalars, and JAX's arrays, which wrap them. Their bytes stay in the file. */
 #include "client/formats/numpy_dtype.h"
 #include "client/formats/pickle_tree.h"
+#include "proto/dtype.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -200,5 +201,68 @@ int pickle_numpy(struct unpickler *unpickler, struct value *value, struct node *
 	if (strcmp(name, "multiarray.scalar") == 0)
 		return build_array(unpickler, value, &scalar, pickle_argument(value, 0),
 				   pickle_argument(value, 1), node);
+	return 0;
+}
+
+/* NumPy's strings are code points of four bytes each. */
+static struct node *build_ucs4(struct scan *scan, const uint8_t *bytes, size_t size)
+{
+	uint8_t text[TEXT_BYTES_ALWAYS];
+	size_t used = 0;
+
+	for (struct cursor in = cursor_over(bytes, size); in.left >= 4;) {
+		uint32_t point = cursor_u32(&in);
+		int more = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+
+		text[used++] = (uint8_t)((more ? 0xff80 >> more : 0) | point >> 6 * more);
+		while (more-- > 0)
+			text[used++] = (uint8_t)(0x80 | (point >> 6 * more & 0x3f));
+	}
+	return scan_text(scan, NODE_STRING, text, used);
+}
+
+static struct node *build_key(struct scan *scan, const struct tensor *tensor, const uint8_t *bytes)
+{
+	const struct dtype *dtype = dtype_find(tensor->dtype);
+	size_t size = tensor->element_size;
+	uint64_t bits = 0;
+
+	if (*tensor->dtype == 'U')
+		return build_ucs4(scan, bytes, size);
+	if (!dtype || dtype->class == DTYPE_COMPLEX || size > sizeof(bits))
+		return scan_text(scan, NODE_BYTES, bytes, size);
+	memcpy(&bits, bytes, size);
+	if (dtype->class == DTYPE_BOOL)
+		return scan_integer(scan, NODE_BOOL, bits != 0);
+	if (dtype->class == DTYPE_SIGNED)
+		return scan_integer(scan, NODE_INT, bits_to_signed(bits, size));
+	if (dtype->class != DTYPE_FLOAT)
+		return scan_unsigned(scan, bits);
+	return scan_float(scan, size > 2 ? bits_to_float(bits, size)
+					 : dtype_narrow_value(dtype, (uint32_t)bits));
+}
+
+int pickle_numpy_key(struct scan *scan, struct node *key)
+{
+	node_foreach(item, key)
+		if (pickle_numpy_key(scan, item) < 0)
+			return scan_failure(scan);
+	if (key->kind != NODE_TENSOR || !key->type || strcmp(key->type, "numpy.generic") != 0 ||
+	    key->tensor->element_size > TEXT_BYTES_ALWAYS)
+		return 0;
+
+	uint32_t index = key->tensor->pieces->blob;
+	struct blob *blob = &BUFFER_ITEMS(&scan->blobs, struct blob)[index];
+	uint8_t bytes[TEXT_BYTES_ALWAYS];
+
+	int rc = scan_read(scan, &BUFFER_ITEMS(&scan->storages, struct storage)[index], 0, bytes,
+			   key->tensor->element_size);
+	struct node *plain = rc == 0 ? build_key(scan, key->tensor, bytes) : NULL;
+	if (!plain)
+		return scan_failure(scan);
+	blob->key = ""; /* Its bytes are in the tree now. */
+	plain->key = key->key;
+	plain->next = key->next;
+	*key = *plain;
 	return 0;
 }

@@ -54,6 +54,7 @@ static int locate_embedded(struct unpickler *unpickler, struct value *call,
 	struct value_pool pool;
 	struct pickle pickle;
 	struct torch_records records;
+	uint64_t size;
 
 	if (!pickle_bytes(unpickler, pickle_argument(call, 0), &span))
 		return 0;
@@ -65,7 +66,7 @@ static int locate_embedded(struct unpickler *unpickler, struct value *call,
 	}
 	value_pool_open(&pool, scan, &span);
 	if (rc == 0)
-		rc = torch_legacy_parse(&pool, &pickle, &records);
+		rc = torch_legacy_parse(&pool, &pickle, &records, &size);
 	if (rc == 0 && torch_storage_id(pickle.root, &storage->id))
 		rc = use_record(scan, &records, viewed_as, &call->blob, storage);
 

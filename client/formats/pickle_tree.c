@@ -19,6 +19,8 @@ static int add_entry(struct unpickler *unpickler, struct node *parent, struct va
 {
 	struct node *key_node = pickle_tree(unpickler, key);
 
+	if (key_node && pickle_numpy_key(unpickler->scan, key_node) < 0)
+		return scan_failure(unpickler->scan);
 	return value_add_entry(unpickler->scan, parent, key_node,
 			       key_node ? pickle_tree(unpickler, value) : NULL);
 }
@@ -373,13 +375,33 @@ struct node *pickle_tree(struct unpickler *unpickler, struct value *value)
 	return value_expand(unpickler->pool, value, build, unpickler);
 }
 
+/* The tree has no place for some of what a pickle can hold, such as the attributes of a tensor. */
+static int report_skipped(const struct unpickler *unpickler, const struct value *arrays)
+{
+	const struct torch_records *records = &unpickler->records;
+	size_t count = 0;
+
+	for (uint32_t i = 0; i < arrays->count; i++)
+		count += !arrays->items[i]->expanded && !arrays->items[i]->blob;
+	for (size_t i = 0; i < records->count; i++)
+		count += !records->items[i].blob && records->items[i].size_bytes > 0;
+	if (count == 0)
+		return 0;
+	return scan_unread(unpickler->scan, unpickler->pool->span.file,
+			   "it holds arrays in places that are not read, such as the attributes of "
+			   "a tensor or of a dict (%zu in all)",
+			   count);
+}
+
 struct node *pickle_tree_root(struct unpickler *unpickler, const struct pickle *pickle)
 {
 	const char protocol[] = { (char)('0' + pickle->protocol % 10), '\0' };
 
 	if (scan_version(unpickler->scan, "pickle_protocol", protocol) < 0)
 		return NULL;
-	return pickle_tree(unpickler, pickle->root);
+
+	struct node *root = pickle_tree(unpickler, pickle->root);
+	return root && report_skipped(unpickler, pickle->arrays) == 0 ? root : NULL;
 }
 
 /* Decodes a compressed pickle once it is known to be sound, and no further than its end. */
@@ -406,7 +428,7 @@ static int unpack(struct scan *scan, struct storage *span, struct buffer *backin
 }
 
 struct node *pickle_tree_read(struct scan *scan, const struct storage *from,
-			      const struct torch_records *records)
+			      const struct torch_records *records, uint64_t *size)
 {
 	struct storage span = *from;
 	struct buffer backing = { 0 };
@@ -427,6 +449,7 @@ struct node *pickle_tree_read(struct scan *scan, const struct storage *from,
 			/* Arrays are copied out of a decoded pickle, into the reading. */
 			scan_grant(scan, long_bytes);
 			pool.tree_credit = long_bytes;
+			*size = in.position;
 			root = pickle_tree_root(&unpickler, &pickle);
 		}
 		value_pool_close(&pool);

@@ -28,12 +28,14 @@ struct unpickler {
 
 struct node *pickle_tree(struct unpickler *unpickler, struct value *value);
 
-/* The tree of a whole pickle; its protocol goes among the document's versions. */
+/* The tree of a whole pickle; its protocol goes among the document's versions. Arrays and
+ * storages that are not in the tree are reported. */
 struct node *pickle_tree_root(struct unpickler *unpickler, const struct pickle *pickle);
 
-/* The tree of the pickle at the start of a storage of any encoding. `records` may be NULL. */
+/* The tree of the pickle at the start of a storage of any encoding. `records` may be NULL.
+ * `*size` is the number of decoded bytes that the pickle takes. */
 struct node *pickle_tree_read(struct scan *scan, const struct storage *from,
-			      const struct torch_records *records);
+			      const struct torch_records *records, uint64_t *size);
 
 /* Adds an object's state to it as fields. */
 int pickle_add_state(struct unpickler *unpickler, struct node *object, struct value *state);
@@ -48,6 +50,10 @@ bool pickle_bytes_pass(struct unpickler *unpickler, struct value *value, uint64_
 /* Each gives 0 and leaves `*node` NULL for a value that is not its own. */
 int pickle_torch(struct unpickler *unpickler, struct value *value, struct node **node);
 int pickle_numpy(struct unpickler *unpickler, struct value *value, struct node **node);
+
+/* Turns a NumPy scalar that is a key, or is in a tuple that is one, into the number or string that
+ * Python takes it to be equal to. */
+int pickle_numpy_key(struct scan *scan, struct node *key);
 
 /* For those two: sets `*node` to what a constructor returned. */
 static inline int pickle_yield(const struct unpickler *unpickler, struct node *built,

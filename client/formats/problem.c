@@ -41,14 +41,20 @@ static void make_printable(char *text)
 	}
 }
 
-static bool is_reported(const struct scan *scan, const struct problem *problem)
+/* A NULL kind stands for any. */
+static bool is_reported(const struct scan *scan, const char *kind, const char *file)
 {
 	const struct problem *earlier = BUFFER_ITEMS(&scan->problems, struct problem);
 
 	for (size_t i = BUFFER_COUNT(&scan->problems, struct problem); i-- > 0;)
-		if (earlier[i].kind == problem->kind && strcmp(earlier[i].file, problem->file) == 0)
+		if ((!kind || earlier[i].kind == kind) && strcmp(earlier[i].file, file) == 0)
 			return true;
 	return false;
+}
+
+bool scan_has_problem(const struct scan *scan, const char *file)
+{
+	return is_reported(scan, NULL, file);
 }
 
 int scan_report(struct scan *scan, int rc, const char *file, const char *key, bool unreadable)
@@ -63,7 +69,7 @@ int scan_report(struct scan *scan, int rc, const char *file, const char *key, bo
 	if (BUFFER_COUNT(&scan->problems, struct problem) >= PROBLEMS_MAX)
 		return 0;
 	if ((fault == FAULT_MISSING_FILE || fault == FAULT_TRUNCATED) &&
-	    is_reported(scan, &problem))
+	    is_reported(scan, problem.kind, file))
 		return 0;
 
 	buffer_printf(&message, "%s", *file ? file : "the folder");

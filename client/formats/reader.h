@@ -38,15 +38,21 @@ struct reader {
 	/* Sets the document's root, or leaves it NULL if the file is not of this format after all.
 	 * The name is the file's, unless the reader changes it. */
 	int (*read)(struct scan *scan, uint32_t file, struct document *document);
+
+	/* In place of `read`, for a format whose values can lie end to end in a file. Reads the
+	 * value that `from` begins with, and gives its size. */
+	struct node *(*read_value)(struct scan *scan, const struct storage *from, uint64_t *size);
 };
 
-extern const struct reader bson_reader, dcp_reader, json_reader, msgpack_reader, npy_reader,
-	npz_reader, orbax_reader, pickle_reader, safetensors_reader, torch_legacy_reader,
-	torch_zip_reader;
+extern const struct reader bson_reader, dcp_reader, dcp_safetensors_reader, json_reader,
+	msgpack_reader, npy_reader, npz_reader, orbax_reader, pickle_reader, safetensors_reader,
+	torch_legacy_reader, torch_zip_reader;
 
 #define probe_starts_with(probe, literal)                                                          \
 	((probe)->head_bytes >= sizeof(literal) - 1 &&                                             \
 	 memcmp((probe)->head, literal, sizeof(literal) - 1) == 0)
+
+int probe_read(struct scan *scan, const struct storage *from, struct probe *probe);
 
 /* Reports the signs of a save that did not finish, among the files that no reader claimed. */
 int unfinished_report(struct scan *scan);
@@ -59,3 +65,6 @@ int impostor_check(struct scan *scan, const struct probe *probe);
 /* The index of a sharded model is read last: it marks the shards' documents. */
 bool name_is_shard_index(const char *name);
 int shard_index_read(struct scan *scan, uint32_t file);
+
+/* Reports the shards that are absent where there is no index, and only names tell their count. */
+int shard_names_check(struct scan *scan);

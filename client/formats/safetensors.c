@@ -1,4 +1,5 @@
 /* safetensors: the length of a JSON header, the header, then the tensors end to end. */
+#include "client/formats/safetensors.h"
 #include "client/formats/json_tree.h"
 #include "client/formats/reader.h"
 #include "proto/dtype.h"
@@ -161,7 +162,7 @@ static int add_entries(struct scan *scan, json_t *header, const struct storage *
 			   scan_name(scan, data->file), "", false);
 }
 
-static int read_safetensors(struct scan *scan, uint32_t file, struct document *document)
+int safetensors_read(struct scan *scan, uint32_t file, struct node **root)
 {
 	struct storage whole = scan_whole_file(scan, file);
 	uint64_t length;
@@ -180,10 +181,17 @@ static int read_safetensors(struct scan *scan, uint32_t file, struct document *d
 	json_t *header = json_tree_parse(scan, &text);
 	if (!header)
 		return scan_failure(scan);
-	document->root = scan_node(scan, NODE_DICT, NULL);
-	rc = document->root ? add_entries(scan, header, &data, document->root) : scan_failure(scan);
+	*root = scan_node(scan, NODE_DICT, NULL);
+	rc = *root ? add_entries(scan, header, &data, *root) : scan_failure(scan);
 	json_decref(header);
 	return rc;
+}
+
+static int read_safetensors(struct scan *scan, uint32_t file, struct document *document)
+{
+	int rc = safetensors_read(scan, file, &document->root);
+
+	return rc < 0 ? rc : dcp_safetensors_check_alone(scan, file, document->root);
 }
 
 const struct reader safetensors_reader = { "safetensors", "safetensors", .recognize = recognize,

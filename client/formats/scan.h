@@ -107,6 +107,14 @@ int scan_work(struct scan *scan, uint64_t steps);
  * `rc` back. A missing or truncated file is reported once. */
 int scan_report(struct scan *scan, int rc, const char *file, const char *key, bool unreadable);
 
+/* Reports a part of a file that may be sound but is left out of its tree; reading goes on. */
+#define scan_unread(scan, file, ...)                                                               \
+	scan_report(scan, scan_fail(scan, FAULT_UNSUPPORTED, __VA_ARGS__), scan_name(scan, file),  \
+		    "", false)
+
+/* Whether a problem names the file. */
+bool scan_has_problem(const struct scan *scan, const char *file);
+
 /* Checksums: checksum.c. Keeps one for whoever asks later, with a copy of its name. */
 int scan_checksum(struct scan *scan, struct checksum checksum);
 
@@ -198,7 +206,7 @@ int scan_flag(struct scan *scan, struct node *node, const char *key);
 /* The first value for a key stays. */
 int scan_version(struct scan *scan, const char *key, const char *value);
 
-/* Bytes in memory are copied. */
+/* Bytes in memory are copied. The blob's key is NULL until it is found in a finished tree. */
 int scan_blob(struct scan *scan, struct element element, uint64_t size_bytes,
 	      const struct storage *storage, uint32_t *blob);
 const struct blob *scan_blob_at(const struct scan *scan, uint32_t blob);

@@ -234,7 +234,7 @@ int scan_blob(struct scan *scan, struct element element, uint64_t size_bytes,
 	      const struct storage *storage, uint32_t *blob)
 {
 	struct element stored = stored_element(element, size_bytes);
-	struct blob added = { stored.dtype, stored.size, size_bytes, .key = "" };
+	struct blob added = { stored.dtype, stored.size, size_bytes, .key = NULL };
 	struct storage kept = *storage;
 	size_t count = BUFFER_COUNT(&scan->blobs, struct blob);
 

@@ -56,8 +56,13 @@ static int check_entry(struct scan *scan, const char *index, const char *folder,
 	}
 
 	struct document *shard = find_document(scan, name);
-	if (!shard)
-		return 0; /* unreadable, and reported as that */
+	if (!shard && scan_has_problem(scan, name))
+		return 0;
+	if (!shard) {
+		int rc = scan_fail(scan, FAULT_DAMAGED,
+				   "%s lists this shard, but it is of no known format", index);
+		return scan_report(scan, rc, name, "", true);
+	}
 	if (shard->set != index && node_has_keys(shard->root)) {
 		shard->set = index;
 		tick_off(weight_map, shard, name + strlen(folder));
@@ -89,4 +94,60 @@ int shard_index_read(struct scan *scan, uint32_t file)
 		rc = check_entry(scan, index, folder, weight_map, json_object_iter_key(at));
 	json_decref(json);
 	return rc;
+}
+
+/* Hugging Face names a shard "model-00001-of-00003.safetensors". Gives the "-of-", or NULL. */
+static const char *find_count(const char *name)
+{
+	const char *model = strstr(name_base(name), "model-");
+	const char *number = model ? model + strlen("model-") : "";
+	const char *of = number + strspn(number, "0123456789");
+
+	return of > number && strncmp(of, "-of-", strlen("-of-")) == 0 ? of : NULL;
+}
+
+/* Whether two names differ only in the number before "-of-", which is `of` in the first. */
+static bool are_siblings(const char *name, const char *of, const char *other)
+{
+	size_t size = (size_t)(of - name), stem = size;
+
+	while (name[stem - 1] != '-')
+		stem--;
+	return strlen(other) == strlen(name) && strncmp(name, other, stem) == 0 &&
+	       strcmp(other + size, of) == 0;
+}
+
+int shard_names_check(struct scan *scan)
+{
+	const struct document *documents = BUFFER_ITEMS(&scan->documents, struct document);
+	const char *checked = "";
+
+	scan->title = NULL;
+	for (size_t i = 0; i < BUFFER_COUNT(&scan->documents, struct document); i++) {
+		const char *name = documents[i].name, *of = find_count(name);
+
+		if (!of || documents[i].set || are_siblings(name, of, checked))
+			continue;
+		checked = name;
+
+		const char *folder = scan_printf(scan, "%.*s", (int)(name_base(name) - name), name);
+		uint64_t found = 0, stated = strtoull(of + strlen("-of-"), NULL, 10);
+		uint32_t first, end;
+
+		if (!folder)
+			return scan_failure(scan);
+		scan_folder_range(scan, folder, &first, &end);
+
+		int rc = scan_work(scan, end - first);
+		for (uint32_t file = first; rc == 0 && file < end; file++)
+			found += are_siblings(name, of, scan_name(scan, file));
+		if (rc == 0 && found < stated)
+			rc = scan_fail(scan, FAULT_MISSING_FILE,
+				       "it is one of %ju shards, of which only %ju are here",
+				       (uintmax_t)stated, (uintmax_t)found);
+		rc = scan_report(scan, rc, name, "", false);
+		if (rc < 0)
+			return rc;
+	}
+	return 0;
 }

@@ -24,6 +24,7 @@ struct torch_record *torch_records_find(const struct torch_records *records, con
 /* Reads an archive that is a range of a file. Leaves `*root` NULL for a zip of something else. */
 int torch_zip_read(struct scan *scan, const struct storage *span, struct node **root);
 
-/* Reads the pickles of a legacy file, and finds its storages. The records live in the pool. */
+/* Reads the pickles of a legacy file, and finds its storages. The records live in the pool.
+ * `*size` is the number of bytes that all of it takes. */
 int torch_legacy_parse(struct value_pool *pool, struct pickle *pickle,
-		       struct torch_records *records);
+		       struct torch_records *records, uint64_t *size);

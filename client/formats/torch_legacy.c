@@ -64,7 +64,7 @@ static int locate_record(struct stream *in, const struct torch_records *records,
 }
 
 int torch_legacy_parse(struct value_pool *pool, struct pickle *pickle,
-		       struct torch_records *records)
+		       struct torch_records *records, uint64_t *size)
 {
 	struct pickle pickles[PICKLE_COUNT];
 	struct stream in;
@@ -86,22 +86,24 @@ int torch_legacy_parse(struct value_pool *pool, struct pickle *pickle,
 			return error_prefix(pool->scan->err, "storage \"%.100s\"", key);
 	}
 	*pickle = pickles[PICKLE_OBJECT];
+	*size = in.position;
 	return 0;
 }
 
-static int read_torch_legacy(struct scan *scan, uint32_t file, struct document *document)
+static struct node *read_torch_legacy(struct scan *scan, const struct storage *from, uint64_t *size)
 {
-	struct storage whole = scan_whole_file(scan, file);
 	struct value_pool pool;
 	struct unpickler unpickler = { .scan = scan, .pool = &pool };
 	struct pickle pickle;
+	struct node *root = NULL;
 
-	value_pool_open(&pool, scan, &whole);
-	if (torch_legacy_parse(&pool, &pickle, &unpickler.records) == 0)
-		document->root = pickle_tree_root(&unpickler, &pickle);
+	value_pool_open(&pool, scan, from);
+	if (torch_legacy_parse(&pool, &pickle, &unpickler.records, size) == 0)
+		root = pickle_tree_root(&unpickler, &pickle);
 	value_pool_close(&pool);
-	return document->root ? 0 : scan_failure(scan);
+	return root;
 }
 
 const struct reader torch_legacy_reader = { "pytorch-legacy", "legacy PyTorch",
-					    .recognize = recognize, .read = read_torch_legacy };
+					    .recognize = recognize,
+					    .read_value = read_torch_legacy };

@@ -69,7 +69,8 @@ static int check_file(struct scan *scan, uint32_t file)
 	}
 	if (strcmp(name, "_CHECKPOINT_METADATA") == 0)
 		return check_orbax_commit(scan, file);
-	if (strcmp(name, "_ROOT_METADATA") == 0)
+	/* These differ between any two saves by Orbax, and hold no state. */
+	if (strcmp(name, "_ROOT_METADATA") == 0 || strcmp(name, "commit_success.txt") == 0)
 		scan->claimed[file] = true;
 
 	bool is_dcp = name_ends_with(name, ".distcp");

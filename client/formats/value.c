@@ -325,7 +325,7 @@ struct node *value_expand(struct value_pool *pool, struct value *value,
 		return scan_node(scan, NODE_CYCLE, NULL);
 	if (scan_work(scan, BUILD_STEPS) < 0 || scan_descend(scan) < 0)
 		return NULL;
-	value->visiting = true;
+	value->visiting = value->expanded = true;
 	struct node *node = build(context, value);
 	value->visiting = false;
 	scan_ascend(scan);

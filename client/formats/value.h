@@ -32,6 +32,7 @@ enum value_kind {
 struct value {
 	uint8_t kind;
 	bool visiting;
+	bool expanded;	  /* a container or call that has been made a node */
 	bool kept;	  /* text.bytes belongs to the reading */
 	bool unicode;	  /* a string that was written as UTF-8, unlike one of Python 2 */
 	bool constructed; /* a call of a class's __new__ */

@@ -1,6 +1,8 @@
 /* Sizes come from the central directory alone: PyTorch and NumPy leave the local ones unset. */
 #include "client/formats/zip.h"
 
+#include <sys/param.h>
+
 #define LOCAL_MAGIC 0x04034b50
 #define LOCAL_BYTES 30
 #define LOCAL_NAME_SIZE_AT 26
@@ -20,6 +22,8 @@
 
 struct directory {
 	uint64_t count, offset, size_bytes;
+	uint64_t end_bytes;	 /* of the records that follow it */
+	uint64_t trailing_bytes; /* after those, and the archive's comment */
 };
 
 bool zip_begins_with_member(const struct probe *probe, const char *suffix)
@@ -63,7 +67,13 @@ static int read_end64(struct zip *zip, uint64_t end, struct directory *directory
 	if (rc < 0 || cursor_u32(&in) != LOCATOR_MAGIC)
 		return rc;
 	cursor_take(&in, 4);
-	rc = scan_read(zip->scan, &zip->span, cursor_u64(&in), bytes, END64_BYTES);
+
+	/* The locator counts from the start of its own archive, which may follow another. */
+	uint64_t stated = cursor_u64(&in);
+	uint64_t at = end - MIN(end, LOCATOR_BYTES + END64_BYTES);
+	rc = scan_read(zip->scan, &zip->span, at, bytes, END64_BYTES);
+	if (rc == 0 && memcmp(bytes, "PK\6\6", 4) != 0)
+		rc = scan_read(zip->scan, &zip->span, stated, bytes, END64_BYTES);
 	if (rc < 0)
 		return rc;
 
@@ -71,7 +81,9 @@ static int read_end64(struct zip *zip, uint64_t end, struct directory *directory
 	if (cursor_u32(&in) != END64_MAGIC)
 		return scan_fail(zip->scan, FAULT_DAMAGED,
 				 "the zip64 end record is not where its locator says");
-	cursor_take(&in, 28);
+	uint64_t rest_bytes = cursor_u64(&in); /* of the record, after its first 12 */
+	directory->end_bytes += MAX(12 + rest_bytes, END64_BYTES) + LOCATOR_BYTES;
+	cursor_take(&in, 20);
 	directory->count = cursor_u64(&in);
 	directory->size_bytes = cursor_u64(&in);
 	directory->offset = cursor_u64(&in);
@@ -100,6 +112,11 @@ static int find_directory(struct zip *zip, struct directory *directory)
 	directory->count = cursor_u16(&in);
 	directory->size_bytes = cursor_u32(&in);
 	directory->offset = cursor_u32(&in);
+
+	uint64_t left = zip->span.stored_bytes - end;
+	uint64_t comment_bytes = cursor_u16(&in);
+	directory->end_bytes = MIN(left, END_BYTES + comment_bytes);
+	directory->trailing_bytes = left - directory->end_bytes;
 	return read_end64(zip, end, directory);
 }
 
@@ -172,6 +189,14 @@ int zip_open(struct zip *zip, struct scan *scan, const struct storage *span)
 		return scan_fail(scan, FAULT_TOO_LARGE, "the archive has more than %u arrays",
 				 BLOBS_MAX);
 
+	/* Offsets count from an archive's start, so those of a second one point into the first. */
+	uint64_t end = directory.offset + directory.size_bytes + directory.end_bytes;
+	if (end < span->stored_bytes - directory.trailing_bytes)
+		return scan_fail(scan, FAULT_UNSUPPORTED,
+				 "its last archive leaves out %ju bytes, as when several were "
+				 "written end to end",
+				 (uintmax_t)(span->stored_bytes - directory.trailing_bytes - end));
+
 	struct storage range = storage_slice(span, directory.offset, directory.size_bytes);
 	rc = scan_load(scan, &range, &entries);
 	if (rc == 0) {
@@ -182,6 +207,11 @@ int zip_open(struct zip *zip, struct scan *scan, const struct storage *span)
 	struct cursor in = cursor_over(entries.data, entries.size);
 	while (rc == 0 && zip->count < directory.count)
 		rc = read_entry(zip, &in, &zip->members[zip->count++]);
+	if (rc == 0 && in.left > 0)
+		rc = scan_fail(scan, FAULT_DAMAGED,
+			       "the zip directory has more entries than the %zu that it states",
+			       zip->count);
+	zip->trailing_bytes = directory.trailing_bytes;
 	buffer_free(&entries);
 	return rc;
 }
@@ -233,4 +263,40 @@ int zip_locate(struct zip *zip, const struct zip_member *member, struct storage 
 		return 0;
 	return scan_checksum(zip->scan,
 			     (struct checksum){ member->name, *data, member->crc, false });
+}
+
+int zip_check_end(struct zip *zip)
+{
+	if (zip->trailing_bytes == 0)
+		return 0;
+	return scan_unread(zip->scan, zip->span.file,
+			   "the %ju bytes after the archive are not read",
+			   (uintmax_t)zip->trailing_bytes);
+}
+
+int zip_check_used(struct zip *zip, const struct zip_member *member, uint64_t used)
+{
+	if (used >= member->size_bytes)
+		return 0;
+	return scan_unread(zip->scan, zip->span.file,
+			   "the last %ju bytes of member \"%.200s\" are not read",
+			   (uintmax_t)(member->size_bytes - used), member->name);
+}
+
+int zip_add_bytes(struct zip *zip, const struct zip_member *member, const char *key,
+		  struct node *root)
+{
+	struct storage data;
+
+	/* An archive that was packed again by hand has entries for its folders. */
+	if (member->size_bytes == 0 && name_ends_with(member->name, "/"))
+		return 0;
+	if (!node_has_keys(root))
+		return zip_check_used(zip, member, 0);
+
+	int rc = zip_locate(zip, member, &data);
+	return rc < 0 ? rc
+		      : scan_put(
+				zip->scan, root, key,
+				scan_stored_text(zip->scan, NODE_BYTES, &data, member->size_bytes));
 }

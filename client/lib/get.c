@@ -168,18 +168,54 @@ static int export_write(struct get *get, const struct export_plan *plan, const c
 	return rc;
 }
 
+/* A selection passes over the problems of other keys, and what no reader opens, which has no keys.
+ * So what is sound can be had from a source that is not. */
+static int check_selected(struct get *get, struct error *err)
+{
+	const struct source *source = get->source;
+	if (get->selection.count == 0)
+		return source_check_whole(source, err);
+	for (uint32_t i = 0; i < source->problem_count; i++) {
+		const struct problem *problem = &source->problems[i];
+		if (!problem_loses_data(problem))
+			continue;
+		if (*problem->key ? selection_has(&get->selection, problem->key, '.')
+				  : strcmp(problem->kind, "unsupported") != 0)
+			return problem_error(problem, err);
+	}
+	return 0;
+}
+
+/* The new file has no CRCs, so damage that is copied into it could never be found. */
+static int check_crcs(struct get *get, const struct export_plan *plan, struct error *err)
+{
+	if (get->selection.count == 0)
+		return source_check_crcs(get->source, NULL, err);
+	bool *blobs = calloc(get->source->blob_count + 1UL, sizeof(*blobs));
+	if (!blobs)
+		return error_memory(err);
+	for (size_t i = 0; i < plan->count; i++)
+		for (uint32_t p = 0; p < plan->reads[i].tensor->piece_count; p++)
+			blobs[plan->reads[i].tensor->pieces[p].blob] = true;
+	int rc = source_check_crcs(get->source, blobs, err);
+	free(blobs);
+	return rc;
+}
+
 static int tensors_write(struct get *get, const char *name, bool with_tree, struct error *err)
 {
 	struct node *root;
 	struct export_plan plan = { 0 };
 	int rc = source_root(get->source, &root, err);
-	if (rc == 0 && get->selection.count == 0)
-		rc = source_check_whole(get->source, err);
+	if (rc == 0)
+		rc = check_selected(get, err);
 	if (rc == 0)
 		rc = export_plan_make(get->source, &get->selection, &plan, err);
 	if (rc == 0 && plan.count == 0 && !with_tree)
 		rc = error_set(err, ERROR_NOT_FOUND, "%s has no tensor%s to write",
 			       get->source->name, get->selection.count ? " under those keys" : "");
+	if (rc == 0)
+		rc = check_crcs(get, &plan, err);
 	if (rc == 0)
 		rc = export_write(get, &plan, name, with_tree, err);
 	export_plan_free(&plan);

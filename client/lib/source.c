@@ -66,6 +66,7 @@ int source_parse(struct source *source, struct error *err)
 	source->problems = reading->problems;
 	source->checksum_count = reading->checksum_count;
 	source->checksums = reading->checksums;
+	source->claimed = reading->claimed;
 	backend->parsed = true;
 	return 0;
 }
@@ -77,7 +78,7 @@ int source_verify_checksum(struct source *source, const struct checksum *checksu
 			       err);
 }
 
-static int problem_error(const struct problem *problem, struct error *err)
+int problem_error(const struct problem *problem, struct error *err)
 {
 	int code = strcmp(problem->kind, "unsupported") == 0 ? ERROR_UNSUPPORTED : ERROR_DAMAGED;
 	return error_set(err, code, "%s", problem->message);
@@ -85,10 +86,7 @@ static int problem_error(const struct problem *problem, struct error *err)
 
 bool problem_loses_data(const struct problem *problem)
 {
-	if (strcmp(problem->kind, "unsupported") == 0)
-		return false;
-	return problem->unreadable || strcmp(problem->kind, "truncated") == 0 ||
-	       strcmp(problem->kind, "damaged") == 0 || strcmp(problem->kind, "missing-file") == 0;
+	return problem->unreadable || strcmp(problem->kind, "unfinished") != 0;
 }
 
 int source_check_whole(const struct source *source, struct error *err)
@@ -97,6 +95,49 @@ int source_check_whole(const struct source *source, struct error *err)
 		if (problem_loses_data(&source->problems[i]))
 			return problem_error(&source->problems[i], err);
 	return 0;
+}
+
+static int storage_compare(const void *left, const void *right)
+{
+	const struct storage *a = left, *b = right;
+	if (a->file != b->file)
+		return a->file < b->file ? -1 : 1;
+	return (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+/* For bsearch among sorted storages: 0 for one that starts inside the range. */
+static int range_compare(const void *range, const void *storage)
+{
+	const struct storage *a = range, *b = storage;
+	bool inside = a->file == b->file && b->offset - a->offset < a->stored_bytes;
+	return inside ? 0 : storage_compare(a, b);
+}
+
+int source_check_crcs(struct source *source, const bool *blobs, struct error *err)
+{
+	if (source->checksum_count == 0)
+		return 0;
+	struct storage *wanted = calloc(source->blob_count + 1UL, sizeof(*wanted));
+	if (!wanted)
+		return error_memory(err);
+	size_t count = 0;
+	for (uint32_t i = 0; blobs && i < source->blob_count; i++)
+		if (blobs[i])
+			wanted[count++] = source->backend->reading.storages[i];
+	qsort(wanted, count, sizeof(*wanted), storage_compare);
+
+	int rc = 0;
+	for (uint32_t i = 0; rc == 0 && i < source->checksum_count; i++) {
+		const struct checksum *checksum = &source->checksums[i];
+		const char *key;
+		if (blobs &&
+		    !bsearch(&checksum->storage, wanted, count, sizeof(*wanted), range_compare))
+			continue;
+		if (source_verify_checksum(source, checksum, &key, err) < 0)
+			rc = error_prefix(err, "%s", source->files[checksum->storage.file].name);
+	}
+	free(wanted);
+	return rc;
 }
 
 /* Appends a shallow copy, since a node has one parent and the documents stay as they are. */

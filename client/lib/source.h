@@ -26,6 +26,7 @@ struct source {
 	const struct problem *problems;
 	uint32_t checksum_count;
 	const struct checksum *checksums;
+	const bool *claimed; /* as in struct reading; NULL for a stored tree */
 
 	uint32_t copy_threads; /* for copies out of it; 0 or 1: only the caller's */
 	struct source_backend *backend;
@@ -59,11 +60,19 @@ int source_parse(struct source *source, struct error *err);
  * is no document. */
 int source_root(struct source *source, struct node **root, struct error *err);
 
-/* Whether tensors or shards are absent from the trees because of it. */
+/* Whether it leaves the trees short of what the files hold, or should hold. Every problem does, but
+ * for the mark of an unfinished save. Whatever compares, copies or loads a source goes by this. */
 bool problem_loses_data(const struct problem *problem);
 
-/* Fails, with its message, if the source has such a problem. */
+/* Returns its message as an error. */
+int problem_error(const struct problem *problem, struct error *err);
+
+/* Fails if the source has a problem that loses data. */
 int source_check_whole(const struct source *source, struct error *err);
+
+/* Fails if a CRC in the files does not match. With `blobs`, a flag for each blob, it compares only
+ * the CRCs that cover those. */
+int source_check_crcs(struct source *source, const bool *blobs, struct error *err);
 
 /* checksum_verify, for one of `checksums`. */
 int source_verify_checksum(struct source *source, const struct checksum *checksum, const char **key,

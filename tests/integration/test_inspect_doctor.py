@@ -25,9 +25,21 @@ def examine(store, tmp_path):
     return tree
 
 
-def test_nan_is_found_in_any_encoding_and_infinity_is_sound(examine):
+def test_nan_is_found_in_any_encoding_and_an_infinite_buffer_is_sound(examine):
     tree = {dtype: np.array([1, np.nan], dtype) for dtype in ("f2", ">f4", "c16")}
     assert examine(tree | {"mask": np.float32([-np.inf, np.inf])}) == [("nan", k) for k in tree]
+
+
+def test_infinity_is_found_in_weights_and_optimizer_state_but_not_in_masks(store, tmp_path):
+    mask = np.triu(np.full((4, 4), -np.inf, np.float32), 1)
+    diverged = {
+        "fc.weight": np.float32([1, -np.inf]),
+        "fc.bias": np.full(2, -np.inf, ">f2"),
+        "opt_state.0.nu.kernel": np.float32([0, np.inf]),
+    }
+    sound = {"mask": mask + noise(0, 4), "attn.bias": mask, "optimizer.best": np.float32(np.inf)}
+    path = write_pickle(tmp_path / "state.pkl", diverged | sound)
+    assert findings(store, path) == [("inf", key) for key in diverged]
 
 
 def test_copy_is_a_duplicate_but_a_tie_a_constant_or_a_mask_is_not(examine):
@@ -146,7 +158,7 @@ def test_a_packed_checkpoint_is_not_blamed_on_its_copy(store, tmp_path):
     assert "Unpack it" in store.ckpt("doctor", path, status=1).stdout
 
 
-def test_files_of_other_formats_are_named_only_if_there_is_no_checkpoint(store, tmp_path):
+def test_files_of_other_formats_are_findings_only_if_there_is_no_checkpoint(store, tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()
     (folder / "a.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(16))
@@ -160,6 +172,9 @@ def test_files_of_other_formats_are_named_only_if_there_is_no_checkpoint(store, 
     assert causes[0] in store.ckpt("doctor", folder / "a.gguf", status=1).stdout
     shutil.copy(TORCH / "checkpoint-3/model.safetensors", folder)
     assert findings(store, folder) == []
+    for command in (("doctor", folder), ("export", folder, tmp_path / "out.safetensors")):
+        notes = store.ckpt(*command).stderr
+        assert all(cause in notes for cause in causes)
 
 
 @pytest.mark.parametrize(

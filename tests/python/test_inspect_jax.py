@@ -1,13 +1,16 @@
 """The inspecting commands on what the installed JAX, Flax and Orbax write today."""
 
+import json
 import pickle
+import shutil
 
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
-from inspection import findings, noise, raw, tensors
+from inspection import assert_partly_read, findings, noise, raw, tensors
+from orbax.checkpoint import msgpack_utils
 from safetensors.numpy import load_file
 
 
@@ -66,3 +69,36 @@ def test_thousands_of_chunks_of_zeros_open(store, tmp_path):
     with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_zarr3=True)) as checkpointer:
         checkpointer.save(tmp_path / "zeros", args=ocp.args.PyTreeSave(tree, save_args=options))
     assert raw(store, tmp_path / "zeros", "chunked") == tree["chunked"].tobytes()
+
+
+@pytest.mark.parametrize("with_metadata", [True, False])
+@pytest.mark.parametrize("ocdbt", [True, False])
+def test_aggregate_file_of_an_early_orbax_is_joined_with_its_arrays(
+    store, tmp_path, with_metadata, ocdbt
+):
+    folder, big, small = tmp_path / "early", noise(0, 8, 2), noise(1, 3)
+    save_orbax({"layer": {"big": big}}, folder, use_ocdbt=ocdbt)
+    aggregate = {"layer": {"big": "PLACEHOLDER://layer.big"}, "small": (small,)}
+    (folder / "checkpoint").write_bytes(msgpack_utils.msgpack_serialize(aggregate))
+    metadata = json.loads((folder / "_METADATA").read_text())
+    metadata["tree_metadata"]["('small', '0')"] = {
+        "key_metadata": [{"key": "small", "key_type": 2}, {"key": "0", "key_type": 1}],
+        "value_metadata": {"value_type": "np.ndarray", "skip_deserialize": True},
+    }
+    (folder / "_METADATA").write_text(json.dumps(metadata))
+    if not with_metadata:
+        (folder / "_METADATA").unlink()
+
+    assert findings(store, folder) == []
+    store.ckpt("export", folder, tmp_path / "out.safetensors")
+    exported = load_file(tmp_path / "out.safetensors")
+    np.testing.assert_equal(exported, {"layer.big": big, "small.0": small})
+    alone = shutil.copyfile(folder / "checkpoint", tmp_path / "checkpoint")
+    assert_partly_read(store, alone, "layer.big", kind="missing-file")
+
+
+def test_two_saves_of_one_tree_by_a_manager_do_not_differ(store, tmp_path):
+    for name in "ab":
+        with ocp.CheckpointManager(tmp_path / name) as manager:
+            manager.save(1, args=ocp.args.StandardSave({"w": noise(0, 3)}))
+    assert store.json("diff", tmp_path / "a", tmp_path / "b")["same"] == 1

@@ -7,7 +7,7 @@ import ckptd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from inspection import differences, findings, only, raw, tensors
+from inspection import assert_partly_read, differences, findings, only, raw, tensors
 from safetensors.torch import load_file, save_file
 
 DTYPES = [
@@ -223,3 +223,69 @@ def test_a_hundred_thousand_tiny_tensors_open(store, tmp_path):
     """As views they take the fewest bytes of file for each."""
     torch.save(list(torch.zeros(100_000, dtype=torch.uint8)), tmp_path / "many.pt")
     assert "100000 tensors" in store.ckpt("show", tmp_path / "many.pt").stdout
+
+
+def test_tensor_that_is_only_an_attribute_or_a_key_is_reported(store, tmp_path):
+    weight, path = torch.nn.Parameter(torch.ones(2)), tmp_path / "a.pt"
+    weight.is_shared_by = "head"
+    torch.save({"weight": weight, "state": {weight: 1}}, path)
+    assert findings(store, path) == []
+    torch.save({"weight": weight, "state": {torch.zeros(2): 1}}, path)
+    assert_partly_read(store, path, "key of a dict")
+    weight.main_grad = torch.zeros(2)
+    for zipped in (True, False):
+        torch.save({"weight": weight}, path, _use_new_zipfile_serialization=zipped)
+        assert_partly_read(store, path, "attributes of a tensor")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_constants_and_code_of_torchscript_are_read(store, tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.ReLU()).eval()
+    traced = torch.jit.trace(model, torch.ones(3))
+    torch.jit.save(traced, tmp_path / "traced.pt")
+    torch.jit.save(torch.jit.freeze(traced), tmp_path / "frozen.pt", {"note": "frozen"})
+    for path in (tmp_path / "traced.pt", tmp_path / "frozen.pt"):
+        assert findings(store, path) == []
+        held = [raw(store, path, key) for key in tensors(store, path)]
+        assert all(elements(each).numpy().tobytes() in held for each in model.parameters())
+    assert "extra/note" in differences(store, tmp_path / "traced.pt", path)["added"]
+
+
+class SlicePlanner(dcp.DefaultSavePlanner):
+    """Plans the save of one rank's slices, without the processes that a DTensor needs."""
+
+    def __init__(self, starts):
+        super().__init__()
+        self.starts = starts
+
+    def create_local_plan(self):
+        plan = super().create_local_plan()
+        for item in plan.items:
+            item.tensor_data.chunk.offsets = torch.Size(self.starts[item.index.fqn])
+        return plan
+
+
+def test_slices_from_the_hugging_face_writer_of_dcp_are_joined(store, tmp_path):
+    whole = {"rows": torch.randn(5, 4), "columns": torch.randn(2, 6)}
+    folder = tmp_path / "sharded"
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    writer.set_up_storage_writer(True)
+    planners = []
+    for rank in range(3):
+        slices = {name: whole[name].chunk(3, dim)[rank].clone() for dim, name in enumerate(whole)}
+        planners.append(SlicePlanner({"rows": (2 * rank, 0), "columns": (0, 2 * rank)}))
+        planners[rank].set_up_planner(slices)
+    plans = [writer.prepare_local_plan(planner.create_local_plan()) for planner in planners]
+    for plan, planner in zip(writer.prepare_global_plan(plans), planners, strict=True):
+        writer.write_data(plan, planner).wait()
+
+    assert findings(store, folder) == []
+    store.ckpt("put", "run", folder)
+    for src in (folder, "run"):
+        store.ckpt("export", src, tmp_path / "out.safetensors", "--force")
+        torch.testing.assert_close(load_file(tmp_path / "out.safetensors"), whole, rtol=0, atol=0)
+
+    first, second, _ = sorted(folder.iterdir())
+    for alone in (first, second.rename(tmp_path / "renamed.safetensors")):
+        assert_partly_read(store, alone, "one rank's slices", kind="missing-file")
+    assert_partly_read(store, folder, "hold only", kind="missing-file")

@@ -9,6 +9,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 /* A long name above many leaves is repeated in the key of each. */
 #define KEY_BYTES_MAX (256 * MIB)
@@ -147,13 +148,22 @@ int catalog_read(struct source *source, struct catalog *catalog, struct error *e
 	return rc < 0 ? rc : link_ties(catalog, err);
 }
 
+/* What is left is still worth a look where only some keys or files are out of reach. */
+static bool spoils_file(const struct problem *problem)
+{
+	if (strcmp(problem->kind, "unsupported") == 0)
+		return false;
+	return problem->unreadable ||
+	       (problem_loses_data(problem) && strcmp(problem->kind, "inconsistent") != 0);
+}
+
 int catalog_check(const struct source *source, const char *file, struct error *err)
 {
 	for (uint32_t i = 0; i < source->problem_count; i++) {
 		const struct problem *problem = &source->problems[i];
 		if (file && strcmp(file, problem->file) != 0)
 			continue;
-		if (problem_loses_data(problem) || !catalog_holds_state(source))
+		if (spoils_file(problem) || !catalog_holds_state(source))
 			return error_set(err, ERROR_DAMAGED, "%s", problem->message);
 		print_diagnostic("warning: %s", problem->message);
 	}
@@ -162,6 +172,33 @@ int catalog_check(const struct source *source, const char *file, struct error *e
 				 "%s is in no format that ckpt reads; `ckpt put` and `ckpt get` "
 				 "still keep it byte for byte",
 				 source->name);
+	return 0;
+}
+
+int catalog_foreign_format(struct source *source, uint32_t file, const char **what,
+			   struct error *err)
+{
+	uint8_t head[FORMAT_HEAD_BYTES] = { 0 };
+	size_t size = MIN(source->files[file].size_bytes, sizeof head);
+	*what = NULL;
+	if (size == 0 || source->claimed[file])
+		return 0;
+	int rc = source_read_file(source, file, 0, head, size, err);
+	if (rc == 0)
+		*what = format_foreign(head);
+	return rc;
+}
+
+int catalog_note_foreign(struct source *source, struct error *err)
+{
+	for (uint32_t i = 0; i < source->file_count; i++) {
+		const char *what;
+		if (catalog_foreign_format(source, i, &what, err) < 0)
+			return error_code(err);
+		if (what)
+			print_diagnostic("note: %s is %s, and is not read", source->files[i].name,
+					 what);
+	}
 	return 0;
 }
 

@@ -31,9 +31,18 @@ struct catalog {
 /* Takes `source`, even on failure, and parses it. Accepts files that cannot be read. */
 int catalog_read(struct source *source, struct catalog *catalog, struct error *err);
 
-/* Fails if nothing was found, or if a file could not be read whole; warns of lesser problems. With
- * `file`, only that file matters. */
+/* Fails if nothing was found, or if a file is damaged or missing; warns of lesser problems. With
+ * `file`, only that file matters. That is enough for looking: to compare or copy a source, see
+ * problem_loses_data. */
 int catalog_check(const struct source *source, const char *file, struct error *err);
+
+/* format_foreign of a file that no reader took; else NULL. */
+int catalog_foreign_format(struct source *source, uint32_t file, const char **what,
+			   struct error *err);
+
+/* Names the archives, HDF5 and GGUF files beside a checkpoint. They are no part of it, but may hold
+ * tensors that the user expects it to have. */
+int catalog_note_foreign(struct source *source, struct error *err);
 
 /* src_open and catalog_read, and with `whole`, catalog_check. */
 int catalog_open(struct invocation *call, const char *src, bool whole, struct catalog *catalog,

@@ -2,6 +2,7 @@
 #include "client/cli/inspect/check.h"
 #include "client/cli/inspect/element.h"
 #include "client/cli/inspect/ranking.h"
+#include "proto/divergence.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"
 
@@ -16,6 +17,7 @@
 #define DUPLICATE_WASTE_BYTES (64 * MIB)
 #define DUPLICATE_WASTE_SHARE 100
 
+#define ADVICE_RESUME "Resume from before training diverged: in a store, that is RUN@healthy."
 #define ADVICE_OTHER_COPY "Use another copy, or an earlier checkpoint."
 
 static bool is_about_the_data(int rc)
@@ -23,11 +25,11 @@ static bool is_about_the_data(int rc)
 	return rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED;
 }
 
-/* Only on disk, where the tensors are read in any case. */
+/* In a store too, since a file may have been damaged before it was put. */
 int check_crcs(struct checkup *checkup, struct error *err)
 {
 	struct source *source = checkup->catalog.source;
-	for (uint32_t i = 0; !source->info && i < source->checksum_count; i++) {
+	for (uint32_t i = 0; i < source->checksum_count; i++) {
 		const struct checksum *checksum = &source->checksums[i];
 		struct finding finding = { "damaged", "",
 					   source->files[checksum->storage.file].name,
@@ -41,14 +43,24 @@ int check_crcs(struct checkup *checkup, struct error *err)
 	return 0;
 }
 
+/* Some masks are named as weights are, such as the "bias" of an attention layer. They hold only
+ * -inf and 0. A number without dimensions may be a best loss so far, which starts at infinity. */
+static bool has_overflowed(const struct leaf *leaf, const struct census *census)
+{
+	bool is_mask = census->infinite == census->minus_infinite && census->zero > 0 &&
+		       census->other == 0;
+	return census->infinite > 0 && !is_mask && leaf->tensor->dims > 0 &&
+	       key_names_weights(leaf->key);
+}
+
 int check_nan(struct checkup *checkup, struct error *err)
 {
 	catalog_foreach(leaf, &checkup->catalog) {
 		if (!leaf->tensor || leaf->tie)
 			continue;
-		uint64_t count = 0;
-		int rc = view_count_nan((struct view){ checkup->catalog.source, leaf->tensor },
-					&count, err);
+		struct census census = { 0 };
+		int rc = view_take_census((struct view){ checkup->catalog.source, leaf->tensor },
+					  &census, err);
 		if (rc < 0 && !is_about_the_data(rc))
 			return rc;
 		if (rc < 0)
@@ -57,14 +69,17 @@ int check_nan(struct checkup *checkup, struct error *err)
 				(struct finding){ rc == ERROR_DAMAGED ? "damaged" : "unsupported",
 						  leaf->key, leaf->file, ADVICE_OTHER_COPY },
 				"%s", err->message);
-		else if (count)
+		else if (census.nan)
 			checkup_add(checkup,
-				    (struct finding){
-					    "nan", leaf->key, leaf->file,
-					    "Resume from before the NaN appeared: in a store, "
-					    "that is RUN@healthy." },
-				    "%" PRIu64 " of %" PRIu64 " elements %s NaN", count,
-				    tensor_elements(leaf->tensor), count == 1 ? "is" : "are");
+				    (struct finding){ "nan", leaf->key, leaf->file, ADVICE_RESUME },
+				    "%" PRIu64 " of %" PRIu64 " elements %s NaN", census.nan,
+				    tensor_elements(leaf->tensor), census.nan == 1 ? "is" : "are");
+		else if (has_overflowed(leaf, &census))
+			checkup_add(checkup,
+				    (struct finding){ "inf", leaf->key, leaf->file, ADVICE_RESUME },
+				    "%" PRIu64 " of %" PRIu64 " elements %s infinite",
+				    census.infinite, tensor_elements(leaf->tensor),
+				    census.infinite == 1 ? "is" : "are");
 	}
 	return 0;
 }

@@ -23,14 +23,13 @@ static int report_foreign(struct checkup *checkup, struct error *err)
 		"NumPy, pickle and BSON.jl."
 	};
 	for (uint32_t i = 0; i < source->file_count; i++) {
-		uint8_t head[FORMAT_HEAD_BYTES] = { 0 };
-		size_t size = MIN(source->files[i].size_bytes, sizeof head);
-		if (size > 0 && source_read_file(source, i, 0, head, size, err) < 0)
+		const char *what;
+		if (catalog_foreign_format(source, i, &what, err) < 0)
 			return error_code(err);
-		if (!format_foreign(head))
+		if (!what)
 			continue;
 		finding.file = source->files[i].name;
-		checkup_add(checkup, finding, "%s is %s", finding.file, format_foreign(head));
+		checkup_add(checkup, finding, "%s is %s", finding.file, what);
 	}
 	if (!finding.file)
 		checkup_add(checkup, finding, "%s holds no checkpoint in a format that ckpt reads",
@@ -47,8 +46,9 @@ int check_files(struct checkup *checkup, struct error *err)
 			    (struct finding){ problem->kind, problem->key, problem->file, NULL },
 			    "%s", problem->message);
 	}
-	if (!catalog_holds_state(source) && !source->problem_count &&
-	    report_foreign(checkup, err) < 0)
+	if (!source->problem_count &&
+	    (catalog_holds_state(source) ? catalog_note_foreign(checkup->catalog.source, err)
+					 : report_foreign(checkup, err)) < 0)
 		return error_code(err);
 	if (source->info && !field_flag(source->info, "complete"))
 		checkup_add(checkup,

@@ -185,28 +185,27 @@ static json_t *renamed_json(const struct pairing *pairing)
 	return renamed;
 }
 
-static bool has_folder_document(const struct source *source)
-{
-	for (uint32_t i = 0; i < source->document_count; i++)
-		if (document_is_folder(&source->documents[i]))
-			return true;
-	return false;
-}
-
-/* Files that hold no tree, such as a vocabulary. An index says only how tensors were sharded. */
+/* Files that hold no tree, such as a vocabulary. */
 static void rank_companions(const struct source *source, struct ranking *names)
 {
-	const struct document *document = source->documents;
-	const struct document *end = document + source->document_count;
 	for (uint32_t i = 0; i < source->file_count; i++) {
 		const struct file *file = &source->files[i];
-		/* Both are sorted by name. */
-		while (document < end && strcmp(document->name, file->name) < 0)
-			document++;
-		if (file->kind == FILE_REGULAR && !strstr(file->name, ".index.json") &&
-		    (document == end || strcmp(document->name, file->name) != 0))
+		if (file->kind == FILE_REGULAR && !source->claimed[i])
 			ranking_add(names, ranking_hash_text(file->name, 0), file);
 	}
+}
+
+/* A file that no reader opens is accounted for if it is among those compared byte for byte. */
+static int check_whole(const struct source *source, const struct ranking *companions,
+		       struct error *err)
+{
+	for (uint32_t i = 0; i < source->problem_count; i++) {
+		const struct problem *problem = &source->problems[i];
+		if (problem_loses_data(problem) &&
+		    !ranking_find(companions, ranking_hash_text(problem->file, 0)).count)
+			return problem_error(problem, err);
+	}
+	return 0;
 }
 
 static int compare_bytes(struct source *const sources[2], const struct file *const files[2],
@@ -255,19 +254,20 @@ static int compare_companions(struct source *const sources[2], const struct rank
 	return rc;
 }
 
-/* Only between folders of files: two saves of one Orbax tree have no file in common. */
+/* Only between folders, since weights alone do not lack the files that lay beside them. */
 static int compare_files(struct source *const sources[2], json_t **report, struct error *err)
 {
 	struct ranking names[2] = { 0 };
 	json_t *lists[3] = { json_array(), json_array(), json_array() };
-	bool comparable = true;
-	for (int side = BEFORE; side <= AFTER; side++)
-		comparable &=
-			sources[side]->kind == LAYOUT_FOLDER && !has_folder_document(sources[side]);
+	bool comparable =
+		sources[BEFORE]->kind == LAYOUT_FOLDER && sources[AFTER]->kind == LAYOUT_FOLDER;
 	int rc = 0;
-	for (int side = BEFORE; comparable && rc == 0 && side <= AFTER; side++) {
-		rank_companions(sources[side], &names[side]);
+	for (int side = BEFORE; rc == 0 && side <= AFTER; side++) {
+		if (comparable)
+			rank_companions(sources[side], &names[side]);
 		rc = ranking_sort(&names[side], err);
+		if (rc == 0)
+			rc = check_whole(sources[side], &names[side], err);
 	}
 	if (rc == 0)
 		rc = compare_companions(sources, names, lists, err);

@@ -104,10 +104,10 @@ const struct command doctor_command = {
 	.operands_max = 1,
 	.summary = "find out why a checkpoint is huge or will not load, and what to do",
 	.description =
-		"Looks for truncated, damaged or unfinished files, NaN, callables, small views\n"
-		"of large storages, duplicates, optimizer entries that lack a field, wrapper\n"
-		"prefixes, device tags, and weights that have not changed since the previous\n"
-		"checkpoint. Exits with 1 if it finds any.",
+		"Looks for truncated, damaged or unfinished files, NaN, infinite weights,\n"
+		"callables, small views of large storages, duplicates, optimizer entries that\n"
+		"lack a field, wrapper prefixes, device tags, and weights that have not changed\n"
+		"since the previous checkpoint. Exits with 1 if it finds any.",
 	.examples = "ckpt doctor ./checkpoint-500\n"
 		    "ckpt doctor gpt",
 	.options =

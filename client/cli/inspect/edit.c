@@ -254,7 +254,8 @@ static int save_edited(struct edit *edit, const char *run, int64_t step, struct 
 static int edit_source(struct edit *edit, const char *run, struct error *err)
 {
 	struct source *source = edit->catalog.source;
-	if (source_root(source, &edit->rewrite.root, err) < 0)
+	if (source_root(source, &edit->rewrite.root, err) < 0 ||
+	    source_check_whole(source, err) < 0 || source_check_crcs(source, NULL, err) < 0)
 		return error_code(err);
 	int64_t step = source_step(source, edit->rewrite.root);
 	edit->rewrite.arena = &edit->layout.arena;
@@ -278,6 +279,8 @@ static int edit_run(struct invocation *call, struct error *err)
 	int rc = catalog_open(call, call->operands[0], true, &edit.catalog, err);
 	if (rc == 0)
 		rc = edit_source(&edit, run, err);
+	if (rc == 0)
+		rc = catalog_note_foreign(edit.catalog.source, err);
 	if (rc == 0 && name_promises_checkpoint(run))
 		print_diagnostic("note: \"%s\" is a run in the store, not a file; `ckpt export` "
 				 "writes a file",

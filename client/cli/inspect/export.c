@@ -39,6 +39,8 @@ static int export_run(struct invocation *call, struct error *err)
 	int rc = catalog_open(call, call->operands[0], true, &catalog, err);
 	if (rc == 0 && !options.only_count)
 		rc = check_sizes(&catalog, err);
+	if (rc == 0 && !catalog.source->problem_count)
+		rc = catalog_note_foreign(catalog.source, err);
 	if (rc == 0) {
 		struct progress_bar bar;
 		rc = get_safetensors(catalog.source, path, &options,

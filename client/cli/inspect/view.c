@@ -144,29 +144,38 @@ int view_read_content(struct view view, struct view_content *content, struct err
 	return rc;
 }
 
-struct nan_pass {
+struct census_pass {
 	const struct dtype *dtype;
-	uint64_t count;
+	struct census census;
 };
 
-static int nan_sink(void *context, const uint8_t *bytes, size_t size, struct error *err)
+static int census_sink(void *context, const uint8_t *bytes, size_t size, struct error *err)
 {
-	struct nan_pass *pass = context;
+	struct census_pass *pass = context;
 	(void)err;
 	size_t left = element_is_inexact(pass->dtype) ? size / pass->dtype->size : 0;
 	double numbers[ELEMENT_BATCH];
 	for (size_t count; (count = MIN(left, ELEMENT_BATCH)); left -= count) {
-		uint64_t nans = 0;
+		struct census *census = &pass->census;
+		uint64_t finite = 0, zero = 0;
 		element_numbers(pass->dtype, bytes, count, numbers);
-		for (size_t i = 0; i < count; i++)
-			nans += isnan(numbers[i]) != 0;
-		pass->count += nans;
+		for (size_t i = 0; i < count; i++) {
+			finite += isfinite(numbers[i]) != 0;
+			zero += numbers[i] == 0;
+		}
+		census->zero += zero;
+		census->other += finite - zero;
+		for (size_t i = 0; finite < count && i < count; i++) {
+			census->nan += isnan(numbers[i]) != 0;
+			census->infinite += isinf(numbers[i]) != 0;
+			census->minus_infinite += numbers[i] == -INFINITY;
+		}
 		bytes += count * pass->dtype->size;
 	}
 	return 0;
 }
 
-static int scan_piece(struct view view, const struct piece *piece, struct nan_pass *pass,
+static int scan_piece(struct view view, const struct piece *piece, struct census_pass *pass,
 		      struct error *err)
 {
 	uint64_t start[TENSOR_DIMS_MAX] = { 0 }, shape[TENSOR_DIMS_MAX], from = 0;
@@ -187,15 +196,15 @@ static int scan_piece(struct view view, const struct piece *piece, struct nan_pa
 		own.offset = from;
 		own.strides = &dense;
 	}
-	return tensor_stream(view.source, &(struct tensor_read){ .tensor = &box }, nan_sink, pass,
-			     err);
+	return tensor_stream(view.source, &(struct tensor_read){ .tensor = &box }, census_sink,
+			     pass, err);
 }
 
-int view_count_nan(struct view view, uint64_t *count, struct error *err)
+int view_take_census(struct view view, struct census *census, struct error *err)
 {
 	const struct blob_facts *facts;
 	int rc = source_blob_facts(view.source, &facts, err);
-	struct nan_pass pass = { .dtype = element_dtype(view.tensor) };
+	struct census_pass pass = { .dtype = element_dtype(view.tensor) };
 	for (uint32_t i = 0; rc == 0 && i < view.tensor->piece_count; i++) {
 		const struct piece *piece = &view.tensor->pieces[i];
 		bool counted =
@@ -205,6 +214,6 @@ int view_count_nan(struct view view, uint64_t *count, struct error *err)
 			rc = scan_piece(view, piece, &pass, err);
 	}
 	if (rc == 0)
-		*count = pass.count;
+		*census = pass.census;
 	return rc;
 }

@@ -34,5 +34,12 @@ struct view_content {
 
 int view_read_content(struct view view, struct view_content *content, struct error *err);
 
-/* Counts in the pieces that are there. An element that is broadcast counts once. */
-int view_count_nan(struct view view, uint64_t *count, struct error *err);
+/* How many elements are of each sort. All are 0 unless the dtype is a float or a complex one. */
+struct census {
+	uint64_t nan, infinite, zero, other;
+	uint64_t minus_infinite; /* of the infinite ones */
+};
+
+/* Counts in the pieces that are there, but for those that a store knows to be sound. An element
+ * that is broadcast counts once. */
+int view_take_census(struct view view, struct census *census, struct error *err);
