@@ -153,6 +153,10 @@ static int export_write(struct get *get, const struct export_plan *plan, const c
 	struct target_plan target = get->target;
 	target.files = with_tree ? &files[0] : &files[1];
 	target.file_count = with_tree ? 2 : 1;
+	/* Tensors from a private file stay private. */
+	for (uint32_t i = 0; i < get->source->file_count; i++)
+		if (get->source->files[i].kind == FILE_REGULAR)
+			target.withheld |= ~get->source->files[i].mode & 077;
 	target.fill = export_fill;
 	target.context = &cursor;
 	if (rc == 0)

@@ -101,10 +101,11 @@ static mode_t new_file_mode(struct target *target, const struct file *file)
 {
 	struct error ignored;
 	struct stat old;
+	mode_t mode = DEFFILEMODE & ~target->plan->withheld;
 	int parent = folder_parent(&target->folder, file->name, &ignored);
 	if (parent < 0 || fstatat(parent, basename(file->name), &old, 0) < 0)
-		return DEFFILEMODE;
-	return DEFFILEMODE & (old.st_mode | S_IRWXU);
+		return mode;
+	return mode & (old.st_mode | S_IRWXU);
 }
 
 static int draft_begin(struct target *target, struct draft *draft, struct error *err)

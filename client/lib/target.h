@@ -6,11 +6,14 @@
 #include "client/lib/api.h"
 #include "proto/layout.h"
 
+#include <sys/types.h>
+
 struct target_plan {
 	const char *folder;
 	const struct file *files; /* a folder comes before its contents; extents are not used */
 	size_t file_count;
 	bool keep_modes; /* else files get what the umask leaves */
+	mode_t withheld; /* permission bits that files do not get, unless `keep_modes` */
 	bool overwrite;
 
 	/* Gives the next bytes of all the files, end to end: at least one, and at most `capacity`.

@@ -110,3 +110,12 @@ def test_an_export_over_a_private_file_stays_private(store, tmp_path):
     out.chmod(0o600)
     store.ckpt("export", "run", out, "--force", umask=0o022)
     assert out.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_export_of_a_private_file_is_private(store, tmp_path):
+    (source := tmp_path / "in.safetensors").write_bytes(floats(1, 2)["model.safetensors"])
+    source.chmod(0o600)
+    store.ckpt("put", "run", source)
+    for number, name in enumerate([source, "run"]):
+        store.ckpt("export", name, out := tmp_path / f"{number}.safetensors", umask=0o022)
+        assert out.stat().st_mode & 0o777 == 0o600

@@ -65,7 +65,7 @@ function meet_missing_folder(mirror::Mirror)
 
     # So that the job's next start finds it, even if this one saves nothing.
     haskey(ENV, "SLURM_JOB_ID") && try
-        mkdir(folder)
+        mkdir(folder; mode=0o700)
     catch failure
         failure isa Base.IOError || rethrow() # the first push says why
     end

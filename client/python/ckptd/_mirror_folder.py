@@ -38,7 +38,7 @@ def meet_missing(folder: str, run: str, training: bool) -> None:
         *(folder, run, hint),
     )
     with contextlib.suppress(OSError):  # the first push says why
-        os.mkdir(folder)
+        os.mkdir(folder, 0o700)
 
 
 def _hint(folder: str) -> str:
