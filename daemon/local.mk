@@ -78,6 +78,8 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/jobs/save_admit.c \
 	daemon/jobs/save_chunks.c \
 	daemon/jobs/save_commit.c \
+	daemon/jobs/save_health.c \
+	daemon/jobs/save_lineage.c \
 	daemon/jobs/service.c \
 	daemon/jobs/service.h \
 	daemon/jobs/space.c \

@@ -42,8 +42,8 @@ bool key_names_weights(const char *key)
 	/* These count as a word of the tensor's own name, as in "in_proj_weight" or "exp_avg_sq".
 	 */
 	static const char *const names[] = {
-		"weight", "bias",     "kernel",	 "embedding", "gamma", "beta", "w",
-		"b",	  "momentum", "running", "exp",	      "lora",  NULL,
+		"weight", "bias", "kernel",   "embedding", "gamma", "beta",
+		"w",	  "b",	  "momentum", "exp",	   "lora",  NULL,
 	};
 	const char *dot = strrchr(key, '.');
 	return has_word(key, "./", subtrees) || has_word(dot ? dot + 1 : key, "_/", names);

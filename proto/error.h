@@ -12,6 +12,7 @@
 #define ERROR_BUSY (-EBUSY)
 #define ERROR_TIMEOUT (-ETIMEDOUT)
 #define ERROR_DENIED (-EPERM)
+#define ERROR_CONFLICT (-EEXIST)	 /* with another history of the run */
 #define ERROR_DISCONNECTED (-ECONNRESET) /* the daemon went away or is stopping */
 
 struct error {

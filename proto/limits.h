@@ -13,6 +13,7 @@
 #define TAGS_MAX 256	    /* on one checkpoint */
 #define METRICS_MAX 4096
 #define RANKS_MAX 65536
+#define CUTS_MAX 256	      /* rollbacks that a line remembers */
 #define POLICY_ENTRIES_MAX 32 /* keep-best rules, and thin rules */
 
 #define REQUEST_JSON_BYTES_MAX MIB /* so also a checkpoint's metrics and metadata together */

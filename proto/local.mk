@@ -26,6 +26,8 @@ proto_libproto_la_SOURCES = \
 	proto/layout.c \
 	proto/layout.h \
 	proto/limits.h \
+	proto/lineage.c \
+	proto/lineage.h \
 	proto/name.c \
 	proto/name.h \
 	proto/policy.c \
@@ -36,6 +38,8 @@ proto_libproto_la_SOURCES = \
 	proto/retention.h \
 	proto/spelling.c \
 	proto/spelling.h \
+	proto/suggest.c \
+	proto/suggest.h \
 	proto/thread.c \
 	proto/thread.h \
 	proto/tree.c \

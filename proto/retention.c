@@ -1,9 +1,9 @@
-/* Decides what a policy keeps. Order is by id alone; only keep_within and keep_daily see a clock.
- */
+/* Decides what a policy keeps. Only keep_within and keep_daily see a clock. */
 #include "proto/retention.h"
 
 #include "proto/field.h"
 #include "proto/frame.h"
+#include "proto/suggest.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -24,15 +24,41 @@ static int compare_ranked(const void *left, const void *right)
 	return (a->index < b->index) - (a->index > b->index);
 }
 
+/* Of the saves of one step, the last one on the line stands, or else the last one. */
 static void mark_superseded(struct retention_item *items, size_t count, struct ranked *order)
 {
 	size_t used = 0;
 	for (size_t i = 0; i < count; i++)
 		if (items[i].complete)
-			order[used++] = (struct ranked){ (long double)items[i].step, i };
+			order[used++] = (struct ranked){
+				2.0L * items[i].step + (items[i].standing != ON_LINE), i
+			};
 	qsort(order, used, sizeof(*order), compare_ranked);
 	for (size_t i = 1; i < used; i++)
-		items[order[i].index].superseded = order[i].key == order[i - 1].key;
+		items[order[i].index].superseded =
+			items[order[i].index].step == items[order[i - 1].index].step;
+}
+
+/* The first item since the run's last restart. */
+static size_t line_start(const struct retention_item *items, size_t count)
+{
+	while (count > 0 && items[count - 1].standing != ABANDONED_BY_RESTART)
+		count--;
+	return count;
+}
+
+static ptrdiff_t framework_best(const struct retention_item *items, size_t count)
+{
+	const struct retention_item *namer = NULL;
+	for (size_t i = 0; i < count; i++)
+		if (items[i].complete && items[i].standing == ON_LINE && items[i].names_best)
+			namer = &items[i];
+	ptrdiff_t best = -1;
+	for (size_t i = 0; namer && i < count; i++)
+		if (items[i].step == namer->best_step && items[i].complete && items[i].healthy &&
+		    (best < 0 || items[i].standing == ON_LINE || items[best].standing != ON_LINE))
+			best = (ptrdiff_t)i;
+	return best;
 }
 
 /* Lower is better; NaN if the item cannot be best. */
@@ -72,17 +98,35 @@ static void keep_best(const json_t *rule, struct retention_item *items, size_t c
 
 static void keep_protected(struct retention_item *items, size_t count)
 {
-	bool seen_complete = false, seen_healthy = false;
+	struct retention_item *newest = NULL, *sound = NULL, *furthest = NULL,
+			      *furthest_sound = NULL;
 	for (size_t i = count; i-- > 0;) {
 		struct retention_item *item = &items[i];
 		item->keep |= (item->tagged ? KEEP_TAGGED : 0) | (item->in_use ? KEEP_IN_USE : 0);
-		if (!seen_complete)
+		if (!newest)
 			item->keep |= item->complete ? KEEP_NEWEST : KEEP_UNFINISHED;
-		if (!seen_healthy && item->complete && item->healthy)
-			item->keep |= KEEP_HEALTHY;
-		seen_complete |= item->complete;
-		seen_healthy |= item->complete && item->healthy;
+		if (!item->complete)
+			continue;
+		newest = newest ? newest : item;
+
+		/* An abandoned one is the way back only while the line has none that is healthy. */
+		if (item->healthy &&
+		    (!sound || (sound->standing != ON_LINE && item->standing == ON_LINE)))
+			sound = item;
+		if (item->step > (furthest ? furthest : newest)->step && !item->superseded)
+			furthest = item;
+		if (item->step > (furthest_sound ? furthest_sound : newest)->step && item->healthy)
+			furthest_sound = item;
 	}
+	if (sound)
+		sound->keep |= KEEP_HEALTHY;
+	if (furthest)
+		furthest->keep |= KEEP_FURTHEST;
+	if (furthest_sound)
+		furthest_sound->keep |= KEEP_FURTHEST;
+	ptrdiff_t best = framework_best(items, count);
+	if (best >= 0)
+		items[best].keep |= KEEP_BEST;
 }
 
 static int local_day(double time_s)
@@ -118,7 +162,7 @@ static bool has_keep_rule(const json_t *policy)
 	return false;
 }
 
-/* `newer` counts the distinct complete steps after this item. */
+/* `newer` counts the distinct complete steps on the line after this item. */
 static void apply_rules(const json_t *policy, double now_s, int64_t newer,
 			struct retention_item *item)
 {
@@ -127,7 +171,7 @@ static void apply_rules(const json_t *policy, double now_s, int64_t newer,
 	if (!has_keep_rule(policy))
 		item->keep |= KEEP_ALL;
 	if (item->complete && !item->superseded) {
-		if (newer < field_integer(policy, "keep_last"))
+		if (item->standing == ON_LINE && newer < field_integer(policy, "keep_last"))
 			item->keep |= KEEP_LAST;
 		if (every > 0 && item->step % every == 0)
 			item->keep |= KEEP_EVERY;
@@ -143,6 +187,57 @@ static void apply_rules(const json_t *policy, double now_s, int64_t newer,
 			item->thin_rules |= 1U << i;
 }
 
+int64_t retention_best_step(const json_t *meta)
+{
+	const char *text = field_text(meta, "best_step");
+	size_t digits = strspn(text, "0123456789");
+	return digits > 0 && digits < 19 && !text[digits] ? strtoll(text, NULL, 10) : -1;
+}
+
+static bool any_has_metric(const struct retention_item *items, size_t count, const char *metric)
+{
+	for (size_t i = count; i-- > 0;)
+		if (json_object_get(items[i].metrics, metric))
+			return true;
+	return false;
+}
+
+int retention_check(const json_t *policy, const struct retention_item *items, size_t count,
+		    struct error *err)
+{
+	const char *absent = NULL, *name;
+	json_t *rule, *value;
+	size_t index;
+	json_array_foreach(json_object_get(policy, "keep_best"), index, rule)
+		if (count > 0 && !any_has_metric(items, count, field_text(rule, "metric")))
+			absent = field_text(rule, "metric");
+	if (!absent)
+		return 0;
+
+	struct suggestion suggestion = { .typed = absent };
+	const char *other = NULL;
+	for (size_t i = 0; i < count; i++) {
+		json_object_foreach((json_t *)items[i].metrics, name, value) {
+			suggestion_offer(&suggestion, name);
+			other = name;
+		}
+	}
+	other = suggestion.best ? suggestion.best : other;
+	return error_set(err, ERROR_INVALID,
+			 "no checkpoint has the metric \"%s\" that keep-best ranks by, so none is "
+			 "deleted%s%s%s",
+			 absent, other ? "; did you mean \"" : "", other ? other : "",
+			 other ? "\"?" : "");
+}
+
+bool retention_is_held_up(const struct retention_item *items, size_t count)
+{
+	for (size_t i = 0; i < count; i++)
+		if (items[i].keep == KEEP_UNRANKED)
+			return true;
+	return false;
+}
+
 int retention_decide(const json_t *policy, double now_s, struct retention_item *items, size_t count,
 		     struct error *err)
 {
@@ -156,15 +251,24 @@ int retention_decide(const json_t *policy, double now_s, struct retention_item *
 	mark_superseded(items, count, order);
 	keep_protected(items, count);
 	keep_daily(field_integer(policy, "keep_daily"), items, count, order);
+
+	/* A line that was begun again has a best of its own, beside the best of all. */
 	const json_t *best = json_object_get(policy, "keep_best");
-	for (size_t i = 0; i < json_array_size(best); i++)
+	size_t start = line_start(items, count);
+	for (size_t i = 0; i < json_array_size(best); i++) {
 		keep_best(json_array_get(best, i), items, count, order);
+		if (start > 0)
+			keep_best(json_array_get(best, i), items + start, count - start, order);
+	}
 	free(order);
 
+	struct error unranked;
+	bool is_unranked = retention_check(policy, items, count, &unranked) < 0;
 	int64_t newer = 0;
 	for (size_t i = count; i-- > 0;) {
+		items[i].keep |= is_unranked && items[i].complete ? KEEP_UNRANKED : 0;
 		apply_rules(policy, now_s, newer, &items[i]);
-		newer += items[i].complete && !items[i].superseded;
+		newer += items[i].complete && !items[i].superseded && items[i].standing == ON_LINE;
 	}
 	return 0;
 }
@@ -188,11 +292,12 @@ const char *retention_metric(const json_t *policy, const json_t *metrics)
 	return choice;
 }
 
-ptrdiff_t retention_best(const json_t *policy, const struct retention_item *items, size_t count)
+static ptrdiff_t best_by_metric(const json_t *policy, const struct retention_item *items,
+				size_t first, size_t count)
 {
 	const json_t *rule = json_array_get(json_object_get(policy, "keep_best"), 0);
 	const char *metric = retention_metric(policy, NULL);
-	for (size_t i = count; !metric && i-- > 0;) {
+	for (size_t i = count; !metric && i-- > first;) {
 		metric = retention_metric(NULL, items[i].metrics);
 		if (metric && !strcasestr(metric, "loss"))
 			metric = NULL;
@@ -201,7 +306,7 @@ ptrdiff_t retention_best(const json_t *policy, const struct retention_item *item
 	bool highest = strcmp(field_text(rule, "mode"), "max") == 0;
 	ptrdiff_t best = -1;
 	double best_score = INFINITY;
-	for (size_t i = 0; metric && i < count; i++) {
+	for (size_t i = first; metric && i < count; i++) {
 		double value = score(&items[i], metric, highest);
 		if (value <= best_score) {
 			best = (ptrdiff_t)i;
@@ -211,17 +316,38 @@ ptrdiff_t retention_best(const json_t *policy, const struct retention_item *item
 	return best;
 }
 
+ptrdiff_t retention_best(const json_t *policy, const struct retention_item *items, size_t count)
+{
+	ptrdiff_t best = framework_best(items, count);
+	if (best < 0)
+		best = best_by_metric(policy, items, line_start(items, count), count);
+	return best < 0 ? best_by_metric(policy, items, 0, count) : best;
+}
+
 json_t *retention_reasons(const struct retention_item *item)
 {
 	static const char *const names[] = {
-		"newest",      "newest healthy", "best",	 "tagged",
-		"in use",      "unfinished",	 "keep-last",	 "keep-every",
-		"keep-within", "keep-daily",	 "no keep rule",
+		"newest",
+		"newest healthy",
+		"best",
+		"tagged",
+		"in use",
+		"unfinished",
+		"keep-last",
+		"keep-every",
+		"keep-within",
+		"keep-daily",
+		"no keep rule",
+		"furthest",
+		"keep-best lacks its metric",
 	};
 	if (!item->keep && !item->complete)
 		return json_pack("[s]", "incomplete");
+	if (!item->keep && item->superseded)
+		return json_pack("[s]", "superseded");
 	if (!item->keep)
-		return json_pack("[s]", item->superseded ? "superseded" : "no rule keeps it");
+		return json_pack("[s]",
+				 item->standing != ON_LINE ? "abandoned" : "no rule keeps it");
 
 	unsigned keep =
 		item->keep & KEEP_NEWEST ? item->keep & ~(unsigned)KEEP_HEALTHY : item->keep;

@@ -2,10 +2,10 @@
  * applies it to a store and the client to a remote.
  *
  * Whatever the policy, it never drops or thins the newest complete checkpoint, the newest healthy
- * one, the best, a tagged one, or one that is in use. */
+ * one, the furthest step, the best, a tagged one, or one that is in use. */
 #pragma once
 
-#include "proto/error.h"
+#include "proto/lineage.h"
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -24,11 +24,14 @@ enum keep_reason {
 	KEEP_EVERY = 1 << 7,
 	KEEP_WITHIN = 1 << 8,
 	KEEP_DAILY = 1 << 9,
-	KEEP_ALL = 1 << 10, /* the policy has no keep rule */
+	KEEP_ALL = 1 << 10,	 /* the policy has no keep rule */
+	KEEP_FURTHEST = 1 << 11, /* the line has yet to reach its step again */
+	KEEP_UNRANKED = 1 << 12, /* it may be the best, by a metric that the run does not have */
 };
 
 #define KEEP_PROTECTED                                                                             \
-	(KEEP_NEWEST | KEEP_HEALTHY | KEEP_BEST | KEEP_TAGGED | KEEP_IN_USE | KEEP_UNFINISHED)
+	(KEEP_NEWEST | KEEP_HEALTHY | KEEP_BEST | KEEP_TAGGED | KEEP_IN_USE | KEEP_UNFINISHED |    \
+	 KEEP_FURTHEST | KEEP_UNRANKED)
 
 struct retention_item {
 	int64_t id;
@@ -36,6 +39,10 @@ struct retention_item {
 	double time_s;
 	bool complete, healthy, tagged, in_use;
 	const json_t *metrics;
+	int64_t position;
+	enum standing standing;
+	bool names_best; /* its framework has said which step is the best so far */
+	int64_t best_step;
 
 	/* Set by retention_decide. */
 	bool superseded;     /* a newer complete checkpoint has its step */
@@ -43,14 +50,31 @@ struct retention_item {
 	uint32_t thin_rules; /* bit i: the policy's thin[i] applies */
 };
 
-/* `items` are in order of id. max_size is left to the caller, who knows the sizes: while the run
- * is too large, drop the oldest item that has no KEEP_PROTECTED reason. */
+static inline struct place retention_place(const struct retention_item *item)
+{
+	return (struct place){ item->position, item->step, item->id };
+}
+
+/* The step that a checkpoint's metadata names as the best so far, or -1. */
+int64_t retention_best_step(const json_t *meta);
+
+/* `items` are in the run's order. max_size is left to the caller, who knows the sizes: while the
+ * run is too large, drop the oldest item that has no KEEP_PROTECTED reason. */
 int retention_decide(const json_t *policy, double now_s, struct retention_item *items, size_t count,
 		     struct error *err);
 
-/* The item that RUN@best names, or -1: by the policy's first keep_best rule, or else by the
- * lowest value of retention_metric, if that is a loss. Only a healthy item with a finite value
- * can be best, and the newer of two equals is. */
+/* ERROR_INVALID if a keep_best rule names a metric that none of the items has. retention_decide
+ * then keeps them all. */
+int retention_check(const json_t *policy, const struct retention_item *items, size_t count,
+		    struct error *err);
+
+/* After retention_decide: whether such a rule is all that keeps some item. */
+bool retention_is_held_up(const struct retention_item *items, size_t count);
+
+/* The item that RUN@best names, or -1: the one that the framework calls the best, or else by the
+ * policy's first keep_best rule, or else by the lowest value of retention_metric, if that is a
+ * loss. Only a healthy item can be best, the newer of two equals is, and one from before a restart
+ * is only if none since can be. */
 ptrdiff_t retention_best(const json_t *policy, const struct retention_item *items, size_t count);
 
 /* The metric that says how a run is doing: that of the first keep_best rule, else a validation

@@ -1,7 +1,7 @@
 #include "client/cli/arguments.h"
 
-#include "client/cli/suggest.h"
 #include "proto/quantity.h"
+#include "proto/suggest.h"
 
 #include <pwd.h>
 #include <stdio.h>

@@ -24,7 +24,6 @@ ckpt_SOURCES = \
 	client/cli/slip.c client/cli/slip.h \
 	client/cli/sql.c \
 	client/cli/status.c \
-	client/cli/suggest.c client/cli/suggest.h \
 	client/cli/table.c client/cli/table.h \
 	client/cli/tag.c \
 	client/cli/text.c client/cli/text.h \

@@ -5,7 +5,6 @@
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
-#include "client/cli/suggest.h"
 #include "proto/name.h"
 #include "proto/policy.h"
 
@@ -28,74 +27,6 @@ int policy_from_options(const struct invocation *call, json_t **policy, struct e
 	}
 	*policy = rules;
 	return 0;
-}
-
-/* If no checkpoint has any metric, none could be the best, however the rule is spelt. */
-static int metric_check(const char *run, const char *metric, const json_t *checkpoints,
-			struct error *err)
-{
-	struct suggestion suggestion = { .typed = metric };
-	const char *name, *other = NULL;
-	size_t index;
-	json_t *checkpoint, *value;
-	json_array_foreach(checkpoints, index, checkpoint) {
-		json_object_foreach(json_object_get(checkpoint, "metrics"), name, value) {
-			if (strcmp(name, metric) == 0)
-				return 0;
-			suggestion_offer(&suggestion, name);
-			other = name;
-		}
-	}
-	if (!other)
-		return 0;
-	return error_set(err, ERROR_INVALID,
-			 "no checkpoint of \"%s\" has the metric \"%s\", so --keep-best keeps "
-			 "none; did you mean \"%s\"?",
-			 run, metric, suggestion.best ? suggestion.best : other);
-}
-
-/* Takes `checkpoints`. */
-static int metrics_check(const char *run, const json_t *rules, json_t *checkpoints,
-			 struct error *err)
-{
-	int rc = 0;
-	for (size_t i = 0; rc == 0 && i < json_array_size(rules); i++)
-		rc = metric_check(run, field_text(json_array_get(rules, i), "metric"), checkpoints,
-				  err);
-	json_decref(checkpoints);
-	return rc;
-}
-
-static int runs_check(struct invocation *call, const json_t *rules, struct error *err)
-{
-	json_t *runs = NULL, *checkpoints;
-	int rc = request_listing(call, NULL, false, &runs, err);
-	for (size_t i = 0; rc == 0 && i < json_array_size(runs); i++) {
-		const json_t *run = json_array_get(runs, i);
-		rc = request_checkpoints(call, run, &checkpoints, err);
-		if (rc == ERROR_NOT_FOUND)
-			rc = 0;
-		else if (rc == 0 &&
-			 metrics_check(field_text(run, "run"), rules, checkpoints, err) < 0)
-			rc = error_prefix(err, "these rules do not suit every run, so name one");
-	}
-	json_decref(runs);
-	return rc;
-}
-
-int policy_check_metrics(struct invocation *call, const char *run, const json_t *policy,
-			 struct error *err)
-{
-	const json_t *rules = json_object_get(policy, "keep_best");
-	if (json_array_size(rules) == 0)
-		return 0;
-	if (!run)
-		return runs_check(call, rules, err);
-	json_t *checkpoints;
-	int rc = request_listing(call, run, false, &checkpoints, err);
-	if (rc < 0)
-		return rc == ERROR_NOT_FOUND ? 0 : rc;
-	return metrics_check(run, rules, checkpoints, err);
 }
 
 /* What to send: rules, {} to keep all, null to unset, or NULL only to ask. */
@@ -162,11 +93,8 @@ static int policy_run(struct invocation *call, struct error *err)
 		return rc;
 	if (changed)
 		warn_if_empty(call, run);
-	/* Later saves may bring the metric, so the policy stands. */
-	struct error doubt;
-	if (changed && policy_check_metrics(call, run, json_object_get(reply, "policy"), &doubt) ==
-			       ERROR_INVALID)
-		print_diagnostic("warning: %s", doubt.message);
+	if (field_present(reply, "warning"))
+		print_diagnostic("warning: %s", field_text(reply, "warning"));
 	if (call->json)
 		return print_json(reply, err);
 	describe(run, reply, changed);
@@ -182,8 +110,8 @@ const struct command policy_command = {
 	.summary = "show or set what a run keeps",
 	.description =
 		"The rules given replace the run's earlier ones, and apply after each save and\n"
-		"at ckpt prune. Whatever they say, the newest, the newest healthy, the best,\n"
-		"tagged ones and those being read all stay.",
+		"at ckpt prune. Whatever they say, the newest, the newest healthy, the furthest,\n"
+		"the best, tagged ones and those being read all stay.",
 	.examples = "ckpt policy gpt\n"
 		    "ckpt policy gpt --keep-last 3 --keep-best val_loss --keep-every 10000\n"
 		    "ckpt policy gpt --keep-last 20 --thin 'optimizer*:2' --max-size 2TB\n"

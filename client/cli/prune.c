@@ -66,19 +66,26 @@ static int report(const json_t *reply, bool dry_run, struct error *err)
 	return rc;
 }
 
-static void warnings_print(const json_t *reply)
+/* Fails if some run's policy could not be applied in full. */
+static int warnings_print(const json_t *reply, struct error *err)
 {
-	size_t index;
+	size_t index, failures = 0;
 	json_t *run;
 	bool with_owner = field_owners_differ(json_object_get(reply, "runs"));
-	json_array_foreach(json_object_get(reply, "runs"), index, run)
+	json_array_foreach(json_object_get(reply, "runs"), index, run) {
+		failures += field_flag(run, "failed");
 		if (field_present(run, "warning"))
-			print_diagnostic("warning: %s%s%s: %s", field_text(run, "run"),
-					 with_owner ? " of " : "",
+			print_diagnostic("%s%s%s%s: %s",
+					 field_flag(run, "failed") ? "" : "warning: ",
+					 field_text(run, "run"), with_owner ? " of " : "",
 					 with_owner ? field_text(run, "owner") : "",
 					 field_text(run, "warning"));
+	}
 	if (field_present(reply, "warning"))
 		print_diagnostic("warning: %s", field_text(reply, "warning"));
+	return failures ? error_set(err, ERROR_INVALID, "retention fell short for %zu run%s",
+				    failures, plural(failures))
+			: 0;
 }
 
 /* Takes the plan's policy. */
@@ -106,18 +113,16 @@ static int prune_run(struct invocation *call, struct error *err)
 	json_t *policy, *reply;
 	if ((run && run_name_check(run, err) < 0) || policy_from_options(call, &policy, err) < 0)
 		return error_code(err);
-	if (policy_check_metrics(call, run, policy, err) < 0) {
-		json_decref(policy);
-		return error_code(err);
-	}
-	int rc = prune_request(call, (struct sweep_plan){ run, policy, dry_run }, &reply, err);
+	int rc =
+		prune_request(call, (struct sweep_plan){ run, policy, dry_run, NULL }, &reply, err);
 	if (rc < 0)
 		return rc;
 	if (call->json)
 		rc = print_json(json_incref(reply), err);
 	else if (dry_run || option_given(call, "verbose") || terminal_columns(stdout) > 0)
 		rc = report(reply, dry_run, err);
-	warnings_print(reply);
+	if (rc == 0)
+		rc = warnings_print(reply, err);
 	json_decref(reply);
 	return rc;
 }

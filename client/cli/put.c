@@ -6,6 +6,7 @@
 #include "client/cli/progress_bar.h"
 #include "client/cli/request.h"
 #include "client/cli/text.h"
+#include "proto/frame.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
 
@@ -72,16 +73,21 @@ static int report(const struct invocation *call, json_t *result, double seconds,
 	json_t *checkpoint = json_object_get(result, "checkpoint");
 	long long nan_count = field_integer(checkpoint, "nan_count");
 	if (nan_count > 0)
-		print_diagnostic("warning: %s holds %lld NaN value%s, so it is not healthy",
+		print_diagnostic("warning: %s holds %lld NaN value%s, counting infinities, so it "
+				 "is not healthy",
 				 call->operands[1], nan_count, plural(nan_count));
+	struct error prune;
+	if (frame_error_decode(json_object_get(result, "prune"), &prune) < 0)
+		print_diagnostic("warning: %s", prune.message);
 	if (call->json) {
 		if (json_object_set(checkpoint, "new_bytes", json_object_get(result, "new_bytes")) <
 		    0)
 			return error_memory(err);
 		return print_json(json_incref(checkpoint), err);
 	}
-	print_line("Stored %s@%lld: %s in %.1fs, adding %s to the store.", call->operands[0],
-		   field_integer(checkpoint, "step"),
+	bool is_history = field_present(json_object_get(checkpoint, "lineage"), "position");
+	print_line("Stored %s@%lld%s: %s in %.1fs, adding %s to the store.", call->operands[0],
+		   field_integer(checkpoint, "step"), is_history ? " as history" : "",
 		   size_text(field_integer(checkpoint, "logical_bytes")).text, seconds,
 		   size_text(field_integer(result, "new_bytes")).text);
 	return 0;
@@ -128,7 +134,8 @@ const struct command put_command = {
 	.description =
 		"Returns when the checkpoint is durable. Without --step, a name such as\n"
 		"checkpoint-500, step_500.pt or 500 gives the step, and any other name gives\n"
-		"the newest step plus one.",
+		"the newest step plus one. A lower step than the newest is imported as history if\n"
+		"its files are older than that save, and is otherwise a rollback.",
 	.examples = "ckpt put gpt out/checkpoint-500\n"
 		    "ckpt put gpt last.pt --step 900 --metric val_loss=2.31 --tag release\n"
 		    "ckpt put gpt model.safetensors --meta commit=4f2a9c1",

@@ -1,11 +1,11 @@
 #include "client/cli/selection.h"
 
 #include "client/cli/field.h"
-#include "client/cli/suggest.h"
 #include "client/remote/lookup.h"
 #include "proto/buffer.h"
 #include "proto/frame.h"
 #include "proto/quantity.h"
+#include "proto/suggest.h"
 
 #include <fnmatch.h>
 #include <math.h>
@@ -243,11 +243,13 @@ static int rows_sort(const struct selection *selection, struct row *rows, size_t
 {
 	const char *name = option_value(selection->call, "sort");
 	struct property property;
-	if (!name)
-		name = selection->kind == LISTING_RUNS ? "run" : "id";
-	if (property_find(selection, name, &property, err) < 0)
+
+	/* Checkpoints come in the run's order, and keep it unless another is asked for. */
+	if (!name && selection->kind == LISTING_RUNS)
+		name = "run";
+	if (name && property_find(selection, name, &property, err) < 0)
 		return error_prefix(err, "--sort");
-	for (size_t i = 0; i < count; i++) {
+	for (size_t i = 0; name && i < count; i++) {
 		const json_t *holder = property_holder(&property, rows[i].item);
 		if (property.type == VALUE_TEXT)
 			rows[i].text = field_text(holder, property.field);

@@ -2,7 +2,7 @@
 
 #include "client/cli/field.h"
 #include "client/cli/request.h"
-#include "client/cli/suggest.h"
+#include "proto/suggest.h"
 
 #include <string.h>
 #include <sys/stat.h>

@@ -171,7 +171,7 @@ const struct command sql_command = {
 		"               logical_bytes, policy\n"
 		"  checkpoints  run, owner, uid, id, step, time, uuid, kind, complete, healthy,\n"
 		"               damaged, nan_count, superseded, thinned, ranks, logical_bytes,\n"
-		"               host, meta\n"
+		"               host, meta, abandoned\n"
 		"  metrics      run, owner, id, step, name, value\n"
 		"  tags         run, owner, id, step, tag",
 	.examples = "ckpt sql 'SELECT owner, sum(logical_bytes) FROM runs GROUP BY owner'\n"

@@ -2,6 +2,7 @@
  * asked for, so files that no reader understands can still be opened and written out. */
 #include "client/lib/get.h"
 #include "client/lib/info.h"
+#include "client/lib/lineage.h"
 #include "client/lib/restore.h"
 #include "client/lib/ties.h"
 #include "proto/key.h"
@@ -16,6 +17,7 @@ struct ckpt_checkpoint {
 	struct ckpt_info info;
 	struct node *root;
 	struct ties ties;
+	ckpt_lineage *lineage; /* its client's */
 };
 
 static int null_argument(const char *function)
@@ -54,6 +56,11 @@ int ckpt_open(ckpt_client *client, const char *run, const char *which,
 				&made->source, err);
 	if (rc == 0)
 		rc = info_from_json(made->source->info, &made->arena, &made->info, err);
+	if (rc == 0)
+		made->lineage = client_lineage(client, run);
+	if (rc == ERROR_NOT_FOUND && !own.remote_only &&
+	    (!which || strcmp(which, "latest") == 0 || strcmp(which, "healthy") == 0))
+		lineage_note_absence(client, run);
 	if (rc < 0)
 		ckpt_close(made);
 	else
@@ -84,11 +91,26 @@ static int root_load(ckpt_checkpoint *checkpoint, struct error *err)
 		ties_add(&checkpoint->ties, root);
 		rc = ties_find(&checkpoint->ties, checkpoint->source->blob_count, err);
 	}
-	if (rc == 0)
-		checkpoint->root = root;
-	else
+	if (rc < 0) {
 		ties_free(&checkpoint->ties);
-	return rc;
+		return rc;
+	}
+	checkpoint->root = root;
+	lineage_note(checkpoint->lineage, CKPT_LOADED, checkpoint->source->info);
+	return 0;
+}
+
+/* A sound file of a format that no reader knows, such as a scaler beside a model, is no part of
+ * any tree, and must not keep the others from being loaded. */
+static int check_trees_whole(const struct source *source, struct error *err)
+{
+	for (uint32_t i = 0; i < source->problem_count; i++) {
+		const struct problem *problem = &source->problems[i];
+		bool is_foreign = problem->unreadable && strcmp(problem->kind, "unsupported") == 0;
+		if (problem_loses_data(problem) && !is_foreign)
+			return problem_error(problem, err);
+	}
+	return 0;
 }
 
 /* Where a damaged file has left tensors out, only a key that is still there can be had. */
@@ -103,7 +125,7 @@ static int node_find(ckpt_checkpoint *checkpoint, const char *key, struct node *
 		rc = key_find(checkpoint->root, key, node, err);
 	if (rc < 0)
 		error_format_prefix(err, "%s", checkpoint->source->name);
-	int whole = *node == checkpoint->root ? source_check_whole(checkpoint->source, err) : 0;
+	int whole = *node == checkpoint->root ? check_trees_whole(checkpoint->source, err) : 0;
 	return whole < 0 ? whole : rc;
 }
 

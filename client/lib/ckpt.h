@@ -28,7 +28,7 @@ extern "C" {
 #define CKPT_BUSY (-EBUSY)
 #define CKPT_TIMEOUT (-ETIMEDOUT)
 #define CKPT_DENIED (-EPERM)
-#define CKPT_CONFLICT (-EEXIST)		 /* the id belongs to a checkpoint with another UUID */
+#define CKPT_CONFLICT (-EEXIST)		 /* with another history or project of that run */
 #define CKPT_PART_MISSING (-ENODATA)	 /* a rank's part is not where it was looked for */
 #define CKPT_NO_REMOTE (-ENXIO)		 /* no such bucket, or no folder to hold the remote */
 #define CKPT_UNREACHABLE (-EHOSTUNREACH) /* a remote does not answer, or keeps failing */
@@ -40,6 +40,7 @@ typedef struct ckpt_client ckpt_client;
 typedef struct ckpt_state ckpt_state;
 typedef struct ckpt_node ckpt_node;
 typedef struct ckpt_save ckpt_save;
+typedef struct ckpt_lineage ckpt_lineage;
 typedef struct ckpt_list ckpt_list;
 typedef struct ckpt_checkpoint ckpt_checkpoint;
 
@@ -76,6 +77,11 @@ void ckpt_client_close(ckpt_client *client);
 
 /* Waits for every save of this client, and gives the first failure not yet reported. */
 int ckpt_client_wait(ckpt_client *client, int64_t timeout_ms);
+
+/* Whether the run's policy could be applied after this client's last durable save. CKPT_INVALID if
+ * a rule names a metric or a pattern that the run lacks, and CKPT_STORE_FULL if its cap is not met.
+ * Waits for nothing. */
+int ckpt_client_check_policy(ckpt_client *client);
 
 /* ---- Building a state ---- */
 
@@ -189,6 +195,11 @@ struct ckpt_save_options {
 	int64_t id;
 	const char *uuid;
 	const char *writer; /* processes that share it hold the run together */
+
+	bool restart; /* unless it has saved already, abandon the run's line and begin anew */
+	bool adopt;   /* take over a run that another project began */
+	ckpt_lineage *lineage; /* NULL: the client's own */
+	uint64_t stores; /* stands for the stores that the ranks save to; kept in the origin */
 };
 
 /* Checks policy rules as a save will, so that a slip shows before the training. Needs no daemon. */
@@ -196,8 +207,9 @@ int ckpt_check_policy(const struct ckpt_pair *policy, size_t policy_count);
 
 /* Copies the state to the daemon. On return the arrays may change and the process may die: the
  * checkpoint will be finished. The client holds `run` until it closes, and a writer in another
- * process gets CKPT_BUSY. If an earlier save failed unreported, this reports it and saves
- * nothing. `options` and `save` may be NULL. */
+ * process gets CKPT_BUSY. A save below the run's newest step by a client that has read nothing of
+ * the run, or by another project, is CKPT_CONFLICT. If an earlier save failed unreported, this
+ * reports it and saves nothing. `options` and `save` may be NULL. */
 int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_state *state,
 		    const struct ckpt_save_options *options, ckpt_save **save);
 
@@ -214,6 +226,47 @@ int ckpt_warm(ckpt_client *client, ckpt_state *state);
 int ckpt_put(ckpt_client *client, const char *run, int64_t step, const char *path,
 	     const struct ckpt_save_options *options, int64_t *id);
 
+/* ---- Lineage ----
+ *
+ * A checkpoint continues what its writer last restored or saved. A client notes that by itself, so
+ * this section is for bindings, whose runs outlive a client and whose program is a script. */
+
+struct ckpt_lineage_options {
+	size_t size;
+	const char *script;  /* the entry script; or NULL */
+	const char *program; /* without one, an installed program that many projects may share; or
+				NULL */
+	bool by_folder;	     /* the run's name stands for a path below the working folder */
+};
+
+/* Describes the program and its working folder as they are now. */
+int ckpt_lineage_new(const char *run, const struct ckpt_lineage_options *options,
+		     ckpt_lineage **lineage);
+void ckpt_lineage_free(ckpt_lineage *lineage);
+
+enum ckpt_event {
+	CKPT_RESUMED =
+		0, /* the state is now that checkpoint's; with NULL, it came from outside the run */
+	CKPT_LOADED = 1, /* likewise, unless the next save goes on from where the writer was */
+	CKPT_FOUND_NOTHING = 2,	  /* the run looked new, so the program may start at step 0 */
+	CKPT_FOUND_ELSEWHERE = 3, /* the newest that a mirror has; with NULL, it has none */
+};
+
+/* `json` is that of a ckpt_info. */
+int ckpt_lineage_note(ckpt_lineage *lineage, enum ckpt_event event, const char *json);
+
+/* Gives CKPT_CONFLICT now if the next save would: after CKPT_FOUND_NOTHING, where there are signs
+ * of earlier work, and after CKPT_RESUMED, if the checkpoint is another project's. */
+int ckpt_lineage_check(ckpt_client *client, ckpt_lineage *lineage);
+
+/* Whether the scheduler has requeued this job since it saved that checkpoint. If it is the run's
+ * newest, the job has already begun again, and must not `restart` a second time. */
+bool ckpt_saved_by_this_job(const char *json);
+
+/* For the `json` of checkpoints of one run that were listed in several places: fills `order` with
+ * their indexes, oldest first, and sets abandoned[i] for checkpoints[i]. */
+int ckpt_trace(const char *const *checkpoints, size_t count, size_t *order, bool *abandoned);
+
 /* ---- Many ranks ----
  *
  * Each rank saves one part, to its own node's daemon. The ranks exchange proposals by their own
@@ -226,17 +279,18 @@ struct ckpt_proposal {
 	uint64_t daemon; /* equal for ranks that save to the same store */
 	char uuid[40];	 /* new in each proposal, so that attempts never mix */
 	char writer[40]; /* names this process */
+	uint64_t store;	 /* as `daemon`, but stays the same when that or its host restarts */
 };
 
 /* Set proposal->size first. Waits for no save. */
 int ckpt_propose(ckpt_client *client, const char *run, int64_t timeout_ms,
 		 struct ckpt_proposal *proposal);
 
-/* Of a durable save: whether its part, or another that its store had by then, holds NaN. */
+/* Of a durable save: whether its part, or another that its store had by then, has diverged. */
 bool ckpt_save_has_nan(const ckpt_save *save);
 
 /* Tells the daemon that every part is durable somewhere, which lets retention advance. `nan` says
- * that one of them holds NaN. CKPT_CONFLICT if the id has another UUID there. */
+ * that one of them has diverged. CKPT_CONFLICT if the id has another UUID there. */
 int ckpt_complete(ckpt_client *client, const char *run, int64_t id, const char *uuid, bool nan,
 		  int64_t timeout_ms);
 
@@ -272,6 +326,8 @@ struct ckpt_info {
 	uint32_t ranks;
 	const uint32_t *parts; /* the ranks whose parts are here, rising */
 	size_t part_count;
+	bool abandoned; /* a rollback or a restart has left it behind */
+	bool damaged;
 };
 
 /* Oldest first, once the run's staged saves have ended. */
@@ -337,8 +393,8 @@ struct ckpt_node_info {
 	uint32_t element_size;
 	uint32_t dims;
 	const int64_t *shape;
-	int64_t tie; /* tensors with one value other than 0 are the very same elements */
-	uint64_t nan_count;
+	int64_t tie;	    /* tensors with one value other than 0 are the very same elements */
+	uint64_t nan_count; /* of the NaNs and infinities that mean divergence */
 };
 
 /* Set info->size first. */
@@ -428,7 +484,8 @@ int ckpt_remote_list(const char *remote, const char *run, const struct ckpt_remo
 
 /* Deletes what `policy` does not keep, and sweeps unfinished pushes that are older than the newest
  * checkpoint. `policy` is as in ckpt_save_options, but nothing is thinned; with no rules it is the
- * policy that the newest checkpoint was pushed with. Needs no daemon. CKPT_NOT_FOUND if the remote
+ * policy that the newest checkpoint was pushed with. A rule that cannot be applied is CKPT_INVALID,
+ * and a cap that is not met CKPT_STORE_FULL. Needs no daemon. CKPT_NOT_FOUND if the remote
  * has nothing of the run. */
 int ckpt_remote_prune(const char *remote, const char *run, const struct ckpt_pair *policy,
 		      size_t policy_count, const struct ckpt_remote_options *options);

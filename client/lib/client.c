@@ -3,9 +3,12 @@
 #include "client/lib/client.h"
 
 #include "client/lib/launch.h"
+#include "client/lib/lineage.h"
 #include "client/lib/saver.h"
 #include "client/lib/settings.h"
 #include "proto/address.h"
+#include "proto/field.h"
+#include "proto/lineage.h"
 
 #include <poll.h>
 #include <stdatomic.h>
@@ -29,6 +32,7 @@ struct ckpt_client {
 	_Atomic(struct connection *) idle;
 
 	_Atomic(struct saver *) saver; /* made at the first use in each process */
+	ckpt_lineage *lineages;
 };
 
 int ckpt_client_open(const struct ckpt_client_options *options, ckpt_client **client)
@@ -53,6 +57,7 @@ void ckpt_client_close(ckpt_client *client)
 	if (!client)
 		return;
 	saver_free(client->saver);
+	lineages_free(client->lineages);
 	connection_close(client->idle);
 	settings_free(&client->settings);
 	free(client);
@@ -84,6 +89,16 @@ uint64_t client_staging_bytes(const ckpt_client *client)
 {
 	uint64_t limit_bytes = client_options(client)->staging_bytes;
 	return limit_bytes ? limit_bytes : UINT64_MAX;
+}
+
+ckpt_lineage **client_lineages(ckpt_client *client)
+{
+	return &client->lineages;
+}
+
+const char *client_hidden_store(const ckpt_client *client)
+{
+	return client->settings.hidden_store;
 }
 
 const char *client_socket_path(const ckpt_client *client)
@@ -179,9 +194,8 @@ static int call_once(ckpt_client *client, json_t *request, struct deadline deadl
 /* A request whose reply was lost may have been carried out: "remove latest" must not go twice. */
 static bool is_repeatable(const json_t *request)
 {
-	static const char *const ops[] = {
-		"list", "runs", "status", "policy", "next_id", "complete"
-	};
+	static const char *const ops[] = { "list",    "runs",	  "status", "policy",
+					   "next_id", "complete", "job" };
 	const char *op = json_string_value(json_object_get(request, "op"));
 	for (size_t i = 0; op && i < sizeof(ops) / sizeof(*ops); i++)
 		if (strcmp(op, ops[i]) == 0)
@@ -217,6 +231,8 @@ int client_collect(ckpt_client *client, json_t *request, struct deadline deadlin
 			rc = error_set(err, -EPROTO, "cannot read a page of the daemon's listing");
 		json_decref(page);
 	}
+	if (rc == 0 && strcmp(field_text(request, "op"), "list") == 0)
+		rc = lineage_sort(all, NULL, err);
 	if (rc == 0)
 		*items = json_incref(all);
 	json_decref(all);

@@ -32,9 +32,16 @@ const struct ckpt_client_options *client_options(const ckpt_client *client);
 
 const char *client_socket_path(const ckpt_client *client);
 
+/* As in struct settings. */
+const char *client_hidden_store(const ckpt_client *client);
+
+/* The head of a list that lineage.c keeps. */
+ckpt_lineage **client_lineages(ckpt_client *client);
+
 /* The most that a client's windows may take together. */
 uint64_t client_staging_bytes(const ckpt_client *client);
 
-/* Every page of a "list" or "runs" request, as one array. Takes `request`. */
+/* Every page of a "list" or "runs" request, as one array; checkpoints in the run's order. Takes
+ * `request`. */
 int client_collect(ckpt_client *client, json_t *request, struct deadline deadline, json_t **items,
 		   struct error *err);

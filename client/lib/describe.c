@@ -161,8 +161,9 @@ int save_describe(const char *run, int64_t step, const struct ckpt_save_options 
 	char host[HOST_NAME_MAX + 1] = "";
 	gethostname(host, HOST_NAME_MAX);
 
-	json_t *made = json_pack("{s:s, s:s, s:o}", "run", run, "uuid", uuid.text, "host",
-				 json_text(host));
+	/* Until a lineage says what the save continues, its step has to tell. */
+	json_t *made = json_pack("{s:s, s:s, s:o, s:{s:b}}", "run", run, "uuid", uuid.text, "host",
+				 json_text(host), "continues", "unknown", true);
 	if (!made || (step >= 0 && json_object_set_new(made, "step", json_integer(step)) < 0))
 		rc = error_memory(err);
 	else

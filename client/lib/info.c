@@ -67,6 +67,8 @@ int info_from_json(const json_t *json, struct arena *arena, struct ckpt_info *in
 		.json = text ? arena_string(arena, text) : NULL,
 		.uuid = arena_string(arena, field_text(json, "uuid")),
 		.ranks = (uint32_t)field_integer(json, "ranks"),
+		.abandoned = field_flag(json, "abandoned"),
+		.damaged = field_flag(json, "damaged"),
 	};
 	free(text);
 	if (!made.json || !made.uuid || !copy_parts(json_object_get(json, "parts"), arena, &made) ||

@@ -1,6 +1,7 @@
 /* Lists, tags and removes a run's checkpoints. Each call first waits for the client's own saves of
  * that run, so that "latest" is the one just saved. */
 #include "client/lib/info.h"
+#include "client/lib/lineage.h"
 #include "client/lib/save.h"
 #include "proto/name.h"
 
@@ -52,6 +53,8 @@ int ckpt_list_open(ckpt_client *client, const char *run, ckpt_list **list)
 			client,
 			json_pack("{s:s, s:s, s:b}", "op", "list", "run", run, "settle", true),
 			deadline, &items, err);
+	if (rc == ERROR_NOT_FOUND || (rc == 0 && json_array_size(items) == 0))
+		lineage_note_absence(client, run);
 	if (rc == 0)
 		rc = list_from_json(items, list, err);
 	json_decref(items);

@@ -11,13 +11,16 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/describe.c \
 	client/lib/info.c client/lib/info.h \
 	client/lib/launch.c client/lib/launch.h \
+	client/lib/lineage.c client/lib/lineage.h \
 	client/lib/list.c \
+	client/lib/origin.c client/lib/origin.h \
 	client/lib/parallel.c client/lib/parallel.h \
 	client/lib/process.c client/lib/process.h \
 	client/lib/save.c client/lib/save.h \
 	client/lib/save_handle.c client/lib/save_handle.h \
 	client/lib/saver.c client/lib/saver.h \
 	client/lib/settings.c client/lib/settings.h \
+	client/lib/start.c client/lib/start.h \
 	client/lib/state.c client/lib/state.h \
 	client/lib/state_array.c client/lib/state_attach.c client/lib/state_save.c \
 	client/lib/strided.c client/lib/strided.h \

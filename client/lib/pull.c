@@ -110,6 +110,9 @@ static int description_make(struct pull *pull, struct error *err)
 	pull->description = json_copy(pull->checkpoint);
 	if (json_object_set_new(pull->description, "tags", tags) < 0)
 		return error_memory(err);
+	/* With no lineage at all, the daemon would take the copy for a new save and give it one. */
+	if (json_object_update_missing_new(pull->description, json_pack("{s:{}}", "lineage")) < 0)
+		return error_memory(err);
 	/* The daemon would make it the run's, and a remote must not choose what a store deletes. */
 	json_object_del(pull->description, "policy");
 	for (size_t i = 0; i < pull->order->tag_count; i++) {
@@ -211,7 +214,7 @@ static int pull_go_back(struct pull *pull, struct error *err)
 	if (rc < 0 && rc != ERROR_NOT_FOUND)
 		return rc;
 	json_t *before;
-	rc = lookup_healthy_before(&pull->run, field_integer(pull->checkpoint, "id"), &before, err);
+	rc = lookup_healthy_before(&pull->run, checkpoint_place(pull->checkpoint), &before, err);
 	if (rc == ERROR_NOT_FOUND)
 		return error_set(err, ERROR_DAMAGED, "no checkpoint is sound; the oldest, %s",
 				 damage.message);

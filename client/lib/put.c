@@ -3,6 +3,7 @@
 #include "client/lib/put.h"
 
 #include "client/lib/inventory_reader.h"
+#include "client/lib/lineage.h"
 #include "client/lib/recipe.h"
 #include "client/lib/save.h"
 #include "client/lib/step_name.h"
@@ -25,6 +26,7 @@ struct put {
 	struct inventory_reader reader;
 	struct file_set files;
 	struct recipes recipes;
+	ckpt_lineage *lineage; /* or NULL */
 };
 
 __attribute__((format(printf, 2, 3))) static void put_warn(const struct put *put,
@@ -109,6 +111,28 @@ static int put_plan(struct put *put, const char *path, struct error *err)
 	return rc;
 }
 
+/* The age of the files tells an import of history from a rollback. Only a caller who gives a
+ * lineage is a trainer; to any other the run's origin does not matter. */
+static int put_describe_lineage(const struct put *put, ckpt_client *client,
+				const struct ckpt_save_options *options, json_t *description,
+				struct error *err)
+{
+	const struct inventory *inventory = &put->inventory;
+	double newest_s = inventory->count ? 0 : clock_wall_s();
+	for (uint32_t i = 0; i < inventory->count; i++) {
+		struct timespec modified = inventory->stamps[i].modified;
+		if (inventory->files[i].kind == FILE_REGULAR)
+			newest_s = MAX(newest_s,
+				       (double)modified.tv_sec + (double)modified.tv_nsec / 1e9);
+	}
+	json_t *fields = json_pack("{s:{s:f,s:b}}", "continues", "files_time", newest_s, "restart",
+				   options->restart);
+	int rc = json_object_update_new(description, fields) < 0 ? error_memory(err) : 0;
+	return rc == 0 && put->lineage
+		       ? lineage_describe(client, put->lineage, options, description, err)
+		       : rc;
+}
+
 static int put_fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err)
 {
 	struct put *put = context;
@@ -131,6 +155,7 @@ static int put_send(struct put *put, ckpt_client *client, const json_t *descript
 		.context = put,
 		.one_shot = true,
 		.progress = put->hooks.progress,
+		.lineage = put->lineage,
 	};
 	ckpt_save *save;
 	int rc = save_start(client, description, &input, deadline, &save, err);
@@ -153,7 +178,7 @@ int put_path(ckpt_client *client, const char *run, int64_t step, const char *pat
 	if (rc < 0)
 		return rc;
 	struct deadline deadline = client_deadline(client, own.timeout_ms);
-	struct put put = { .inventory_options.strict = true };
+	struct put put = { .inventory_options.strict = true, .lineage = own.lineage };
 	if (hooks)
 		put.hooks = *hooks;
 
@@ -164,6 +189,8 @@ int put_path(ckpt_client *client, const char *run, int64_t step, const char *pat
 		rc = store_leave_out(&put, client, path, deadline, err);
 	if (rc == 0)
 		rc = put_plan(&put, path, err);
+	if (rc == 0)
+		rc = put_describe_lineage(&put, client, &own, description, err);
 	if (rc == 0)
 		rc = put_send(&put, client, description, deadline, result, err);
 	recipes_free(&put.recipes);

@@ -39,6 +39,14 @@ static int daemon_number(const ckpt_client *client, uint64_t *number, struct err
 	return 0;
 }
 
+static uint64_t store_number(const ckpt_client *client)
+{
+	char host[HOST_NAME_MAX + 1] = "";
+	gethostname(host, HOST_NAME_MAX);
+	const char *path = client_socket_path(client);
+	return XXH3_64bits_withSeed(path, strlen(path), XXH3_64bits(host, strlen(host)));
+}
+
 static int names_draw(struct ckpt_proposal *proposal, struct error *err)
 {
 	struct uuid uuid, writer;
@@ -61,7 +69,7 @@ int ckpt_propose(ckpt_client *client, const char *run, int64_t timeout_ms,
 		 struct ckpt_proposal *proposal)
 {
 	struct error *err = api_error();
-	if (!proposal || proposal->size < sizeof(*proposal))
+	if (!proposal || proposal->size < offsetof(struct ckpt_proposal, store))
 		return error_set(err, ERROR_INVALID, "ckpt_propose: set the proposal's `size`");
 	struct ckpt_proposal own = { .size = proposal->size };
 	json_t *reply = NULL;
@@ -72,8 +80,9 @@ int ckpt_propose(ckpt_client *client, const char *run, int64_t timeout_ms,
 	    (rc = daemon_number(client, &own.daemon, err)) == 0 &&
 	    (rc = names_draw(&own, err)) == 0) {
 		own.id = MAX(field_integer(reply, "id"), save_highest_open_id(client, run) + 1);
+		own.store = store_number(client);
 		memset(proposal, 0, own.size);
-		*proposal = own;
+		memcpy(proposal, &own, MIN(own.size, sizeof(own)));
 	}
 	json_decref(reply);
 	return rc;

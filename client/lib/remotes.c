@@ -94,13 +94,16 @@ int ckpt_remote_prune(const char *remote, const char *run, const struct ckpt_pai
 	if (!run || (policy_count && !policy))
 		return error_set(err, ERROR_INVALID,
 				 "ckpt_remote_prune: `run` or `policy` is NULL");
-	struct sweep_plan plan = { .run = run };
+	struct error failure = { 0 };
+	struct sweep_plan plan = { .run = run, .failure = &failure };
 	int rc = policy_of_pairs(policy, policy_count, &plan.policy, err);
 
 	struct remote *opened = NULL;
 	json_t *report = NULL;
 	if (rc == 0 && (rc = remote_open_with(remote, options, &opened, err)) == 0)
 		rc = sweep_remote(opened, plan, &report, err);
+	if (rc == 0 && (rc = failure.code) < 0)
+		*err = failure;
 	json_decref(report);
 	json_decref(plan.policy);
 	remote_close(opened);

@@ -1,4 +1,5 @@
 /* Starts a save, through the client's saver or at once, and waits for a client's saves. */
+#include "client/lib/lineage.h"
 #include "client/lib/saver.h"
 #include "proto/limits.h"
 
@@ -27,12 +28,13 @@ int save_start(ckpt_client *client, const json_t *description, const struct save
 	struct saver *saver = client_saver(client);
 	ckpt_save *made = NULL;
 	int rc = saver ? save_new(description, input->layout, &made, err) : error_memory(err);
-	if (rc < 0)
-		return rc;
-	if (input->one_shot)
+	if (rc == 0 && input->one_shot)
 		rc = save_at_once(client, made, input, deadline, err);
-	else
+	else if (rc == 0)
 		rc = saver_submit(saver, made, input, deadline, err);
+	if (rc == 0 && input->one_shot)
+		saver_note_result(saver, made);
+	lineage_note_save(input->lineage, rc == 0 ? made : NULL);
 	if (rc == 0 && save)
 		*save = made;
 	else
@@ -66,4 +68,13 @@ int ckpt_client_wait(ckpt_client *client, int64_t timeout_ms)
 		return error_set(err, ERROR_INVALID, "ckpt_client_wait: `client` is NULL");
 	int rc = save_settle(client, NULL, deadline_in(timeout_ms), err);
 	return rc < 0 ? rc : saver_report(client_saver(client), err);
+}
+
+int ckpt_client_check_policy(ckpt_client *client)
+{
+	struct error *err = api_error();
+	if (!client)
+		return error_set(err, ERROR_INVALID, "ckpt_client_check_policy: `client` is NULL");
+	struct saver *saver = client_saver(client);
+	return saver ? saver_report_prune(saver, err) : error_memory(err);
 }

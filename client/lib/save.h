@@ -22,6 +22,7 @@ struct save_input {
 	 * and that other such callers share, and a return only once the part is durable. */
 	bool one_shot;
 	struct progress progress;
+	ckpt_lineage *lineage; /* that has described the save, and learns how it began; or NULL */
 };
 
 /* The "checkpoint" object of a save request, with a fresh UUID, and this host's name. */

@@ -2,6 +2,7 @@
 #include "client/lib/save_handle.h"
 
 #include "client/lib/process.h"
+#include "proto/field.h"
 
 #include <stdlib.h>
 
@@ -42,6 +43,8 @@ int save_stage(ckpt_save *save, struct channel *channel, const struct save_input
 	int rc = transfer_stage(&save->transfer, channel, input, deadline, err);
 	save->id = json_integer_value(json_object_get(save->transfer.description, "id"));
 	save->step = json_integer_value(json_object_get(save->transfer.description, "step"));
+	save->is_history =
+		field_present(json_object_get(save->transfer.description, "lineage"), "position");
 	return rc;
 }
 

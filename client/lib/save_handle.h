@@ -9,6 +9,7 @@ struct ckpt_save {
 	struct transfer transfer;
 	const char *run; /* in the transfer's description */
 	int64_t id, step;
+	bool is_history; /* it was imported, and is not the run's newest */
 
 	/* Its own lock, since a handle may outlive its client. */
 	pthread_mutex_t mutex;

@@ -5,6 +5,7 @@
 #include "client/lib/parallel.h"
 #include "client/lib/process.h"
 #include "proto/field.h"
+#include "proto/frame.h"
 #include "proto/limits.h"
 
 #include <stdlib.h>
@@ -32,6 +33,7 @@ struct saver {
 	pthread_cond_t changed;
 	struct slot slots[SLOT_COUNT];
 	ckpt_save *failures; /* oldest first */
+	struct error prune;  /* its code is 0 if the last one went well */
 	bool closing;
 };
 
@@ -99,12 +101,37 @@ static void explain_failure(const struct saver *saver, const ckpt_save *save, st
 			    save->run);
 }
 
+static void note_result(struct saver *saver, const ckpt_save *save)
+{
+	saver->prune.code =
+		frame_error_decode(json_object_get(save->transfer.result, "prune"), &saver->prune);
+}
+
+void saver_note_result(struct saver *saver, const ckpt_save *save)
+{
+	pthread_mutex_lock(&saver->mutex);
+	note_result(saver, save);
+	pthread_mutex_unlock(&saver->mutex);
+}
+
+int saver_report_prune(struct saver *saver, struct error *err)
+{
+	pthread_mutex_lock(&saver->mutex);
+	int rc = saver->prune.code;
+	if (rc < 0)
+		*err = saver->prune;
+	pthread_mutex_unlock(&saver->mutex);
+	return rc;
+}
+
 /* With the lock held, so that whoever hears of the end finds the slot free. */
 static void conclude(struct slot *slot, struct error *outcome)
 {
 	ckpt_save *save = slot->watched;
 	if (outcome->code < 0)
 		explain_failure(slot->saver, save, outcome);
+	else
+		note_result(slot->saver, save);
 	save_end(save, outcome);
 
 	if (outcome->code < 0) {

@@ -31,3 +31,9 @@ int saver_report(struct saver *saver, struct error *err);
 
 /* The client's saver in this process. NULL if memory runs out. */
 struct saver *client_saver(ckpt_client *client);
+
+/* Keeps how the prune went that followed a durable save. The saver does so for those it watches. */
+void saver_note_result(struct saver *saver, const ckpt_save *save);
+
+/* The failure of the last such prune, as often as it is asked for. */
+int saver_report_prune(struct saver *saver, struct error *err);

@@ -60,6 +60,16 @@ static int default_store(struct arena *arena, const char **store, struct error *
 	return join(arena, home, ".local/share/ckptd", store, err);
 }
 
+static void find_hidden_store(struct settings *settings)
+{
+	const char *store, *stamp;
+	struct error ignored;
+	if (default_store(&settings->arena, &store, &ignored) == 0 &&
+	    join(&settings->arena, store, "format", &stamp, &ignored) == 0 &&
+	    access(stamp, R_OK) == 0)
+		settings->hidden_store = store;
+}
+
 static int choose_daemon(struct settings *settings, struct error *err)
 {
 	struct ckpt_client_options *options = &settings->options;
@@ -70,8 +80,10 @@ static int choose_daemon(struct settings *settings, struct error *err)
 
 	/* A system daemon that is closed to this user is an error later, not a second store. */
 	if (!options->socket && !options->store &&
-	    (access(SYSTEM_SOCKET_PATH, F_OK) == 0 || errno == EACCES))
+	    (access(SYSTEM_SOCKET_PATH, F_OK) == 0 || errno == EACCES)) {
 		options->socket = SYSTEM_SOCKET_PATH;
+		find_hidden_store(settings);
+	}
 
 	if (options->socket) {
 		options->store = NULL;

@@ -11,6 +11,9 @@ struct settings {
 	 * change of directory. */
 	struct ckpt_client_options options;
 	const char *socket_path; /* `socket`, or the one in `store` */
+
+	/* The user's default store, if it exists and the system service was chosen over it. */
+	const char *hidden_store;
 };
 
 /* Fills zeroed settings, which need settings_free whatever the result. `given` may be NULL. */

@@ -1,6 +1,7 @@
 /* Saves a state: gives each array a blob, and copies them all into the window. This copy is the
  * time that a trainer waits. */
 #include "client/lib/cuda.h"
+#include "client/lib/lineage.h"
 #include "client/lib/parallel.h"
 #include "client/lib/precedence.h"
 #include "client/lib/save.h"
@@ -223,6 +224,10 @@ int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_sta
 		rc = api_options(options, &own, sizeof(own), err);
 	if (rc == 0)
 		rc = save_describe(run, step, &own, &description, err);
+	if (rc == 0) {
+		input.lineage = own.lineage ? own.lineage : client_lineage(client, run);
+		rc = lineage_describe(client, input.lineage, &own, description, err);
+	}
 	if (rc == 0)
 		rc = save_start(client, description, &input,
 				client_deadline(client, own.timeout_ms), save, err);

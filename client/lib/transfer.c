@@ -79,6 +79,11 @@ static int begin(const struct attempt *attempt, json_t **reply, struct error *er
 	if (json_object_set(transfer->description, "id", json_object_get(*reply, "id")) < 0 ||
 	    json_object_set(transfer->description, "step", json_object_get(*reply, "step")) < 0)
 		return error_set(err, -EPROTO, "the daemon gave the save no id or step");
+
+	/* A resend must not be judged anew, since later saves may have overtaken it by then. */
+	json_t *lineage = json_object_get(*reply, "lineage");
+	if (lineage && json_object_set(transfer->description, "lineage", lineage) < 0)
+		return error_memory(err);
 	return 0;
 }
 

@@ -196,6 +196,15 @@ static json_t *facts_of(const json_t *checkpoint)
 			json_decref(facts);
 			return NULL;
 		}
+
+	/* A checkpoint may have neither of these. */
+	if (json_object_update_new(facts,
+				   json_pack("{s:O*,s:O*}", "lineage",
+					     json_object_get(checkpoint, "lineage"), "origin",
+					     json_object_get(checkpoint, "origin"))) < 0) {
+		json_decref(facts);
+		return NULL;
+	}
 	return facts;
 }
 

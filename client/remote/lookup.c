@@ -93,6 +93,7 @@ static bool matches(const json_t *checkpoint, const char *text, struct which whi
 	if (which.kind == WHICH_TAG)
 		return lookup_tag(checkpoint, text) >= 0;
 	return !(unthinned && field_flag(checkpoint, "thinned")) &&
+	       !field_flag(checkpoint, "abandoned") &&
 	       (which.kind == WHICH_LATEST || field_flag(checkpoint, "healthy"));
 }
 
@@ -101,10 +102,14 @@ static ptrdiff_t choose(const struct survey *survey, const char *text, struct wh
 {
 	if (which.kind == WHICH_BEST)
 		return retention_best(survey_policy(survey), survey->items, survey->count);
-	ptrdiff_t index = (ptrdiff_t)survey->count - 1;
-	while (index >= 0 && !matches(survey_checkpoint(survey, index), text, which, unthinned))
-		index--;
-	return index;
+
+	/* Of the saves of one step, one on the line comes before a later one that is abandoned. */
+	ptrdiff_t chosen = -1;
+	for (size_t i = 0; i < survey->count; i++)
+		if (matches(survey_checkpoint(survey, i), text, which, unthinned) &&
+		    (which.kind != WHICH_STEP || chosen < 0 || !survey->items[i].superseded))
+			chosen = (ptrdiff_t)i;
+	return chosen;
 }
 
 static int explain_absence(const struct remote_run *run, const struct survey *survey,
@@ -183,15 +188,18 @@ int lookup_commit(const struct remote_run *run, const char *which, bool unthinne
 	return rc;
 }
 
-int lookup_healthy_before(const struct remote_run *run, int64_t id, json_t **commit,
+int lookup_healthy_before(const struct remote_run *run, struct place place, json_t **commit,
 			  struct error *err)
 {
 	struct survey survey;
 	int rc = survey_take(run, &survey, err);
 	if (rc < 0)
 		return rc;
-	size_t end = survey.count;
-	while (end > 0 && (survey.items[end - 1].id >= id || !survey.items[end - 1].healthy))
+	size_t end = 0;
+	while (end < survey.count && place_compare(retention_place(&survey.items[end]), place) < 0)
+		end++;
+	while (end > 0 &&
+	       (survey.items[end - 1].standing != ON_LINE || !survey.items[end - 1].healthy))
 		end--;
 	if (end > 0)
 		*commit = json_incref(json_array_get(survey.commits, end - 1));

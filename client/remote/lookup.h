@@ -13,8 +13,8 @@ int lookup_checkpoints(const struct remote_run *run, json_t **checkpoints, struc
 int lookup_commit(const struct remote_run *run, const char *which, bool unthinned, json_t **commit,
 		  struct error *err);
 
-/* The newest healthy one below `id`; ERROR_NOT_FOUND if there is none. */
-int lookup_healthy_before(const struct remote_run *run, int64_t id, json_t **commit,
+/* The newest healthy one on the line before `place`; ERROR_NOT_FOUND if there is none. */
+int lookup_healthy_before(const struct remote_run *run, struct place place, json_t **commit,
 			  struct error *err);
 
 /* As lookup_commit, whole or not, as a place in a new survey. The caller frees that, on success. */

@@ -10,7 +10,6 @@
 #include <jansson.h>
 #include <stddef.h>
 
-#define ERROR_CONFLICT (-EEXIST)
 #define ERROR_PART_MISSING (-ENODATA)
 #define ERROR_NO_REMOTE (-ENXIO)
 #define ERROR_UNREACHABLE (-EHOSTUNREACH)

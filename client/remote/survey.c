@@ -139,10 +139,12 @@ static int commit_assess(json_t *commit, const json_t *objects, bool is_newest, 
 	return json_object_update_new(checkpoint, state) < 0 ? error_memory(err) : 0;
 }
 
-static struct retention_item item_of(const json_t *checkpoint)
+static struct retention_item item_of(const json_t *checkpoint, const json_t *newest)
 {
 	/* What is damaged neither counts as a copy nor is deleted behind its owner's back. */
 	bool damaged = field_flag(checkpoint, "damaged");
+	struct place place = checkpoint_place(checkpoint);
+	int64_t best_step = retention_best_step(json_object_get(checkpoint, "meta"));
 	return (struct retention_item){
 		.id = field_integer(checkpoint, "id"),
 		.step = field_integer(checkpoint, "step"),
@@ -152,26 +154,50 @@ static struct retention_item item_of(const json_t *checkpoint)
 		.tagged = json_array_size(json_object_get(checkpoint, "tags")) > 0,
 		.in_use = damaged,
 		.metrics = json_object_get(checkpoint, "metrics"),
+		.position = place.position,
+		.standing = lineage_standing(json_object_get(newest, "lineage"), place),
+		.names_best = best_step >= 0,
+		.best_step = best_step,
 	};
+}
+
+static const json_t *newest_readable(const struct survey *survey)
+{
+	for (size_t i = survey->count; i-- > 0;)
+		if (!field_present(json_array_get(survey->commits, i), "problem"))
+			return json_array_get(survey->commits, i);
+	return NULL;
 }
 
 static int survey_assess(struct survey *survey, struct error *err)
 {
 	survey->count = json_array_size(survey->commits);
 	survey->items = calloc(survey->count + 1, sizeof(*survey->items));
-	int rc = survey->items ? 0 : error_memory(err);
+	int rc = survey->items ? lineage_sort(survey->commits, "checkpoint", err)
+			       : error_memory(err);
+	const json_t *newest = json_object_get(newest_readable(survey), "checkpoint");
 	for (size_t i = 0; rc == 0 && i < survey->count; i++) {
 		rc = commit_assess(json_array_get(survey->commits, i), survey->objects,
 				   i + 1 == survey->count, err);
-		survey->items[i] = item_of(survey_checkpoint(survey, i));
+		survey->items[i] = item_of(survey_checkpoint(survey, i), newest);
 	}
 	if (rc == 0)
 		rc = retention_decide(NULL, 0, survey->items, survey->count, err);
 	for (size_t i = 0; rc == 0 && i < survey->count; i++)
-		if (json_object_set_new(survey_checkpoint(survey, i), "superseded",
-					json_boolean(survey->items[i].superseded)) < 0)
+		if (json_object_update_new(survey_checkpoint(survey, i),
+					   json_pack("{s:b,s:b}", "superseded",
+						     survey->items[i].superseded, "abandoned",
+						     survey->items[i].standing != ON_LINE)) < 0)
 			rc = error_memory(err);
 	return rc;
+}
+
+static bool survey_has(const struct survey *survey, int64_t id)
+{
+	for (size_t i = survey->count; i-- > 0;)
+		if (survey->items[i].id == id)
+			return true;
+	return false;
 }
 
 /* If the newest that was listed is not whole, a newer one may have come and had it pruned. It is
@@ -190,7 +216,7 @@ int survey_take(const struct remote_run *run, struct survey *survey, struct erro
 			rc = survey_assess(survey, err);
 		const struct retention_item *newest =
 			rc == 0 && survey->count ? &survey->items[survey->count - 1] : NULL;
-		if (rc == 0 && (newest_id == 0 || (newest && newest->id == newest_id &&
+		if (rc == 0 && (newest_id == 0 || (newest && survey_has(survey, newest_id) &&
 						   (newest->complete || newest_id == earlier_id))))
 			return 0;
 		survey_free(survey);
@@ -208,14 +234,6 @@ void survey_free(struct survey *survey)
 	json_decref(survey->objects);
 	free(survey->items);
 	*survey = (struct survey){ 0 };
-}
-
-static const json_t *newest_readable(const struct survey *survey)
-{
-	for (size_t i = survey->count; i-- > 0;)
-		if (!field_present(json_array_get(survey->commits, i), "problem"))
-			return json_array_get(survey->commits, i);
-	return NULL;
 }
 
 /* As its commits have it, or NULL. */

@@ -14,8 +14,9 @@ int commit_object_read(const struct remote_run *run, int64_t id, json_t **commit
 		       struct error *err);
 
 struct survey {
-	/* By id. One that cannot be read is {checkpoint, problem}. Each checkpoint is described as
-	 * it stands: incomplete if it lacks a part, unless it is the newest, which is then damaged.
+	/* In the run's order. One that cannot be read is {checkpoint, problem}. Each checkpoint is
+	 * described as it stands: incomplete if it lacks a part, unless it is the newest, which is
+	 * then damaged.
 	 */
 	json_t *commits;
 	struct retention_item *items; /* one for each commit */

@@ -19,7 +19,9 @@ struct sweep {
 	/* Of the run at hand. */
 	const struct remote_run *run;
 	struct survey *survey;
-	const json_t *newest; /* whole checkpoint, or NULL */
+	const json_t *newest;  /* whole checkpoint, or NULL */
+	struct buffer deleted; /* the u64 ids of the commits that this prune has deleted */
+	struct error failure;  /* a rule that could not be applied, or a cap that was not met */
 };
 
 static long long stored_bytes(const struct survey *survey, size_t index)
@@ -62,7 +64,7 @@ static int keep_mendable(struct survey *survey, const json_t *policy, struct err
 	return rc;
 }
 
-static int decide(struct sweep *sweep, const char **warning, struct error *err)
+static int decide(struct sweep *sweep, struct error *err)
 {
 	struct survey *survey = sweep->survey;
 	const json_t *policy = sweep->plan.policy ? sweep->plan.policy : survey_policy(survey);
@@ -72,11 +74,16 @@ static int decide(struct sweep *sweep, const char **warning, struct error *err)
 	for (size_t i = 0; i < survey->count; i++)
 		if (survey->items[i].complete)
 			sweep->newest = survey_checkpoint(survey, i);
+	struct error *failure = &sweep->failure;
 	if (json_array_size(json_object_get(sweep->plan.policy, "thin")) > 0)
-		*warning = "nothing is thinned on a remote, where a part is one object";
+		error_format(failure, ERROR_INVALID,
+			     "nothing is thinned on a remote, where a part is one object");
 	if (field_integer(policy, "max_size") > 0 &&
 	    !cap_size(survey, field_integer(policy, "max_size")))
-		*warning = "the checkpoints that must stay are larger than max-size";
+		error_format(failure, ERROR_FULL,
+			     "the checkpoints that must stay are larger than max-size");
+	if (sweep->plan.policy || retention_is_held_up(survey->items, survey->count))
+		retention_check(policy, survey->items, survey->count, failure);
 	return rc;
 }
 
@@ -122,7 +129,9 @@ static int commits_prune(struct sweep *sweep, json_t *rows, struct error *err)
 				 : 0;
 		if (rc < 0)
 			return rc;
-		if (!deleted)
+		if (deleted)
+			buffer_u64(&sweep->deleted, (uint64_t)item->id);
+		else
 			spare_parts(survey->objects, commit);
 		if (!deleted && !sweep->plan.dry_run)
 			continue;
@@ -137,14 +146,15 @@ static int commits_prune(struct sweep *sweep, json_t *rows, struct error *err)
 	return 0;
 }
 
-/* Whether a newer checkpoint is complete, or another attempt has taken the name's id. */
+/* Whether a newer checkpoint is complete, or another attempt has taken the name's id. Imported
+ * history has a higher id than the newest, and is overtaken once it is pruned. */
 static bool is_overtaken(const struct sweep *sweep, const char *text)
 {
 	int64_t id = object_name_id(text, NULL), newest_id = field_integer(sweep->newest, "id");
 	struct part_name name;
-	return id > 0 &&
-	       (id < newest_id || (id == newest_id && part_name_parse(text, &name) &&
-				   strcmp(name.uuid, field_text(sweep->newest, "uuid")) != 0));
+	return id > 0 && (id < newest_id || buffer_has_u64(&sweep->deleted, (uint64_t)id) ||
+			  (id == newest_id && part_name_parse(text, &name) &&
+			   strcmp(name.uuid, field_text(sweep->newest, "uuid")) != 0));
 }
 
 struct removal {
@@ -291,9 +301,10 @@ static int run_sweep(const struct remote_run *run, struct survey *survey, void *
 	sweep->run = run;
 	sweep->survey = survey;
 	sweep->newest = NULL;
+	sweep->failure.code = 0;
 	const char *warning = NULL;
 	json_t *rows = json_array();
-	int rc = rows ? decide(sweep, &warning, err) : error_memory(err);
+	int rc = rows ? decide(sweep, err) : error_memory(err);
 	/* The notices come first, since a newer release's prune may keep to other rules. */
 	if (rc == 0 && (rc = notices_read(run, survey->objects, NULL, err)) == 0 &&
 	    (rc = commits_settle(sweep, err)) == 0 && (rc = commits_prune(sweep, rows, err)) == 0 &&
@@ -301,9 +312,14 @@ static int run_sweep(const struct remote_run *run, struct survey *survey, void *
 		rc = leftovers_sweep(sweep, &warning, err);
 	sweep->run = NULL;
 	sweep->survey = NULL;
-	json_t *entry = json_pack("{s:s,s:s,s:b,s:s*,s:o}", "run", run->name, "owner",
-				  field_text(sweep->newest, "owner"), "expired", false, "warning",
-				  warning, "checkpoints", rows);
+	buffer_free(&sweep->deleted);
+	bool failed = sweep->failure.code < 0;
+	json_t *entry = json_pack("{s:s,s:s,s:b,s:b,s:s*,s:o}", "run", run->name, "owner",
+				  field_text(sweep->newest, "owner"), "expired", false, "failed",
+				  failed, "warning", failed ? sweep->failure.message : warning,
+				  "checkpoints", rows);
+	if (failed && sweep->plan.failure)
+		*sweep->plan.failure = sweep->failure;
 	return json_array_append_new(sweep->runs, entry) < 0 && rc == 0 ? error_memory(err) : rc;
 }
 

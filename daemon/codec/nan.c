@@ -1,4 +1,4 @@
-/* A vector pass clears the usual chunk, which has no NaN; only tiles that have one are counted. */
+/* A vector pass clears the usual chunk, which is finite; only tiles that are not are counted. */
 #include "daemon/codec/nan.h"
 
 #include "daemon/codec/kernels.h"
@@ -19,53 +19,73 @@ static struct lane_test nan_test(const struct dtype *dtype)
 	return (struct lane_test){ .flip = magnitude, .mask = all, .above = all - 1 };
 }
 
-/* A complex element counts once, whichever of its halves are NaN. */
-static inline uint64_t count_elements(const uint8_t *elements, size_t count, size_t element_size,
-				      size_t lane_size, struct lane_test test)
+/* `any` matches what is not finite, and `nan` only NaN. */
+struct tests {
+	struct lane_test any, nan;
+};
+
+static inline bool matches(uint64_t lane, struct lane_test test)
 {
-	uint64_t nans = 0;
+	return ((lane ^ test.flip) & test.mask) > test.above;
+}
+
+static inline struct nonfinite count_elements(const uint8_t *elements, size_t count,
+					      size_t element_size, size_t lane_size,
+					      struct tests tests)
+{
+	struct nonfinite counts = { 0 };
 	for (size_t i = 0; i < count; i++) {
 		uint64_t first = 0, last = 0;
 		memcpy(&first, elements + i * element_size, lane_size);
 		memcpy(&last, elements + (i + 1) * element_size - lane_size, lane_size);
-		nans += ((first ^ test.flip) & test.mask) > test.above ||
-			((last ^ test.flip) & test.mask) > test.above;
+		bool is_nan = matches(first, tests.nan) || matches(last, tests.nan);
+		uint64_t lane = matches(first, tests.any) ? first : last;
+		bool is_infinite = !is_nan && matches(lane, tests.any);
+		bool is_negative = lane > tests.any.mask;
+		counts.nan += is_nan;
+		counts.positive += is_infinite && !is_negative;
+		counts.negative += is_infinite && is_negative;
 	}
-	return nans;
+	return counts;
 }
 
 /* Constant sizes turn each memcpy into a load. */
-static uint64_t count_tile(const uint8_t *elements, size_t count, size_t element_size,
-			   unsigned order, struct lane_test test)
+static struct nonfinite count_tile(const uint8_t *elements, size_t count, size_t element_size,
+				   unsigned order, struct tests tests)
 {
 	switch (order) {
 	case 0:
-		return count_elements(elements, count, element_size, 1, test);
+		return count_elements(elements, count, element_size, 1, tests);
 	case 1:
-		return count_elements(elements, count, element_size, 2, test);
+		return count_elements(elements, count, element_size, 2, tests);
 	case 2:
-		return count_elements(elements, count, element_size, 4, test);
+		return count_elements(elements, count, element_size, 4, tests);
 	default:
-		return count_elements(elements, count, element_size, 8, test);
+		return count_elements(elements, count, element_size, 8, tests);
 	}
 }
 
-uint64_t nan_count(const struct dtype *dtype, const uint8_t *elements, size_t size_bytes)
+struct nonfinite nonfinite_count(const struct dtype *dtype, const uint8_t *elements,
+				 size_t size_bytes)
 {
+	struct nonfinite counts = { 0 };
 	struct lanes lanes = lanes_of(dtype);
 	if (!lanes.is_float || dtype->nan == NAN_NEVER)
-		return 0;
+		return counts;
+
+	/* Only IEEE types have infinities, whose magnitude is just below that of the NaNs. */
+	struct tests tests = { nan_test(dtype), nan_test(dtype) };
+	tests.any.above -= dtype->nan == NAN_IEEE;
 
 	const struct lane_kernels *kernels = kernels_at(0)->lanes[lanes.order];
-	struct lane_test test = nan_test(dtype);
 	size_t tile = TILE_BYTES / dtype->size;
-	uint64_t nans = 0;
 	for (size_t left = size_bytes / dtype->size; left > 0;) {
 		size_t count = left < tile ? left : tile;
-		if (kernels->any(elements, count * dtype->size >> lanes.order, &test))
-			nans += count_tile(elements, count, dtype->size, lanes.order, test);
+		if (kernels->any(elements, count * dtype->size >> lanes.order, &tests.any))
+			nonfinite_add(&counts,
+				      count_tile(elements, count, dtype->size, lanes.order, tests));
 		elements += count * dtype->size;
 		left -= count;
 	}
-	return nans;
+	return counts;
 }

@@ -37,7 +37,13 @@ static int checked_read(sqlite3_file *file, void *bytes, int size, sqlite3_int64
 	int rc = plain_methods(file)->xRead(file, bytes, size, offset);
 	if (size != CHECKED_PAGE_BYTES)
 		return rc;
-	if (rc == SQLITE_IOERR_SHORT_READ && offset > 0)
+
+	/* While the tables of a new file are made, SQLite asks for pages that it has yet to write.
+	 * A file that was cut to one page fails all the same, since no table is all zeros. */
+	sqlite3_int64 file_bytes = 0;
+	if (rc == SQLITE_IOERR_SHORT_READ &&
+	    (plain_methods(file)->xFileSize(file, &file_bytes) != SQLITE_OK ||
+	     file_bytes > CHECKED_PAGE_BYTES))
 		return SQLITE_CORRUPT;
 	uint64_t checksum = page_checksum(bytes, offset);
 	if (rc == SQLITE_OK && memcmp((char *)bytes + CHECKED_BYTES, &checksum, 8) != 0)

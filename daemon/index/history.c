@@ -109,7 +109,7 @@ int index_checkpoint_stages(struct index *index, uint64_t run, struct buffer *st
 			    struct error *err)
 {
 	static const char sql[] =
-		"SELECT id, mark, stage FROM checkpoint WHERE run = ? ORDER BY id";
+		"SELECT id, mark, stage FROM checkpoint WHERE run = ?" OLDEST_FIRST;
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
 		stages->size = 0;
@@ -143,10 +143,12 @@ int index_newest_ids(struct index *index, uint64_t run, int count, struct buffer
 		     struct error *err)
 {
 	static const char sql[] =
-		"SELECT id FROM checkpoint WHERE run = ?1 AND id >= ifnull((SELECT id FROM"
-		" checkpoint WHERE run = ?1 AND complete ORDER BY id DESC LIMIT 1 OFFSET ?2 - 1), "
-		"0)"
-		" ORDER BY id";
+		"WITH oldest AS (SELECT position, step, id FROM checkpoint INDEXED BY "
+		"checkpoint_order"
+		"   WHERE run = ?1 AND complete" NEWEST_FIRST " LIMIT 1 OFFSET ?2 - 1)"
+		" SELECT id FROM checkpoint INDEXED BY checkpoint_order WHERE run = ?1"
+		" AND position >= ifnull((SELECT position FROM oldest), 0)"
+		" AND ifnull((position, step, id) >= (SELECT * FROM oldest), 1)" OLDEST_FIRST;
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
 		txn_integers(&txn, sql, SQL_ARGS(sql_int(run), sql_int(count)), ids);
@@ -156,11 +158,11 @@ int index_newest_ids(struct index *index, uint64_t run, int count, struct buffer
 void history_note_removal(struct txn *txn, uint64_t run, int64_t id)
 {
 	txn_run(txn,
-		"UPDATE run SET exposures = ifnull(exposures, 0) + 1 WHERE number = ?1 AND ?3 > "
-		"(SELECT "
-		"count(*)"
-		" FROM (SELECT 1 FROM checkpoint WHERE run = ?1 AND id > ?2 AND complete LIMIT "
-		"?3))",
+		"UPDATE run SET exposures = ifnull(exposures, 0) + 1 WHERE number = ?1 AND ?3 >"
+		" (SELECT count(*) FROM (SELECT 1 FROM checkpoint INDEXED BY checkpoint_order"
+		"   WHERE run = ?1 AND complete AND (position, step, id) > (SELECT position, step, "
+		"id"
+		"     FROM checkpoint WHERE run = ?1 AND id = ?2) LIMIT ?3))",
 		SQL_ARGS(sql_int(run), sql_int(id), sql_int(HISTORY_INDEPENDENT)));
 	txn_run(txn,
 		"UPDATE checkpoint SET stage = min(stage, ?4) WHERE run = ?1 AND id IN"

@@ -88,6 +88,11 @@ int index_run_numbers(struct index *index, uid_t uid, const char *name, uint64_t
 int index_run_pass_id(struct index *index, uid_t uid, const char *name, int64_t id,
 		      struct error *err);
 
+/* Says whether a scheduler's job of this user has been noted before, and with `note` notes it. Only
+ * the most recent jobs are remembered, and a new index knows none. */
+int index_job_meet(struct index *index, uid_t uid, const char *job, bool note, bool *known,
+		   struct error *err);
+
 struct run_totals {
 	int64_t checkpoints;
 	int64_t logical_bytes;
@@ -109,25 +114,28 @@ int index_checkpoint_get(struct index *index, uint64_t run, int64_t id, struct c
 
 struct checkpoint_query {
 	enum {
-		QUERY_LATEST,  /* the newest complete one */
-		QUERY_HEALTHY, /* the newest complete and healthy one */
-		QUERY_STEP,    /* the newest complete one of a step, or else the newest of it */
-		QUERY_TAG,     /* the one that was tagged last */
+		QUERY_LATEST,  /* the newest complete one on the line */
+		QUERY_HEALTHY, /* the newest complete and healthy one on the line */
+		QUERY_STEP, /* the newest of a step; complete, and on the line, if there is such */
+		QUERY_IDS,  /* the newest in a range of ids, complete or not */
+		QUERY_TAG,  /* the one that was tagged last */
 		QUERY_UUID,
 	} by;
 	bool unthinned;
 	int64_t step;
 	const char *text;
+	int64_t first_id, last_id;
 };
 
 int index_checkpoint_find(struct index *index, uint64_t run, struct checkpoint_query query,
 			  int64_t *id, struct error *err);
 
-/* Up to `limit` int64 ids above `after`, rising; with a negative limit, the last ones. */
+/* Up to `limit` int64 ids above `after`, rising. With a negative limit, the newest, in the run's
+ * order. */
 int index_checkpoint_ids(struct index *index, uint64_t run, int64_t after, int limit,
 			 struct buffer *ids, struct error *err);
 
-/* A struct retention_item for each checkpoint, by id, without `in_use`. */
+/* A struct retention_item for each checkpoint, in the run's order, without `in_use`. */
 int index_retention_items(struct index *index, uint64_t run, bool with_metrics,
 			  struct buffer *items, struct error *err);
 void retention_items_free(struct buffer *items);
@@ -298,7 +306,7 @@ struct staged_checkpoint {
 	enum stage stage;
 };
 
-/* By id. */
+/* In the run's order. */
 int index_checkpoint_stages(struct index *index, uint64_t run, struct buffer *stages,
 			    struct error *err);
 
@@ -306,7 +314,8 @@ int index_checkpoint_stages(struct index *index, uint64_t run, struct buffer *st
 int index_checkpoint_set_stage(struct index *index, uint64_t run,
 			       const struct staged_checkpoint *staged, struct error *err);
 
-/* The int64 ids, rising, of the `count` newest complete checkpoints and any after the first. */
+/* The int64 ids, in the run's order, of the `count` newest complete checkpoints and any after the
+ * first. */
 int index_newest_ids(struct index *index, uint64_t run, int count, struct buffer *ids,
 		     struct error *err);
 

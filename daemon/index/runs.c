@@ -4,6 +4,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#define JOBS_REMEMBERED 1000 /* for each user */
+
 #define SELECT_RUN "SELECT number, uid, name, last_id, policy FROM run "
 
 int index_run_put(struct index *index, const struct run *run, int64_t mark, struct error *err)
@@ -88,6 +90,25 @@ int index_run_pass_id(struct index *index, uid_t uid, const char *name, int64_t 
 	while (txn_attempt(&txn))
 		txn_run(&txn, "UPDATE run SET last_id = max(last_id, ?) WHERE name = ? AND uid = ?",
 			SQL_ARGS(sql_int(id), sql_text(name), sql_int(uid)));
+	return txn.rc;
+}
+
+int index_job_meet(struct index *index, uid_t uid, const char *job, bool note, bool *known,
+		   struct error *err)
+{
+	struct txn txn = TXN(index, err);
+	while (txn_attempt(&txn)) {
+		*known = txn_integer(&txn, "SELECT 1 FROM job WHERE uid = ? AND name = ?",
+				     SQL_ARGS(sql_int(uid), sql_text(job)));
+		if (*known || !note)
+			continue;
+		txn_run(&txn, "INSERT INTO job VALUES (?, ?)",
+			SQL_ARGS(sql_int(uid), sql_text(job)));
+		txn_run(&txn,
+			"DELETE FROM job WHERE rowid IN (SELECT rowid FROM job WHERE uid = ?"
+			" ORDER BY rowid DESC LIMIT -1 OFFSET ?)",
+			SQL_ARGS(sql_int(uid), sql_int(JOBS_REMEMBERED)));
+	}
 	return txn.rc;
 }
 

@@ -11,8 +11,14 @@ const char index_schema[] =
 	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, news DEFAULT 0, exposures);"
 	"CREATE INDEX run_name ON run(name, uid);"
 
+	/* The scheduler's jobs that have run against this store. No file has them. */
+	"CREATE TABLE job(uid, name, PRIMARY KEY(uid, name));"
+
+	/* `lineage` is NULL unless it has cuts. */
 	"CREATE TABLE checkpoint(run INTEGER, id, step, uuid, time, complete, nan, thinned,"
-	"  unreadable, logical_bytes, mark, metrics, file, stage, PRIMARY KEY(run, id));"
+	"  unreadable, logical_bytes, mark, metrics, file, stage, position, lineage, best_step,"
+	"  PRIMARY KEY(run, id));"
+	"CREATE INDEX checkpoint_order ON checkpoint(run, position, step, id);"
 	"CREATE INDEX checkpoint_step ON checkpoint(run, step, complete, id);"
 	"CREATE INDEX checkpoint_uuid ON checkpoint(run, uuid);"
 	"CREATE INDEX checkpoint_unreadable ON checkpoint(run, id) WHERE unreadable;"

@@ -22,7 +22,7 @@ static const char schema[] =
 	"CREATE TABLE checkpoints(run TEXT, owner TEXT, uid INTEGER, id INTEGER, step INTEGER,"
 	" time REAL, uuid TEXT, kind TEXT, complete INTEGER, healthy INTEGER, damaged INTEGER,"
 	" nan_count INTEGER, superseded INTEGER, thinned INTEGER, ranks INTEGER,"
-	" logical_bytes INTEGER, host TEXT, meta TEXT);"
+	" logical_bytes INTEGER, host TEXT, meta TEXT, abandoned INTEGER);"
 	"CREATE TABLE metrics(run TEXT, owner TEXT, id INTEGER, step INTEGER, name TEXT, value "
 	"REAL);"
 	"CREATE TABLE tags(run TEXT, owner TEXT, id INTEGER, step INTEGER, tag TEXT);";
@@ -33,7 +33,7 @@ static const char *const inserts[TABLES] = {
 	" :logical_bytes, @policy)",
 	"INSERT INTO checkpoints VALUES (:run, :owner, :uid, :id, :step, :time, :uuid, :kind,"
 	" :complete, :healthy, :damaged, :nan_count, :superseded, :thinned, :ranks,"
-	" :logical_bytes, :host, @meta)",
+	" :logical_bytes, :host, @meta, :abandoned)",
 	"INSERT INTO metrics VALUES (:run, :owner, :id, :step, @name, @value)",
 	"INSERT INTO tags VALUES (:run, :owner, :id, :step, @tag)",
 };

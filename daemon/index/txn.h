@@ -84,7 +84,11 @@ json_t *txn_json(struct txn *txn, sqlite3_stmt *row, int column);
 /* False unless the column holds one. */
 bool sql_read_digest(sqlite3_stmt *row, int column, struct digest *digest);
 
-/* Notes what a checkpoint's removal gives compaction to do. */
+/* The run's order, which place_compare defines. */
+#define OLDEST_FIRST " ORDER BY position, step, id"
+#define NEWEST_FIRST " ORDER BY position DESC, step DESC, id DESC"
+
+/* Notes what a checkpoint's removal gives compaction to do. Call it before the row goes. */
 void history_note_removal(struct txn *txn, uint64_t run, int64_t id);
 
 int sql_bind(sqlite3_stmt *statement, const struct sql_value *args);

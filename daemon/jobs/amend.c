@@ -98,7 +98,7 @@ int amend_complete(struct service *service, struct reference reference, const ch
 	}
 	rc = change_end(&change, rc, description);
 	if (changed_run)
-		prune_after_commit(service, changed_run);
+		prune_by_policy(service, changed_run, NULL, &(struct error){ 0 });
 	return rc;
 }
 

@@ -10,7 +10,7 @@
 #define SOON_SAVES 3
 
 /* The reasons to keep a checkpoint that newer ones do not end, or not for long. */
-#define KEEP_LASTING (KEEP_ALL | KEEP_EVERY | KEEP_DAILY | KEEP_TAGGED | KEEP_BEST)
+#define KEEP_LASTING (KEEP_ALL | KEEP_EVERY | KEEP_DAILY | KEEP_TAGGED | KEEP_BEST | KEEP_UNRANKED)
 
 struct member {
 	struct staged_checkpoint staged;
@@ -103,7 +103,7 @@ static int foresee(const json_t *policy, const struct buffer *items, struct buff
 
 	buffer_put(future, past, items->size);
 	for (int i = 0; i < SOON_SAVES; i++) {
-		next.step = INT64_MIN + 1 + i;
+		next.step = INT64_MAX - SOON_SAVES + i;
 		buffer_put(future, &next, sizeof(next));
 	}
 	if (future->failed)
@@ -159,7 +159,7 @@ static void enrol(const struct census *census, struct series *lasting, struct se
 		if (lasting->all)
 			member.staged.stage = STAGE_NEW;
 		else
-			member.is_subject = now->id < BUFFER_ITEMS(&census->newest, int64_t)[0] &&
+			member.is_subject = !buffer_has_u64(&census->newest, (uint64_t)now->id) &&
 					    soon->thin_rules == now->thin_rules;
 		struct series *series =
 			lasting->all || soon->keep & KEEP_LASTING ? lasting : passing;

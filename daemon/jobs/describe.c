@@ -37,7 +37,7 @@ json_t *describe_checkpoint(const struct run *run, const struct commit *commit)
 {
 	json_t *description = json_pack(
 		"{s:I,s:I,s:b,s:b,s:I,s:{},s:o, s:s,s:o,s:I,s:s,s:f,s:s,s:s, s:b,s:I,s:b,s:b,s:o,"
-		" s:i,s:o,s:o,s:{},s:{}}",
+		" s:i,s:o,s:o,s:{},s:{}, s:b,s:{},s:{}}",
 		"id", (json_int_t)commit->id, "step", (json_int_t)commit->step, "complete",
 		commit->complete, "healthy", commit_is_healthy(commit), "logical_bytes",
 		(json_int_t)commit_logical_bytes(commit), "metrics", "tags", keys_of(commit->tags),
@@ -47,7 +47,8 @@ json_t *describe_checkpoint(const struct run *run, const struct commit *commit)
 		(json_int_t)commit_nan_count(commit), "superseded", commit->superseded, "thinned",
 		commit_is_thinned(commit), "thinned_by", keys_of(commit->thin_globs), "ranks",
 		(int)commit->ranks, "parts", ranks_of(commit, false), "missing_ranks",
-		ranks_of(commit, true), "meta", "versions");
+		ranks_of(commit, true), "meta", "versions", "abandoned", commit->abandoned,
+		"lineage", "origin");
 	json_object_update_existing(description, commit->facts);
 	return description;
 }
@@ -153,7 +154,7 @@ static int add_history(struct service *service, const struct run *run, json_t *i
 		const char *metric = json_string_value(json_object_get(item, "metric"));
 		if (!metric && (metric = retention_metric(resolve_policy(service, run), metrics)))
 			json_object_set_new(item, "metric", json_string(metric));
-		if (metric && commit.complete && !commit.superseded &&
+		if (metric && commit.complete && !commit.superseded && !commit.abandoned &&
 		    json_object_get(metrics, metric))
 			json_array_insert(history, 0, json_object_get(metrics, metric));
 		commit_free(&commit);

@@ -11,6 +11,7 @@
 #include "daemon/jobs/thin.h"
 #include "daemon/log.h"
 #include "proto/deadline.h"
+#include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/quantity.h"
 
@@ -35,7 +36,10 @@ struct pruning {
 	struct verdict *verdicts;
 	size_t count;
 	bool expired;
-	struct error warning;
+	struct error warning; /* of what could not be done */
+
+	/* A bit for each thin rule: whether it was applied to a checkpoint, and matched in any. */
+	uint32_t thin_tried, thin_matched;
 };
 
 static void pruning_free(struct pruning *pruning)
@@ -137,8 +141,12 @@ static void thin(struct pruning *pruning, size_t i, bool dry_run, struct tally *
 		return;
 	uint64_t before = tally ? tally->freed_bytes : 0;
 	struct error err;
+	struct thinned thinned = { 0 };
 	int rc = thin_checkpoint(pruning->service, pruning->run.number, pruning->items[i].id,
-				 thinning, &pruning->verdicts[i].thinned, &err);
+				 thinning, &thinned, &err);
+	pruning->verdicts[i].thinned = thinned.dropped;
+	pruning->thin_tried |= thinning.chosen;
+	pruning->thin_matched |= thinned.matched;
 
 	/* While a plan is made, another prune may get there first. */
 	if (rc < 0 && rc != ERROR_NOT_FOUND && dry_run == pruning->request.dry_run)
@@ -163,8 +171,7 @@ static int apply_max_size(struct pruning *pruning, uint64_t limit_bytes, struct 
 	if (kept.held_bytes > limit_bytes)
 		error_format(&pruning->warning, ERROR_FULL,
 			     "the cap of %s cannot be met: the checkpoints that are never pruned "
-			     "(newest, "
-			     "healthy, best, tagged, in use) take %s",
+			     "(newest, healthy, furthest, best, tagged, in use) take %s",
 			     size_text(limit_bytes).text, size_text(kept.held_bytes).text);
 
 	uint64_t thinned_bytes = 0;
@@ -285,7 +292,8 @@ static void narrow(struct pruning *plan, const struct pruning *now)
 	bool holds = !plan->expired && json_equal(plan->policy, now->policy);
 	plan->expired = false;
 	for (size_t i = 0, n = 0; i < plan->count; i++) {
-		while (n < now->count && now->items[n].id < plan->items[i].id)
+		while (n < now->count && place_compare(retention_place(&now->items[n]),
+						       retention_place(&plan->items[i])) < 0)
 			n++;
 		if (!holds || n == now->count || now->items[n].id != plan->items[i].id ||
 		    !may_still_take(plan, i, &now->items[n]))
@@ -293,37 +301,88 @@ static void narrow(struct pruning *plan, const struct pruning *now)
 	}
 }
 
+/* A pattern is taken for a slip if the newest checkpoint, which is never thinned, lacks it too. */
+static void check_thin_rules(struct pruning *plan)
+{
+	const json_t *rules = json_object_get(plan->policy, "thin");
+	uint32_t all = (uint32_t)((1ULL << json_array_size(rules)) - 1);
+	uint32_t doubted = (plan->request.policy ? all : plan->thin_tried) & ~plan->thin_matched;
+	size_t newest = 0;
+	while (doubted && newest < plan->count && !(plan->items[newest].keep & KEEP_NEWEST))
+		newest++;
+	struct thinned thinned = { 0 };
+	struct error ignored;
+	if (!doubted || newest == plan->count ||
+	    thin_checkpoint(plan->service, plan->run.number, plan->items[newest].id,
+			    (struct thinning){ rules, doubted, true, NULL }, &thinned,
+			    &ignored) < 0)
+		return;
+	doubted &= ~thinned.matched;
+	if (doubted && !thinned.lacks_parts)
+		error_format(
+			&plan->warning, ERROR_INVALID,
+			"the thin pattern \"%s\" matches no key or file; `ckpt show` lists them",
+			field_text(json_array_get(rules, (size_t)__builtin_ctz(doubted)), "glob"));
+}
+
 static int prune(struct pruning *plan, struct error *err)
 {
 	int rc = decide(plan, err);
-	if (rc < 0 || plan->request.dry_run || !takes_any(plan))
+	if (rc == 0 && !plan->request.dry_run && takes_any(plan)) {
+		struct pruning now = { .service = plan->service, .request = plan->request };
+		pthread_mutex_lock(&plan->service->changing);
+		if ((rc = load_run(&now, plan->run.number, err)) == 0 &&
+		    (rc = load_items(&now, err)) == 0) {
+			narrow(plan, &now);
+			rc = apply(plan, err);
+		}
+		pthread_mutex_unlock(&plan->service->changing);
+		pruning_free(&now);
+	}
+	if (rc < 0 || plan->expired)
 		return rc;
 
-	struct pruning now = { .service = plan->service, .request = plan->request };
-	pthread_mutex_lock(&plan->service->changing);
-	if ((rc = load_run(&now, plan->run.number, err)) == 0 &&
-	    (rc = load_items(&now, err)) == 0) {
-		narrow(plan, &now);
-		rc = apply(plan, err);
+	/* A metric may come only at some steps, so its absence matters once it costs space. */
+	check_thin_rules(plan);
+	if (retention_is_held_up(plan->items, plan->count))
+		retention_check(plan->policy, plan->items, plan->count, &plan->warning);
+	return 0;
+}
+
+int prune_by_policy(struct service *service, uint64_t run, const json_t *policy, struct error *err)
+{
+	struct pruning pruning = { .service = service, .request.policy = policy };
+	int rc = load_run(&pruning, run, err);
+	if (rc == 0 && json_object_size(pruning.policy) > 0)
+		rc = prune(&pruning, err);
+	if (rc == ERROR_NOT_FOUND)
+		rc = 0; /* the run was removed meanwhile */
+	if (rc == 0 && (rc = pruning.warning.code) < 0)
+		*err = pruning.warning;
+	if (rc < 0) {
+		error_format_prefix(err, "the policy of run \"%s\"", pruning.run.name);
+		log_write(LOG_WARNING, "pruning for %s: %s", user_name(pruning.run.uid).text,
+			  err->message);
 	}
-	pthread_mutex_unlock(&plan->service->changing);
-	pruning_free(&now);
+	pruning_free(&pruning);
 	return rc;
 }
 
-void prune_after_commit(struct service *service, uint64_t run)
+int prune_check_metrics(struct service *service, uint64_t run, const json_t *policy,
+			struct error *err)
 {
-	struct pruning pruning = { .service = service };
-	struct error err;
-	int rc = load_run(&pruning, run, &err);
-	if (rc == 0 && json_object_size(pruning.policy) > 0)
-		rc = prune(&pruning, &err);
-	if (rc < 0 && rc != ERROR_NOT_FOUND)
-		pruning.warning = err;
-	if (pruning.warning.code)
-		log_write(LOG_WARNING, "pruning run \"%s\": %s", pruning.run.name,
-			  pruning.warning.message);
-	pruning_free(&pruning);
+	struct buffer list = { 0 };
+	struct run named = { 0 };
+	int rc = 0;
+	if (json_object_get(policy, "keep_best") &&
+	    (rc = index_run_get(service->index, run, &named, err)) == 0 &&
+	    (rc = index_retention_items(service->index, run, true, &list, err)) == 0 &&
+	    (rc = retention_check(policy, BUFFER_ITEMS(&list, struct retention_item),
+				  BUFFER_COUNT(&list, struct retention_item), err)) < 0)
+		error_format_prefix(err, "run \"%s\"", named.name);
+	retention_items_free(&list);
+	run_free(&named);
+	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
 
 static json_t *report(const struct pruning *pruning)
@@ -344,9 +403,9 @@ static json_t *report(const struct pruning *pruning)
 							: retention_reasons(item),
 						"freed_bytes", (json_int_t)verdict->freed_bytes));
 	}
-	return json_pack("{s:s,s:o,s:b,s:o*,s:o}", "run", pruning->run.name, "owner",
+	return json_pack("{s:s,s:o,s:b,s:b,s:o*,s:o}", "run", pruning->run.name, "owner",
 			 json_text(user_name(pruning->run.uid).text), "expired", pruning->expired,
-			 "warning",
+			 "failed", pruning->warning.code < 0, "warning",
 			 pruning->warning.code ? json_text(pruning->warning.message) : NULL,
 			 "checkpoints", checkpoints);
 }
@@ -377,6 +436,11 @@ int prune_runs(struct service *service, const struct caller *caller, const struc
 	struct gc_result collected = { 0 };
 	json_t *reports = json_array();
 	int rc = 0;
+
+	/* Rules that are given for the occasion must suit every run before any is pruned. */
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++)
+		rc = prune_check_metrics(service, BUFFER_ITEMS(runs, uint64_t)[i], request.policy,
+					 err);
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++)
 		if ((rc = caller_check_present(caller, err)) == 0)
 			rc = prune_run(service, BUFFER_ITEMS(runs, uint64_t)[i], request, &tally,

@@ -3,9 +3,13 @@
 
 #include "daemon/jobs/service.h"
 
-/* Applies the run's stored policy, and only logs a failure: the save itself has succeeded. Takes
- * service->changing itself. */
-void prune_after_commit(struct service *service, uint64_t run);
+/* Applies `policy` to a run, or with NULL its own. Fails, and logs that, if a rule could not be
+ * applied or a cap not met. Takes service->changing itself. */
+int prune_by_policy(struct service *service, uint64_t run, const json_t *policy, struct error *err);
+
+/* ERROR_INVALID if `policy` ranks by a metric that no checkpoint of the run has. */
+int prune_check_metrics(struct service *service, uint64_t run, const json_t *policy,
+			struct error *err);
 
 struct prune_request {
 	const json_t *policy; /* NULL: each run's own */

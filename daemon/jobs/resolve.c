@@ -149,7 +149,7 @@ int resolve_checkpoint(struct service *service, const struct run *run, const cha
 	if (rc < 0)
 		return rc;
 
-	struct checkpoint_query query = { QUERY_LATEST, unthinned, parsed.number, which };
+	struct checkpoint_query query = { QUERY_LATEST, unthinned, parsed.number, .text = which };
 	if (parsed.kind == WHICH_HEALTHY)
 		query.by = QUERY_HEALTHY;
 	else if (parsed.kind != WHICH_LATEST)

@@ -7,6 +7,7 @@
 #include "proto/quantity.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -31,6 +32,7 @@ static void save_release(struct save *save)
 	free_working_memory(save);
 	commit_free(&save->commit);
 	json_decref(save->policy);
+	json_decref(save->health_facts);
 	json_decref(save->result);
 	free(save);
 }
@@ -86,6 +88,15 @@ static void explain_full_disk(struct save *save)
 			     size_text(disk.free_bytes).text);
 }
 
+static void log_failure(const struct save *save, const struct error *err)
+{
+	char what[32] = "a checkpoint";
+	if (save->commit.step >= 0 && *save->run)
+		snprintf(what, sizeof(what), "step %" PRId64, save->commit.step);
+	log_write(LOG_WARNING, "%s of run \"%s\" of %s was not saved: %s", what, save->run,
+		  user_name(save->commit.uid).text, err->message);
+}
+
 static void finish(void *context)
 {
 	struct save *save = context;
@@ -103,8 +114,7 @@ static void finish(void *context)
 	explain_full_disk(save);
 
 	if (save->rc < 0)
-		log_write(LOG_WARNING, "step %" PRId64 " of run \"%s\" was not saved: %s",
-			  save->commit.step, save->run, save->err.message);
+		log_failure(save, &save->err);
 	else
 		log_write(LOG_INFO, "saved step %" PRId64 " of run \"%s\" for %s: %s, %s new",
 			  save->commit.step, save->run, user_name(save->commit.uid).text,
@@ -140,7 +150,9 @@ static int prepare(struct save *save, struct save_request request, struct error 
 	const char *kind = save->layout.kind == LAYOUT_TREE ? "tree" : "files";
 	save->nan_counts =
 		arena_array(&save->layout.arena, save->layout.blob_count, sizeof(uint64_t));
-	if (!save->nan_counts ||
+	save->nonfinite =
+		arena_array(&save->layout.arena, save->layout.blob_count, sizeof(struct nonfinite));
+	if (!save->nan_counts || !save->nonfinite ||
 	    json_object_set_new(save->commit.facts, "kind", json_string(kind)) < 0)
 		return error_memory(err);
 	return 0;
@@ -242,6 +254,19 @@ int save_begin(struct service *service, const struct caller *caller, struct save
 	int rc = prepare(made, request, err);
 	if (rc == 0)
 		rc = admit(made, request, window, err);
+	made->continues = NULL;
+
+	/* A client tries again by itself with a smaller window, with the next daemon, or as the
+	 * holder of the run. */
+	bool is_retried =
+		rc == -EAGAIN || rc == ERROR_DISCONNECTED || (rc == ERROR_BUSY && !request.writer);
+	if (rc < 0 && !is_retried) {
+		made->commit.uid = caller->uid;
+		log_failure(made, err);
+		service_lock(service);
+		service->saves_failed++;
+		service_unlock(service);
+	}
 	if (rc < 0)
 		save_release(made);
 	else

@@ -3,6 +3,7 @@
  * (save_commit.c). Until the commit file is in place, a crash leaves only garbage. */
 #pragma once
 
+#include "daemon/codec/nan.h"
 #include "daemon/jobs/digest_map.h"
 #include "daemon/jobs/window.h"
 
@@ -14,6 +15,13 @@ enum save_phase {
 	SAVE_WRITING, /* acknowledged: it no longer needs its connection */
 	SAVE_COMMITTING,
 	SAVE_ENDED,
+};
+
+/* What a copy of a checkpoint says of its own health. */
+enum copy_verdict {
+	VERDICT_NONE,
+	VERDICT_SOUND,
+	VERDICT_DIVERGED,
 };
 
 struct save {
@@ -28,7 +36,9 @@ struct save {
 	struct commit commit; /* without parts, and without its run's number */
 	uint32_t rank;
 	int64_t after_id;
-	json_t *policy; /* to become the run's, or NULL */
+	json_t *policy;		 /* to become the run's, or NULL */
+	const json_t *continues; /* the request's, or NULL; valid only during admission */
+	enum copy_verdict verdict;
 	struct buffer encoded_layout;
 	struct layout layout;
 	struct window *window;
@@ -52,14 +62,16 @@ struct save {
 	uint64_t filled, taken; /* of the stream: in the window; given to workers */
 	uint32_t blob;		/* that holds byte `taken` */
 	struct stretches in_window;
-	struct buffer chunks;	  /* struct manifest_chunk */
-	struct digest_map pinned; /* every chunk seen so far; GC leaves them alone */
-	uint64_t *nan_counts;
-	struct buffer idle_writers; /* struct pack_writer * */
+	struct buffer chunks;	     /* struct manifest_chunk */
+	struct digest_map pinned;    /* every chunk seen so far; GC leaves them alone */
+	struct nonfinite *nonfinite; /* by blob */
+	uint64_t *nan_counts;	     /* by blob, of those that mean divergence; set at the commit */
+	struct buffer idle_writers;  /* struct pack_writer * */
 	uint64_t new_bytes;
 	atomic_uint_fast64_t shared_bytes; /* of the stream, that were already stored */
 	atomic_bool found_damage;
 
+	json_t *health_facts; /* what the commit keeps for judging its children */
 	json_t *result;
 };
 
@@ -83,7 +95,7 @@ struct save_data {
 
 int save_feed(struct save *save, struct save_data data, uint64_t *released, struct error *err);
 
-/* Gives {checkpoint, new_bytes}. `result` may be NULL. */
+/* Gives {checkpoint, new_bytes, prune}. `result` may be NULL. */
 int save_wait(struct save *save, json_t **result, struct error *err);
 
 enum save_phase save_phase(struct save *save);
@@ -109,6 +121,13 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err);
 
 /* Gives the save its id and step, its claim and its space, and puts it on the service's list. */
 int save_admit(struct save *save, const char *writer, struct error *err);
+
+/* Gives the save its lineage, and its step if it has none. `run` is 0 for a new one. Needs the
+ * service's lock. */
+int save_trace(struct save *save, uint64_t run, struct error *err);
+
+/* Fills in `nan_counts` and `health_facts`. */
+int save_judge_health(struct save *save, struct error *err);
 
 void save_fail(struct save *save, const struct error *err);
 void save_turn(struct task *task, struct worker *worker);

@@ -2,9 +2,11 @@
  * for a sync, since the trainer is waiting. */
 #include "daemon/jobs/compact.h"
 #include "daemon/jobs/holds.h"
+#include "daemon/jobs/prune.h"
 #include "daemon/jobs/save.h"
 #include "daemon/jobs/space.h"
 #include "proto/deadline.h"
+#include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
 #include "proto/policy.h"
@@ -16,6 +18,7 @@
 #include <sys/param.h>
 
 #define NUMBER_MAX (INT64_MAX - INT32_MAX) /* of ids and steps; leaves room to count on */
+#define ORIGIN_BYTES_MAX 65536
 
 static bool is_metric(const json_t *value)
 {
@@ -74,6 +77,26 @@ static int take_thin_globs(struct commit *commit, const json_t *globs, struct er
 	return 0;
 }
 
+/* A description that has a lineage is a copy from a remote, or is being sent again. */
+static int take_lineage(struct save *save, const json_t *checkpoint, struct error *err)
+{
+	const json_t *lineage = json_object_get(checkpoint, "lineage");
+	const json_t *origin = json_object_get(checkpoint, "origin");
+	save->continues = json_object_get(checkpoint, "continues");
+	if (field_present(checkpoint, "nan_count"))
+		save->verdict = field_integer(checkpoint, "nan_count") > 0 ? VERDICT_DIVERGED
+									   : VERDICT_SOUND;
+	if (lineage && lineage_check(lineage, err) < 0)
+		return error_code(err);
+	if (origin &&
+	    (!json_is_object(origin) || json_dumpb(origin, NULL, 0, 0) > ORIGIN_BYTES_MAX))
+		return error_set(err, ERROR_INVALID, "an origin is an object of up to %d bytes",
+				 ORIGIN_BYTES_MAX);
+	json_t *facts = json_pack("{s:o*,s:o*}", "lineage", json_deep_copy(lineage), "origin",
+				  json_deep_copy(origin));
+	return json_object_update_new(save->commit.facts, facts) < 0 ? error_memory(err) : 0;
+}
+
 int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 {
 	struct commit *commit = &save->commit;
@@ -108,7 +131,8 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 	    (rc = take_pairs(commit->facts, checkpoint, "meta", err)) < 0 ||
 	    (rc = take_pairs(commit->facts, checkpoint, "versions", err)) < 0 ||
 	    (rc = take_thin_globs(commit, json_object_get(checkpoint, "thinned_by"), err)) < 0 ||
-	    (rc = take_tags(commit, tags, err)) < 0)
+	    (rc = take_tags(commit, tags, err)) < 0 ||
+	    (rc = take_lineage(save, checkpoint, err)) < 0)
 		return rc;
 
 	snprintf(save->run, sizeof(save->run), "%s", run);
@@ -143,29 +167,18 @@ int saves_next_id(struct service *service, uid_t uid, const char *run, int64_t *
 	return 0;
 }
 
-/* What the run's other checkpoints, stored or open, mean for this one. */
-struct neighbours {
-	struct commit *own;
-	int64_t newest_id, newest_step;
-};
-
-static int meet(struct neighbours *neighbours, const struct commit *other, bool counts_as_newest,
-		struct error *err)
+/* Holds the save against another checkpoint of its run, stored or open. */
+static int meet(struct commit *own, const struct commit *other, struct error *err)
 {
-	struct commit *own = neighbours->own;
-	if (counts_as_newest && other->id > neighbours->newest_id) {
-		neighbours->newest_id = other->id;
-		neighbours->newest_step = other->step;
-	}
 	if (strcmp(other->uuid, own->uuid) != 0)
 		return other->id != own->id
 			       ? 0
-			       : error_set(err, -EEXIST,
+			       : error_set(err, ERROR_CONFLICT,
 					   "id %" PRId64 " belongs to another checkpoint, "
 					   "of step %" PRId64,
 					   own->id, other->step);
 
-	/* Another rank's part of the same checkpoint. */
+	/* It is another rank's part of the same checkpoint. */
 	own->id = own->id ? own->id : other->id;
 	own->step = own->step >= 0 ? own->step : other->step;
 	if (own->id != other->id || own->step != other->step || own->ranks != other->ranks)
@@ -173,52 +186,50 @@ static int meet(struct neighbours *neighbours, const struct commit *other, bool 
 				 "the ranks disagree: another saved step %" PRId64 " as id %" PRId64
 				 " of %u ranks",
 				 other->step, other->id, other->ranks);
+	const json_t *lineage = json_object_get(other->facts, "lineage");
+	if (json_object_set_new(own->facts, "lineage",
+				lineage ? json_deep_copy(lineage) : json_object()) < 0)
+		return error_memory(err);
 	return 0;
 }
 
-static int meet_stored(struct save *save, struct neighbours *neighbours, struct error *err)
+static int meet_stored(struct save *save, uint64_t run, int64_t id, struct error *err)
 {
-	struct index *index = save->service->index;
-	struct run run = { 0 };
-	int rc = index_run_find(index, save->commit.uid, save->run, &run, err);
-
-	int64_t ids[] = { 0, 0, save->commit.id };
-	struct checkpoint_query by_uuid = { QUERY_UUID, .text = save->commit.uuid };
+	struct commit other = { 0 };
+	int rc = index_checkpoint_get(save->service->index, run, id, &other, err);
 	if (rc == 0)
-		rc = index_checkpoint_find(index, run.number, by_uuid, &ids[0], err);
-	if (run.number && (rc == 0 || rc == ERROR_NOT_FOUND))
-		rc = index_checkpoint_find(index, run.number,
-					   (struct checkpoint_query){ .by = QUERY_LATEST }, &ids[1],
-					   err);
-	for (size_t i = 0; run.number && (rc == 0 || rc == ERROR_NOT_FOUND) && i < 3; i++) {
-		struct commit other = { 0 };
-		if (ids[i] &&
-		    (rc = index_checkpoint_get(index, run.number, ids[i], &other, err)) == 0)
-			rc = meet(neighbours, &other, other.complete, err);
-		commit_free(&other);
-	}
-	run_free(&run);
+		rc = meet(&save->commit, &other, err);
+	commit_free(&other);
 	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
 
-static int choose_id_and_step(struct save *save, struct error *err)
+/* Gives the save its id, its step and its lineage. */
+static int place_in_run(struct save *save, uint64_t *number, struct error *err)
 {
+	struct service *service = save->service;
 	struct commit *own = &save->commit;
-	struct neighbours neighbours = { own, 0, -1 };
-	int rc = meet_stored(save, &neighbours, err);
+	struct run run = { 0 };
+	int rc = index_run_find(service->index, own->uid, save->run, &run, err);
+	*number = run.number;
+	run_free(&run);
+
+	struct checkpoint_query by_uuid = { QUERY_UUID, .text = own->uuid };
+	int64_t same_id;
+	if (rc == 0 && (rc = meet_stored(save, *number, own->id, err)) == 0 &&
+	    (rc = index_checkpoint_find(service->index, *number, by_uuid, &same_id, err)) == 0)
+		rc = meet_stored(save, *number, same_id, err);
+	rc = rc == ERROR_NOT_FOUND ? 0 : rc;
 	const struct save *other;
-	LIST_FOREACH(other, &save->service->saves, link)
+	LIST_FOREACH(other, &service->saves, link)
 		if (rc == 0 && save_is_of_run(other, own->uid, save->run))
-			rc = meet(&neighbours, &other->commit, true, err);
+			rc = meet(own, &other->commit, err);
 	if (rc < 0)
 		return error_prefix(err, "run \"%s\"", save->run);
 
-	if (own->step < 0)
-		own->step = neighbours.newest_step + 1;
-	if (own->id == 0 &&
-	    (rc = saves_next_id(save->service, own->uid, save->run, &own->id, err)) == 0)
+	if (own->id == 0 && (rc = saves_next_id(service, own->uid, save->run, &own->id, err)) == 0)
 		own->id = MAX(own->id, save->after_id + 1);
-	return rc;
+	bool is_traced = own->step >= 0 && json_object_get(own->facts, "lineage");
+	return rc < 0 || is_traced ? rc : save_trace(save, *number, err);
 }
 
 /* As if nothing were shared and nothing compressed. */
@@ -229,9 +240,15 @@ static uint64_t bytes_to_reserve(const struct save *save)
 	return bytes + chunks * SAVE_CHUNK_OVERHEAD_BYTES + save->encoded_layout.size + 64 * KIB;
 }
 
-static int try_to_admit(struct save *save, const char *writer, struct error *err)
+/* After a failure the save is as it was, but `run` is set if the run exists. */
+static int try_to_admit(struct save *save, const char *writer, uint64_t *run, struct error *err)
 {
 	struct service *service = save->service;
+	struct commit asked = save->commit;
+	if (!(save->commit.facts = json_copy(asked.facts))) {
+		save->commit = asked;
+		return error_memory(err);
+	}
 	int rc;
 	service_lock(service);
 
@@ -240,35 +257,36 @@ static int try_to_admit(struct save *save, const char *writer, struct error *err
 	if ((rc = caller_check_present(&service->self, err)) == 0 &&
 	    (rc = store_check_writable(&service->store, err)) == 0 &&
 	    (rc = claim_check(service, save->commit.uid, save->run, writer, err)) == 0 &&
-	    (rc = space_check(service, save->commit.uid, save->reserved_bytes, err)) == 0 &&
-	    (rc = choose_id_and_step(save, err)) == 0 && writer)
+	    (rc = place_in_run(save, run, err)) == 0 &&
+	    (rc = space_check(service, save->commit.uid, save->reserved_bytes, err)) == 0 && writer)
 		rc = claim_take(service, save->caller, save->run, writer, err);
 	if (rc == 0)
 		LIST_INSERT_HEAD(&service->saves, save, link);
 	else
 		service->saves_open--;
 	service_unlock(service);
+
+	json_decref(rc == 0 ? asked.facts : save->commit.facts);
+	if (rc < 0)
+		save->commit = asked;
 	return rc;
 }
 
 int save_admit(struct save *save, const char *writer, struct error *err)
 {
 	save->reserved_bytes = bytes_to_reserve(save);
-	int rc = try_to_admit(save, writer, err);
+	uint64_t run = 0;
+	int rc = try_to_admit(save, writer, &run, err);
 	if (rc != ERROR_FULL)
 		return rc;
 
-	/* The run's last save may be about to end and let older ones go, and deleted checkpoints
-	 * may still hold space. */
+	/* The run's last save may be about to end and let older ones go, its policy may have become
+	 * stricter since, and deleted checkpoints may still hold space. */
 	struct gc_result result;
 	struct error ignored;
 	saves_settle(save->service, save->commit.uid, save->run, false);
+	if (run)
+		prune_by_policy(save->service, run, save->policy, &ignored);
 	compact_collect(save->service, save->caller, &result, &ignored);
-	rc = try_to_admit(save, writer, err);
-	if (rc == ERROR_FULL) {
-		service_lock(save->service);
-		save->service->saves_failed++;
-		service_unlock(save->service);
-	}
-	return rc;
+	return try_to_admit(save, writer, &run, err);
 }

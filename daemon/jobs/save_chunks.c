@@ -1,7 +1,7 @@
 /* A worker's turn at a save: it takes the next few MiB of the stream, and for each chunk copies it
- * out of the window, counts its NaNs, hashes it, and if it is new encodes it into a pack, all while
- * the chunk is in cache. Small chunks go through those steps in groups, since workers that took the
- * locks for each would spend their time waking one another. */
+ * out of the window, counts its NaNs and infinities, hashes it, and if it is new encodes it into a
+ * pack, all while the chunk is in cache. Small chunks go through those steps in groups, since
+ * workers that took the locks for each would spend their time waking one another. */
 #include "daemon/codec/chunker.h"
 #include "daemon/codec/memo.h"
 #include "daemon/codec/nan.h"
@@ -17,10 +17,13 @@
 /* After this many saves in a row that shared next to nothing, the memo is not worth its cost. */
 #define DENSE_SAVES 2
 
+/* A stored chunk that a run goes on saving is read back once in so many saves. */
+#define SAVES_PER_CHECK 8
+
 struct cut {
 	uint32_t blob;
 	uint32_t size;
-	uint32_t nan_count;
+	struct nonfinite nonfinite;
 	struct digest digest;
 	bool is_first; /* of its digest in the save */
 	uint64_t pack; /* that holds it whole and undamaged, or 0 */
@@ -104,7 +107,7 @@ static void end_turn(struct turn *turn)
 		end += cut->size;
 		BUFFER_ITEMS(&save->chunks, struct manifest_chunk)
 		[turn->first_chunk + i] = (struct manifest_chunk){ end, cut->digest };
-		save->nan_counts[cut->blob] += cut->nan_count;
+		nonfinite_add(&save->nonfinite[cut->blob], cut->nonfinite);
 	}
 	save->new_bytes += turn->new_bytes;
 	TAILQ_REMOVE(&save->in_window, &turn->stretch, link);
@@ -115,19 +118,33 @@ static void end_turn(struct turn *turn)
 	save->unindexed_bytes += turn->new_bytes;
 }
 
+/* Rot shows only on reading, and the trainer still has the good bytes. Chunks take turns by their
+ * digests, so that each save reads the same small share of what it would otherwise skip. */
+static bool is_due_for_check(const struct save *save, const struct cut *cut)
+{
+	return cut->digest.bytes[0] % SAVES_PER_CHECK == save->commit.id % SAVES_PER_CHECK;
+}
+
+static bool is_untouched(struct turn *turn, const struct cut *cut)
+{
+	struct fs_status status;
+	struct error ignored;
+	if (cut->pack != turn->trusted_pack &&
+	    store_stat(&turn->save->service->store, STORE_KEY(SHELF_PACKS, cut->pack), &status,
+		       &ignored) == 0 &&
+	    status.mark == cut->pack_mark)
+		turn->trusted_pack = cut->pack;
+	return cut->pack == turn->trusted_pack;
+}
+
 /* A pack that has been touched since it was indexed is believed only as far as it decodes. */
 static bool is_intact(struct turn *turn, const struct cut *cut)
 {
 	struct save *save = turn->save;
-	struct fs_status status;
 	struct error ignored;
-	if (cut->pack == turn->trusted_pack ||
-	    (store_stat(&save->service->store, STORE_KEY(SHELF_PACKS, cut->pack), &status,
-			&ignored) == 0 &&
-	     status.mark == cut->pack_mark)) {
-		turn->trusted_pack = cut->pack;
+	if (!is_due_for_check(save, cut) && is_untouched(turn, cut))
 		return true;
-	}
+
 	/* It has no base, so the spares are free. */
 	if (chunk_read(save->service, turn->worker, save->commit.uid, &cut->digest, false,
 		       turn->worker->spare[0], cut->size, &ignored) == 0)
@@ -214,7 +231,7 @@ static const struct dtype *cut_dtype(const struct save *save, const struct cut *
 
 static void examine_chunk(struct save *save, struct cut *cut, const uint8_t *plain)
 {
-	cut->nan_count = (uint32_t)nan_count(cut_dtype(save, cut), plain, cut->size);
+	cut->nonfinite = nonfinite_count(cut_dtype(save, cut), plain, cut->size);
 	cut->digest = save->window->dense_saves < DENSE_SAVES
 			      ? memo_digest_of(save->commit.uid, plain, cut->size)
 			      : digest_of(plain, cut->size);

@@ -7,6 +7,7 @@
 #include "daemon/jobs/save.h"
 #include "daemon/jobs/space.h"
 #include "daemon/log.h"
+#include "proto/frame.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -92,11 +93,12 @@ static int write_manifest(struct save *save, struct draft *draft, struct error *
 }
 
 /* Every rank may bring metrics and metadata; where they differ, rank 0's stand. */
-static int merge_facts(struct commit *commit, const struct save *save, struct error *err)
+static int merge_facts(struct commit *commit, const struct save *save, json_t *facts,
+		       struct error *err)
 {
 	const char *field;
 	json_t *own;
-	json_object_foreach(save->commit.facts, field, own) {
+	json_object_foreach(facts, field, own) {
 		json_t *stored = json_object_get(commit->facts, field);
 		int rc = 0;
 		if (json_is_object(stored))
@@ -157,7 +159,8 @@ static int add_part(struct save *save, const struct run *run, struct draft *mani
 	struct commit commit = { 0 };
 	int rc = load_commit(save, run->number, &commit, err);
 	if (rc == 0 && !commit_find_part(&commit, save->rank) &&
-	    (rc = merge_facts(&commit, save, err)) == 0 &&
+	    (rc = merge_facts(&commit, save, save->commit.facts, err)) == 0 &&
+	    (rc = merge_facts(&commit, save, save->health_facts, err)) == 0 &&
 	    (rc = merge_tags(&commit, save, err)) == 0 &&
 	    (rc = commit_check_limits(&commit, err)) == 0 &&
 	    (rc = commit_add_part(&commit, part, err)) == 0)
@@ -224,13 +227,17 @@ int save_commit(struct save *save, struct error *err)
 
 	struct draft manifest = { .fd = -1 };
 	uint64_t run = 0;
-	if (rc == 0 && (rc = write_manifest(save, &manifest, err)) == 0) {
+	if (rc == 0 && (rc = save_judge_health(save, err)) == 0 &&
+	    (rc = write_manifest(save, &manifest, err)) == 0) {
 		pthread_mutex_lock(&service->changing);
 		rc = publish(save, &manifest, &run, err);
 		pthread_mutex_unlock(&service->changing);
 	}
 	draft_discard(&service->store, &manifest);
-	if (rc == 0)
-		prune_after_commit(service, run);
+
+	/* The save has succeeded whatever becomes of the prune, and its writer is told of both. */
+	struct error failure;
+	if (rc == 0 && prune_by_policy(service, run, NULL, &failure) < 0)
+		json_object_set_new(save->result, "prune", frame_error_encode(&failure));
 	return rc;
 }

@@ -3,6 +3,7 @@
 
 #include "daemon/jobs/catalog.h"
 #include "daemon/jobs/health.h"
+#include "proto/field.h"
 #include "proto/key.h"
 
 #include <stdlib.h>
@@ -170,7 +171,7 @@ out:
 }
 
 int thin_checkpoint(struct service *service, uint64_t run, int64_t id, struct thinning thinning,
-		    bool *dropped, struct error *err)
+		    struct thinned *thinned, struct error *err)
 {
 	struct commit commit = { 0 };
 	struct buffer drafts = { 0 };
@@ -195,7 +196,12 @@ int thin_checkpoint(struct service *service, uint64_t run, int64_t id, struct th
 	if (rc == 0 && globs.count > 0 && !thinning.dry_run)
 		rc = catalog_write_commit(service, &commit, BUFFER_ITEMS(&drafts, struct draft),
 					  draft_count, err);
-	*dropped = rc == 0 && globs.matches > 0;
+	*thinned = (struct thinned){ .dropped = rc == 0 && globs.matches > 0,
+				     .lacks_parts = commit_part_count(&commit) < commit.ranks };
+	for (size_t i = 0; i < json_array_size(thinning.rules); i++)
+		if (field_flag(commit.thin_globs,
+			       field_text(json_array_get(thinning.rules, i), "glob")))
+			thinned->matched |= 1U << i;
 
 	/* A new manifest starts out unmarked, whatever chunks it has kept. */
 	for (size_t i = 0; rc == 0 && commit.damaged && i < draft_count; i++)

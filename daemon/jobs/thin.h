@@ -11,6 +11,12 @@ struct thinning {
 	struct tally *tally; /* learns what is dropped; may be NULL */
 };
 
+struct thinned {
+	bool dropped;	  /* anything, this time */
+	uint32_t matched; /* bit i: rule i matches, or did when it was applied */
+	bool lacks_parts; /* which other nodes have, and in which a rule may match */
+};
+
 /* Needs service->changing, unless it is a dry run. */
 int thin_checkpoint(struct service *service, uint64_t run, int64_t id, struct thinning thinning,
-		    bool *dropped, struct error *err);
+		    struct thinned *thinned, struct error *err);

@@ -190,12 +190,12 @@ int tally_exposure(struct tally *tally, uint64_t run, const struct buffer *ids, 
 	size_t found = 0, left = BUFFER_COUNT(ids, uint64_t);
 	for (size_t i = BUFFER_COUNT(&newest, int64_t); found < HISTORY_INDEPENDENT && i-- > 0;) {
 		int64_t id = BUFFER_ITEMS(&newest, int64_t)[i];
-		while (left > 0 && doomed[left - 1] > (uint64_t)id)
-			left--;
-		if (left > 0 && doomed[left - 1] == (uint64_t)id)
+		if (left > 0 && doomed[left - 1] == (uint64_t)id) {
 			exposed = true;
-		else
+			left--;
+		} else {
 			survivors[found++] = id;
+		}
 	}
 	for (size_t i = 0; rc == 0 && exposed && i < found; i++)
 		rc = checkpoint_each_chunk(tally->service, run, survivors[i], expose_chunk, tally,

@@ -27,8 +27,8 @@ void tally_free(struct tally *tally);
 /* A checkpoint's manifests and all their chunks. One that cannot be read counts for nothing. */
 int tally_checkpoint(struct tally *tally, uint64_t run, int64_t id, struct error *err);
 
-/* Before checkpoints are tallied (u64 ids, rising): allows for those that their deletion would
- * bring among the run's newest, which become whole. */
+/* Before checkpoints are tallied (u64 ids, in the run's order): allows for those that their
+ * deletion would bring among the run's newest, which become whole. */
 int tally_exposure(struct tally *tally, uint64_t run, const struct buffer *ids, struct error *err);
 
 /* Both of these, for one checkpoint. */

@@ -7,6 +7,7 @@
 #include "daemon/jobs/verify.h"
 #include "daemon/server/session.h"
 #include "proto/frame.h"
+#include "proto/name.h"
 #include "proto/policy.h"
 
 #include <stdio.h>
@@ -156,6 +157,19 @@ static int serve_next_id(struct session *session, struct exchange *exchange, str
 	return rc;
 }
 
+static int serve_job(struct session *session, struct exchange *exchange, struct error *err)
+{
+	const char *job;
+	int note = 0;
+	bool known = false;
+	int rc = exchange_unpack(exchange, err, "{s:s,s?b}", "job", &job, "note", &note);
+	if (rc == 0 && (rc = label_check(job, "a job's id", err)) == 0)
+		rc = index_job_meet(session->service->index, session->caller.uid, job, note, &known,
+				    err);
+	exchange->reply = json_pack("{s:b}", "known", known);
+	return rc;
+}
+
 static int serve_complete(struct session *session, struct exchange *exchange, struct error *err)
 {
 	struct reference reference;
@@ -187,9 +201,15 @@ static int serve_policy(struct session *session, struct exchange *exchange, stru
 	if (rc == 0 && (rc = resolve_run(service, reference.uid, reference.run, &run, err)) == 0) {
 		json_t *policy = resolve_policy(service, &run);
 		const char *fallback = policy ? "default" : "none";
-		exchange->reply = json_pack("{s:o,s:s}", "policy",
+
+		/* Later saves may bring a metric that is absent now, so the policy stands. */
+		struct error doubt;
+		bool doubted =
+			given && prune_check_metrics(service, run.number, policy, &doubt) < 0;
+		exchange->reply = json_pack("{s:o,s:s,s:o*}", "policy",
 					    policy ? json_incref(policy) : json_object(), "source",
-					    run.policy ? "run" : fallback);
+					    run.policy ? "run" : fallback, "warning",
+					    doubted ? json_text(doubt.message) : NULL);
 	}
 	run_free(&run);
 	return rc;
@@ -278,6 +298,7 @@ const struct handler run_handlers[] = {
 	{ "remove", serve_remove },
 	{ "remove_run", serve_remove_run },
 	{ "next_id", serve_next_id },
+	{ "job", serve_job },
 	{ "complete", serve_complete },
 	{ "policy", serve_policy },
 	{ "prune", serve_prune },

@@ -74,8 +74,11 @@ static int serve_save(struct session *session, struct exchange *exchange, struct
 		exchange->reply = json_pack("{s:b}", "durable", true);
 	else
 		reply_with_window(session, exchange);
-	json_object_update_new(exchange->reply, json_pack("{s:I,s:I}", "id", (json_int_t)commit->id,
-							  "step", (json_int_t)commit->step));
+	json_object_update_new(
+		exchange->reply,
+		json_pack("{s:I,s:I,s:o*}", "id", (json_int_t)commit->id, "step",
+			  (json_int_t)commit->step, "lineage",
+			  json_deep_copy(json_object_get(commit->facts, "lineage"))));
 	return 0;
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "daemon/store/store.h"
+#include "proto/lineage.h"
 
 #include <jansson.h>
 
@@ -12,7 +13,7 @@ struct commit_part {
 	uint32_t rank;
 	uint64_t manifest;
 	uint64_t logical_bytes;
-	uint64_t nan_count;
+	uint64_t nan_count; /* of NaNs and infinities that mean divergence */
 };
 
 struct commit {
@@ -26,7 +27,7 @@ struct commit {
 	bool complete;
 	bool nan_elsewhere; /* in a part on another node */
 
-	json_t *facts; /* {run, host, kind, metrics, meta, versions}, as they were saved */
+	json_t *facts; /* as they were saved; docs/format.md lists them */
 	json_t *tags;  /* {TAG: N}; of checkpoints with one tag, the highest N was tagged last */
 	json_t *thin_globs;  /* {GLOB: whether it dropped anything}, for each that was applied */
 	struct buffer parts; /* struct commit_part, by rank */
@@ -35,6 +36,7 @@ struct commit {
 	bool unreadable; /* the file is; only run and id mean anything */
 	bool damaged;
 	bool superseded;
+	bool abandoned;
 };
 
 /* With no parts, tags or facts yet. */
@@ -46,6 +48,11 @@ void commit_free(struct commit *commit);
 static inline struct store_key commit_key(uint64_t run, int64_t id)
 {
 	return (struct store_key){ SHELF_COMMITS, run, id };
+}
+
+static inline struct place commit_place(const struct commit *commit)
+{
+	return lineage_place(json_object_get(commit->facts, "lineage"), commit->step, commit->id);
 }
 
 static inline size_t commit_part_count(const struct commit *commit)

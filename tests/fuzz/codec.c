@@ -58,7 +58,7 @@ static void round_trip(const struct dtype *dtype, struct cursor bytes, size_t si
 	for (size_t at = 0; bytes.left > 0 && at < size; at += bytes.left)
 		memcpy(plain + at, bytes.at, size - at < bytes.left ? size - at : bytes.left);
 	chunk_round_trip(dtype, plain, size);
-	REQUIRE(nan_count(dtype, plain, size) <= size);
+	REQUIRE(nonfinite_total(nonfinite_count(dtype, plain, size)) <= size);
 	for (size_t at = 0; at < size; at++)
 		plain[at] ^= base[at];
 	if (dtype)

@@ -175,8 +175,8 @@ def test_max_size_drops_the_oldest_and_says_when_it_cannot_be_met(store, series)
     assert steps(store, "gpt") == [2, 3]
     assert folder_bytes(store.path / "packs") <= 6 * MIB
 
-    done = store.ckpt("prune", "gpt", "--max-size", "1MiB")
-    assert done.stdout == "" and "warning: " in done.stderr and "gpt" in done.stderr
+    done = store.ckpt("prune", "gpt", "--max-size", "1MiB", status=2)
+    assert done.stdout == "" and "cannot be met" in done.stderr and "gpt" in done.stderr
     assert steps(store, "gpt") == [3]
 
 

@@ -185,7 +185,7 @@ def test_du_and_prune_say_whose_run_it_is_and_count_shared_data_once(node):
     node.ckpt(BOB, "put secret ../step_1")
     node.ckpt(BOB, "put copy ../step_1")
     node.ckpt(BOB, "policy secret --max-size 1")
-    assert f"secret of {BOB}: the cap" in node.ckpt(OPERATOR, "prune").stderr
+    assert f"secret of {BOB}: the cap" in node.ckpt(OPERATOR, "prune", status=2).stderr
     assert f"secret of {ALICE}" in node.ckpt(OPERATOR, "du").stdout
     usage = node.json(BOB, "du")
     assert usage["disk_bytes"] == node.json(BOB, "status")["stored_bytes"]

@@ -24,7 +24,8 @@ def test_thinning_a_tree_drops_keys_and_keeps_the_rest_exact(store):
     store.ckpt("tag", "run@1", "whole")
     everything = keys(store, "run@2")
 
-    store.ckpt("prune", "run", "--thin", "optimizer:1", "--thin", "absent:1")
+    done = store.ckpt("prune", "run", "--thin", "optimizer:1", "--thin", "absent:1", status=2)
+    assert '"absent" matches no key or file' in done.stderr
     store.stop()
     (store.path / "index.db").unlink()
     assert [entry["thinned_by"] for entry in store.json("ls", "run")] == [[], ["optimizer"], []]

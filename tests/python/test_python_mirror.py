@@ -40,7 +40,9 @@ def test_a_clean_node_resumes_from_the_mirror_and_counts_on(store, tmp_path, mon
     assert run.load("best")["w"][0] == 1 and run.load(3)["w"][0] == 3
     with pytest.raises(ckptd.NotFound, match="4, 3, 1"):
         run.load(2)
-    with ckptd.Run("r") as unresumed:
+    with pytest.raises(ckptd.Conflict, match="is at step 4"):
+        ckptd.Run("r").save(0, state)
+    with ckptd.Run("r", restart=True) as unresumed:
         unresumed.save(0, state)
     assert remote(store, run.mirror, "id")[-1] == 6
     with ckptd.Run("r", mirror="") as unmirrored:

@@ -45,13 +45,13 @@ def test_resuming_into_a_copy_of_an_optimizer_s_state_warns(store):
         run.resume(state | {"optimizer": fresh})
 
 
-def test_a_best_metric_that_the_first_save_lacks_warns(store):
-    with pytest.warns(UserWarning, match='keep_best.*"val_loss".*only "loss"'):
-        ckptd.Run("a", keep_best="val_loss:min:2").save(0, {}, metrics={"loss": 1})
+def test_a_best_metric_that_looks_misspelt_warns_at_the_first_save(store):
+    with pytest.warns(UserWarning, match='keep_best.*"val_loss".*"val/loss"'):
+        ckptd.Run("a", keep_best="val_loss:min:2").save(0, {}, metrics={"val/loss": 1})
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         ckptd.Run("b", keep_best="val:acc:max").save(0, {}, metrics={"val:acc": 1, "loss": 1})
-        ckptd.Run("c", keep_best="val_loss").save(0, {})
+        ckptd.Run("c", keep_best="val_loss").save(0, {}, metrics={"loss": 1})
 
 
 def test_dropping_the_compile_wrapper_also_suits_a_model_that_had_none(store):

@@ -29,13 +29,6 @@ def test_a_fresh_run_starts_at_zero_and_has_nothing_to_load(store):
             call()
 
 
-def test_a_requeued_job_without_a_mirror_says_that_it_starts_afresh(store, monkeypatch, caplog):
-    for restarts in 0, 1:
-        monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
-        assert ckptd.Run("r").resume({}) == 0
-        assert caplog.text.count("set CKPT_MIRROR") == restarts
-
-
 def test_an_unreachable_daemon_is_not_a_fresh_run(tmp_path):
     with pytest.raises(ckptd.Error, match="socket"):
         ckptd.Run("r", socket=tmp_path / "socket").resume({})

@@ -110,8 +110,8 @@ def test_a_failure_on_another_rank_undoes_this_one_and_a_fresh_optimizer_costs_n
     def plan(opened):
         return Restoring(opened, Request(state, True, *[Patterns(None)] * 2, None, True))
 
-    sizes, room = [], _undo._room
-    monkeypatch.setattr(_undo, "_room", lambda size: sizes.append(size) or room(size))
+    sizes, room = [], _undo._open_spool
+    monkeypatch.setattr(_undo, "_open_spool", lambda size: sizes.append(size) or room(size))
     run, (saved, _) = ckptd.Run("r"), trained("ab", width=64)
     run.save(0, saved | {"last": Holder(value=1)})
     state = layers("ab", width=64) | {"last": Holder(value=2)}

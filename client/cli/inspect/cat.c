@@ -6,9 +6,9 @@
 #include "client/cli/inspect/stats.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
-#include "client/cli/suggest.h"
 #include "proto/key.h"
 #include "proto/spelling.h"
+#include "proto/suggest.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,6 +3,7 @@
 #include "client/cli/field.h"
 #include "client/cli/request.h"
 #include "client/lib/step_name.h"
+#include "proto/lineage.h"
 
 #include <dirent.h>
 #include <stdio.h>
@@ -19,7 +20,8 @@ static int open_stored(struct invocation *call, json_t *info, struct source **pr
 	long long id = -1;
 	size_t index;
 	json_array_foreach(checkpoints, index, checkpoint)
-		if (field_integer(checkpoint, "id") < field_integer(info, "id") &&
+		if (place_compare(checkpoint_place(checkpoint), checkpoint_place(info)) < 0 &&
+		    field_flag(checkpoint, "abandoned") <= field_flag(info, "abandoned") &&
 		    field_integer(checkpoint, "step") != field_integer(info, "step") &&
 		    field_flag(checkpoint, "complete"))
 			id = field_integer(checkpoint, "id");

@@ -92,7 +92,24 @@ end
     policy::CSpan{CPair}
     timeout_ms::Int64
     after_id::Int64
+    rank::UInt32 = 0
+    ranks::UInt32 = 0
+    id::Int64 = 0
+    uuid::Ptr{UInt8} = C_NULL
+    writer::Ptr{UInt8} = C_NULL
+    restart::Bool
+    adopt::Bool
+    lineage::Handle
 end
+
+@kwdef struct CLineageOptions
+    size::Csize_t = sizeof(CLineageOptions)
+    script::Ptr{UInt8}
+    program::Ptr{UInt8} = C_NULL
+    by_folder::Bool = false
+end
+
+@enum Event::Cint RESUMED LOADED FOUND_NOTHING FOUND_ELSEWHERE
 
 @kwdef struct CRemoteOptions
     size::Csize_t = sizeof(CRemoteOptions)
@@ -119,6 +136,10 @@ struct CInfo
     tags::CSpan{Ptr{UInt8}}
     json::Ptr{UInt8}
     uuid::Ptr{UInt8}
+    ranks::UInt32
+    parts::CSpan{UInt32}
+    abandoned::Bool
+    damaged::Bool
 end
 
 mutable struct CNodeInfo

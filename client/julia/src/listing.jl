@@ -7,9 +7,10 @@ struct Checkpoint
     step::Int
     time::Float64 # seconds since 1970
     complete::Bool
-    healthy::Bool # neither holds NaN nor is damaged
+    healthy::Bool # has neither diverged nor is damaged
     damaged::Bool
     thinned::Bool
+    abandoned::Bool # a rollback or a restart has left it behind
     logical_bytes::Int
     metrics::Dict{String,Float64}
     tags::Vector{String}
@@ -21,11 +22,15 @@ function Checkpoint(pointer::Ptr{CInfo})
     metrics = Dict(unsafe_string(m.name) => m.value for m in items_of(info.metrics))
     tags = String[unsafe_string(tag) for tag in items_of(info.tags)]
     json = unsafe_string(info.json)
-    damaged = occursin("\"damaged\":true", json) # no metric or metadata of a user's is a boolean
     return Checkpoint(
         info.id, unsafe_string(info.uuid), info.step, info.time, info.complete, info.healthy,
-        damaged, info.thinned, info.logical_bytes, metrics, tags, json,
+        info.damaged, info.thinned, info.abandoned, info.logical_bytes, metrics, tags, json,
     )
+end
+
+function with_abandoned(c::Checkpoint, abandoned::Bool)
+    field(name) = name == :abandoned ? abandoned : getfield(c, name)
+    return Checkpoint(map(field, fieldnames(Checkpoint))...)
 end
 
 "Retention leaves a checkpoint of the store alone while `use` runs."

@@ -16,6 +16,7 @@ end
 @kwdef mutable struct Mirror
     const address::String
     const run::String
+    const lineage::Lineage
     const store::Union{String,Nothing}
     const socket::Union{String,Nothing}
     const keeps_best::Bool
@@ -48,6 +49,7 @@ function mirror_list(mirror::Mirror, timeout_ms::Int)
     highest = maximum(each -> each.id, listed; init=0)
     @lock mirror.lock if mirror.floor === nothing || !mirror.saved
         mirror.floor = max(highest, something(mirror.floor, 0))
+        note(mirror.lineage, FOUND_ELSEWHERE, isempty(listed) ? nothing : last(listed))
     end
     return listed
 end

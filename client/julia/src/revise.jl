@@ -58,6 +58,7 @@ function remove(run::Run, which; force::Bool=false, mirror::Bool=true)
     end
     copies[1].remote || remove_here(run, "id:$id", force)
     copies[end].remote && remove_afar(run, id)
+    note(run.lineage, FOUND_ELSEWHERE)
     return
 end
 

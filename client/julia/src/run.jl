@@ -2,7 +2,7 @@
 
 """
     Run(name; keep_last, keep_every, keep_best, keep_within, keep_daily, max_size, thin,
-        skip, store, socket, staging_bytes, mirror)
+        skip, store, socket, staging_bytes, mirror, restart, adopt)
     Run(f, name; ...)
 
 Saves to and restores from the run `name`. Creating one does not reach the daemon. The second form
@@ -12,7 +12,8 @@ The `keep_*`, `max_size` and `thin` options are those of `ckpt policy`, and repl
 at the first save. `skip` has patterns of keys that are neither saved nor restored. `store` and
 `socket` override `CKPT_STORE` and `CKPT_SOCKET`. `staging_bytes` caps the shared memory through
 which a state passes. `mirror` is "s3://BUCKET/PREFIX" or a folder, and overrides `CKPT_MIRROR`; ""
-means none. `run.restored` is the `Checkpoint` that the last `load` read.
+means none. `restart` abandons what the run has and begins again, and `adopt` takes over a run that
+another project began. `run.restored` is the `Checkpoint` that the last `load` read.
 """
 mutable struct Run
     const name::String
@@ -22,6 +23,10 @@ mutable struct Run
     const socket::Union{String,Nothing}
     const staging_bytes::Int
     const mirror::Union{String,Nothing}
+    restart::Bool
+    const adopt::Bool
+    const lineage::Lineage
+    has_saved::Bool
     client::Union{Client,Nothing}
     restored::Union{Checkpoint,Nothing}
 end
@@ -31,6 +36,7 @@ function Run(
     keep_last=nothing, keep_every=nothing, keep_best=nothing, keep_within=nothing,
     keep_daily=nothing, max_size=nothing, thin=nothing,
     skip=nothing, store=nothing, socket=nothing, staging_bytes=nothing, mirror=nothing,
+    restart::Bool=false, adopt::Bool=false,
 )
     @nospecialize
     open_library()
@@ -41,7 +47,7 @@ function Run(
     return Run(
         c_text(name, "a run's name"), policy_rules(policy), texts(skip, "a pattern"),
         path(store), path(socket), something(staging_bytes, 0), mirror_address(mirror),
-        nothing, nothing,
+        restart, adopt, Lineage(c_text(name, "a run's name")), false, nothing, nothing,
     )
 end
 
@@ -57,11 +63,12 @@ end
 Base.show(io::IO, run::Run) = print(io, "Run(", repr(run.name), ")")
 
 function new_client(run::Run)
-    (; store, socket, staging_bytes) = run
+    (; store, socket, staging_bytes, lineage) = run
     keeps_best = any(rule -> first(rule) == "keep-best", run.policy)
     keep_every = parse(Int, get(Dict(run.policy), "keep-every", "0"))
-    mirror = run.mirror === nothing ? nothing :
-             Mirror(; address=run.mirror, run=run.name, store, socket, keeps_best, keep_every)
+    mirror = run.mirror === nothing ? nothing : Mirror(;
+        address=run.mirror, run=run.name, lineage, store, socket, keeps_best, keep_every
+    )
     return Client(store, socket; staging_bytes, mirror)
 end
 
@@ -105,11 +112,29 @@ function save(
     options = save_options(
         pins, named_values(metrics, "metrics"), named_values(meta, "meta"),
         texts(tags, "a tag"), policy; timeout_ms=timeout_field(Deadline(timeout)), after_id,
+        run.restart, run.adopt, lineage=run.lineage.handle,
     )
     pending = finalizer(free, Save(Ref(C_NULL), client, step_number(step), 0))
     root = encode(Encoder(; skip=[run.skip; texts(skip, "a pattern")]), state, "")
-    GC.@preserve pins with_state(built -> start_save(pending, run.name, built, options), root)
+    GC.@preserve pins run with_state(built -> start_save(pending, run.name, built, options), root)
+    run.has_saved = true
+    warn_of_policy(run, client)
     return pending
+end
+
+"Says once that the daemon could not apply the run's policy. With `ending`, a rule that lacks its
+metric or its pattern is an error, since no later save can bring that."
+function warn_of_policy(run::Run, client::Client; ending::Bool=false)
+    try
+        with_handle(client) do handle
+            checked(() -> @ccall libckpt.ckpt_client_check_policy(handle::Handle)::Cint)
+        end
+    catch failure
+        failure isa Error || rethrow()
+        ending && failure isa Invalid && !isempty(run.policy) && return Error[failure]
+        @warn failure.message maxlog = 1 _id = Symbol(run.name, typeof(failure))
+    end
+    return Error[]
 end
 
 function start_save(pending::Save, name::String, state::Handle, options::CSaveOptions)
@@ -152,6 +177,8 @@ function Base.wait(run::Run; timeout=nothing)
     client === nothing && return
     client.mirror === nothing || try_again(client.mirror)
     wait_for_all(client, Deadline(timeout))
+    warn_of_policy(run, client)
+    return
 end
 
 function Base.wait(save::Save; timeout=nothing)
@@ -168,7 +195,7 @@ end
 function Base.close(run::Run)
     client = @lock CLIENTS_LOCK swapfield!(run, :client, nothing)
     client === nothing && return
-    failures = drain(client)
+    failures = [drain(client); warn_of_policy(run, client; ending=true)]
     @lock CLIENTS_LOCK release(client)
     isempty(failures) || throw(typeof(failures[1])(join((f.message for f in failures), "; ")))
     return
@@ -178,7 +205,7 @@ end
     load(run, which="latest"; like, skip, timeout)
 
 The state of a checkpoint: a step, "latest", "healthy", "best", "id:N" or a tag. It warns of
-one that holds NaN.
+one that has diverged.
 
 With `like`, the result is a new state of the template's types, or a `Mismatch`; the template is
 never changed. Without, arrays come as `Array`s and structs as `NamedTuple`s.
@@ -196,14 +223,19 @@ function load(run::Run, which="latest"; like=nothing, skip=nothing, timeout=noth
         read_wanted(reader)
         state = rebuild(matcher, plan)
         throw_differences(matcher, title)
-        info.healthy || @warn unhealthy_text(title, info)
+        if !info.healthy
+            @warn unhealthy_text(title, info)
+        elseif template[] !== nothing && !run.has_saved
+            @info "ckptd: resumed $title (id $(info.id))."
+        end
+        note(run.lineage, LOADED, info)
         run.restored = info
         return state
     end
 end
 
 function unhealthy_text(title::String, info::Checkpoint)
-    fault = info.damaged ? "is damaged; `ckpt verify`" : "holds NaN; `ckpt doctor`"
+    fault = info.damaged ? "is damaged; `ckpt verify`" : "holds NaN or infinity; `ckpt doctor`"
     way_out = "To go back to the newest sound checkpoint, call load(run, \"healthy\")."
     return "$title $fault names the tensors. $way_out"
 end

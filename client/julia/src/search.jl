@@ -26,21 +26,25 @@ function all_copies(run::Run, deadline::Deadline)
     copies = Copy[Copy.(here, false); Copy.(afar, true)]
     mirrored = Set(each.uuid for each in afar)
     function worth(copy::Copy)
-        (; id, uuid, complete, damaged, thinned) = copy.info
-        return (id, uuid in mirrored, complete, !damaged, !thinned, !copy.remote)
+        (; uuid, complete, damaged, thinned) = copy.info
+        return (uuid in mirrored, complete, !damaged, !thinned, !copy.remote)
     end
-    return sort!(copies; by=worth, rev=true)
+    sort!(copies; by=worth)
+    order, abandoned = trace(Checkpoint[copy.info for copy in copies])
+    traced(i) = Copy(with_abandoned(copies[i].info, abandoned[i]), copies[i].remote)
+    return Copy[traced(i) for i in reverse(order)]
 end
 
 "The checkpoints that `which` could mean, the likeliest first."
 function matches(run::Run, copies::Vector{Copy}, which::String, deadline::Deadline)
     listed = Checkpoint[copy.info for copy in copies]
-    which == "latest" && return filter(each -> each.complete, listed)
-    which == "healthy" && return filter(each -> each.complete && each.healthy, listed)
+    line = filter(each -> each.complete && !each.abandoned, listed)
+    which == "latest" && return line
+    which == "healthy" && return filter(each -> each.healthy, line)
     which == "best" && return bests(run, copies, deadline)
     step = all(isdigit, which) ? tryparse(Int, which) : nothing
     named = filter(c -> c.step == step || which == "id:$(c.id)" || which in c.tags, listed)
-    return sort!(named; by=each -> !each.complete)
+    return sort!(named; by=each -> (!each.complete, each.abandoned))
 end
 
 "The metric of a keep-best rule, or as the daemon chooses without one, and whether more is better."
@@ -132,11 +136,19 @@ end
 
 """
 The run's `Checkpoint`s, oldest first, once the saves under way have ended. Those of the mirror are
-among them, so only a fresh run has none.
+among them, so only a fresh run has none, and one that `restart=true` has yet to begin again.
 """
 function checkpoints(run::Run)
-    run.mirror === nothing &&
-        return with_handle(client -> store_list(client, run.name), connected(run))
-    listed = Checkpoint[copy.info for copy in all_copies(run, Deadline(nothing))]
-    return reverse!(unique(each -> (each.id, each.uuid), listed))
+    listed = if run.mirror === nothing
+        with_handle(client -> store_list(client, run.name), connected(run))
+    else
+        copies = Checkpoint[copy.info for copy in all_copies(run, Deadline(nothing))]
+        reverse!(unique(each -> (each.id, each.uuid), copies))
+    end
+    if run.restart && !run.has_saved
+        run.restart = isempty(listed) || !saved_by_this_job(last(listed))
+        run.restart && return Checkpoint[]
+    end
+    isempty(listed) && note(run.lineage, FOUND_NOTHING)
+    return listed
 end

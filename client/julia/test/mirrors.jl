@@ -24,7 +24,7 @@ end
         @test steps(Run("requeued")) == [1, 4]
         @test load(Run("requeued"); like=[0]) == [4]
     end
-    Run("requeued"; mirror=MIRROR, keep_last=1, keep_best="loss") do run
+    Run("requeued"; mirror=MIRROR, keep_last=1, keep_best="loss", adopt=true) do run
         wait(save(run, 5, [5]; metrics=(loss=5.0,)))
         @test steps(run) == [1, 5] && checkpoints(run)[end].id == 5
         @test load(run) == [5] && load(run, "best") == load(run, 1) == load(run, "id:1") == [1]

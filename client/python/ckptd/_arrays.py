@@ -97,6 +97,19 @@ class Backup(NamedTuple):
     take: Callable[[memoryview], Callable[[], object]]  # copies them, and gives what puts them back
 
 
+BACKUP_BYTES_MAX = 8 << 20
+
+
+def slabs(array: Any) -> Iterator[Any]:
+    """Views that cover a NumPy or torch array, each small enough to be one Backup."""
+    if array.nbytes <= BACKUP_BYTES_MAX or not array.shape:
+        yield array
+        return
+    rows = BACKUP_BYTES_MAX // (array.nbytes // len(array))
+    for start in range(0, len(array), rows or 1):
+        yield from [array[start : start + rows]] if rows else slabs(array[start, ...])
+
+
 class Arrays:
     """One framework. An instance is also the form of that framework's plain arrays. This is no
     ABC, for whose instances `isinstance` is several times slower."""

@@ -1,11 +1,13 @@
 """A run's checkpoints as all its stores and its mirror have them together, and which one a name
 means. Every rank works this out from the same listings, and so comes to the same answer."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 from ._group import spell_ranks
+from ._lineage import trace
 from ._options import best_metric
 from .errors import NotFound, PartMissing
 from .info import Checkpoint
@@ -26,6 +28,8 @@ class Candidate:
     uuid: str
     step: int
     ranks: int
+    facts: dict[str, Any]  # its time, lineage and origin, and the step that it names as the best
+    abandoned: bool = False
     marked: bool = False
     nan: bool = False
     tags: set[str] = field(default_factory=set)
@@ -36,6 +40,12 @@ class Candidate:
 
     def __str__(self) -> str:
         return f"{self.run}@{self.step}" if self.uuid else f"{self.run}@id:{self.id}"
+
+    @property
+    def json(self) -> str:
+        return json.dumps(
+            {"id": self.id, "step": self.step, "complete": self.complete} | self.facts
+        )
 
     @property
     def missing(self) -> list[int]:
@@ -78,15 +88,19 @@ def summary(info: Checkpoint) -> list[Any]:
     """What a rank tells the others of one of its checkpoints."""
     nan = info.nan_count > 0 or not (info.healthy or info.damaged)
     state = info.complete, nan, info.damaged, info.thinned
-    return [info.id, info.uuid, info.step, info.ranks, info.parts, info.tags, *state]
+    given = json.loads(info.json)
+    facts = {name: given.get(name, {}) for name in ("lineage", "origin")}
+    facts |= {"time": info.time, "best_step": info.meta.get("best_step")}
+    return [[info.id, info.uuid, info.step, info.ranks, facts], info.parts, info.tags, *state]
 
 
 def merge(run: str, stores: list[Any], mirror: list[Any]) -> list[Candidate]:
     """Newest first. `stores` has, by rank, a list of summaries or None."""
     found: dict[str, Candidate] = {}
     for rank, summaries in [*enumerate(stores), (-1, mirror)]:
-        for id, uuid, step, ranks, parts, tags, complete, nan, damaged, thinned in summaries or ():
-            each = found.setdefault(uuid or str(id), Candidate(run, id, uuid, step, ranks))
+        for identity, parts, tags, complete, nan, damaged, thinned in summaries or ():
+            met = Candidate(run, *identity)
+            each = found.setdefault(met.uuid or str(met.id), met)
             each.marked |= complete
             each.nan |= nan
             each.tags.update(tags)
@@ -97,7 +111,36 @@ def merge(run: str, stores: list[Any], mirror: list[Any]) -> list[Candidate]:
             each.local = Copy(before.damaged or damaged, before.thinned or thinned)
             each.holders[rank] = parts
             each.unmarked_at += [] if complete else [rank]
-    return sorted(found.values(), key=lambda each: (each.id, each.on_mirror), reverse=True)
+    listed = sorted(found.values(), key=lambda each: each.on_mirror)  # which wins a shared id
+    traced = trace([each.json for each in listed])
+    for index, abandoned in traced:
+        listed[index].abandoned = abandoned
+    return [listed[index] for index, _ in reversed(traced)]
+
+
+def never_finished(candidates: list[Candidate], stores: int | None) -> bool:
+    """Whether the run has only the remains of its first saves. `stores` is the digest of this
+    job's: a part that is missing from the very stores that it was bound for was never written.
+    With a mirror it is None, since what was not copied there is given up."""
+    ids = {None, *(each.id for each in candidates)}
+    return all(
+        not each.complete
+        and each.facts["lineage"].get("parent") in ids
+        and (stores is None or each.facts["origin"].get("stores") in _spellings(1, stores))
+        for each in candidates
+    )
+
+
+def _spellings(*digests: int) -> list[str]:
+    return [f"{digest:016x}" for digest in digests]
+
+
+def named_best(candidates: list[Candidate]) -> list[Candidate]:
+    """What the framework calls the best, if the run has that and it is healthy."""
+    line = (each for each in candidates if each.complete and not each.abandoned)
+    step = next((each.facts["best_step"] for each in line if each.facts["best_step"]), "")
+    found = matches(candidates, step, False) if step.isdecimal() else []
+    return [each for each in found if each.complete and each.healthy][:1]
 
 
 def matches(candidates: list[Candidate], which: str, unthinned: bool) -> list[Candidate]:
@@ -107,12 +150,13 @@ def matches(candidates: list[Candidate], which: str, unthinned: bool) -> list[Ca
             each
             for each in candidates
             if each.complete
+            and not each.abandoned
             and not (unthinned and each.best_copy.thinned)
             and (which == "latest" or each.healthy)
         ]
     if which.isdecimal():
         of_step = [each for each in candidates if each.step == int(which)]
-        return sorted(of_step, key=lambda each: not each.complete)
+        return sorted(of_step, key=lambda each: (not each.complete, each.abandoned))
     return [each for each in candidates if which == f"id:{each.id}" or which in each.tags]
 
 
@@ -161,8 +205,8 @@ def lacks_parts(candidate: Candidate, mirror: str | None) -> PartMissing:
         way_out = f"It is not in {mirror} either; run on the nodes that saved it"
     if not candidate.complete:
         way_out = (
-            "It may never have been finished. If it was, run on the nodes that saved it; to start "
-            f"afresh, run `ckpt rm --run {candidate.run}` on each node"
+            "It may never have been finished. If it was, run on the nodes that saved it; to begin "
+            "again, pass restart=True"
         )
     return PartMissing(
         f"{candidate} was saved by {candidate.ranks} ranks, and no store of this job has the part "

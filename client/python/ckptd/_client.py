@@ -31,6 +31,7 @@ class Drainable(Protocol):
 
 
 _undrained: set[Drainable] = set()
+policy_faults: dict[str, Error] = {}  # by run: a rule that cannot be applied, until it is raised
 _hooked_pid = 0
 
 
@@ -68,6 +69,7 @@ class Client:
         self._closing = False
         self._started = 0
         self._unheard: Error | None = None
+        self.on_durable: Callable[[int], None] | None = None  # is given the handle after a wait
         self._free = weakref.finalize(self, library().client_close, self._handle)
         self._free.atexit = False
 
@@ -112,6 +114,8 @@ class Client:
         started = self._started
         with self as handle:
             self.check_wait(_wait(library().client_wait, handle, timeout))
+            if self.on_durable:
+                self.on_durable(handle)
         if started == self._started:
             _undrained.discard(self)
 
@@ -188,10 +192,13 @@ def _release_abandoned() -> None:
 def _drain_all() -> bool:
     """Reports each failure on stderr; true if there was one."""
     failures = [error for client in list(_undrained) for error in client.drain()]
+    lines = [f"a checkpoint was not saved: {error}" for error in failures]
+    lines += [str(error) for error in policy_faults.values()]
     _undrained.clear()
-    for error in failures:
-        print(f"ckptd: a checkpoint was not saved: {error}", file=sys.stderr, flush=True)
-    return bool(failures)
+    policy_faults.clear()
+    for line in lines:
+        print(f"ckptd: {line}", file=sys.stderr, flush=True)
+    return bool(lines)
 
 
 def _exit_now() -> None:
@@ -233,3 +240,4 @@ def _hook_exit() -> None:
 # Registered on import, so that it runs after any handler of the user's that saves.
 atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_undrained.clear)
+os.register_at_fork(after_in_child=policy_faults.clear)

@@ -27,7 +27,7 @@ from torch.futures import Future
 
 from ._candidates import Candidate
 from ._dcp_call import arguments_of, group_of
-from ._finder import MAY_BE_FRESH
+from ._finder import NEWEST
 from ._group import ALONE
 from ._keys import KeyPath, Patterns, dotted
 from ._library import DICT, LIST, TENSOR
@@ -38,8 +38,9 @@ from ._resize import stranded, with_first_ranks
 from ._search import Search
 from ._stored import Opened, Stored
 from ._torch import ARRAYS
-from ._torch_shards import land_box
-from .errors import Error, Mismatch, NotFound, Skipped
+from ._torch_shards import is_scattered, land_box
+from ._undo import Undo
+from .errors import Error, Mismatch, NotFound, Skipped, Unsupported
 
 if TYPE_CHECKING:
     from .run import Run
@@ -72,13 +73,26 @@ class Reader(StorageReader):
         self._ranks, self._failure = seat.size, None
         try:
             with Search(self._run._teamed(), group, seat, None) as search, _fresh_only(search):
-                chosen = self._run._finder.choose(search, self._which, resuming=True)
+                chosen = self._choose(search)
                 return search.past_damage(chosen, lambda each: self._describe(search, each))
         except Error as error:
             if not call:
                 raise
             self._failure = error  # DCP would turn it into an AssertionError
             return Metadata({})
+
+    def _choose(self, search: Search) -> Candidate:
+        """NotFound lets the program start at step 0, and so is checked as `resume` checks that."""
+        finder = self._run._finder
+        if self._which in NEWEST and finder.restarts(None):
+            search.fresh = True
+            raise NotFound(f'run "{self._run.name}" begins again, as restart=True asks')
+        try:
+            return finder.choose(search, self._which, resuming=True)
+        except NotFound:
+            if search.fresh and search.which in NEWEST:
+                finder.start_fresh(search)
+            raise
 
     def _describe(self, search: Search, chosen: Candidate) -> Metadata:
         metadata = search.prepare(chosen, self._metadata)
@@ -100,16 +114,19 @@ class Reader(StorageReader):
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         assert self._found, "read_metadata comes first"
         search, chosen, metadata = self._found
+        undo = Undo()
 
         def check_and_plan(opened: Opened) -> tuple[Values, Callable[[], None]]:
             if opened.info.uuid != chosen.uuid:
                 _check_alike(plan.items, metadata, self._metadata(opened), opened)
-            return self._plan(opened, plan.items, planner)
+            return self._plan(opened, plan.items, planner, undo)
 
         def attempt(candidate: Candidate) -> None:
             values, finish = search.prepare(candidate, check_and_plan)
-            search.everywhere(values.read)
-            finish()
+            with undo.on_failure():
+                search.everywhere(undo.copy_arrays)
+                search.everywhere(values.read)
+                finish()
 
         with search, _fresh_only(search):
             search.past_damage(chosen, attempt)
@@ -132,7 +149,7 @@ class Reader(StorageReader):
         return Metadata(described, planner_data={key: path for key, (path, _) in leaves.items()})
 
     def _plan(
-        self, opened: Opened, items: list[ReadItem], planner: Any
+        self, opened: Opened, items: list[ReadItem], planner: Any, undo: Undo
     ) -> tuple[Values, Callable[[], None]]:
         """What is to be read, and what hands it to the planner afterwards."""
         root, values = self._root(opened), Values(opened)
@@ -143,12 +160,18 @@ class Reader(StorageReader):
         for item in items:
             path, node = leaves[item.storage_index.fqn]
             template = self._templates.get(item.dest_index.fqn)
+            if is_scattered(template):
+                raise Unsupported(
+                    f'dcp.load takes the strided shard of "{item.dest_index.fqn}" for one block; '
+                    "restore it with Run.resume"
+                )
             if item.storage_index.fqn in passed_over:
                 commits += [(item, template)] if item.type == LoadItemType.BYTE_IO else []
             elif item.type == LoadItemType.BYTE_IO:
                 matcher.learn(template)
                 commits.append((item, values.value(node, path)))
             else:
+                undo.keep_array(ARRAYS, planner.resolve_tensor(item).detach())
                 commits.append((item, _land(values, node, item, planner)))
         values.check()
 
@@ -156,6 +179,7 @@ class Reader(StorageReader):
             for item, value in commits:
                 _commit(planner, item, resolve(value))
             self._run.restored, self._run.skipped = opened.info, skipped
+            self._run._finder.note_resumed(opened.info)
             if skipped:
                 warnings.warn(skipped, stacklevel=1)
 
@@ -168,7 +192,7 @@ def _fresh_only(search: Search) -> Iterator[None]:
     try:
         yield
     except NotFound as error:
-        if search.fresh or search.which not in MAY_BE_FRESH:
+        if search.fresh or search.which not in (*NEWEST, "best"):
             raise
         raise Error(f"{error}. The run is not fresh; give reader() a step.") from None
 

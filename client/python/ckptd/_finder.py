@@ -2,33 +2,32 @@
 daemon; with a group or a mirror it takes a Search. Only here is a run declared fresh."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeVar
 
 from ._candidates import Candidate
 from ._client import Client
 from ._group import ALONE, Group
-from ._library import OpenOptions
-from ._mirror_folder import is_requeued, log
+from ._library import OpenOptions, library
+from ._lineage import is_requeued
+from ._mirror_folder import log
 from ._options import which_text
 from ._restore import Request, Restoring
 from ._search import Search, past_local_damage
 from ._site import Site
 from ._stored import Opened
 from ._team import Team
-from .errors import Damaged, NotFound
+from .errors import Conflict, Damaged, NotFound
 from .info import Checkpoint
 
 T = TypeVar("T")
 Which = SupportsIndex | str
 
-MAY_BE_FRESH = ("latest", "healthy", "best")
-_FRESH = 'ckptd: run "%s" has no checkpoint here or in %s, so it starts afresh.'
-_FRESH_ON_REQUEUE = (
-    'ckptd: Slurm has requeued this job, but run "%s" has no checkpoint on its nodes, so it starts '
-    "afresh. What was saved on other nodes is found only through a mirror; set CKPT_MIRROR."
-)
+NEWEST = ("latest", "healthy")  # the names that ask for nothing in particular
+_CHANGES_SHOWN = 8
 _WAY_OUT = 'To go back to the newest sound checkpoint, call resume(state, "healthy").'
 
 
@@ -61,39 +60,80 @@ class Finder:
         try:
             return past_local_damage(name, attempt)
         except NotFound:
-            if found or name not in MAY_BE_FRESH or self.site.listed_by(self.client()):
+            if found or name not in NEWEST or request.only or self.site.listed_by(self.client()):
                 raise
-            self._announce_fresh()
-            return None
+        self.start_fresh()
+        return None
 
     def resume_found(
         self, request: Request, which: Which, timeout: float | None
     ) -> Restoring | None:
         """Collective, from the ranks' stores and the mirror. None if the run is fresh."""
+        chosen: Candidate | None
         with Search(self.team(), self.seat, self.seat, timeout) as search:
             try:
                 chosen = self.choose(search, which, resuming=True)
             except NotFound:
-                if search.fresh and search.which in MAY_BE_FRESH:
-                    self._announce_fresh()
-                    return None
-                raise
+                if not search.fresh or search.which not in NEWEST or request.only:
+                    raise
+                chosen = None
+            if not chosen:
+                self.start_fresh(search)
+                return None
 
             def attempt(chosen: Candidate) -> Restoring:
                 with _advising_on_damage(search.which != "healthy"):
                     restoring = search.prepare(chosen, lambda o: Restoring(o, request, True))
-                    search.everywhere(restoring.finish)
+                    restoring.finish(search.everywhere)
                 return restoring
 
             return search.past_damage(chosen, attempt)
 
-    def _announce_fresh(self) -> None:
+    def start_fresh(self, search: Search | None = None) -> None:
+        """Raises Conflict where there are signs of earlier work. Collective with a `search`."""
+        lineage = self.site.lineage
+        if not (search and search.has_remains or lineage.restarting):
+            lineage.found_nothing()
+            check = functools.partial(lineage.check, self.client())
+            search.gather(check) if search else check()
+        if self.seat.rank == 0 and (self.mirror or is_requeued()):
+            where = f"here or in {self.mirror}" if self.mirror else "on the nodes of this job"
+            name = self.site.name
+            log.warning('ckptd: run "%s" has no checkpoint %s, so it starts afresh.', name, where)
+
+    def restarts(self, timeout: float | None) -> bool:
+        """Whether restart=True is to be obeyed: not by a requeued job that has already begun its
+        new line. Collective."""
+        lineage = self.site.lineage
+        if lineage.restarting and is_requeued():
+            with Search(self.team(), self.seat, self.seat, timeout) as search:
+                with contextlib.suppress(NotFound):
+                    search.find("latest", None, ask_mirror=True)
+                newest = search.newest and search.newest.json.encode()
+                lineage.restart = not library().saved_by_this_job(newest)
+        if lineage.restarting and self.seat.rank == 0:
+            log.warning('ckptd: run "%s" begins again, as restart=True asks.', self.site.name)
+        return lineage.restarting
+
+    def note_resumed(self, checkpoint: Checkpoint, changes: Sequence[str] = ()) -> None:
+        """Makes the checkpoint the parent of the next save, and tells the user in one line."""
+        self.site.lineage.resumed(checkpoint)
         if self.seat.rank > 0:
             return
-        if self.mirror:
-            log.warning(_FRESH, self.site.name, self.mirror)
-        elif is_requeued():
-            log.warning(_FRESH_ON_REQUEUE, self.site.name)
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(checkpoint.time))
+        line = (
+            f"ckptd: resumed {checkpoint} (id {checkpoint.id}, saved {when} on {checkpoint.host})"
+        )
+        if changes:
+            more = len(changes) - _CHANGES_SHOWN
+            line += f", which changed {'; '.join(changes[:_CHANGES_SHOWN])}"
+            line += f" and {more} more" if more > 0 else ""
+        try:
+            if not self.site.lineage.adopt:
+                self.site.lineage.check(self.client())
+        except Conflict as conflict:
+            line += f". A save would be refused: {conflict}"
+        log.warning("%s.", line)
 
     def choose(self, search: Search, which: Which, resuming: bool) -> Candidate:
         chosen = search.choose(lambda: which_text(which), resuming, self.best_rule)
@@ -152,13 +192,13 @@ def _advising_on_damage(way_out: bool) -> Iterator[None]:
         yield
     except Damaged as error:
         advice = f" {_WAY_OUT}" if way_out else ""
-        raise Damaged(f"{error}; the state may be partly restored.{advice}") from None
+        raise Damaged(f"{error}; the state was left as it was.{advice}") from None
 
 
 def _unhealthy(info: Checkpoint | Candidate, damaged: bool) -> Damaged:
     if damaged:
         return Damaged(f"{info} is damaged; `ckpt verify` names the tensors. {_WAY_OUT}")
     return Damaged(
-        f"{info} holds NaN; `ckpt doctor` names the tensors. {_WAY_OUT} "
+        f"{info} holds NaN or infinity; `ckpt doctor` names the tensors. {_WAY_OUT} "
         f"To use it all the same, call resume(state, {info.step})."
     )

@@ -27,6 +27,9 @@ from . import errors
 NONE, BOOL, INT, BIGINT, FLOAT, COMPLEX, STRING, BYTES = range(8)
 TENSOR, LIST, TUPLE, SET, DICT, OBJECT, CODE, CYCLE = range(8, 16)
 
+# enum ckpt_event
+RESUMED, LOADED, FOUND_NOTHING, FOUND_ELSEWHERE = range(4)
+
 NEXT_STEP = -1
 TREE_DEPTH_MAX = 256
 PER_RANK_NOTE, PER_RANK_TYPE = "per_rank", "ckptd.PerRank"
@@ -85,6 +88,19 @@ class SaveOptions(Sized):
         ("id", c_int64),
         ("uuid", c_char_p),
         ("writer", c_char_p),
+        ("restart", c_bool),
+        ("adopt", c_bool),
+        ("lineage", c_void_p),
+        ("stores", c_uint64),
+    ]
+
+
+class LineageOptions(Sized):
+    _fields_ = [
+        ("size", c_size_t),
+        ("script", c_char_p),
+        ("program", c_char_p),
+        ("by_folder", c_bool),
     ]
 
 
@@ -95,6 +111,7 @@ class Proposal(Sized):
         ("daemon", c_uint64),
         ("uuid", ctypes.c_char * 40),
         ("writer", ctypes.c_char * 40),
+        ("store", c_uint64),
     ]
 
 
@@ -155,6 +172,12 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "last_error": (_TEXT,),
     "set_interrupt": (c_bool, _P),
     "check_policy": (c_int, _P, c_size_t),
+    "client_check_policy": (c_int, _P),
+    "lineage_new": (c_int, _TEXT, _P, _P),
+    "lineage_free": (None, _P),
+    "lineage_note": (c_int, _P, c_int, _TEXT),
+    "saved_by_this_job": (c_bool, _TEXT),
+    "trace": (c_int, _P, c_size_t, _P, _P),
     "state_new": (_P,),
     "state_free": (None, _P),
     "new_node": (_P, _P, c_int, _TEXT),
@@ -183,6 +206,7 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "save_start": (c_int, _P, _TEXT, c_int64, _P, _P, _P),
     "save_wait": (c_int, _P, c_int64),
     "save_free": (None, _P),
+    "lineage_check": (c_int, _P, _P),
     "warm": (c_int, _P, _P),
     "put": (c_int, _P, _TEXT, c_int64, _TEXT, _P, _P),
     "propose": (c_int, _P, _TEXT, c_int64, _P),

@@ -64,6 +64,7 @@ class Mirror:
             meet_missing(folder, self._site.name, training)
         if self._floor is None or not self._newest:
             self._floor = max([self._floor or 0, *(each.id for each in listed)])
+            self._site.lineage.found_elsewhere(listed[-1].json if listed else None)
         return listed
 
     def floor(self) -> int:
@@ -132,6 +133,7 @@ class Mirror:
             if id in (self._pushing, self._pushing_missed):
                 self.worker.join(deadline, f"{self._site.name}@id:{id} is copied, to remove it")
             yield
+            self._site.lineage.found_elsewhere(None)
             if self._newest and id <= self._newest.id:
                 self.pushed, self.committed = max(self.pushed, id), max(self.committed, id)
             self._removed = max(self._removed, id)

@@ -7,13 +7,10 @@ import difflib
 import logging
 import os
 
+from ._lineage import is_requeued
 from .errors import Unreachable
 
 log = logging.getLogger("ckptd")
-
-
-def is_requeued() -> bool:
-    return os.environ.get("SLURM_RESTART_COUNT", "0") not in ("", "0")
 
 
 def missing_folder(address: str) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arrays import Arrays, Backup, Landing, Layout, Memory, Shape, Source
+from ._arrays import Arrays, Backup, Landing, Layout, Memory, Shape, Source, slabs
 from ._forms import Branch, Form, Open, Refusal, Scalar, Stateful, class_name
 from ._library import OBJECT
 from ._stored import Stored
@@ -225,14 +225,14 @@ class _NumPy(Arrays):
         return like.ctypes.data, like.dtype, like.shape, like.strides
 
     def backups(self, like: Any) -> list[Backup]:
-        array = np.asarray(like)
-
-        def take(room: memoryview) -> Callable[[], object]:
+        def take(array: Any, room: memoryview) -> Callable[[], object]:
             kept = np.ndarray(array.shape, array.dtype, room)
             np.copyto(kept, array)
             return lambda: np.copyto(array, kept)
 
-        return [Backup(array.nbytes, take)]
+        return [
+            Backup(each.nbytes, functools.partial(take, each)) for each in slabs(np.asarray(like))
+        ]
 
     def placement(self, like: Any) -> Hashable:
         return None if like is None else like.dtype

@@ -1,17 +1,17 @@
 """The arguments of a Run and of a save, as libckpt takes them."""
 
 import datetime
+import difflib
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from ctypes import c_char_p
 from typing import Any, SupportsFloat, SupportsIndex
 
 from ._client import timeout_field
 from ._keys import Globs, as_list
 from ._library import Metric, Pair, SaveOptions, c_array, c_text, check, library
-from ._warn import warn
 from .errors import Invalid
 
 Policy = list[tuple[str, str]]
@@ -112,13 +112,13 @@ def texts(given: Globs, what: str) -> Any:
     return c_array(c_char_p, [c_text(text, what) for text in as_list(given)])
 
 
-def _warn_of_absent_best(policy: Policy, metrics: Metrics) -> None:
-    """With a misspelt metric nothing is ever the best, and retention takes what should be."""
-    for rule, value in policy:
-        name = best_metric(value)[0]
-        if rule == "keep-best" and metrics and name not in metrics and value not in metrics:
-            given = ", ".join(f'"{each}"' for each in metrics)
-            warn(f'keep_best ranks checkpoints by "{name}", but this one has only {given}')
+def misspelt_best(policy: Policy, metrics: Collection[str]) -> str | None:
+    """A metric that keep_best names may come later, but hardly beside one of nearly that name."""
+    for name in (best_metric(value)[0] for rule, value in policy if rule == "keep-best"):
+        for close in difflib.get_close_matches(name, metrics, 1, 0.8):
+            if close != name:
+                return f'keep_best ranks checkpoints by "{name}", but they have "{close}"'
+    return None
 
 
 def check_mappings(metrics: Metrics, meta: Meta) -> None:
@@ -136,7 +136,6 @@ def save_options(
     timeout: float | None,
 ) -> SaveOptions:
     check_mappings(metrics, meta)
-    _warn_of_absent_best(policy, metrics)
     options = SaveOptions(timeout_ms=timeout_field(timeout))
     for field, count, array in (
         (

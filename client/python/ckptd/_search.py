@@ -15,6 +15,8 @@ from ._candidates import (
     lacks_parts,
     matches,
     merge,
+    named_best,
+    never_finished,
     not_found,
     summary,
     unbeaten,
@@ -22,7 +24,7 @@ from ._candidates import (
 from ._group import Deadline, Group, spell_ranks
 from ._library import OpenOptions
 from ._stored import Opened
-from ._team import Team, check_mirrored
+from ._team import Team, check_mirrored, stores_digest
 from ._warn import warn
 from .errors import Damaged, Error, NotFound, PartMissing
 
@@ -43,7 +45,9 @@ class Search(contextlib.ExitStack):
         self._spoilt: set[str] = set()  # UUIDs of those whose bytes have failed their check
         self._terms: tuple[bool, str | None] = False, None  # of the last choice
         self.which = ""  # as rank 0 gave it
-        self.fresh = False  # the run has no checkpoint anywhere
+        self.fresh = False  # the run has no checkpoint anywhere, and never had a complete one
+        self.newest: Candidate | None = None  # complete
+        self.has_remains = False  # of a first save
 
     def gather(self, work: Callable[[], Any]) -> list[Any]:
         return self._group.gather("resume", work, self.deadline)
@@ -53,7 +57,7 @@ class Search(contextlib.ExitStack):
         is thinned cannot be resumed from."""
         self._terms = resuming, best
         candidates, possible = self._look(which, resuming, best, ask_mirror=True)
-        if not possible and candidates and not any(each.complete for each in candidates):
+        if not possible and not self.fresh and not any(each.complete for each in candidates):
             possible = candidates if self.which in ("latest", "healthy") else []
         if not possible:
             raise not_found(self._site.name, candidates, self.which)
@@ -71,18 +75,24 @@ class Search(contextlib.ExitStack):
     ) -> tuple[list[Candidate], list[Candidate]]:
         """All checkpoints, and those that `which` could mean."""
         hellos = self.gather(lambda: self._hello(which()))
-        daemons, self._hosts, names, mirrored = map(list, zip(*hellos, strict=True))
+        daemons, places, self._hosts, names, mirrored = map(list, zip(*hellos, strict=True))
         check_mirrored(mirrored)
         self.which = names[0]
         self._leader = daemons.index(daemons[self._group.rank])
         stores, mirrors = zip(*self.gather(lambda: self._list(ask_mirror, resuming)), strict=True)
         candidates = merge(self._site.name, list(stores), mirrors[0])
-        self.fresh = not candidates
+        self.fresh = never_finished(candidates, None if self._mirror else stores_digest(places))
+        self.has_remains = bool(candidates)
+        self.newest = next((each for each in candidates if each.complete), None)
+        if self.newest or self._mirror and ask_mirror:
+            self._site.lineage.found_elsewhere(self.newest and self.newest.json)
         self.gather(lambda: self._recover(candidates))
         if resuming:
             self._team.uncopied = self._uncopied(candidates)
 
-        if self.which == "best":
+        if self.which == "best" and (named := named_best(candidates)):
+            possible = named
+        elif self.which == "best":
             bests = [each for some in self.gather(self._bests) for each in some]
             uuid = best_of(bests if best else unbeaten(bests, candidates), best)
             possible = [each for each in candidates if each.uuid == uuid]
@@ -116,7 +126,13 @@ class Search(contextlib.ExitStack):
 
     def _hello(self, which: str) -> list[Any]:
         proposal = self._site.propose(self._team.client, self.deadline)
-        return [proposal["daemon"], socket.gethostname(), which, bool(self._mirror)]
+        return [
+            proposal["daemon"],
+            proposal["store"],
+            socket.gethostname(),
+            which,
+            bool(self._mirror),
+        ]
 
     def _list(self, ask_mirror: bool, resuming: bool) -> list[Any]:
         rank, mirror = self._group.rank, self._mirror if ask_mirror else None

@@ -9,6 +9,7 @@ from typing import Any
 from ._client import Client, Pending, timeout_field
 from ._group import Deadline
 from ._library import ClientOptions, Proposal, call, library
+from ._lineage import Lineage
 from .errors import NotFound
 from .info import Checkpoint, parse_checkpoint
 
@@ -41,9 +42,12 @@ def read_list(function: Any, *arguments: object) -> list[Checkpoint]:
 
 
 class Site:
-    def __init__(self, name: str, c_name: bytes, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, c_name: bytes, options: Mapping[str, Any], lineage: Lineage
+    ) -> None:
         self.name, self.c_name = name, c_name
         self.options = options
+        self.lineage = lineage
 
     def connect(self, timeout: float | None = None) -> Client:
         """A client that has no saves: waiting for the trainer's could take for ever, since the
@@ -54,7 +58,7 @@ class Site:
         made = Proposal()
         client.call(library().propose, self.c_name, deadline.argument_ms, ctypes.byref(made))
         names = {"uuid": made.uuid.decode(), "writer": made.writer.decode()}
-        return {"id": made.id, "daemon": made.daemon} | names
+        return {"id": made.id, "daemon": made.daemon, "store": made.store} | names
 
     def checkpoints(self, deadline: Deadline) -> list[Checkpoint]:
         return self.listed_by(self.connect(deadline.left))

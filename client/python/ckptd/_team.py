@@ -120,7 +120,7 @@ class Team:
         self._report()
         self._settle([self._poll()])
         details = order.metrics, order.meta, order.tags, current_versions(), order.policy
-        options = save_options(*details, deadline.left)
+        options = self.site.lineage.apply(save_options(*details, deadline.left))
         options.after_id = self.floor()
         with Flattened(Patterns(order.skip)) as flattened:
             flattened.set_root(order.state())
@@ -190,6 +190,8 @@ class Team:
         )
         tags = list(dict.fromkeys(tag for each in offers for tag in each["tags"]))
         options = save_options(metrics, meta, tags, current_versions(), order.policy, deadline.left)
+        self.site.lineage.apply(options)
+        options.stores = stores_digest([each["store"] for each in offers])
         options.id = max(each["id"] for each in offers)
         options.rank, options.ranks = rank, len(offers)
         options.uuid = lead["uuid"].encode()
@@ -222,7 +224,7 @@ class Team:
         return staged[0]
 
     def _poll(self, deadline: Deadline | None = None) -> dict[str, bool | None]:
-        """By id: None while this rank's part is being written, then whether it holds NaN. With a
+        """By id: None while this rank's part is being written, then whether it has diverged. With a
         deadline it waits for them. Raises a failure once."""
         with self._lock:
             tickets = [ticket for ticket in self._open.values() if not ticket.failed]
@@ -296,6 +298,12 @@ def part_has_nan(ticket: Ticket, timeout: float | None = None) -> bool:
         ticket.failed |= not isinstance(error, Timeout)
         raise
     return ticket.pending.has_nan
+
+
+def stores_digest(stores: list[int]) -> int:
+    """Stands for the stores that the ranks save to. A single store is known by having the parts."""
+    distinct = sorted(set(stores))
+    return 1 if len(distinct) == 1 else digest_of(distinct)
 
 
 def _check_steps(offers: list[Any]) -> None:

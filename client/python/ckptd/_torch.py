@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ._arrays import Arrays, Backup, Landing, Layout, Memory, Shape, Source
+from ._arrays import Arrays, Backup, Landing, Layout, Memory, Shape, Source, slabs
 from ._forms import Branch, Form, Refusal, Scalar, Stateful, class_name, values_of
 from ._stored import Stored
 from ._torch_objects import module_form, optimizer_form, refusal_of_engine
@@ -151,11 +151,11 @@ class _Torch(Arrays):
         if not (live.is_conj() or live.is_neg()):  # torch cannot copy some of its rarer dtypes
             live = live.view(_INTEGERS.get(live.element_size(), live.dtype))
 
-        def take(room: memoryview) -> Callable[[], object]:
-            kept = torch.frombuffer(room, dtype=live.dtype).view(live.shape).copy_(live)
-            return lambda: _overwrite(live, kept)
+        def take(slab: Tensor, room: memoryview) -> Callable[[], object]:
+            kept = torch.frombuffer(room, dtype=slab.dtype).view(slab.shape).copy_(slab)
+            return lambda: _overwrite(slab, kept)
 
-        return [Backup(live.numel() * live.element_size(), take)]
+        return [Backup(each.nbytes, functools.partial(take, each)) for each in slabs(live)]
 
     def placement(self, like: Any) -> Hashable:
         return None if like is None or like.is_cpu or like.is_meta else like.device

@@ -5,9 +5,9 @@ time out. So what is about to be overwritten is copied, to the host and never to
 that the load makes, such as a fresh optimizer's moments, need no copy."""
 
 import contextlib
-import itertools
+import functools
+import io
 import mmap
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Hashable, Iterator
@@ -19,8 +19,7 @@ from ._forms import Branch, Refusal, Stateful
 from ._keys import KeyPath, dotted
 from ._warn import warn
 
-_IN_MEMORY_BYTES_MAX = 1 << 30
-_ALIGNMENT = 64
+_IN_MEMORY_BYTES_MAX = 32 << 20
 
 Step = tuple[KeyPath, Callable[[], object]]
 
@@ -31,6 +30,7 @@ class Undo:
     def __init__(self) -> None:
         self._backups: dict[Hashable, list[Backup]] = {}
         self._put_back: list[Callable[[], object]] = []  # for the arrays that have been copied
+        self._spool: Any = io.BytesIO()  # holds those copies
         self._steps: list[Step] = []  # for the containers and objects that writing has reached
 
     def keep_array(self, arrays: Arrays, array: Any) -> None:
@@ -61,11 +61,23 @@ class Undo:
     def copy_arrays(self) -> None:
         backups = [each for some in self._backups.values() for each in some if each.size_bytes]
         self._backups.clear()
-        if backups:
-            sizes = [each.size_bytes + -each.size_bytes % _ALIGNMENT for each in backups]
-            room = memoryview(_room(sum(sizes)))
-            for each, start in zip(backups, itertools.accumulate(sizes, initial=0), strict=False):
-                self._put_back.append(each.take(room[start : start + each.size_bytes]))
+        if not backups:
+            return
+        total_bytes = sum(each.size_bytes for each in backups)
+        spool = self._spool = _open_spool(total_bytes)
+        room = memoryview(mmap.mmap(-1, max(each.size_bytes for each in backups)))
+
+        def put_back(offset: int, piece: memoryview, from_piece: Callable[[], object]) -> None:
+            spool.seek(offset)
+            spool.readinto(piece)
+            from_piece()
+
+        for each in backups:
+            piece, offset = room[: each.size_bytes], spool.tell()
+            from_piece = each.take(piece)
+            spool.write(piece)
+            self._put_back.append(functools.partial(put_back, offset, piece, from_piece))
+        spool.flush()
 
     @contextlib.contextmanager
     def on_failure(self) -> Iterator[None]:
@@ -76,6 +88,7 @@ class Undo:
             raise
         finally:
             self._put_back.clear()
+            self._spool.close()
             self._steps.clear()
 
     def _roll_back(self) -> None:
@@ -96,15 +109,11 @@ class Undo:
             )
 
 
-def _room(size_bytes: int) -> mmap.mmap:
-    """A large copy is in a temporary file where one fits, so that the kernel can move it out of
-    memory. The file has no name, and goes with the mapping."""
-    if size_bytes > _IN_MEMORY_BYTES_MAX:
-        with contextlib.suppress(OSError), tempfile.TemporaryFile() as file:
-            if shutil.disk_usage(tempfile.gettempdir()).free > 2 * size_bytes:
-                os.posix_fallocate(file.fileno(), 0, size_bytes)  # else a full disk is a SIGBUS
-                return mmap.mmap(file.fileno(), size_bytes)
-    room = mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE)
+def _open_spool(size_bytes: int) -> Any:
+    """A large copy goes to a nameless temporary file where one fits, so that a state which nearly
+    fills memory can still be resumed."""
     with contextlib.suppress(OSError):
-        room.madvise(mmap.MADV_HUGEPAGE)
-    return room
+        has_room = shutil.disk_usage(tempfile.gettempdir()).free > 2 * size_bytes
+        if size_bytes > _IN_MEMORY_BYTES_MAX and has_room:
+            return tempfile.TemporaryFile()
+    return io.BytesIO()

@@ -20,7 +20,7 @@ class StoreFull(Error):
 
 
 class Damaged(Error):
-    """Stored data is damaged, or the checkpoint to resume from holds NaN."""
+    """Stored data is damaged, or the checkpoint to resume from has diverged."""
 
 
 class Busy(Error):
@@ -40,7 +40,7 @@ class Denied(Error):
 
 
 class Conflict(Error):
-    """The id belongs to a checkpoint of another history, or a file is in the way."""
+    """The run has another history or belongs to another project, or a file is in the way."""
 
 
 class PartMissing(Error):

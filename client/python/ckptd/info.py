@@ -1,7 +1,7 @@
 """What is known about a checkpoint without reading it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -28,6 +28,9 @@ class Checkpoint:
     uuid: str
     ranks: int
     parts: list[int]  # the ranks whose parts are here
+    abandoned: bool  # a rollback or a restart has left it behind
+    parent: int | None  # the id of the checkpoint that it continues
+    json: str = field(repr=False, compare=False)  # all of it and more, as `ckpt ls --json` has it
 
     def __str__(self) -> str:
         return f"{self.run}@{self.step}" if self.step >= 0 else f"id:{self.id} on the mirror"
@@ -56,4 +59,7 @@ def parse_checkpoint(text: bytes) -> Checkpoint:
         uuid=given.get("uuid", ""),
         ranks=given.get("ranks", 0),
         parts=given.get("parts", []),
+        abandoned=bool(given.get("abandoned")),
+        parent=given.get("lineage", {}).get("parent"),
+        json=text.decode(),
     )

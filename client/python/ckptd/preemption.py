@@ -11,6 +11,8 @@ class Preemption:
     loop saves, between two steps. Create it in the main thread.
     """
 
+    _has_come = False  # to any of them, so that the job is being cut short
+
     def __init__(self, *signals: int) -> None:
         self.requested = False
         self._before = {
@@ -18,7 +20,7 @@ class Preemption:
         }
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        self.requested = True
+        self.requested = Preemption._has_come = True
         before = self._before.get(number)
         if callable(before) and before is not signal.default_int_handler:
             before(number, frame)

@@ -11,11 +11,12 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from ._client import Client, Drainable
-from ._finder import Finder, Which
+from ._finder import NEWEST, Finder, Which
 from ._flatten import Flattened, collector_paused
 from ._group import ALONE, Group
 from ._keys import Globs, Patterns, as_list
 from ._library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
+from ._lineage import Lineage
 from ._mirror import Mirror
 from ._options import (
     Meta,
@@ -29,13 +30,14 @@ from ._options import (
     texts,
     which_text,
 )
+from ._policy import PolicyWatch
 from ._restore import Request, Restoring
 from ._revise import Revision
 from ._site import Site, Ticket
 from ._stored import Opened
 from ._team import Order, Team, part_has_nan
 from ._versions import current_versions
-from .errors import Invalid, Skipped, Timeout
+from .errors import Invalid, NotFound, Skipped, Timeout
 from .info import Checkpoint
 
 if TYPE_CHECKING:
@@ -88,6 +90,9 @@ class Run:
     With `group`, each rank saves one part; `save`, `wait`, `resume` and `warm` are collective.
     `per_rank` has patterns of keys that belong to a rank even where their values happen to agree.
     `mirror` is "s3://BUCKET/PREFIX" or a folder, and overrides CKPT_MIRROR; "" means none.
+
+    `restart` abandons what the run has and begins again: `resume` gives 0. `adopt` takes over a
+    run that another project began.
     """
 
     def __init__(
@@ -108,6 +113,8 @@ class Run:
         group: "ProcessGroup | None" = None,
         per_rank: Globs = None,
         mirror: Path | None = None,
+        restart: bool = False,
+        adopt: bool = False,
     ) -> None:
         if staging_bytes is not None and staging_bytes <= 0:
             raise Invalid(f"staging_bytes must be positive, not {staging_bytes}")
@@ -130,7 +137,8 @@ class Run:
             "socket": None if socket is None else c_path(socket),
             "staging_bytes": staging_bytes or 0,
         }
-        self._site = Site(name, self._name, client_options)
+        self._site = Site(name, self._name, client_options, Lineage(self._name, restart, adopt))
+        self._watch = PolicyWatch(name, self._policy)
         self.mirror = mirror_address(mirror)
         self._group = None if group is None else _torch_group(group)
         self._per_rank = Patterns(per_rank)
@@ -155,6 +163,7 @@ class Run:
         with _connecting:
             if self._client is None:
                 self._client = Client(ClientOptions(**self._site.options))
+                self._client.on_durable = self._watch.look
                 weakref.finalize(self, _abandon, weakref.ref(self._client)).atexit = False
             return self._client
 
@@ -196,10 +205,11 @@ class Run:
         number, client = step_number(step), self._connected()
         policy = self._unsent_policy(client)
         options = save_options(metrics, meta, tags, current_versions(), policy, timeout)
+        self._site.lineage.apply(options)
         with Flattened(self._patterns_to_skip(skip)) as flattened:
             flattened.set_root(state)
             pending = client.start_save(self._name, number, flattened.handle, options)
-        self._policy_sent_at = client.failures
+        self._note_saved(client, metrics)
         return Save(Ticket(pending.id, number, pending))
 
     def _save(self, order: Order, group: Group | None) -> Ticket:
@@ -209,8 +219,16 @@ class Run:
             self._skip + as_list(order.skip),
         )
         ticket = team.save(order, group)
-        self._policy_sent_at = team.client.failures
+        self._note_saved(team.client, order.metrics)
         return ticket
+
+    def _note_saved(self, client: Client, metrics: Metrics) -> None:
+        self._policy_sent_at = client.failures
+        self._site.lineage.has_saved = True
+        self._watch.note_metrics(metrics or ())
+        with client as handle:
+            self._watch.look(handle)
+        self._watch.warn()
 
     def warm(self, state: object, *, skip: Globs = None) -> None:
         """Prepares staging memory for `state`, so that the first save is as fast as later ones.
@@ -236,6 +254,7 @@ class Run:
             self._teamed().wait(self._group or ALONE, timeout)
         elif self._client:
             self._client.wait(timeout)
+        self._watch.report(ending=False)
 
     def close(self) -> None:
         """Waits, then lets go of the run and its staging memory. It can be used again.
@@ -250,6 +269,7 @@ class Run:
             client.close()
         if failures:
             raise failures[0]
+        self._watch.report(ending=True)
 
     def writer(
         self, step: SupportsIndex, *, metrics: Metrics = None, meta: Meta = None, tags: Globs = None
@@ -290,7 +310,13 @@ class Run:
             return Restoring(opened, request, check=bool(self.mirror))
 
         with collector_paused():  # until the plan, many objects for each tensor, is gone again
-            restoring, tree = self._finder.read(which, timeout, plan)
+            try:
+                restoring, tree = self._finder.read(which, timeout, plan)
+            except NotFound:
+                if which_text(which) in NEWEST and not only and not rename:
+                    self._site.lineage.found_nothing()
+                raise
+            self._site.lineage.loaded(restoring.info)
             self._note_restored(restoring)
             del restoring
         return tree
@@ -306,15 +332,24 @@ class Run:
         skip: Globs = None,
         timeout: float | None = None,
     ) -> int:
-        """Restores `state` in place. Gives the saved step plus one, or 0 if the run is fresh."""
+        """Restores `state` in place. Gives the saved step plus one, or 0 if the run is fresh and
+        nothing in particular was asked for."""
         patterns = _only(only), self._patterns_to_skip(skip)
-        request = Request(state, True, *patterns, rename, strict, None, self._seat.size)
+        request = Request(
+            state, True, *patterns, rename, strict, None, self._seat.size, self._per_rank
+        )
         finder = self._finder
-        resume = finder.resume_found if self._group or self.mirror else finder.resume_here
-        restoring = resume(request, which, timeout)
+        may_restart = self._site.lineage.restarting and which_text(which) in NEWEST and not only
+        if may_restart and finder.restarts(timeout):
+            restoring = None
+        elif self._group or self.mirror:
+            restoring = finder.resume_found(request, which, timeout)
+        else:
+            restoring = finder.resume_here(request, which, timeout)
         if restoring is None:
             self.restored = self.skipped = None
             return 0
+        finder.note_resumed(restoring.info, restoring.changes)
         self._note_restored(restoring)
         return restoring.info.step + 1
 
@@ -339,7 +374,10 @@ class Run:
 
     def checkpoints(self) -> list[Checkpoint]:
         """This store's, oldest first, once the saves under way have ended. A fresh run has none."""
-        return self._site.listed_by(self._connected())
+        listed = self._site.listed_by(self._connected())
+        if not listed and not self.mirror:
+            self._site.lineage.found_nothing()
+        return listed
 
     def put(
         self,
@@ -354,13 +392,14 @@ class Run:
         """Stores a file or a folder's contents as `ckpt put` does; gives its id once durable."""
         number, client = NEXT_STEP if step is None else step_number(step), self._connected()
         options = save_options(metrics, meta, tags, {}, self._unsent_policy(client), timeout)
+        self._site.lineage.apply(options)
         team = self._teamed() if self.mirror else None
         options.after_id = team.floor() if team else 0
         options.writer = self._team.writer if self._team else None
         id = ctypes.c_int64()
         outputs = ctypes.byref(options), ctypes.byref(id)
         client.call(library().put, self._name, number, c_path(path), *outputs)
-        self._policy_sent_at = client.failures
+        self._note_saved(client, metrics)
         if team and team.mirror and self._group:
             team.mirror.add_loner(id.value)
         elif team:

@@ -21,6 +21,11 @@ static const struct {
 	{ "float8_e3m4", 30, 0x71 },	   { "float8_e8m0fnu", 1, 0xff },
 };
 
+static uint64_t nans(const struct dtype *dtype, const uint8_t *elements, size_t size_bytes)
+{
+	return nonfinite_count(dtype, elements, size_bytes).nan;
+}
+
 START_TEST(narrow_floats_have_just_their_own_nans)
 {
 	const struct dtype *dtype = dtype_find(narrow_nans[_i].dtype);
@@ -28,9 +33,9 @@ START_TEST(narrow_floats_have_just_their_own_nans)
 	uint8_t *patterns = chunk_zeros(count * width);
 	for (size_t i = 0; i < count; i++)
 		memcpy(patterns + i * width, &i, width);
-	ck_assert_uint_eq(nan_count(dtype, patterns, count * width), narrow_nans[_i].count);
-	ck_assert_uint_eq(nan_count(dtype, patterns, narrow_nans[_i].lowest * width), 0);
-	ck_assert_uint_eq(nan_count(dtype, patterns, (narrow_nans[_i].lowest + 1) * width), 1);
+	ck_assert_uint_eq(nans(dtype, patterns, count * width), narrow_nans[_i].count);
+	ck_assert_uint_eq(nans(dtype, patterns, narrow_nans[_i].lowest * width), 0);
+	ck_assert_uint_eq(nans(dtype, patterns, (narrow_nans[_i].lowest + 1) * width), 1);
 	free(patterns);
 }
 END_TEST
@@ -44,12 +49,19 @@ START_TEST(infinities_are_not_nan_and_a_complex_nan_counts_once)
 		INFINITY, -INFINITY, NAN, -NAN, 0, NAN, __builtin_nans("1"), -0.0
 	};
 	const uint16_t halves[] = { 0x7c00, 0xfc00, 0x7e00, 0xfe00, 0, 0x7e00, 0x7c01, 0x8000 };
-	ck_assert_uint_eq(nan_count(dtype_find("float32"), (const void *)floats, 32), 4);
-	ck_assert_uint_eq(nan_count(dtype_find("float64"), (const void *)doubles, 64), 4);
-	ck_assert_uint_eq(nan_count(dtype_find("complex32"), (const void *)halves, 16), 3);
-	ck_assert_uint_eq(nan_count(dtype_find("complex64"), (const void *)floats, 32), 3);
-	ck_assert_uint_eq(nan_count(dtype_find("complex128"), (const void *)doubles, 64), 3);
-	ck_assert_uint_eq(nan_count(NULL, (const void *)floats, 32), 0);
+	ck_assert_uint_eq(nans(dtype_find("float32"), (const void *)floats, 32), 4);
+	ck_assert_uint_eq(nans(dtype_find("float64"), (const void *)doubles, 64), 4);
+	ck_assert_uint_eq(nans(dtype_find("complex32"), (const void *)halves, 16), 3);
+	ck_assert_uint_eq(nans(dtype_find("complex64"), (const void *)floats, 32), 3);
+	ck_assert_uint_eq(nans(dtype_find("complex128"), (const void *)doubles, 64), 3);
+	struct nonfinite all[] = {
+		nonfinite_count(dtype_find("float32"), (const void *)floats, 32),
+		nonfinite_count(dtype_find("float64"), (const void *)doubles, 64),
+		nonfinite_count(dtype_find("float16"), (const void *)halves, 16),
+	};
+	for (size_t i = 0; i < sizeof(all) / sizeof(*all); i++)
+		ck_assert(all[i].positive == 1 && all[i].negative == 1 && all[i].nan == 4);
+	ck_assert_uint_eq(nans(NULL, (const void *)floats, 32), 0);
 }
 END_TEST
 
@@ -63,8 +75,7 @@ START_TEST(one_nan_is_found_anywhere_and_integers_have_none)
 		for (size_t j = 0; j < sizeof places / sizeof *places; j++) {
 			memset(unaligned + places[j] * width,
 			       dtype->nan == NAN_NEGATIVE_ZERO ? 0x80 : 0xff, width);
-			ck_assert_uint_eq(nan_count(dtype, unaligned, size),
-					  dtype->nan != NAN_NEVER);
+			ck_assert_uint_eq(nans(dtype, unaligned, size), dtype->nan != NAN_NEVER);
 			memset(unaligned + places[j] * width, 0, width);
 		}
 		free(room);
