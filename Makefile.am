@@ -14,7 +14,7 @@ noinst_LTLIBRARIES =
 noinst_PROGRAMS =
 dist_man_MANS =
 CLEANFILES =
-EXTRA_DIST = .ci .clang-format .clang-tidy pyproject.toml setup docs client/julia client/python \
+EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md pyproject.toml setup docs client/julia client/python \
 	$(srcdir)/tests/*.py tests/requirements.txt \
 	tests/bench tests/crash tests/data tests/install tests/integration tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
