@@ -1,11 +1,16 @@
 """Runs the training jobs of the adapters' tests, so that pytest itself imports no framework."""
 
 import concurrent.futures
+import contextlib
 import importlib
+import logging
 import os
+import pickle
 import re
 import signal
 import socket
+import sys
+from unittest import mock
 
 import ckptd
 from harness import ROOT
@@ -18,13 +23,15 @@ def _call(target, folder, environment, options):
     os.chdir(folder)
     os.environ.update(environment, HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     module, name = target.split(".")
-    return getattr(importlib.import_module(module), name)(**options)
+    sys.modules["__main__"].__file__ = __file__  # a job has a script, by which a run knows it
+    return getattr(importlib.import_module(module), name)(**pickle.loads(options))
 
 
 def job(target, folder, status=0, environment=None, devices=1, **options):
     """Calls "module.function" in a new process, whose working directory is `folder`."""
     folder.mkdir(exist_ok=True)
-    return fresh(_call, target, folder, environment or {}, options, status=status, devices=devices)
+    arguments = target, folder, environment or {}, pickle.dumps(options)
+    return fresh(_call, *arguments, status=status, devices=devices)
 
 
 def free_port():
@@ -66,6 +73,32 @@ def bits(module):
 
 def steps(run):
     return [checkpoint.step for checkpoint in ckptd.Run(run).checkpoints()]
+
+
+def line(run):
+    return [each.step for each in ckptd.Run(run).checkpoints() if not each.abandoned]
+
+
+def best_step(run):
+    """As the daemon has it, with no adapter."""
+    reader = ckptd.Run(run)
+    reader.load("best")
+    return reader.restored.step
+
+
+@contextlib.contextmanager
+def said():
+    """Gives a list that collects the lines that ckptd logs."""
+    lines, handler = [], logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logging.getLogger("ckptd").addHandler(handler)
+    yield lines
+    logging.getLogger("ckptd").removeHandler(handler)
+
+
+def another_project():
+    """Within it, a new Run belongs to another script."""
+    return mock.patch.object(sys.modules["__main__"], "__file__", str(ROOT / "setup"))
 
 
 def damage(store):

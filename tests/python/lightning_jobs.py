@@ -1,5 +1,6 @@
 """Lightning programs for test_lightning.py."""
 
+import enum
 import importlib
 import multiprocessing
 import os
@@ -8,7 +9,7 @@ import pickle
 import ckptd.lightning
 import pytest
 import torch
-from jobs import bits, die, steps
+from jobs import another_project, best_step, bits, die, line, said, steps
 from torch.utils.data import DataLoader
 
 pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
@@ -133,6 +134,7 @@ def best_of_two_callbacks():
     trainer.fit(Model(), data(), data())
     load = ckptd.lightning.load_from_checkpoint
     assert bits(load(Model, "run", "best")) == bits(load(Model, "run", 12))
+    assert best_step("run") == 12
     with pytest.raises(ckptd.Unsupported, match="map_location"):
         load(Model, "run", map_location="meta")
     first_step("alike", {"monitor": "score"}, {}, max_epochs=1)  # both choose one name
@@ -144,7 +146,7 @@ def first_step_after_validating(filename):
     trainer = make_trainer(script, pl.callbacks.ModelCheckpoint("files", filename), max_epochs=3)
     ckptd.lightning.attach(trainer, "run")
     trainer.validate(model := Model(), data())
-    trainer.fit(model, data())
+    trainer.fit(model, data(), ckpt_path="last")
     return script.first_step
 
 
@@ -162,9 +164,58 @@ def first_step(run, *keeps, model=None, raise_at=None, ckpt_path=None, max_epoch
 def earlier_versions():
     first_step(None, {"every_n_train_steps": 3}, {"save_weights_only": True}, max_epochs=2)
     os.mkdir("lightning_logs/version_1")
-    with pytest.warns(UserWarning, match="version_0/checkpoints/epoch=1-step=6.ckpt"):
-        assert first_step("run", max_epochs=2) == 6
-    assert first_step("apart", {"dirpath": "apart"}, max_epochs=1) == 0
+    with said() as lines:
+        assert first_step("run", max_epochs=2, ckpt_path="last") == 6
+    assert len(lines) == 1 and "version_0/checkpoints/epoch=1-step=6.ckpt" in lines[0]
+    assert first_step("unasked", max_epochs=1) == 0
+    for ckpt_path in "last", "best":
+        with pytest.raises(ckptd.NotFound, match=ckpt_path):
+            first_step("apart", {"dirpath": "apart"}, ckpt_path=ckpt_path)
+
+
+def moving_with_the_best():
+    fit(max_epochs=3)
+    assert fit("run", "last")["top"] == fit(ckpt_path="last")["top"]
+    with pytest.raises(ckptd.NotFound, match="files/epoch=2-step=12.ckpt"):
+        ckptd.lightning.load_from_checkpoint(Model, "run", "best")
+
+
+def going_back():
+    keep = {"monitor": "score", "save_top_k": 2}, {}
+    first_step("run", *keep, max_epochs=6)
+    with said() as lines:
+        assert first_step("run", *keep, model=Model(lr=0.5), ckpt_path="best", max_epochs=4) == 12
+    assert len(lines) == 1 and "run@12" in lines[0] and "lr: 0.5 -> 0.05" in lines[0]
+    assert first_step("run", *keep, max_epochs=5) == 16
+    assert line("run")[-1] == 20 and 24 in steps("run") and best_step("run") == 12
+    with another_project():
+        with pytest.raises(ckptd.Conflict, match="another project"):
+            first_step("run", *keep, max_epochs=5)
+        ckptd.lightning.attach(trainer := make_trainer(), "run")
+        trainer.validate(Model(), data(), ckpt_path="best")
+    assert first_step(ckptd.Run("run", restart=True), *keep, max_epochs=1) == 0
+    assert first_step("run", *keep, max_epochs=2) == 4
+    assert 24 in steps("run") and best_step("run") == 8
+
+
+class Mode(enum.Enum):
+    FAST = 1
+
+
+class WithObjects(Model):
+    def __init__(self, loss, losses, mode):
+        super().__init__()
+        self.save_hyperparameters(logger=False)
+
+
+def objects_as_hyperparameters():
+    loss, load = torch.nn.MSELoss(), ckptd.lightning.load_from_checkpoint
+    given = {"loss": loss, "losses": {"first": [loss]}, "mode": Mode.FAST}
+    first_step("run", model=WithObjects(**given), max_epochs=1)
+    for name in given:
+        with pytest.raises(ckptd.Mismatch, match=f"{name}= .*(MSELoss|Mode)"):
+            load(WithObjects, "run", **{key: given[key] for key in given if key != name})
+    assert load(WithObjects, "run", **given).hparams.loss is loss
 
 
 def weights_only():
@@ -172,7 +223,7 @@ def weights_only():
     first_step("run", keep, max_epochs=1)
     first_step(None, keep, max_epochs=1)
     file = "files/epoch=0-step=4.ckpt"
-    for run, ckpt_path in ("run", None), ("run", "best"), ("empty", None), ("empty", file):
+    for run, ckpt_path in ("run", None), ("run", "best"), ("empty", "last"), ("empty", file):
         with pytest.raises(ckptd.Mismatch, match=r"4.* no optimizer.*save_weights_only"):
             first_step(run, keep, ckpt_path=ckpt_path)
 
@@ -184,9 +235,9 @@ def saved_on_exceptions():
 
     keep = {"dirpath": "files", "monitor": "score", "save_last": True, "save_on_exception": True}
     for run in "run", None:
-        for raise_at in 6, 10:
+        for raise_at, ckpt_path in (6, None), (10, "last"):
             with pytest.raises(InterruptedError):
-                first_step(run, keep, raise_at=raise_at, ckpt_path="last")
+                first_step(run, keep, raise_at=raise_at, ckpt_path=ckpt_path)
         assert first_step(run, keep, ckpt_path="last", max_epochs=5) == 10
     own = {torch.load(f"files/{name}")["global_step"] for name in os.listdir("files")}
     assert steps("run") == sorted(own) and {6, 10} < own

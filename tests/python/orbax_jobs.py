@@ -16,7 +16,7 @@ from ckptd._adapter import stored
 from comparing import canonical
 from flax import linen
 from flax.training.train_state import TrainState
-from jobs import die, steps
+from jobs import best_step, die, line, said, steps
 
 args, policies = ocp.args, ocp.checkpoint_managers
 
@@ -82,17 +82,25 @@ OPTIONS = [
 
 
 def retention_log(make, name, options, seed):
-    draw, log = random.Random(seed), []
+    """Unlike Orbax, ckptd always keeps the newest step, so that is added to what Orbax keeps."""
+    draw, log, saved = random.Random(seed), [], []
     for part in range(1, 5), range(5, 9):  # the second manager finds what the first left
         with make(name, **options) as manager:
             for step in part:
                 metrics = {"eval": {"loss": draw.randrange(4)}} if draw.random() < 0.8 else None
                 item, force = args.JsonSave({"step": step}), draw.random() < 0.2
                 log.append(manager.should_save(step))
-                log.append(manager.save(step, args=item, metrics=metrics, force=force))
-                log.append((list(manager.all_steps()), manager.latest_step(), manager.best_step()))
+                if manager.save(step, args=item, metrics=metrics, force=force):
+                    saved.append(step)
+                kept = sorted({*manager.all_steps(), *(saved[-1:] if make is theirs else ())})
+                log.append((kept, manager.best_step()))
+                assert make is theirs or manager.latest_step() == max(saved, default=None)
     with make(name, **options) as manager:
-        return log, {s: manager.restore(s, args=args.JsonRestore()) for s in manager.all_steps()}
+        for step in manager.all_steps():
+            assert manager.restore(step, args=args.JsonRestore()) == {"step": step}
+        if make is ours and "best_fn" in options and manager.best_step():
+            assert best_step(name) == manager.best_step()
+    return log, saved, kept
 
 
 def root_metadata_log(make, name):
@@ -106,8 +114,10 @@ def root_metadata_log(make, name):
 
 def same_retention(seed):
     for number, options in enumerate(OPTIONS):
-        log, kept = retention_log(theirs, f"run{number}", options, seed + number)
-        assert retention_log(ours, f"same{number}", options, seed + number) == (log, kept), options
+        log, saved, kept = retention_log(theirs, f"run{number}", options, seed + number)
+        assert retention_log(ours, f"same{number}", options, seed + number) == (log, saved, kept), (
+            options
+        )
         assert steps(f"same{number}") == list(kept)
 
 
@@ -210,12 +220,16 @@ def never_from_step_0():
             manager.save(step, args=tree(value))
     with ours("run") as manager:
         assert manager.all_steps() == [1, 3]
-        with pytest.raises(ckptd.Damaged, match="delete"):
+        with pytest.raises(ckptd.Damaged, match="earlier step"):
             manager.restore(None)
-        with pytest.warns(UserWarning, match="NaN"):
-            manager.restore(3)
+        with pytest.raises(ckptd.Conflict, match="without having restored"):
+            manager.save(1, args=tree(0.0))
         with pytest.warns(UserWarning, match="run@3 exists"):
             assert not manager.save(0, args=tree(0.0))
+        with pytest.warns(UserWarning, match="NaN"):
+            manager.restore(3)
+        with pytest.raises(ckptd.Damaged, match="NaN"):
+            manager.should_save(4)
         manager.delete(3)
         assert manager.restore(None)["x"].tolist() == [2.0, 2.0]
     with ours(mirrored := ckptd.Run("far", mirror=os.path.abspath("mirror"))) as manager:
@@ -231,6 +245,44 @@ def never_from_step_0():
         ours(os.path.abspath("old"))
     with pytest.raises(ckptd.Error, match="gone"):
         ours(ckptd.Run("run", socket="gone"))
+
+
+def going_back():
+    def state(lr):
+        return {"x": jnp.ones(2), "lr": lr}
+
+    def go(run, back, last, **options):
+        with ours(run, **options) as manager:
+            for step in back:
+                manager.restore(step, args=args.StandardRestore(state(0.5)))
+            for step in range(back[-1] + 1 if back else 1, last + 1):
+                assert manager.save(step, args=args.StandardSave(state(0.25)))
+            return manager.all_steps()
+
+    go("run", [], 5)
+    assert go("run", [1, 5], 6) == line("run") == [1, 2, 3, 4, 5, 6]
+    with said() as lines:
+        assert go("run", [2], 4, max_to_keep=1) == line("run") == [4]
+    assert len(lines) == 1 and "run@2" in lines[0] and "default.lr: 0.5 -> 0.25" in lines[0]
+    assert go("run", [4], 5, max_to_keep=1) == [5] and 6 in steps("run")
+    assert go(ckptd.Run("run", restart=True), [], 2, max_to_keep=1) == line("run") == [2]
+    assert 6 in steps("run")
+
+
+def two_folders():
+    with ours("checkpoints") as manager:
+        manager.save(1, args=tree(1.0))
+    os.mkdir("other")
+    os.chdir("other")
+    with ours("checkpoints", read_only=True) as manager:
+        assert manager.restore(1)["x"].tolist() == [1.0, 1.0] and not manager.should_save(2)
+    with ours("checkpoints", save_interval_steps=100) as manager, said() as lines:
+        manager.restore(1)
+        assert "another project" in lines[0]
+        with pytest.raises(ckptd.Conflict, match="another project"):
+            manager.save(2, args=tree(2.0))
+    with ours(ckptd.Run("checkpoints", adopt=True)) as manager:
+        assert manager.save(2, args=tree(2.0))
 
 
 def deleted_for_good():

@@ -28,7 +28,7 @@ def test_a_killed_job_ends_as_with_lightnings_own_files(tmp_path, monkeypatch, p
 
 def test_the_last_stays_beside_the_top_k_and_best_resumes(tmp_path):
     keep = {"monitor": "score", "save_top_k": 1, "save_last": True, "every_n_train_steps": 4}
-    first = job(FIT, tmp_path, run="run", ckpt_path="last", keep=keep, max_epochs=5)
+    first = job(FIT, tmp_path, run="run", keep=keep, max_epochs=5)
     best = int(first["best"].split("step=")[1].split(".")[0])
     assert first["first_step"] == 0 and best < 20 and steps("run") == [best, 20]
     assert job(FIT, tmp_path, run="run", ckpt_path="best", keep=keep)["first_step"] == best
@@ -57,14 +57,26 @@ def test_damage_a_foreign_run_and_a_lost_daemon_stop_fit(store, tmp_path):
     assert isinstance(job(FIT, tmp_path, run="run"), ckptd.Damaged)
     with ckptd.Run("foreign") as run:
         run.save(1, {"a": 1})
-    assert isinstance(job(FIT, tmp_path, run="foreign"), ckptd.Mismatch)
+    assert isinstance(job(FIT, tmp_path, run=ckptd.Run("foreign", adopt=True)), ckptd.Mismatch)
     error = job(FIT, tmp_path, run=ckptd.Run("run", socket=tmp_path / "gone"), ckpt_path="last")
     assert isinstance(error, ckptd.Error) and "gone" in str(error)
 
 
 def test_an_empty_run_carries_on_from_lightnings_files(tmp_path):
     job(FIT, tmp_path, max_epochs=2)
-    assert job(FIT, tmp_path, run="run")["first_step"] == 8
+    assert job(FIT, tmp_path, run="run", ckpt_path="last")["first_step"] == 8
+
+
+def test_the_top_k_outlive_a_move_from_files(tmp_path):
+    job("lightning_jobs.moving_with_the_best", tmp_path)
+
+
+def test_a_rollback_and_a_restart_hold_and_leave_the_furthest_step(tmp_path):
+    job("lightning_jobs.going_back", tmp_path)
+
+
+def test_a_hyperparameter_that_cannot_be_built_must_be_passed(tmp_path):
+    job("lightning_jobs.objects_as_hyperparameters", tmp_path)
 
 
 @pytest.mark.parametrize("filename", [None, "{epoch}/model"])

@@ -35,6 +35,14 @@ def test_no_way_in_starts_from_step_0(tmp_path):
     job("orbax_jobs.never_from_step_0", tmp_path)
 
 
+def test_a_rollback_and_a_restart_hold_and_leave_the_furthest_step(tmp_path):
+    job("orbax_jobs.going_back", tmp_path)
+
+
+def test_a_relative_name_is_refused_to_a_trainer_in_another_folder(tmp_path):
+    job("orbax_jobs.two_folders", tmp_path)
+
+
 def test_the_mirror_has_the_best_and_the_newest_and_no_deleted_step(tmp_path):
     job("orbax_jobs.mirrored", tmp_path)
 

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.usefixtures("store")
 
 
 def folders(path):
-    return sorted(int(each.name.split("-")[1]) for each in (path / "out").iterdir())
+    return sorted(int(each.name.split("-")[1]) for each in path.glob("out/checkpoint-*"))
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -77,8 +77,21 @@ def test_no_way_in_starts_from_step_0(store, tmp_path):
 def test_folders_that_no_run_has_are_resumed_from_and_left_alone(tmp_path):
     job(TRAIN, tmp_path, KILLED, kill_at=7)
     (tmp_path / "out/checkpoint-6/checkpoint-is-incomplete.txt").touch()
-    assert job(TRAIN, tmp_path, run="run")["steps"] == (4, 10)
-    assert steps("run") == [4, 6, 8, 10] and folders(tmp_path) == [2, 10]
+    assert job(TRAIN, tmp_path, run="run", resume=True)["steps"] == (4, 10)
+    assert steps("run") == [4, 6, 8, 10] and folders(tmp_path) == [2, 4, 10]
+    assert [each.name for each in tmp_path.glob("out/displaced-*/*")] == ["checkpoint-6"]
+
+
+def test_a_new_run_neither_takes_nor_deletes_another_experiments_folders(tmp_path):
+    job("transformers_jobs.beside_another_experiment", tmp_path)
+
+
+def test_what_a_callback_or_the_user_adds_to_a_folder_is_not_lost(tmp_path):
+    job("transformers_jobs.added_files", tmp_path)
+
+
+def test_a_rollback_and_a_restart_hold_and_leave_the_furthest_step(tmp_path):
+    job("transformers_jobs.going_back", tmp_path)
 
 
 def test_a_store_that_is_empty_or_behind_carries_on_from_the_folder(store, tmp_path):

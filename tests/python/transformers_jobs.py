@@ -12,7 +12,7 @@ import pytest
 import torch
 import transformers
 from harness import wait_until
-from jobs import bits, die, rot, steps
+from jobs import another_project, bits, die, line, rot, said, steps
 
 SCORES = {2: 3.0, 4: 1.0, 6: 4.0, 8: 2.0, 10: 5.0}  # by step; an epoch has 5 on one rank
 
@@ -68,9 +68,20 @@ def make_trainer(script, lora=False, **options):
     return script.trainer
 
 
-def train(run=None, resume=None, kill_at=None, nan_at=None, term_at=None, best=False, **options):
+def train(
+    run=None,
+    resume=None,
+    kill_at=None,
+    nan_at=None,
+    term_at=None,
+    best=False,
+    on_save=None,
+    **options,
+):
     """With the Trainer's own folders if there is no `run`."""
     script = Script(kill_at, nan_at, term_at)
+    if on_save:
+        script.on_save = lambda args, state, *_, **__: on_save(state.global_step)
     trainer = make_trainer(script, **(BEST if best else {}), **options)
     if run:
         ckptd.transformers.attach(trainer, run)
@@ -102,7 +113,7 @@ def folders_by_name():
 def moving_with_the_best():
     own = train(best=True, max_steps=6)
     os.mkdir("new")
-    for name, folder, resume in ("named", "new", "../out/checkpoint-6"), ("found", "..", None):
+    for name, folder, resume in ("named", "new", "../out/checkpoint-6"), ("found", "..", True):
         os.chdir(folder)
         train(ckptd.Run(name, keep_last=1), resume, best=True, max_steps=8)
         assert steps(name) == [4, 8]
@@ -118,6 +129,57 @@ def folders():
     folders_by_name()
     shutil.rmtree("out")
     moving_with_the_best()
+
+
+def contents(pattern):
+    return sorted(path.read_bytes() for path in Path("out").glob(pattern))
+
+
+def beside_another_experiment():
+    train(max_steps=6, learning_rate=0.5)
+    theirs = contents("*/model.safetensors")
+    assert isinstance(train("run", "best"), ckptd.NotFound)
+    with pytest.warns(UserWarning, match="resume_from_checkpoint=True"):
+        assert train("run", best=True, max_steps=4, save_total_limit=1)["steps"] == (0, 4)
+    assert set(theirs) < set(contents("**/model.safetensors"))
+    assert train("run", True, max_steps=4)["steps"] == (4, 4)  # finished, and in mid-epoch
+    with another_project():
+        assert isinstance(train("run"), ckptd.Conflict)
+    assert steps("run") == [4]
+
+
+def added_files():
+    def add(step):
+        Path(f"out/checkpoint-{step}/ema").write_text(str(step))
+        if step == 6:
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train("run", on_save=add)
+    Path("out/checkpoint-4/notes").write_text("mine")
+    assert train("run", on_save=add)["steps"] == (6, 10)
+    for step in 2, 4, 6, 8, 10:
+        ckptd.Run("run").get(f"got{step}", step)
+        assert Path(f"got{step}/ema").read_text() == str(step)
+    assert sorted(os.listdir("out")) == ["checkpoint-10", "checkpoint-4"]
+    assert contents("*/notes") == [b"mine"]
+
+
+def going_back():
+    train()
+    with said() as lines:
+        train("moved", "out/checkpoint-2", max_steps=4, learning_rate=0.02)
+    assert len(lines) == 1 and "out/checkpoint-2" in lines[0] and "lr: 0.02 -> 0.01" in lines[0]
+    assert train("moved", True, max_steps=6)["steps"] == (4, 6)
+    shutil.rmtree("out")
+    train("run")
+    with said() as lines:
+        train("run", "run@2", max_steps=6, save_total_limit=1, weight_decay=0.5)
+    assert len(lines) == 1 and "run@2" in lines[0] and "weight_decay: 0.5 -> 0.0" in lines[0]
+    assert line("run") == [6] and 10 in steps("run")
+    assert train("run", max_steps=7)["steps"] == (6, 7)
+    assert train(ckptd.Run("run", restart=True), max_steps=2, save_total_limit=1)["steps"] == (0, 2)
+    assert train("run", max_steps=4)["steps"] == (2, 4) and 10 in steps("run")
 
 
 def past_rot(run):

@@ -2,13 +2,15 @@
 carrying out a framework's retention beside the run's own policy."""
 
 import contextlib
+import dataclasses
 import threading
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from ._group import Deadline
+from ._lineage import Lineage, trace
 from ._mirror import Mirror
+from ._mirror_folder import log
 from ._search import none_sound, sentence
 from ._stored import Opened
 from ._warn import warn
@@ -45,7 +47,25 @@ def describe(run: Run, which: str) -> Checkpoint:
 
 
 def local(run: Run) -> list[Checkpoint]:
-    return [each for each in run.checkpoints() if each.complete]
+    return [each for each in _in_store(run) if each.complete]
+
+
+def _in_store(run: Run) -> list[Checkpoint]:
+    """Unlike `Run.checkpoints`, this does not take an empty run for a start at step 0."""
+    return run._site.listed_by(run._connected())
+
+
+def on_line(listed: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """Those that no rollback or restart has abandoned. Only they are the framework's steps."""
+    return [each for each in listed if not each.abandoned]
+
+
+def merged(listed: Iterable[Checkpoint]) -> list[Checkpoint]:
+    """The soundest copy of each complete checkpoint that several places list, oldest first."""
+    copies = sorted(listed, key=lambda each: (not each.damaged, not each.thinned))
+    unique = list({each.id: each for each in copies if each.complete}.values())
+    traced = trace([each.json for each in unique])
+    return [dataclasses.replace(unique[index], abandoned=flag) for index, flag in traced]
 
 
 def _mirror_of(run: Run) -> Mirror | None:
@@ -56,24 +76,32 @@ def stored(run: Run) -> list[Checkpoint]:
     """The complete checkpoints of the store and the mirror, oldest first. Empty only if the run
     has none anywhere."""
     mirror = _mirror_of(run)
-    listed = [*(mirror.checkpoints(Deadline(None)) if mirror else ()), *run.checkpoints()]
-    copies = sorted(listed, key=lambda each: (each.id, not each.damaged, not each.thinned))
-    complete = list({each.id: each for each in copies if each.complete}.values())
+    listed = [*(mirror.checkpoints(Deadline(None)) if mirror else ()), *_in_store(run)]
+    complete = merged(listed)
     if listed and not complete:
         raise NotFound(f'run "{run.name}" has only unfinished checkpoints; `ckpt ls` shows them')
     return complete
 
 
+def check_project(run: Run, newest: Checkpoint) -> None:
+    """Raises Conflict if the run is another project's, without waiting for the first save."""
+    own = run._site.lineage
+    if not own.adopt:
+        probe = Lineage(run._name, False, False, own._by_folder)
+        probe.resumed(newest)
+        probe.check(run._connected())
+
+
 def to_resume(listed: Sequence[Checkpoint], healthy: bool, way_out: str) -> Checkpoint:
     """The newest unthinned one of a list that is not empty, or the newest such healthy one."""
-    whole = [each for each in listed if not each.thinned and (each.healthy or not healthy)]
+    whole = [each for each in on_line(listed) if not each.thinned and (each.healthy or not healthy)]
     if not whole:
         raise Damaged(
             f'every checkpoint of run "{listed[-1].run}" is thinned, is damaged or holds NaN; '
             "name one to take it as it is, or start again under another run's name"
         )
     if not whole[-1].healthy:
-        fault = "is damaged" if whole[-1].damaged else "holds NaN"
+        fault = "is damaged" if whole[-1].damaged else "holds NaN or infinity"
         raise Damaged(f"{whole[-1]} {fault}; `ckpt doctor` names the tensors. {way_out}")
     return whole[-1]
 
@@ -90,7 +118,8 @@ def read_healthy(run: Run, listed: Sequence[Checkpoint], read: Callable[[Checkpo
             if chosen.id in twice:
                 twice.remove(chosen.id)
             else:
-                earlier = [e for e in listed if e.id < chosen.id and e.healthy and not e.thinned]
+                before = on_line(listed[: listed.index(chosen)])
+                earlier = [each for each in before if each.healthy and not each.thinned]
                 if not earlier:
                     raise none_sound(error) from None
                 chosen = earlier[-1]
@@ -106,9 +135,37 @@ def naming(way_out: str) -> Iterator[None]:
         raise Damaged(f"{error}. {way_out}") from None
 
 
-def warn_of_passing_over(listed: Sequence[Checkpoint], path: object) -> None:
-    if listed:
-        warnings.warn(f"resuming from {path} as asked, not from {listed[-1]}", stacklevel=2)
+@contextlib.contextmanager
+def resuming(
+    run: Run, source: Checkpoint | str | None, optimizers: Sequence[Any]
+) -> Iterator[None]:
+    """Goes around a framework's loading of its torch optimizers. Makes `source`, a checkpoint or a
+    path, what the next save continues, and tells the user which settings it has replaced."""
+    before = _settings(optimizers)
+    yield
+    changes = {
+        f"{name}: {old[name]!r} -> {new[name]!r}": None
+        for old, new in zip(before, _settings(optimizers), strict=False)
+        for name in old
+        if name in new and old[name] != new[name]
+    }
+    if isinstance(source, Checkpoint):
+        run._finder.note_resumed(source, list(changes))
+    elif source:
+        run._site.lineage.resumed(None)
+        changed = f", which changed {'; '.join(changes)}" if changes else ""
+        log.warning('ckptd: resumed %s (from outside run "%s")%s.', source, run.name, changed)
+
+
+def _settings(optimizers: Sequence[Any]) -> list[dict[str, Any]]:
+    """By parameter group. Under a schedule the rate that the user set is `initial_lr`."""
+    found = []
+    for group in (group for each in optimizers for group in getattr(each, "param_groups", ())):
+        plain = {k: v for k, v in group.items() if isinstance(v, int | float | str | tuple)}
+        if "initial_lr" in plain:
+            plain["lr"] = plain.pop("initial_lr")
+        found.append(plain)
+    return found
 
 
 class Keeper:
@@ -118,7 +175,7 @@ class Keeper:
 
     def __init__(self, run: Run, tag: str) -> None:
         self.run = run
-        self.spared: list[int] = []  # dropped, but in use, being mirrored, or the way back from NaN
+        self.spared: list[int] = []  # dropped, but in use or needed to resume
         self._tag = tag
         self._untagged: int | None = None
         self._thread: threading.Thread | None = None
@@ -194,10 +251,10 @@ class Keeper:
             raise  # onto stderr, in case nobody waits
 
     def _tidy(self, listed: list[Checkpoint], keep: Collection[int], drop: Collection[int]) -> None:
-        healthy = [each.id for each in listed if each.healthy]
-        self.spared = [] if listed[-1].healthy else [id for id in healthy[-1:] if id in drop]
-        if self.run.mirror and listed[-1].id in drop:  # its copy has displaced any that waited
-            self.spared.append(listed[-1].id)
+        # Whatever the framework thinks of them, a job may need these three to go on.
+        healthy = [each for each in on_line(listed) if each.healthy]
+        needed = listed[-1], max(reversed(listed), key=lambda each: each.step), *healthy[-1:]
+        self.spared = sorted({each.id for each in needed if each.id in drop})
         for each in reversed(listed):
             with contextlib.suppress(NotFound):
                 if each.id in keep:

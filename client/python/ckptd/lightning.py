@@ -8,10 +8,10 @@ is imported here, so `lightning.pytorch` and `pytorch_lightning` are served alik
 import dataclasses
 import functools
 import importlib
+import inspect
 import json
 import os
 import urllib.parse
-import warnings
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
@@ -21,13 +21,16 @@ from ._adapter import (
     Keeper,
     as_run,
     by_id,
+    check_project,
     describe,
     naming,
+    on_line,
     read_healthy,
+    resuming,
     stored,
     to_resume,
-    warn_of_passing_over,
 )
+from ._classes import Record, objects_in, walk
 from ._finder import Which
 from ._lightning_files import file_patterns, newest_file
 from ._peers import Peers
@@ -68,10 +71,46 @@ def load_from_checkpoint(
         if hyperparameters.get(name) is not None:
             raise Unsupported(f"ckptd.lightning does not serve {name}; leave it out")
     lightning, run = _package_of(cls, "LightningModule", "LightningDataModule"), as_run(run)
-    state = _load(run, stored(run), str(which))[1]
+    checkpoint, state = _load(run, stored(run), str(which))
+    _check_arguments(cls, checkpoint, state, hyperparameters)
     saving = lightning.core.saving
     state = saving._pl_migrate_checkpoint(state)
     return cast(T, saving._load_state(cls, state, strict=strict, **hyperparameters))
+
+
+def _check_arguments(
+    cls: Any, checkpoint: Checkpoint, state: dict[str, Any], given: dict[str, Any]
+) -> None:
+    """Of an object such as a loss module a checkpoint has only the state, and no class to build."""
+    takes = inspect.signature(cls.__init__).parameters
+    by_name = {name for name, each in takes.items() if each.kind != each.VAR_KEYWORD}
+    config = state.get(cls.CHECKPOINT_HYPER_PARAMS_NAME, "")  # an argument that holds all others
+    objects = _Ledger.of(checkpoint).objects.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    # A Record can stand in for a dataclass, but would silently equal no member of its enum.
+    for name, value in state.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}).items():
+        for _, each, _ in walk(value):
+            if isinstance(each, Record) and list(each) == ["name", "value"]:
+                objects[name] = each.type_name
+    lacking = {config if config in by_name else name: kind for name, kind in objects.items()}
+    lacking = {name: kind for name, kind in lacking.items() if name not in given}
+    if lacking:
+        spelt = ", ".join(f"{name}= (it held a {kind})" for name, kind in lacking.items())
+        raise Mismatch(
+            f"{checkpoint} has only the state of objects among its hyperparameters, and cannot "
+            f"build them; pass load_from_checkpoint {spelt}",
+            missing=list(lacking),
+        )
+
+
+def _objects(state: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """For the module and the data module, the class of an object in each argument that has any."""
+    return {
+        key: {
+            name: kind for name, given in state[key].items() for kind in objects_in(given).values()
+        }
+        for key in ("hyper_parameters", "datamodule_hyper_parameters")
+        if key in state
+    }
 
 
 def _package_of(cls: type, *bases: str) -> ModuleType:
@@ -117,6 +156,7 @@ class _Ledger:
     dropped: list[int] = dataclasses.field(default_factory=list)
     path: str = ""
     weights_only: bool = False
+    objects: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # see _objects
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "_Ledger":
@@ -135,6 +175,12 @@ class _Ledger:
     def kept(self) -> set[int]:
         """Two callbacks may each hold a checkpoint under one path."""
         return {id for paths in self.held.values() for id in paths.values()}
+
+    def the_best(self) -> tuple[str, int | None]:
+        """The path and id of the first callback's best. A file from before the run has no id."""
+        key = next((key for key, path in self.best.items() if path), "")
+        path = self.best.get(key, "")
+        return path, self.held.get(key, {}).get(path, self.ids().get(path))
 
     def best_ids(self) -> set[int]:
         return {id for key, path in self.best.items() if (id := self.held.get(key, {}).get(path))}
@@ -159,33 +205,33 @@ def _folder(run: Run) -> str:
     return f"ckptd:{urllib.parse.quote(run.name, safe='')}"
 
 
-def _load(
-    run: Run, listed: list[Checkpoint], which: str, owner: str | None = None
-) -> tuple[Checkpoint, dict[str, Any]]:
-    """`owner` is the state key of the callback whose best is meant."""
+def _load(run: Run, listed: list[Checkpoint], which: str) -> tuple[Checkpoint, dict[str, Any]]:
     if not listed:
         raise NotFound(f'run "{run.name}" has no checkpoint, so none is "{which}"')
     if which == "healthy":
         return read_healthy(run, _resumable(listed), lambda each: (each, _read(run, each)))
-    checkpoint = _find(run, listed, which, owner)
+    checkpoint = _find(run, listed, which)
     with naming(_WAY_OUT):
         return checkpoint, _read(run, checkpoint)
 
 
 def _resumable(listed: list[Checkpoint]) -> list[Checkpoint]:
-    return [each for each in listed if not _Ledger.of(each).weights_only] or listed
+    return [each for each in on_line(listed) if not _Ledger.of(each).weights_only] or listed
 
 
-def _find(run: Run, listed: list[Checkpoint], which: str, owner: str | None) -> Checkpoint:
+def _find(run: Run, listed: list[Checkpoint], which: str) -> Checkpoint:
     if which in ("last", "latest", f"{_folder(run)}/last.ckpt"):
         return to_resume(_resumable(listed), False, _WAY_OUT)
     ledger = _Ledger.of(listed[-1])
-    if which == "best":
-        which = ledger.best.get(owner or "") or next(filter(None, ledger.best.values()), which)
+    path, id = ledger.the_best()
+    if which == "best" and path:
+        if id is None and not path.startswith(f"{_folder(run)}/"):
+            raise NotFound(f'the best is older than run "{run.name}"; load the file {path}')
+        which = path if id is None else f"id:{id}"
     if which in ledger.ids():
         return describe(run, f"id:{ledger.ids()[which]}")
     named = [each for each in listed if _Ledger.of(each).path == which]
-    return named[-1] if named else describe(run, which)
+    return (on_line(named) or named)[-1] if named else describe(run, which)
 
 
 def _read(run: Run, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -228,10 +274,14 @@ class _Attachment:
         self._ledger = _Ledger()
         self._asked: str | None = None  # the ckpt_path that the run is yet to answer
         self._chosen: int | None = None  # Lightning never removes what it was told to resume from
-        self._file_patterns: list[str] = []  # of what the callbacks wrote before they were adopted
+        self._source: Checkpoint | str | None = None  # what `fit` resumes from, on the first rank
+        self._steps: dict[int, int] = {}  # by id
+        self._dirpaths: dict[str, str] = {}  # of the callbacks before they were adopted, by key
+        self._file_patterns: list[str] = []  # of what they wrote there
         trainer._checkpoint_connector._select_ckpt_path = self._select_ckpt_path
         trainer._checkpoint_connector.resume_start = self._resume_start
         trainer._checkpoint_connector.restore = self._restore
+        trainer._checkpoint_connector.restore_training_state = self._restore_training_state
         trainer._teardown = self._teardown
 
     def _select_ckpt_path(
@@ -241,7 +291,7 @@ class _Attachment:
         connector = self._trainer._checkpoint_connector
         asked = ckpt_path or (connector._ckpt_path if connector._user_managed else None)
         if not asked and state_fn == "fit":
-            asked = "last" if self._starts_training() else None
+            asked = "latest" if self._starts_training() else None
         elif not asked and not model_provided:
             asked = "best"
         self._asked = str(asked) if asked else None
@@ -257,7 +307,7 @@ class _Attachment:
 
     def _is_in_run(self, asked: str) -> bool:
         prefixes = f"{self.run.name}@", f"{_folder(self.run)}/"
-        return asked in ("last", "best", "healthy") or asked.startswith(prefixes)
+        return asked in ("latest", "last", "best", "healthy") or asked.startswith(prefixes)
 
     def _resume_start(self, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
@@ -266,7 +316,7 @@ class _Attachment:
         for callback in trainer.checkpoint_callbacks:
             self._adopt(callback)
         asked, self._asked = self._asked, None
-        state = None
+        state = self._source = None
         if asked:
             fetch = functools.partial(self._fetch, asked, checkpoint_path)
             checkpoint_path, state = Peers().from_first(fetch)
@@ -275,37 +325,60 @@ class _Attachment:
             state, connector._loaded_checkpoint = connector._loaded_checkpoint, {}
             if state and trainer.state.fn == "fit":
                 _check_resumable(checkpoint_path, state)
+                self._keep_top_k(state)
             connector._loaded_checkpoint = state
         else:
             connector._ckpt_path = checkpoint_path
             connector._loaded_checkpoint = lightning.core.saving._pl_migrate_checkpoint(state)
 
+    def _keep_top_k(self, state: dict[str, Any]) -> None:
+        """Lightning would forget a file's top k, since the callbacks' `dirpath` has changed."""
+        for key, saved in state.get("callbacks", {}).items():
+            if key in self._dirpaths and saved.get("dirpath") == self._dirpaths[key]:
+                saved["dirpath"] = _folder(self.run)
+
     def _restore(self, *args: Any, **kwargs: Any) -> None:
         """A finder callback undoes its trials with this, halfway through a resume. Lightning would
         then forget the optimizer and the step that it has yet to restore."""
         connector = self._trainer._checkpoint_connector
-        pending = connector._ckpt_path, connector._loaded_checkpoint
+        pending = connector._ckpt_path, connector._loaded_checkpoint, self._source
         type(connector).restore(connector, *args, **kwargs)
-        connector._ckpt_path, connector._loaded_checkpoint = pending
+        connector._ckpt_path, connector._loaded_checkpoint, self._source = pending
+
+    def _restore_training_state(self) -> None:
+        connector = self._trainer._checkpoint_connector
+        source, self._source = self._source, None
+        with resuming(self.run, source, self._trainer.optimizers):
+            type(connector).restore_training_state(connector)
 
     def _fetch(self, asked: str, path: Any) -> tuple[Any, dict[str, Any] | None]:
         """A checkpoint's name and contents; or a file's path, or None for a fresh start."""
         self._keeper.settle()
         listed, fitting = stored(self.run), self._trainer.state.fn == "fit"
+        if fitting and listed:
+            check_project(self.run, listed[-1])
+        self._steps = {each.id: each.step for each in listed}
+        is_newest = asked in ("latest", "last", "healthy")
         if not self._is_in_run(asked):
-            warn_of_passing_over(listed if fitting else [], path)
+            self._source = str(path) if fitting else None
             return path, None
-        if fitting and asked in ("last", "healthy", "best") and not listed:
-            return self._last_file(), None
-        if fitting and asked == "last" and (requeued := self._requeue_file(listed[-1].time)):
-            return requeued, None
-        owner = getattr(self._trainer.checkpoint_callback, "state_key", None)
-        checkpoint, state = _load(self.run, listed, asked.removeprefix(f"{self.run.name}@"), owner)
+        if fitting and is_newest:
+            restarts = self.run._finder.restarts(None)
+            if restarts or not listed:
+                self._source = None if restarts else self._file_for_empty_run(asked)
+                if not self._source:
+                    self.run._finder.start_fresh()
+                return self._source, None
+            if asked != "healthy" and (requeued := self._requeue_file(listed[-1].time)):
+                self._source, self._ledger = requeued, _Ledger.of(listed[-1])
+                return requeued, None
+        checkpoint, state = _load(self.run, listed, asked.removeprefix(f"{self.run.name}@"))
         if fitting:
             _check_resumable(checkpoint, state)
-            self._ledger = ledger = _Ledger.of(checkpoint)
-            self._chosen = None if asked in ("last", "healthy") else checkpoint.id
-            self._keeper.start(checkpoint.id, ledger.kept(), ledger.dropped)
+            self._source, self._ledger = checkpoint, _Ledger.of(checkpoint)
+            self._chosen = None if is_newest else checkpoint.id
+            if checkpoint is listed[-1]:  # a rollback changes nothing until it has saved
+                self._keeper.start(checkpoint.id, self._ledger.kept(), self._ledger.dropped)
         return f"{self.run.name}@{by_id(checkpoint)}", state
 
     def _requeue_file(self, since: float) -> str | None:
@@ -316,21 +389,22 @@ class _Attachment:
         is_older = path and os.path.exists(path) and os.path.getmtime(path) <= since
         return None if is_older else path
 
-    def _last_file(self) -> str | None:
-        """An empty run carries on from the files that the job wrote without it."""
-        if requeued := self._requeue_file(0):
-            return requeued
-        if path := newest_file(self._file_patterns):
-            warnings.warn(
-                f'run "{self.run.name}" is empty, so fit resumes from {path}, and "best" will not '
-                "count the files. If that is another job's, give ModelCheckpoint a dirpath of its "
-                "own, or the logger another name.",
-                stacklevel=2,
+    def _file_for_empty_run(self, asked: str) -> str | None:
+        """The files that are lying about may be another experiment's, so they are taken only if
+        the user has asked to resume. Lightning itself takes a requeue file unasked."""
+        path = self._requeue_file(0)
+        if not path and asked != "latest":
+            path = newest_file(self._file_patterns)
+        if not path and asked == "last":
+            raise NotFound(
+                f'run "{self.run.name}" has no checkpoint and Lightning left no file, so none is '
+                '"last". Leave ckpt_path out to resume if possible, and else start at step 0'
             )
         return path
 
     def _adopt(self, callback: Any) -> None:
         if callback.dirpath != _folder(self.run):
+            self._dirpaths[callback.state_key] = callback.dirpath
             self._file_patterns += file_patterns(callback)
         callback.dirpath = _folder(self.run)
         callback._save_checkpoint = functools.partial(self._save, callback)
@@ -356,9 +430,16 @@ class _Attachment:
         ledger.best = dict.fromkeys(owners, "") | ledger.best  # "best" is the first one's
         done = ledger.note_save(callback, path, on_exception=self._trainer.interrupted)
         ledger.dropped = self._keeper.spared + [id for id in done if id != self._chosen]
-        meta = {_META: json.dumps(dataclasses.asdict(ledger))}
+        if callback.monitor is None and self.run._best_rule:
+            ledger.best[callback.state_key] = ""  # its "best" is merely its newest
+        ledger.objects = _objects(_without_omegaconf(state))
         step, metrics = self._trainer.global_step, _metrics(self._trainer)
-        save = self.run.save(step, _without_omegaconf(state), metrics=metrics, meta=meta)
+        meta: dict[str, Any] = {_META: json.dumps(dataclasses.asdict(ledger))}
+        steps, best = self._steps | {0: step}, ledger.the_best()[1]
+        if best in steps:
+            meta["best_step"] = steps[best]
+        save = self.run.save(step, state, metrics=metrics, meta=meta)
+        self._steps[save.id] = step
         ledger.set_own_id(save.id)
         self._ledger = ledger
         self._keeper.mirror_for_sure(ledger.best_ids())

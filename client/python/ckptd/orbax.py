@@ -6,6 +6,7 @@ A checkpoint is a tree with a key for each item, "default" if there is only the 
 import datetime
 import glob
 import json
+import math
 import operator
 import os
 import warnings
@@ -18,8 +19,23 @@ from orbax.checkpoint import checkpoint_manager as their_manager
 from orbax.checkpoint._src.metadata.tree import build_default_tree_metadata
 
 from . import _orbax_trees as trees
-from ._adapter import Keeper, as_run, by_id, describe, local, naming, opening, stored, to_resume
-from .errors import Damaged, Invalid, Mismatch, NotFound, Unsupported
+from ._adapter import (
+    Keeper,
+    as_run,
+    by_id,
+    check_project,
+    describe,
+    local,
+    merged,
+    naming,
+    on_line,
+    opening,
+    stored,
+    to_resume,
+)
+from ._changes import changes
+from ._lineage import Lineage
+from .errors import Conflict, Damaged, Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run
 
@@ -27,7 +43,7 @@ __all__ = ["CheckpointManager"]
 
 _META = "orbax"
 _DEFAULT = "default"
-_WAY_OUT = "To go back, call delete() for that step, and restore the one before."
+_WAY_OUT = "To go back, restore an earlier step, and train on from there."
 _LIMITS = ("max_to_keep", "keep_period", "keep_time_interval")
 _OPTIONS = (
     *("save_interval_steps", "save_on_steps", "should_save_fn", "save_decision_policy"),
@@ -128,6 +144,8 @@ class CheckpointManager:
         if jax.process_count() > 1:
             raise Unsupported("ckptd.orbax does not serve jax.distributed, only one process")
         self.run = as_run(run)
+        if isinstance(run, str) and not os.path.isabs(run):  # to Orbax's users it is a path
+            self.run._site.lineage = Lineage(self.run._name, False, False, by_folder=True)
         self._options = options = options or ocp.CheckpointManagerOptions()
         _check_fields(options, _OPTIONS)
         limits = [name for name in _LIMITS if getattr(options, name) is not None]
@@ -145,8 +163,16 @@ class CheckpointManager:
         self._keeper = Keeper(self.run, _META)
         self._steps: list[_Step] = []
         self._afar: list[Checkpoint] = []  # only in the mirror
+        self._newest: Checkpoint | None = None
+        self._is_training = False  # it has been offered a step to save
+        self._resumed = -1  # the furthest step that was restored before that
+        self._restored: Checkpoint | None = None  # the last, unless a save has followed
+        # A rollback or a restart hides the steps after this one, until a save abandons them.
+        self._cut: float = math.inf
+        if not options.read_only and self.run._finder.restarts(None):
+            self._cut = -1
         self.reload()
-        if not self._steps:
+        if not self._newest:
             self._check_name()
 
     def _check_name(self) -> None:
@@ -187,7 +213,9 @@ class CheckpointManager:
         try:
             self._keeper.settle()
         finally:
-            listed = sorted([*self._afar, *local(self.run)], key=lambda each: each.id)
+            line = on_line(merged([*self._afar, *local(self.run)]))
+            self._newest = line[-1] if line else None
+            listed = [each for each in line if each.step <= self._cut]
             self._steps = [
                 _Step(step, _utc(each.time), _notes(each)["metrics"], each.id)
                 for step, each in sorted({each.step: each for each in listed}.items())
@@ -220,8 +248,35 @@ class CheckpointManager:
     def reached_preemption(self, step: int) -> bool:
         return bool(ocp.utils.reached_preemption(step))
 
+    def _note_training(self, step: int) -> None:
+        """An evaluator's manager looks like a trainer's until it is offered a step. So this is
+        where a wrong start is refused, and where a restore turns out to have been a rollback."""
+        restored, latest = self._restored, self.latest_step()
+        if not self._is_training and self._newest:
+            check_project(self.run, self._newest)
+        if not self._is_training and latest is None:
+            self.run._finder.start_fresh()
+        is_blind = not (self.run.restored or self.run._site.lineage.has_saved)
+        if is_blind and latest and 0 < step < latest:  # some programs offer step 0, then restore
+            raise Conflict(
+                f'run "{self.run.name}" is at step {latest}, and this program is at step {step} '
+                "without having restored any. Restore first, give the run another name, or "
+                "begin again with Run(restart=True)"
+            )
+        if restored and restored.step == latest and not restored.healthy:
+            raise Damaged(f"{restored} holds NaN or infinity. {_WAY_OUT}")
+        if restored and latest and restored.step <= step < latest:
+            self._cut = restored.step
+            self._settle()
+            if self._is_training or restored.step != self._resumed:
+                self.run._finder.note_resumed(restored)
+        self._is_training = True
+
     def should_save(self, step: SupportsIndex) -> bool:
-        step, latest = operator.index(step), self.latest_step()
+        step = operator.index(step)
+        if not self._options.read_only:
+            self._note_training(step)
+        latest = self.latest_step()
         if latest is not None and step < latest and not self._options.read_only:
             message = f"{self.run.name}@{latest} exists, so no earlier step is saved; restore it"
             warnings.warn(message, stacklevel=2)
@@ -255,6 +310,8 @@ class CheckpointManager:
             return False
         self._check_writable()
         self._settle()
+        if force:
+            self._note_training(step)
         if step in self.all_steps():
             raise their_manager.StepAlreadyExistsError(f"{self.run.name}@{step} already exists")
         tree = {n: (_as_json if n in as_json else trees.plain)(a.item) for n, a in items.items()}
@@ -266,8 +323,14 @@ class CheckpointManager:
             "custom_metadata": _as_json(dict(custom_metadata or {})),
             "root_metadata": self._metadata,
         }
-        save = self.run.save(step, tree, metrics=_numbers(metrics), meta={_META: json.dumps(notes)})
-        self._retain(_Step(step, _utc(), metrics, save.id))
+        meta: dict[str, Any] = {_META: json.dumps(notes)}
+        new = _Step(step, _utc(), metrics)
+        kept = self._preserved(new)
+        if best := self._ranked([*kept, new])[-1:]:
+            meta["best_step"] = best[0].step
+        save = self.run.save(step, tree, metrics=_numbers(metrics), meta=meta)
+        self._restored, self._cut = None, math.inf
+        self._retain(new._replace(id=save.id), kept)
         if not self._options.enable_async_checkpointing:
             self._settle()
         return True
@@ -285,11 +348,15 @@ class CheckpointManager:
         if self._options.read_only:
             raise Invalid(f'the manager of run "{self.run.name}" is read_only')
 
-    def _retain(self, new: _Step) -> None:
-        steps = [*self._steps, new]
+    def _preserved(self, new: _Step) -> list[_Step]:
+        """The earlier steps that Orbax's policy keeps, once there is `new`."""
         context = ocp.checkpoint_managers.PreservationContext()
-        verdicts = self._which.should_preserve(steps, context=context)
-        kept = [each for each, stays in zip(steps, verdicts, strict=True) if stays]
+        verdicts = self._which.should_preserve([*self._steps, new], context=context)
+        return [each for each, stays in zip(self._steps, verdicts[:-1], strict=True) if stays]
+
+    def _retain(self, new: _Step, earlier: list[_Step]) -> None:
+        """The new step stays even if the policy would drop it, since the job resumes from it."""
+        steps, kept = [*self._steps, new], [*earlier, new]
         # With no limit Orbax keeps everything, which would leave the run's policy nothing to do.
         period, best = self._options.keep_period, self._ranked(kept)[-1:]
         wanted = [*best, *(s for s in kept if period and s.step % period == 0)]
@@ -325,8 +392,21 @@ class CheckpointManager:
                 like={name: trees.plain(like) for name, like in likes.items()},
                 only=[glob.escape(name) for name in likes],
             )
+        self._restored = checkpoint
+        if not self._is_training and checkpoint.step > self._resumed:
+            self._note_resumed(checkpoint, likes)
         restored = {name: trees.dressed(like, tree[name], name) for name, like in likes.items()}
         return ocp.args.Composite(**restored) if notes["composite"] else restored[_DEFAULT]
+
+    def _note_resumed(self, checkpoint: Checkpoint, likes: dict[str, Any]) -> None:
+        """Any other restore may be only a look at an old step, such as the best."""
+        if self._options.read_only:
+            return
+        with opening(self.run, by_id(checkpoint)) as opened:
+            plain = {name: trees.plain(like) for name, like in likes.items()}
+            changed = list(changes(plain, opened.root(), ()))
+        self._resumed = checkpoint.step
+        self.run._finder.note_resumed(checkpoint, changed)
 
     def _to_restore(self, step: SupportsIndex | None) -> Checkpoint:
         if step is None:
@@ -382,12 +462,14 @@ class CheckpointManager:
         """Every save of the step, here and on the mirror. None is opened: it may be damaged."""
         self._check_writable()
         self._keeper.settle()
-        saves = [each for each in stored(self.run) if each.step == operator.index(step)]
+        saves = [each for each in on_line(stored(self.run)) if each.step == operator.index(step)]
         if not saves:
             raise _NoSuchStep(f'run "{self.run.name}" has no step {step}')
         for each in saves:
             self._keeper.remove(each)
             self._afar = [other for other in self._afar if other.id != each.id]
+        if self._resumed == step:
+            self._resumed = -1
         self._settle()
 
     def is_saving_in_progress(self) -> bool:

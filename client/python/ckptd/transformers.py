@@ -1,18 +1,13 @@
 """Puts each checkpoint of a Hugging Face Trainer into a run, and resumes from there.
 
-The Trainer has no storage hook, so it writes its folder as ever and the first rank puts that. A
-folder that is in the run gets a marker file, and only a marked folder is ever cleared away.
+The Trainer has no storage hook, so it writes its folder as ever and the first rank puts that.
 """
 
 import contextlib
 import functools
-import json
 import os
-import re
-import shutil
 import tempfile
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +16,19 @@ from transformers import Trainer
 from ._adapter import (
     Keeper,
     as_run,
-    by_id,
+    check_project,
     describe,
     local,
     naming,
+    on_line,
     read_healthy,
+    resuming,
     stored,
     to_resume,
-    warn_of_passing_over,
 )
 from ._peers import Peers
+from ._trainer_folders import Folders, finished_state, step_of
+from ._warn import warn
 from .errors import Damaged, Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run
@@ -38,9 +36,6 @@ from .run import Run
 __all__ = ["attach"]
 
 _TAG = "transformers"
-_STATE = "trainer_state.json"
-_MARKER = ".ckptd-run"
-_UNFINISHED = "checkpoint-is-incomplete.txt"
 _WAY_OUT = 'To go back to the newest sound checkpoint, pass resume_from_checkpoint="healthy".'
 
 
@@ -61,111 +56,9 @@ def _refusal(what: str, reason: str) -> Unsupported:
     return Unsupported(f"ckptd.transformers cannot serve {what}: {reason}")
 
 
-def _step_of(folder: str | Path | None) -> int | None:
-    match = re.fullmatch(r"checkpoint-([0-9]+)", Path(folder or "").name)
-    return int(match[1]) if match else None
-
-
-def _finished_state(folder: Path) -> dict[str, Any] | None:
-    """The Trainer writes this file last."""
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
-        if not (folder / _UNFINISHED).exists():
-            return dict(json.loads((folder / _STATE).read_bytes()))
-    return None
-
-
 def _has_optimizer(folder: Path) -> bool:
     """DeepSpeed keeps it in a folder named for the step."""
     return any(folder.glob("*optimizer*")) or any(folder.glob("global_step*"))
-
-
-def _metrics(state: dict[str, Any]) -> dict[str, float]:
-    return {
-        name: value
-        for entry in state["log_history"]
-        if entry.get("step") == state["global_step"]
-        for name, value in entry.items()
-        if name != "step" and isinstance(value, int | float)
-    }
-
-
-class _Folders:
-    """The checkpoint folders under `output_dir`, and their way into and out of the run."""
-
-    def __init__(self, run: Run, root: str) -> None:
-        self._run = run
-        self.root = Path(root)
-
-    def of(self, step: int) -> Path:
-        return self.root / f"checkpoint-{step}"
-
-    def steps(self) -> list[int]:
-        found = map(_step_of, self.root.glob("checkpoint-*"))
-        return sorted(step for step in found if step is not None)
-
-    def copies(self) -> list[int]:
-        return [step for step in self.steps() if self.is_copy(self.of(step))]
-
-    def resumable(self) -> list[int]:
-        """Finished ones that are no other run's: from before ckptd, from a process killed in `put`,
-        or put into this run, perhaps in another node's store."""
-        return [step for step in self.steps() if self.is_usable(self.of(step))]
-
-    def stands_for_step(self, folder: Path) -> bool:
-        """Whether it is a copy from the run, or one of `output_dir` that has been cleared away."""
-        if folder.exists():
-            return self.is_copy(folder)
-        return folder.resolve().parent == self.root.resolve()
-
-    def is_copy(self, folder: Path) -> bool:
-        marker = folder / _MARKER
-        return marker.is_file() and marker.read_bytes() == self._run.name.encode()
-
-    def is_usable(self, folder: Path) -> bool:
-        is_ours = self.is_copy(folder) or not (folder / _MARKER).exists()
-        return is_ours and _finished_state(folder) is not None
-
-    def put(self, folder: Path) -> int:
-        state = _finished_state(folder)
-        if state is None:
-            raise Invalid(f"the Trainer left no finished checkpoint in {folder}")
-        best = _step_of(state.get("best_model_checkpoint"))
-        meta = {} if best is None else {"best_step": best}
-        (folder / _MARKER).unlink(missing_ok=True)
-        id = self._run.put(folder, _step_of(folder), metrics=_metrics(state), meta=meta)
-        if folder.parent.samefile(self.root):
-            self._mark(folder)
-        return id
-
-    def get(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Gives its state. A folder that is there may have been cut short by a crash."""
-        with tempfile.TemporaryDirectory(prefix=".ckptd-", dir=self.root) as scratch:
-            fetched = Path(scratch, "checkpoint")
-            self._run.get(fetched, by_id(checkpoint))
-            state = _finished_state(fetched)
-            if state is None:
-                raise Mismatch(f"{checkpoint} is not a Trainer's; use another run's name")
-            if (best := _step_of(state.get("best_model_checkpoint"))) is not None:
-                state["best_model_checkpoint"] = str(self.of(best))  # output_dir may have moved
-                (fetched / _STATE).write_text(json.dumps(state, indent=2, sort_keys=True))
-            self._mark(fetched)
-            self.discard(checkpoint.step)
-            fetched.rename(self.of(checkpoint.step))
-        return state
-
-    def discard(self, step: int) -> None:
-        """Its state goes first, so that what a crash leaves does not look finished."""
-        if self.of(step).exists():
-            (self.of(step) / _STATE).unlink(missing_ok=True)
-            shutil.rmtree(self.of(step))
-
-    def clear(self, but: Collection[int | None]) -> None:
-        for step in self.copies():
-            if step not in but:
-                self.discard(step)
-
-    def _mark(self, folder: Path) -> None:
-        (folder / _MARKER).write_bytes(self._run.name.encode())
 
 
 class _Attachment:
@@ -178,8 +71,20 @@ class _Attachment:
         self._peers = Peers()
         if self._peers.count != trainer.args.world_size:
             raise _refusal(str(trainer.args.parallel_mode), "its ranks are not torch.distributed's")
-        self._own_train, self._own_save = trainer.train, trainer._save_checkpoint
-        trainer.train, trainer._save_checkpoint = self._train, self._save_checkpoint
+        self._source: Checkpoint | str | None = None  # what `train` resumes from, on the first rank
+        self._awaits_callbacks = False
+        self._unstored: int | None = None  # the step whose folder is written, and not yet put
+        self._own: dict[str, Any] = {}
+        for name, replacement in {
+            "train": self._train,
+            "_load_optimizer_and_scheduler": self._load_optimizer_and_scheduler,
+            "_run_epoch": self._run_epoch,
+            "_maybe_log_save_evaluate": self._maybe_log_save_evaluate,
+            "_save_checkpoint": self._save_checkpoint,
+            "_finalize_training": self._finalize_training,
+        }.items():
+            self._own[name] = getattr(trainer, name)
+            setattr(trainer, name, replacement)
         for callback in trainer.callback_handler.callbacks:
             if manager := getattr(callback, "jit_manager", None):
                 # Left alone, each rank would save when it pleased, even in the middle of a step.
@@ -188,18 +93,19 @@ class _Attachment:
                 callback.on_step_end = functools.partial(self._save_if_signalled, manager)
 
     @property
-    def _folders(self) -> _Folders:
-        return _Folders(self.run, self._trainer.args.output_dir)
+    def _folders(self) -> Folders:
+        return Folders(self.run, self._trainer.args.output_dir)
 
     def _train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
         if trial is not None:
             raise _refusal("hyperparameter_search", "its trials would share one run")
+        self._unstored = None
         self._check_folder_is_shared()
         folder = self._peers.from_first(functools.partial(self._prepare, resume_from_checkpoint))
         try:
-            return self._own_train(folder, trial, *args, **kwargs)
+            return self._own["train"](folder, trial, *args, **kwargs)
         finally:
             self._keeper.wait()
 
@@ -215,29 +121,36 @@ class _Attachment:
 
     def _prepare(self, asked: Any) -> str | None:
         """The folder to resume from, or None for a fresh start."""
+        self._source = None
         folder = self._choose(asked)
+        if folder is None:
+            self.run._finder.start_fresh()
         if folder is None or _has_optimizer(Path(folder)):
             return folder
         fault = f"{folder} has no optimizer or scheduler state, as with save_only_model=True"
         if asked in (None, True, "latest", "healthy"):
             raise Mismatch(
                 f"{fault}. To go on from its weights with a fresh optimizer and schedule, pass "
-                f'resume_from_checkpoint="{self.run.name}@{_step_of(folder)}"'
+                f'resume_from_checkpoint="{self.run.name}@{step_of(folder)}"'
             )
-        warnings.warn(f"{fault}; both start afresh", stacklevel=2)
+        warn(f"{fault}; both start afresh")
         return folder
 
     def _choose(self, asked: Any) -> str | None:
         listed = stored(self.run)
-        if asked is None or asked is True or asked is False:
-            return self._prepare_newest(listed, refuse=asked is False)
+        if listed:
+            check_project(self.run, listed[-1])
+        if asked in (None, True, False, "latest", "healthy"):
+            return None if self.run._finder.restarts(None) else self._prepare_newest(listed, asked)
         name, prefix = os.fspath(asked), f"{self.run.name}@"
-        if name in ("latest", "healthy", "best") or name.startswith(prefix):
-            return self._prepare_named(listed, name.removeprefix(prefix))
+        if name in (f"{prefix}latest", f"{prefix}healthy") and listed:
+            return self._prepare_newest(listed, name.removeprefix(prefix))
+        if name == "best" or name.startswith(prefix):
+            return self._restore(describe(self.run, name.removeprefix(prefix)))
         return self._prepare_folder(listed, Path(name))
 
     def _prepare_folder(self, listed: list[Checkpoint], folder: Path) -> str:
-        step, finished = _step_of(folder), _finished_state(folder) is not None
+        step, finished = step_of(folder), finished_state(folder) is not None
         is_all_there_is = finished and all(each.step != step for each in listed)
         if step is not None and self._folders.stands_for_step(folder) and not is_all_there_is:
             return self._restore(describe(self.run, str(step)))
@@ -247,45 +160,64 @@ class _Attachment:
                 f'{folder} {fault}; pass "{self.run.name}@STEP" for a step of the run, '
                 "or nothing for the newest"
             )
-        warn_of_passing_over(listed, folder)
-        return str(folder)
+        self._source = str(folder)
+        return self._source
 
-    def _prepare_named(self, listed: list[Checkpoint], which: str) -> str | None:
-        if which == "latest" or which in ("healthy", "best") and not listed:
-            return self._prepare_newest(listed, refuse=False)
-        if which == "healthy":
-            return read_healthy(self.run, listed, self._fetch)
-        if which == "best":
-            which = listed[-1].meta.get("best_step", which)
-        return self._restore(describe(self.run, which))
-
-    def _prepare_newest(self, listed: list[Checkpoint], refuse: bool) -> str | None:
+    def _prepare_newest(self, listed: list[Checkpoint], asked: Any) -> str | None:
         folders = self._folders
-        later = [step for step in folders.resumable() if not listed or step > listed[-1].step]
-        if not listed and not later:
-            return None
-        if refuse:
+        later = self._later_folders(listed)
+        own = [step for step in later if folders.is_own(folders.of(step))]
+        if asked is False and (listed or own):
             raise Invalid(
                 f"resume_from_checkpoint=False would start from step 0, but there is "
-                f"{folders.of(later[-1]) if later else listed[-1]}; leave it out to resume, "
-                "or start again with another run's name and output_dir"
+                f"{folders.of(own[-1]) if own else listed[-1]}; leave it out to resume, "
+                "or begin again with Run(restart=True)"
             )
-        if later and not (listed and self._may_lack_a_rank(later[-1])):
-            self._put(later[-1], {each.step for each in listed})
+        if taken := later if asked else own:
+            self._put(taken[-1], {each.step for each in on_line(listed)})
             listed = stored(self.run)
+        if not listed:
+            if later:
+                warn(
+                    f'run "{self.run.name}" starts at step 0. To go on from '
+                    f"{folders.of(later[-1])} instead, pass resume_from_checkpoint=True"
+                )
+            return None
+        if asked == "healthy":
+            return read_healthy(self.run, listed, self._fetch)
         return self._restore(to_resume(listed, False, _WAY_OUT))
 
+    def _later_folders(self, listed: list[Checkpoint]) -> list[int]:
+        """The steps of the whole folders that go beyond the run's newest checkpoint. A folder that
+        a rollback has left behind has a higher step too, but is in the run or older than that."""
+        folders, later = self._folders, []
+        for step in folders.steps():
+            folder = folders.of(step)
+            is_own = folders.is_own(folder)
+            if not folders.is_usable(folder) or (listed or is_own) and self._may_lack_a_rank(step):
+                continue
+            if not listed:
+                is_later = True
+            elif folders.is_copy(folder):
+                is_later = step > listed[-1].step and all(each.step != step for each in listed)
+            else:
+                is_later = step > listed[-1].step and folders.finished_at(step) > listed[-1].time
+            later += [step] if is_later else []
+        return later
+
     def _put(self, step: int, in_run: Collection[int]) -> int:
-        """First the best that it names, if that is from before the job moved to the run."""
+        """Then the best that it names, as history, if that is from before the job had a run."""
         folders = self._folders
-        named = (_finished_state(folders.of(step)) or {}).get("best_model_checkpoint", "")
-        best = _step_of(named)
+        saved = folders.put(folders.of(step))
+        named = (finished_state(folders.of(step)) or {}).get("best_model_checkpoint", "")
+        best = step_of(named)
         places = () if best is None or best in {step, *in_run} else (folders.of(best), Path(named))
         if found := [place for place in places if folders.is_usable(place)]:
+            self._keeper.mirror_milestone(saved)  # or the later put would displace its push
             id = folders.put(found[0])
             self._keeper.protect(id)
             self._keeper.mirror_for_sure({id})
-        return folders.put(folders.of(step))
+        return saved
 
     def _may_lack_a_rank(self, step: int) -> bool:
         """The first rank does not wait for the others' files before it writes its last."""
@@ -299,7 +231,7 @@ class _Attachment:
     def _fetch(self, checkpoint: Checkpoint) -> str:
         """Gives its folder. Damaged is about it alone, and not about the best that it names."""
         folders = self._folders
-        best = _step_of(folders.get(checkpoint).get("best_model_checkpoint"))
+        best = step_of(folders.get(checkpoint).get("best_model_checkpoint"))
         if best is not None and best != checkpoint.step:
             try:
                 folders.get(describe(self.run, str(best)))
@@ -311,28 +243,65 @@ class _Attachment:
                         f"{folders.of(best)}, or turn that option off"
                     ) from None
         folders.clear(but=(checkpoint.step, best))
+        self._source = checkpoint
         return str(folders.of(checkpoint.step))
 
-    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        options, step = self._trainer.args, self._trainer.state.global_step
-        self._peers.from_first(lambda: self._folders.discard(step))
-        # The Trainer's rotation goes by times and numbers, and can take the folder just written.
+    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with resuming(self.run, self._source, [self._trainer.optimizer]):
+            self._own["_load_optimizer_and_scheduler"](*args, **kwargs)
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        """The Trainer checks max_steps only after a step, so a finished job would take more."""
+        if self._trainer.state.global_step < self._trainer.state.max_steps:
+            self._own["_run_epoch"](*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _without_rotation(self) -> Iterator[None]:
+        """The Trainer deletes folders by their times and numbers, whoever wrote them."""
+        options = self._trainer.args
         limit, options.save_total_limit = options.save_total_limit, None
         try:
-            self._own_save(*args, **kwargs)
+            yield
         finally:
             options.save_total_limit = limit
-        self._peers.barrier()
-        self._peers.from_first(lambda: self._store(step))
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        with self._without_rotation():
+            return self._own["_finalize_training"](*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Here a save is followed by the callbacks' `on_save`, which may add to its folder."""
+        self._awaits_callbacks = True
+        try:
+            self._own["_maybe_log_save_evaluate"](*args, **kwargs)
+        finally:
+            self._awaits_callbacks = False
+        self._store_written()
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        step = self._trainer.state.global_step
+        self._peers.from_first(lambda: self._folders.begin(step))
+        with self._without_rotation():
+            self._own["_save_checkpoint"](*args, **kwargs)
+        self._unstored = step
+        if not self._awaits_callbacks:
+            self._store_written()
+
+    def _store_written(self) -> None:
+        step, self._unstored = self._unstored, None
+        if step is not None:
+            self._peers.barrier()
+            self._peers.from_first(lambda: self._store(step))
 
     def _store(self, step: int) -> None:
         self._keeper.settle()
         # A copy may be of a checkpoint that only the mirror has.
-        saved = self._put(step, {*self._folders.copies(), *(each.step for each in local(self.run))})
-        best = _step_of(self._trainer.state.best_model_checkpoint)
+        in_run = {*self._folders.copies(), *(each.step for each in on_line(local(self.run)))}
+        saved = self._put(step, in_run)
+        best = step_of(self._trainer.state.best_model_checkpoint)
         self._folders.clear(but=(step, best))
-        listed = local(self.run)
-        ids = {each.step: each.id for each in listed}  # the latest save of each step
+        line = on_line(local(self.run))
+        ids = {each.step: each.id for each in line}  # the latest save of each step
         keep = {id for each, id in ids.items() if each == best}
         self._keeper.mirror_for_sure(set(keep))
         limit = self._trainer.args.save_total_limit or 0
@@ -340,9 +309,9 @@ class _Attachment:
             self._keeper.start(saved, keep, ())
             return
         keep.add(saved)
-        others = sorted(set(ids.values()) - keep, reverse=True)
+        others = [id for id in reversed(ids.values()) if id not in keep]
         keep.update(others[: max(0, limit - len(keep))])
-        self._keeper.start(saved, keep, {each.id for each in listed} - keep)
+        self._keeper.start(saved, keep, {each.id for each in line} - keep)
 
     def _save_if_signalled(
         self, manager: Any, args: Any, state: Any, control: Any, **kwargs: Any
