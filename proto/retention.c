@@ -115,14 +115,16 @@ static void keep_protected(struct retention_item *items, size_t count)
 			sound = item;
 		if (item->step > (furthest ? furthest : newest)->step && !item->superseded)
 			furthest = item;
-		if (item->step > (furthest_sound ? furthest_sound : newest)->step && item->healthy)
+		if (item->healthy && (!furthest_sound || item->step > furthest_sound->step))
 			furthest_sound = item;
 	}
 	if (sound)
 		sound->keep |= KEEP_HEALTHY;
 	if (furthest)
 		furthest->keep |= KEEP_FURTHEST;
-	if (furthest_sound)
+
+	/* A line that has diverged on its way past that step has not replaced it. */
+	if (sound && furthest_sound->step > sound->step)
 		furthest_sound->keep |= KEEP_FURTHEST;
 	ptrdiff_t best = framework_best(items, count);
 	if (best >= 0)

@@ -25,8 +25,8 @@ struct ckpt_lineage {
 	int64_t first_id, last_id; /* of the saves since `resumed`; 0 if there is none */
 	int64_t step;		   /* of the last of those, or else of `resumed` */
 	bool found_nothing;	   /* and has neither restored nor saved since */
-	unsigned starting;	   /* saves that have been described, and have no id yet */
-	uint64_t generation;	   /* of the process that is starting them */
+	bool is_starting;	   /* a save has been described, and its id is not known yet */
+	uint64_t generation;	   /* of the process that used the lineage last */
 	bool has_saved;
 	bool has_restarted; /* it has saved and then restored, so a restart is no longer meant */
 
@@ -118,11 +118,24 @@ static void resume_from(ckpt_lineage *lineage, json_t *summary)
 	lineage->step = field_present(summary, "step") ? field_integer(summary, "step") : INT64_MAX;
 }
 
+/* A trainer may fork a child for each save. If every child continued the checkpoint that the parent
+ * restored, it would abandon the saves of the others, so in a child the step alone decides. */
+static void lineage_lock(ckpt_lineage *lineage)
+{
+	process_lock();
+	if (lineage->generation == process_generation())
+		return;
+	lineage->generation = process_generation();
+	lineage->is_starting = false;
+	if (!lineage->last_id && (lineage->resumed || lineage->loaded))
+		resume_from(lineage, json_object());
+}
+
 void lineage_note(ckpt_lineage *lineage, enum ckpt_event event, const json_t *checkpoint)
 {
 	if (!lineage)
 		return;
-	process_lock();
+	lineage_lock(lineage);
 	if (event == CKPT_RESUMED)
 		resume_from(lineage, summary_of(checkpoint));
 	else if (event == CKPT_LOADED)
@@ -168,18 +181,21 @@ int ckpt_lineage_check(ckpt_client *client, ckpt_lineage *lineage)
 	return rc == 0 && found_nothing ? start_check(client, lineage->run, has_mirror, err) : rc;
 }
 
-/* Threads may save steps in any order, but only after the first save, which says what they all
- * continue. A save that was starting at a fork never ends in the child. */
-static void lock_once_begun(ckpt_lineage *lineage)
+/* Saves start one at a time, since the daemon would take a thread's save that the lineage has yet
+ * to hear of for another writer's, and a lower step would then abandon it. */
+static int lock_for_save(ckpt_lineage *lineage, struct deadline deadline, struct error *err)
 {
-	for (process_lock();; process_lock()) {
-		if (lineage->generation != process_generation())
-			lineage->starting = 0;
-		if (lineage->last_id || !lineage->starting)
-			return;
+	for (lineage_lock(lineage); lineage->is_starting; lineage_lock(lineage)) {
 		process_unlock();
+		if (deadline_passed(deadline))
+			return error_set(
+				err, ERROR_TIMEOUT,
+				"timed out waiting for another thread's save of run \"%s\"",
+				lineage->run);
 		poll(NULL, 0, 1);
 	}
+	lineage->is_starting = true;
+	return 0;
 }
 
 int lineage_describe(ckpt_client *client, ckpt_lineage *lineage,
@@ -191,7 +207,8 @@ int lineage_describe(ckpt_client *client, ckpt_lineage *lineage,
 	if (strcmp(lineage->run, field_text(description, "run")) != 0)
 		return error_set(err, ERROR_INVALID, "the lineage is that of run \"%s\"",
 				 lineage->run);
-	lock_once_begun(lineage);
+	if (lock_for_save(lineage, client_deadline(client, options->timeout_ms), err) < 0)
+		return error_code(err);
 	if (!lineage->origin)
 		lineage->origin = origin_describe(NULL);
 
@@ -206,8 +223,6 @@ int lineage_describe(ckpt_client *client, ckpt_lineage *lineage,
 	bool is_first = !lineage->has_saved, has_mirror = lineage->elsewhere;
 	bool starts = lineage->found_nothing && !options->restart;
 
-	lineage->starting++;
-	lineage->generation = process_generation();
 	json_t *fields = json_pack(
 		"{s:o,s:{s:o*,s:o*,s:I,s:I,s:b,s:b,s:b}}", "origin",
 		json_deep_copy(lineage->origin), "continues", "restored",
@@ -236,11 +251,11 @@ void lineage_note_save(ckpt_lineage *lineage, const ckpt_save *save)
 	if (!lineage)
 		return;
 	process_lock();
-	lineage->starting--;
+	lineage->is_starting = false;
 	if (save && !save->is_history) {
 		lineage->first_id = lineage->first_id ? MIN(lineage->first_id, save->id) : save->id;
-		lineage->step = save->id > lineage->last_id ? save->step : lineage->step;
-		lineage->last_id = MAX(lineage->last_id, save->id);
+		lineage->last_id = save->id;
+		lineage->step = save->step;
 		replace(&lineage->loaded, NULL);
 		lineage->has_saved = true;
 		lineage->found_nothing = false;

@@ -22,12 +22,14 @@ struct baseline {
 	json_t *counts; /* by key, of the values that meant divergence */
 };
 
-/* The key without its digits, so that one entry serves every layer. */
+/* The key without the digits of its parents, so that one entry serves every layer. Those of its
+ * last name stay, since the items of a list need not be alike. */
 static const char *key_pattern(const char *key, char pattern[LABEL_BYTES_MAX])
 {
+	const char *name = strrchr(key, '.');
 	size_t size = 0;
 	for (; *key && size + 1 < LABEL_BYTES_MAX; key++)
-		if (isascii(*key) && !isdigit(*key))
+		if (isascii(*key) && (!isdigit(*key) || !name || key > name))
 			pattern[size++] = *key;
 	pattern[size] = '\0';
 	return pattern;
@@ -58,15 +60,18 @@ static void baseline_load(struct baseline *baseline, const struct save *save)
 	manifest_close(manifest);
 }
 
-/* The parent may still be on its way to the disk, and then the newest stands in for it. */
+/* The newest stands in for a parent that is still on its way to the disk, and for that of imported
+ * history, which has none. */
 static void baseline_open(struct baseline *baseline, const struct save *save)
 {
 	struct index *index = save->service->index;
 	struct checkpoint_query latest = { .by = QUERY_LATEST };
-	int64_t id = field_integer(json_object_get(save->commit.facts, "lineage"), "parent");
+	const json_t *lineage = json_object_get(save->commit.facts, "lineage");
+	int64_t id = field_integer(lineage, "parent");
 	struct run run = { 0 };
 	struct error ignored;
-	if (id && index_run_find(index, save->commit.uid, save->run, &run, &ignored) == 0 &&
+	if ((id || field_present(lineage, "position")) &&
+	    index_run_find(index, save->commit.uid, save->run, &run, &ignored) == 0 &&
 	    index_checkpoint_get(index, run.number, id, &baseline->commit, &ignored) < 0 &&
 	    index_checkpoint_find(index, run.number, latest, &id, &ignored) == 0)
 		index_checkpoint_get(index, run.number, id, &baseline->commit, &ignored);

@@ -34,10 +34,14 @@ static void offer(struct relative *newest, const json_t *facts, int64_t step, in
 				     json_deep_copy(json_object_get(facts, "origin")) };
 }
 
-static void offer_described(struct relative *newest, const json_t *checkpoint)
+/* A checkpoint whose id is not below the save's belongs to another numbering, such as that of a run
+ * that has been removed since. Its cuts would abandon the wrong checkpoints here. */
+static void offer_described(struct relative *newest, const struct save *save, const char *field)
 {
-	offer(newest, checkpoint, field_integer(checkpoint, "step"),
-	      field_integer(checkpoint, "id"), field_number(checkpoint, "time"));
+	const json_t *checkpoint = json_object_get(save->continues, field);
+	int64_t id = field_integer(checkpoint, "id"), step = field_integer(checkpoint, "step");
+	if (id < save->commit.id && step >= 0 && step < INT64_MAX)
+		offer(newest, checkpoint, step, id, field_number(checkpoint, "time"));
 }
 
 static int offer_stored(struct relative *newest, const struct save *save, uint64_t run,
@@ -113,7 +117,8 @@ static int choose(const struct save *save, uint64_t run, const struct relative *
 		*lineage = continuing(newest, newest, id);
 	} else if (!has_files && own->place.id) {
 		*lineage = continuing(own, newest, id);
-	} else if (!has_files && !field_flag(continues, "unknown")) {
+	} else if (!has_files && !field_flag(continues, "unknown") &&
+		   !field_present(continues, "restored")) {
 		return error_set(err, ERROR_CONFLICT,
 				 "run \"%s\" is at step %" PRId64
 				 ", and this program saves step %" PRId64
@@ -124,7 +129,11 @@ static int choose(const struct save *save, uint64_t run, const struct relative *
 		*lineage = is_history ? lineage_before(after, newest->lineage)
 				      : lineage_after(before, newest->lineage, id, true);
 	}
-	return rc == 0 && !*lineage ? error_memory(err) : rc;
+	if (rc < 0)
+		return rc;
+
+	/* The cuts that it has inherited may have come from the writer. */
+	return *lineage ? lineage_check(*lineage, err) : error_memory(err);
 }
 
 int save_trace(struct save *save, uint64_t run, struct error *err)
@@ -146,9 +155,10 @@ int save_trace(struct save *save, uint64_t run, struct error *err)
 		goto out;
 	offer_open(&own, save, saved.first_id, saved.last_id);
 	offer_open(&newest, save, 0, INT64_MAX);
-	offer_described(&restored, json_object_get(continues, "restored"));
-	offer_described(&newest, json_object_get(continues, "restored"));
-	offer_described(&newest, json_object_get(continues, "elsewhere"));
+	offer_described(&restored, save, "restored");
+	offer_described(&newest, save, "elsewhere");
+	if (!own.place.id)
+		offer_described(&newest, save, "restored");
 
 	if (commit->step < 0)
 		commit->step = newest.place.id ? newest.place.step + 1 : 0;
@@ -158,11 +168,12 @@ int save_trace(struct save *save, uint64_t run, struct error *err)
 		rc = choose(save, run, &newest, &own, &restored, &lineage, err);
 
 	/* A save that names no program, such as that of `ckpt put`, leaves the run with its own. */
-	if (rc == 0 && (json_object_set_new(commit->facts, "lineage", lineage) < 0 ||
+	if (rc == 0 && (json_object_set(commit->facts, "lineage", lineage) < 0 ||
 			(!origin && newest.origin &&
 			 json_object_set(commit->facts, "origin", newest.origin) < 0)))
 		rc = error_memory(err);
 out:
+	json_decref(lineage);
 	relative_free(&newest);
 	relative_free(&own);
 	relative_free(&restored);

@@ -83,3 +83,11 @@ def test_saving_again_heals_rot_that_nothing_has_read(store, seed):
             run.save(step, {"base": base}).wait()
     assert store.json("verify")["damaged"] == []
     assert np.array_equal(run.load(0)["base"], base)
+
+
+def test_a_mask_in_a_list_does_not_excuse_its_neighbours(store):
+    with ckptd.Run("r") as run:
+        for step, value in enumerate([1.0, np.nan]):
+            layers = [np.array([value, 1.0]), np.array([0.0, -np.inf]), np.ones(2)]
+            run.save(step, {"layers": layers}).wait()
+        assert [each.healthy for each in run.checkpoints()] == [True, False]

@@ -1,10 +1,13 @@
 """A checkpoint knows what it continues, and a run which project it belongs to."""
 
+import multiprocessing
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import ckptd
 import numpy as np
@@ -190,3 +193,49 @@ def test_another_project_is_refused_but_not_an_edit_a_move_or_a_notebook(store, 
     script(b, "train.py")
     script(copy, "train.py", status=1)
     assert line(store) == [5, 6]
+
+
+def test_a_trainer_whose_run_is_removed_begins_a_line_that_can_be_resumed(store):
+    train([1, 2, 3])
+    train([0, 1], restart=True)
+    with ckptd.Run("r") as run:
+        run.resume(state())
+        store.ckpt("rm", "--run", "r")
+        for step in range(2, 9):
+            run.save(step, state(step)).wait()
+            assert line(store) == list(range(2, step + 1))
+        assert [each.parent for each in run.checkpoints()] == [None, 1, 2, 3, 4, 5, 6]
+
+
+def test_threads_that_save_out_of_order_abandon_nothing(store):
+    with ckptd.Run("r") as run, ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda step: run.save(step, state()), range(60, 0, -1)))
+    assert set(line(store)) == set(range(1, 61))
+
+
+@pytest.mark.parametrize("by", ["pickle", "fork"])
+def test_copies_of_a_run_that_each_make_one_save_continue_one_another(store, by):
+    def save(copy, step):
+        with copy:
+            copy.save(step, state())
+
+    train([1, 2, 3])
+    run = ckptd.Run("r")
+    for step in range(run.resume(state(), 1), 5):
+        if by == "pickle":
+            save(pickle.loads(pickle.dumps(run)), step)
+        else:
+            child = multiprocessing.get_context("fork").Process(target=save, args=(run, step))
+            child.start()
+            child.join()
+    assert line(store) == [1, "2", "3", 2, 3, 4]
+
+
+def test_a_line_that_has_diverged_has_not_passed_the_furthest_step(store):
+    train([1, 9], keep_every=1)
+    with ckptd.Run("r", keep_last=1) as run:
+        run.resume(state(), 1)
+        run.save(10, state(np.nan)).wait()
+        assert line(store) == [1, "9", 10]
+        run.save(11, state()).wait()
+        assert line(store) == [11]

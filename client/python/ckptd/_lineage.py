@@ -29,7 +29,7 @@ class Lineage:
     def __init__(self, run: bytes, restart: bool, adopt: bool, by_folder: bool = False) -> None:
         """With `by_folder`, the run's name stands for a path below the working folder."""
         self.restart, self.adopt = restart, adopt
-        self.has_saved = False
+        self.has_saved = self._has_restored = False
         self._run, self._by_folder = run, by_folder
         self._handle = ctypes.c_void_p()
         options = LineageOptions(**_entry_point(), by_folder=by_folder)
@@ -37,7 +37,14 @@ class Lineage:
         weakref.finalize(self, library().lineage_free, self._handle).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Lineage, (self._run, self.restarting, self.adopt, self._by_folder)
+        arguments = self._run, self.restarting, self.adopt, self._by_folder
+        return Lineage, arguments, self._has_restored
+
+    def __setstate__(self, has_restored: bool) -> None:
+        """A copy may be one of many that each make one save. If each continued the checkpoint that
+        was restored, it would abandon the saves of the others, so its step alone decides."""
+        if has_restored:
+            self.resumed(None)
 
     @property
     def restarting(self) -> bool:
@@ -67,6 +74,7 @@ class Lineage:
         client.call(library().lineage_check, self._handle)
 
     def _note(self, event: int, text: str | None) -> None:
+        self._has_restored |= event in (RESUMED, LOADED)
         check(library().lineage_note(self._handle, event, text and text.encode()))
 
 
