@@ -249,6 +249,26 @@ static void seed_reads(void)
 	seed_take(&out);
 }
 
+/* A copy, a rollback, an import and a restart. */
+static void seed_lineages(void)
+{
+	struct buffer out = conversation(
+		",\"id\":5,\"nan_count\":0,\"lineage\":{\"parent\":2,\"cuts\":[[2,0,5]]},"
+		"\"origin\":{\"script\":\"/a/b\",\"digest\":\"1\",\"folder\":\"/a\",\"job\":\"7\"}",
+		REQUEST("job", ",\"job\":\"7\",\"note\":true"));
+	put_save(&out, 4,
+		 ",\"origin\":{\"folder\":\"/a\",\"by_folder\":true},\"continues\":{\"restored\":"
+		 "{\"id\":2,\"step\":0,\"lineage\":{\"cuts\":[[0,0,2]]}},\"elsewhere\":{\"id\":4,"
+		 "\"step\":9,\"time\":1.5},\"first_id\":0,\"last_id\":0,\"unknown\":false}");
+	put_save(&out, 2, ",\"continues\":{\"files_time\":1.5}");
+	seed_take(&out);
+
+	out = conversation(",\"meta\":{\"best_step\":\"1\"}", "");
+	put_save(&out, 0, ",\"continues\":{\"restart\":true,\"adopt\":true}");
+	buffer_printf(&out, OF_RUN("open", ",\"which\":\"best\"") OF_RUN("list", ""));
+	seed_take(&out);
+}
+
 static void seed(void)
 {
 	struct buffer out = conversation(
@@ -283,6 +303,7 @@ static void seed(void)
 
 	seed_literal(HELLO REQUEST("sql", ",\"query\":\"DELETE FROM runs; PRAGMA x\""));
 	seed_reads();
+	seed_lineages();
 	seed_literal(HELLO REQUEST("reserve", ",\"size\":4096") REQUEST("window", ",\"size\":4096")
 			     REQUEST("runs", ",\"after\":0,\"owner\":\"*\""));
 	seed_literal("CKPT\x1a\0\0\0\1\0\0\0" HELLO "x");

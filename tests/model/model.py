@@ -113,11 +113,8 @@ class RunModel:
         self.ops = model.by_run[run]
         self.saves = [op for op in self.ops if op.kind == "save"]
         self.policy = self.saves[0].policy if self.saves else {}
-        self.retentions = [
-            op
-            for op in self.ops + model.by_run[None]
-            if op.kind == "prune" or op.kind == "save" and op.rc != FULL
-        ]
+        # Even a save that is refused applies the policy, to make room.
+        self.retentions = [o for o in self.ops + model.by_run[None] if o.kind in ("prune", "save")]
         for save in self.saves:
             save.sightings, save.misses, save.aimed = [], [], []
             # Until then it may be sent again to a new daemon, and so return after it was taken.
@@ -201,6 +198,8 @@ class RunModel:
         newer = [other for other in others if other.begin > save.begin]
         if not newer or not (save.nan or any(not other.nan for other in newer)):
             return False
+        if not any(s.step >= save.step and (save.nan or not s.nan) for s in others):
+            return False  # it is the furthest, or the furthest that is sound
         guards_best = "keep-best" in policy | self.policy and not save.nan
         if guards_best and not any(not s.nan and s.loss <= save.loss for s in others):
             return False

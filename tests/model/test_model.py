@@ -60,6 +60,12 @@ HISTORIES = {
         shows(1, 2),
         shows(2),
     ),
+    "furthest pruned": (
+        "entitled",
+        [save(1), save(2) | {"step": 0}, PRUNE],
+        done("list", seen=[sighting(1), sighting(2) | {"step": 0}]),
+        done("list", seen=[sighting(2) | {"step": 0}]),
+    ),
     "thinned": ("entitled", [*TWO, PRUNE], shows(2), shows(2, thinned=True)),
     "old latest": ("entitled", TWO, opens(2), opens(1)),
     "back": ("came back", [*TWO, remove(1)], shows(2), shows(1, 2)),

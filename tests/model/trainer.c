@@ -1,9 +1,12 @@
-/* Saves as a trainer does, with rollbacks, NaN, and up to two saves in flight. A checkpoint's
- * ticket is the number of the operation that saved it. */
+/* Saves as a trainer does, with steps that go back, NaN, and up to two saves in flight. The run
+ * stays one line; test_histories.py has branches. A checkpoint's ticket is the number of the
+ * operation that saved it. */
 #include "tests/model/actor.h"
 #include "tests/model/content.h"
 #include "tests/model/journal.h"
 
+#include <err.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define BURST_MAX 3
@@ -21,9 +24,33 @@ static int64_t choose_version(struct role *role)
 	return last %= CONTENT_VERSIONS;
 }
 
+/* The trainer continues the newest checkpoint. It has a lineage of its own, because the client's
+ * would take what the visitors read for rollbacks. */
+static ckpt_lineage *resumed_lineage(struct role *role)
+{
+	static ckpt_lineage *lineage;
+	if (lineage)
+		return lineage;
+
+	struct run_name run = run_name(role->own_run);
+	ckpt_list *listed = NULL;
+	int rc;
+	do
+		rc = ckpt_list_open(role->client, run.text, &listed);
+	while (rc == -ECONNRESET || rc == -EIO);
+	size_t count = ckpt_list_count(listed);
+	if ((rc < 0 && rc != CKPT_NOT_FOUND) || ckpt_lineage_new(run.text, NULL, &lineage) < 0 ||
+	    (count > 0 &&
+	     ckpt_lineage_note(lineage, CKPT_RESUMED, ckpt_list_get(listed, count - 1)->json) < 0))
+		errx(EXIT_FAILURE, "%s", ckpt_last_error());
+	ckpt_list_close(listed);
+	return lineage;
+}
+
 static int stage(struct role *role, struct flight *flight, int64_t first_ticket)
 {
 	struct run_name run = run_name(role->own_run);
+	ckpt_lineage *lineage = resumed_lineage(role);
 	int64_t version = choose_version(role);
 	double loss = role_below(role, 1000);
 	const char *tag = role_below(role, 16) ? NULL : "born";
@@ -38,7 +65,8 @@ static int stage(struct role *role, struct flight *flight, int64_t first_ticket)
 					     .metrics = metrics,
 					     .metric_count = 2,
 					     .tags = &tag,
-					     .tag_count = tag != NULL };
+					     .tag_count = tag != NULL,
+					     .lineage = lineage };
 	options.policy_count = policy_rules(role->own_run, &options.policy);
 	struct content *content = content_new(version);
 	ckpt_state *state = content_state(content, flight->ticket);

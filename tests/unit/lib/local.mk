@@ -25,3 +25,6 @@ tests_unit_lib_test_limits_LDADD = $(with_daemon)
 
 check_PROGRAMS += tests/unit/lib/test_ranks
 tests_unit_lib_test_ranks_LDADD = $(with_daemon)
+
+check_PROGRAMS += tests/unit/lib/test_lineage
+tests_unit_lib_test_lineage_LDADD = $(with_daemon)

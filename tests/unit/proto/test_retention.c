@@ -4,8 +4,10 @@
 #include "proto/retention.h"
 #include "tests/unit/suite.h"
 
+#include <ctype.h>
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #define ITEMS_MAX 24
 #define NOW_S 1.8e9
@@ -167,6 +169,75 @@ START_TEST(keep_daily_keeps_the_newest_of_each_day)
 }
 END_TEST
 
+/* A letter for each step: 's' is sound and 'n' is not, and capitals are abandoned. */
+static size_t run_of(const char *kinds, const int64_t *steps, struct retention_item *items)
+{
+	for (size_t i = 0; kinds[i]; i++)
+		items[i] = (struct retention_item){
+			.id = (int64_t)i + 1,
+			.step = steps[i],
+			.complete = true,
+			.healthy = tolower(kinds[i]) == 's',
+			.standing = isupper(kinds[i]) ? ABANDONED : ON_LINE,
+		};
+	return strlen(kinds);
+}
+
+START_TEST(the_furthest_step_stays_until_a_sound_line_reaches_it)
+{
+	static const struct {
+		const char *kinds;
+		int64_t steps[4];
+		const char *kept;
+	} cases[] = {
+		{ "sSSs", { 1, 8, 9, 2 }, "--++" },  { "sSSs", { 1, 8, 9, 9 }, "---+" },
+		{ "sSSs", { 1, 8, 9, 10 }, "---+" }, { "sSNs", { 1, 8, 9, 2 }, "-+++" },
+		{ "sSSn", { 1, 8, 9, 9 }, "+-++" },  { "sSSn", { 1, 8, 9, 10 }, "+-++" },
+	};
+	json_t *policy = json_pack("{s:i}", "keep_last", 1);
+	for (size_t c = 0; c < sizeof(cases) / sizeof(*cases); c++) {
+		struct retention_item items[4];
+		size_t count = run_of(cases[c].kinds, cases[c].steps, items);
+		ck_assert_int_eq(retention_decide(policy, NOW_S, items, count, &err), 0);
+		char kept[5] = "";
+		for (size_t i = 0; i < count; i++)
+			kept[i] = items[i].keep & KEEP_PROTECTED ? '+' : items[i].keep ? '?' : '-';
+		ck_assert_msg(strcmp(kept, cases[c].kept) == 0, "case %zu keeps %s", c, kept);
+	}
+	json_decref(policy);
+}
+END_TEST
+
+START_TEST(a_rule_that_cannot_rank_deletes_and_thins_nothing)
+{
+	struct retention_item items[3];
+	size_t count = run_of("sss", (const int64_t[]){ 1, 2, 3 }, items);
+	json_t *policy = json_object(), *other = json_pack("{s:f}", "val_loss", 1.0),
+	       *wanted = json_pack("{s:f}", "val_los", 1.0);
+	ck_assert(policy_add(policy, "keep-last", "1", &err) == 0 &&
+		  policy_add(policy, "keep-best", "val_los:min", &err) == 0 &&
+		  policy_add(policy, "thin", "optimizer:1", &err) == 0);
+
+	items[1].metrics = other;
+	ck_assert_int_eq(retention_decide(policy, NOW_S, items, count, &err), 0);
+	for (size_t i = 0; i < count; i++)
+		ck_assert(items[i].keep & KEEP_PROTECTED && !items[i].thin_rules);
+	ck_assert(retention_is_held_up(items, count));
+	ck_assert_int_eq(retention_check(policy, items, count, &err), ERROR_INVALID);
+	ck_assert_ptr_nonnull(strstr(err.message, "did you mean \"val_loss\""));
+
+	/* It is enough that one checkpoint has the metric. */
+	items[1].metrics = wanted;
+	ck_assert_int_eq(retention_check(policy, items, count, &err), 0);
+	ck_assert_int_eq(retention_decide(policy, NOW_S, items, count, &err), 0);
+	ck_assert(!items[0].keep && items[1].keep == KEEP_BEST);
+	ck_assert(!retention_is_held_up(items, count));
+	json_decref(wanted);
+	json_decref(other);
+	json_decref(policy);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("retention");
@@ -175,6 +246,8 @@ Suite *test_suite(void)
 	tcase_add_test(all, keep_rules_add_up);
 	tcase_add_test(all, keep_last_goes_by_id_and_counts_a_step_once);
 	tcase_add_test(all, keep_daily_keeps_the_newest_of_each_day);
+	tcase_add_test(all, the_furthest_step_stays_until_a_sound_line_reaches_it);
+	tcase_add_test(all, a_rule_that_cannot_rank_deletes_and_thins_nothing);
 	suite_add_tcase(suite, all);
 	return suite;
 }
