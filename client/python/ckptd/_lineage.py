@@ -57,7 +57,7 @@ class Lineage:
 
     def resumed(self, checkpoint: Checkpoint | None) -> None:
         """None stands for a state that came from outside the run, such as a framework's file."""
-        self._note(RESUMED, checkpoint and checkpoint.json)
+        self._note(RESUMED, checkpoint.json if checkpoint else None)
 
     def loaded(self, checkpoint: Checkpoint) -> None:
         self._note(LOADED, checkpoint.json)

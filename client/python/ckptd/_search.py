@@ -85,7 +85,7 @@ class Search(contextlib.ExitStack):
         self.has_remains = bool(candidates)
         self.newest = next((each for each in candidates if each.complete), None)
         if self.newest or self._mirror and ask_mirror:
-            self._site.lineage.found_elsewhere(self.newest and self.newest.json)
+            self._site.lineage.found_elsewhere(self.newest.json if self.newest else None)
         self.gather(lambda: self._recover(candidates))
         if resuming:
             self._team.uncopied = self._uncopied(candidates)
