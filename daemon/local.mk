@@ -1,139 +1,89 @@
 noinst_LTLIBRARIES += daemon/libdaemon.la
 daemon_libdaemon_la_LIBADD = $(EVENT_LIBS) $(SQLITE_LIBS) $(ZSTD_LIBS) $(JANSSON_LIBS)
 daemon_libdaemon_la_SOURCES = \
-	daemon/arguments.c \
-	daemon/arguments.h \
-	daemon/config.c \
-	daemon/config.h \
+	daemon/arguments.c daemon/arguments.h \
+	daemon/config.c daemon/config.h \
 	daemon/config_file.c \
+	daemon/io_priority.c daemon/io_priority.h \
+	daemon/log.c daemon/log.h \
+	daemon/core/caller.c daemon/core/caller.h \
+	daemon/core/catalog.c daemon/core/catalog.h \
+	daemon/core/chain.c daemon/core/chain.h \
+	daemon/core/chunk.c daemon/core/chunk.h \
+	daemon/core/digest_map.c daemon/core/digest_map.h \
+	daemon/core/errands.c daemon/core/errands.h \
+	daemon/core/health.c daemon/core/health.h \
+	daemon/core/holds.c daemon/core/holds.h \
+	daemon/core/pool.c daemon/core/pool.h \
+	daemon/core/service.c daemon/core/service.h \
+	daemon/core/space.c daemon/core/space.h \
+	daemon/core/usage.c daemon/core/usage.h \
+	daemon/core/window.c daemon/core/window.h \
 	daemon/index/checked_vfs.c \
 	daemon/index/checkpoints.c \
-	daemon/index/chunk_row.c \
-	daemon/index/chunk_row.h \
+	daemon/index/chunk_row.c daemon/index/chunk_row.h \
 	daemon/index/chunks.c \
 	daemon/index/database.h \
 	daemon/index/history.c \
-	daemon/index/index.c \
-	daemon/index/index.h \
-	daemon/index/key_table.c \
-	daemon/index/key_table.h \
+	daemon/index/index.c daemon/index/index.h \
+	daemon/index/key_table.c daemon/index/key_table.h \
 	daemon/index/manifests.c \
-	daemon/index/query.c \
-	daemon/index/query.h \
+	daemon/index/query.c daemon/index/query.h \
 	daemon/index/runs.c \
 	daemon/index/schema.c \
-	daemon/index/snapshot.c \
-	daemon/index/snapshot.h \
+	daemon/index/snapshot.c daemon/index/snapshot.h \
 	daemon/index/totals.c \
-	daemon/index/txn.c \
-	daemon/index/txn.h \
-	daemon/io_priority.c \
-	daemon/io_priority.h \
-	daemon/jobs/amend.c \
-	daemon/jobs/amend.h \
-	daemon/jobs/caller.c \
-	daemon/jobs/caller.h \
-	daemon/jobs/catalog.c \
-	daemon/jobs/catalog.h \
-	daemon/jobs/chunk.c \
-	daemon/jobs/chunk.h \
-	daemon/jobs/compact.c \
-	daemon/jobs/compact.h \
-	daemon/jobs/compact_encode.c \
-	daemon/jobs/compact_guard.c \
-	daemon/jobs/compact_match.c \
-	daemon/jobs/compact_recode.c \
-	daemon/jobs/compact_release.c \
-	daemon/jobs/compact_series.c \
-	daemon/jobs/compact_work.h \
-	daemon/jobs/describe.c \
-	daemon/jobs/describe.h \
-	daemon/jobs/digest_map.c \
-	daemon/jobs/digest_map.h \
-	daemon/jobs/errands.c \
-	daemon/jobs/errands.h \
-	daemon/jobs/gc.c \
-	daemon/jobs/gc.h \
-	daemon/jobs/gc_rewrite.c \
-	daemon/jobs/health.c \
-	daemon/jobs/health.h \
-	daemon/jobs/holds.c \
-	daemon/jobs/holds.h \
-	daemon/jobs/chain.c \
-	daemon/jobs/chain.h \
-	daemon/jobs/pool.c \
-	daemon/jobs/pool.h \
-	daemon/jobs/prune.c \
-	daemon/jobs/prune.h \
-	daemon/jobs/reader.c \
-	daemon/jobs/recovery.c \
-	daemon/jobs/recovery.h \
-	daemon/jobs/recovery_packs.c \
-	daemon/jobs/resolve.c \
-	daemon/jobs/resolve.h \
-	daemon/jobs/restore.c \
-	daemon/jobs/restore.h \
-	daemon/jobs/save.c \
-	daemon/jobs/save.h \
-	daemon/jobs/save_admit.c \
-	daemon/jobs/save_chunks.c \
-	daemon/jobs/save_commit.c \
-	daemon/jobs/save_health.c \
-	daemon/jobs/save_lineage.c \
-	daemon/jobs/service.c \
-	daemon/jobs/service.h \
-	daemon/jobs/space.c \
-	daemon/jobs/space.h \
-	daemon/jobs/sql.c \
-	daemon/jobs/sql.h \
-	daemon/jobs/status.c \
-	daemon/jobs/thin.c \
-	daemon/jobs/thin.h \
-	daemon/jobs/transit.c \
-	daemon/jobs/transit.h \
-	daemon/jobs/usage.c \
-	daemon/jobs/usage.h \
-	daemon/jobs/verify.c \
-	daemon/jobs/verify.h \
-	daemon/jobs/window.c \
-	daemon/jobs/window.h \
-	daemon/log.c \
-	daemon/log.h \
+	daemon/index/txn.c daemon/index/txn.h \
+	daemon/read/reader.c \
+	daemon/read/restore.c daemon/read/restore.h \
+	daemon/read/transit.c daemon/read/transit.h \
+	daemon/runs/amend.c daemon/runs/amend.h \
+	daemon/runs/describe.c daemon/runs/describe.h \
+	daemon/runs/prune.c daemon/runs/prune.h \
+	daemon/runs/resolve.c daemon/runs/resolve.h \
+	daemon/runs/sql.c daemon/runs/sql.h \
+	daemon/runs/status.c \
+	daemon/runs/thin.c daemon/runs/thin.h \
+	daemon/save/save.c daemon/save/save.h \
+	daemon/save/save_admit.c \
+	daemon/save/save_chunks.c \
+	daemon/save/save_commit.c \
+	daemon/save/save_health.c \
+	daemon/save/save_lineage.c \
 	daemon/server/connection.c \
-	daemon/server/listener.c \
-	daemon/server/listener.h \
+	daemon/server/listener.c daemon/server/listener.h \
 	daemon/server/records.c \
 	daemon/server/runs.c \
-	daemon/server/server.c \
-	daemon/server/server.h \
-	daemon/server/session.c \
-	daemon/server/session.h \
+	daemon/server/server.c daemon/server/server.h \
+	daemon/server/session.c daemon/server/session.h \
 	daemon/server/transfers.c \
-	daemon/store/commit.c \
-	daemon/store/commit.h \
-	daemon/store/damage_file.c \
-	daemon/store/damage_file.h \
-	daemon/store/fs.c \
-	daemon/store/fs.h \
-	daemon/store/json_file.c \
-	daemon/store/json_file.h \
-	daemon/store/manifest.c \
-	daemon/store/manifest.h \
+	daemon/store/commit.c daemon/store/commit.h \
+	daemon/store/damage_file.c daemon/store/damage_file.h \
+	daemon/store/fs.c daemon/store/fs.h \
+	daemon/store/json_file.c daemon/store/json_file.h \
+	daemon/store/manifest.c daemon/store/manifest.h \
 	daemon/store/pack.h \
 	daemon/store/pack_reader.c \
 	daemon/store/pack_writer.c \
-	daemon/store/record.c \
-	daemon/store/record.h \
-	daemon/store/reserve.c \
-	daemon/store/reserve.h \
-	daemon/store/run_file.c \
-	daemon/store/run_file.h \
-	daemon/store/shelf.c \
-	daemon/store/shelf.h \
-	daemon/store/stamp.c \
-	daemon/store/stamp.h \
-	daemon/store/store.c \
-	daemon/store/store.h
+	daemon/store/record.c daemon/store/record.h \
+	daemon/store/reserve.c daemon/store/reserve.h \
+	daemon/store/run_file.c daemon/store/run_file.h \
+	daemon/store/shelf.c daemon/store/shelf.h \
+	daemon/store/stamp.c daemon/store/stamp.h \
+	daemon/store/store.c daemon/store/store.h \
+	daemon/upkeep/compact.c daemon/upkeep/compact.h \
+	daemon/upkeep/compact_encode.c \
+	daemon/upkeep/compact_guard.c \
+	daemon/upkeep/compact_match.c \
+	daemon/upkeep/compact_recode.c \
+	daemon/upkeep/compact_release.c \
+	daemon/upkeep/compact_series.c \
+	daemon/upkeep/compact_work.h \
+	daemon/upkeep/gc.c daemon/upkeep/gc.h \
+	daemon/upkeep/gc_rewrite.c \
+	daemon/upkeep/recovery.c daemon/upkeep/recovery.h \
+	daemon/upkeep/recovery_packs.c \
+	daemon/upkeep/verify.c daemon/upkeep/verify.h
 
 bin_PROGRAMS += ckptd
 ckptd_SOURCES = daemon/main.c

@@ -5,32 +5,60 @@ ckpt_SOURCES = \
 	client/cli/commands.c \
 	client/cli/complete.c client/cli/complete.h \
 	client/cli/field.h \
-	client/cli/get.c \
 	client/cli/help.c client/cli/help.h \
 	client/cli/json_write.c client/cli/json_write.h \
-	client/cli/listing.c client/cli/listing.h \
-	client/cli/ls.c \
 	client/cli/main.c \
 	client/cli/output.c client/cli/output.h \
-	client/cli/policy.c client/cli/policy.h \
 	client/cli/progress_bar.c client/cli/progress_bar.h \
-	client/cli/prometheus.c client/cli/prometheus.h \
-	client/cli/prune.c \
-	client/cli/push.c \
-	client/cli/put.c \
 	client/cli/request.c client/cli/request.h \
-	client/cli/rm.c \
-	client/cli/selection.c client/cli/selection.h \
 	client/cli/slip.c client/cli/slip.h \
-	client/cli/sql.c \
-	client/cli/status.c \
 	client/cli/table.c client/cli/table.h \
-	client/cli/tag.c \
 	client/cli/text.c client/cli/text.h \
-	client/cli/upkeep.c
+	client/cli/commands/get.c \
+	client/cli/commands/listing.c client/cli/commands/listing.h \
+	client/cli/commands/ls.c \
+	client/cli/commands/policy.c client/cli/commands/policy.h \
+	client/cli/commands/prometheus.c client/cli/commands/prometheus.h \
+	client/cli/commands/prune.c \
+	client/cli/commands/push.c \
+	client/cli/commands/put.c \
+	client/cli/commands/rm.c \
+	client/cli/commands/selection.c client/cli/commands/selection.h \
+	client/cli/commands/sql.c \
+	client/cli/commands/status.c \
+	client/cli/commands/tag.c \
+	client/cli/commands/upkeep.c \
+	client/cli/inspect/array.c client/cli/inspect/array.h \
+	client/cli/inspect/cat.c \
+	client/cli/inspect/catalog.c client/cli/inspect/catalog.h \
+	client/cli/inspect/diff.c \
+	client/cli/inspect/doctor.c \
+	client/cli/inspect/du.c \
+	client/cli/inspect/edit.c \
+	client/cli/inspect/export.c \
+	client/cli/inspect/previous.c client/cli/inspect/previous.h \
+	client/cli/inspect/show.c \
+	client/cli/inspect/stats.c client/cli/inspect/stats.h \
+	client/inspect/check.c client/inspect/check.h \
+	client/inspect/check_elements.c \
+	client/inspect/check_optimizer.c \
+	client/inspect/check_progress.c \
+	client/inspect/check_tree.c \
+	client/inspect/comparison.c client/inspect/comparison.h \
+	client/inspect/datum.c client/inspect/datum.h \
+	client/inspect/distance.c client/inspect/distance.h \
+	client/inspect/element.c client/inspect/element.h \
+	client/inspect/fold.c client/inspect/fold.h \
+	client/inspect/outline.c client/inspect/outline.h \
+	client/inspect/pairing.c client/inspect/pairing.h \
+	client/inspect/ranking.c client/inspect/ranking.h \
+	client/inspect/rewrite.c client/inspect/rewrite.h \
+	client/inspect/rewrite_rename.c \
+	client/inspect/slice.c client/inspect/slice.h \
+	client/inspect/usage.c client/inspect/usage.h \
+	client/inspect/view.c client/inspect/view.h
 ckpt_LDADD = client/lib/libclient.la client/formats/libformats.la client/remote/libremote.la \
-	proto/libproto.la $(JANSSON_LIBS) -lm
-include client/cli/inspect/local.mk
+	proto/libproto.la $(JANSSON_LIBS) $(XXHASH_LIBS) -lm
 
 bashcompletiondir = $(datadir)/bash-completion/completions
 dist_bashcompletion_DATA = client/cli/completion/ckpt

@@ -1,7 +1,7 @@
 /* A progress bar with rate and time left, on stderr and only if that is a terminal. */
 #pragma once
 
-#include "client/lib/api.h"
+#include "client/lib/core/api.h"
 
 struct progress_bar {
 	const char *label;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "client/cli/command.h"
-#include "client/lib/source.h"
+#include "client/lib/read/source.h"
 #include "client/remote/remote.h"
 
 /* The command's client, which main closes. Reaches no daemon yet. */

@@ -1,6 +1,6 @@
 /* The CRCs that files state of their array data. To compare one costs a pass over that data, so the
  * readers only list them. */
-#include "client/formats/crc32c.h"
+#include "client/formats/orbax/crc32c.h"
 #include "client/formats/scan.h"
 
 #include <stdlib.h>

@@ -3,71 +3,69 @@ noinst_LTLIBRARIES += client/lib/libclient.la
 client_lib_libclient_la_CPPFLAGS = $(AM_CPPFLAGS) -DBINDIR='"$(bindir)"'
 client_lib_libclient_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS) -ldl
 client_lib_libclient_la_SOURCES = \
-	client/lib/api.c client/lib/api.h \
-	client/lib/channel.c client/lib/channel.h \
-	client/lib/client.c client/lib/client.h \
-	client/lib/connection.c client/lib/connection.h \
-	client/lib/cuda.c client/lib/cuda.h \
-	client/lib/describe.c \
-	client/lib/info.c client/lib/info.h \
-	client/lib/launch.c client/lib/launch.h \
-	client/lib/lineage.c client/lib/lineage.h \
-	client/lib/list.c \
-	client/lib/origin.c client/lib/origin.h \
-	client/lib/parallel.c client/lib/parallel.h \
-	client/lib/process.c client/lib/process.h \
-	client/lib/save.c client/lib/save.h \
-	client/lib/save_handle.c client/lib/save_handle.h \
-	client/lib/saver.c client/lib/saver.h \
-	client/lib/settings.c client/lib/settings.h \
-	client/lib/start.c client/lib/start.h \
-	client/lib/state.c client/lib/state.h \
-	client/lib/state_array.c client/lib/state_attach.c client/lib/state_save.c \
-	client/lib/strided.c client/lib/strided.h \
-	client/lib/transfer.c client/lib/transfer.h \
-	client/lib/window.c client/lib/window.h
-
-# Sources and restoring.
-client_lib_libclient_la_SOURCES += \
-	client/lib/block_cache.c client/lib/block_cache.h \
-	client/lib/checkpoint.c \
-	client/lib/coverage.c client/lib/coverage.h \
-	client/lib/inventory.c client/lib/inventory.h \
-	client/lib/inventory_reader.c client/lib/inventory_reader.h \
-	client/lib/join.c client/lib/join.h \
-	client/lib/parts.c client/lib/parts.h client/lib/parts_daemon.c \
-	client/lib/pin.c client/lib/pin.h \
-	client/lib/restore.c client/lib/restore.h \
-	client/lib/scatter.c client/lib/scatter.h \
-	client/lib/source.c client/lib/source.h client/lib/source_backend.h \
-	client/lib/source_disk.c client/lib/source_stored.c \
-	client/lib/tensor_read.c client/lib/tensor_read.h client/lib/tensor_stream.c \
-	client/lib/ties.c client/lib/ties.h
-
-# Put and get.
-client_lib_libclient_la_SOURCES += \
-	client/lib/draft.c client/lib/draft.h \
-	client/lib/export.c client/lib/export.h \
-	client/lib/folder.c client/lib/folder.h \
-	client/lib/get.c client/lib/get.h \
-	client/lib/precedence.c client/lib/precedence.h \
-	client/lib/put.c client/lib/put.h \
-	client/lib/recipe.c client/lib/recipe.h \
-	client/lib/selection.c client/lib/selection.h \
-	client/lib/step_name.c client/lib/step_name.h \
-	client/lib/target.c client/lib/target.h \
-	client/lib/tree_json.c client/lib/tree_json.h
-
-# Many ranks.
-client_lib_libclient_la_SOURCES += \
-	client/lib/ranks.c client/lib/state_digest.c
-
-# Remotes.
-client_lib_libclient_la_SOURCES += \
-	client/lib/courier.c client/lib/courier.h \
-	client/lib/fetch.c client/lib/fetch.h \
-	client/lib/lane.c client/lib/lane.h \
-	client/lib/parts_remote.c client/lib/pull.c client/lib/push.c client/lib/remotes.c
+	client/lib/core/api.c client/lib/core/api.h \
+	client/lib/core/client.c client/lib/core/client.h \
+	client/lib/core/connection.c client/lib/core/connection.h \
+	client/lib/core/cuda.c client/lib/core/cuda.h \
+	client/lib/core/info.c client/lib/core/info.h \
+	client/lib/core/launch.c client/lib/core/launch.h \
+	client/lib/core/lineage.c client/lib/core/lineage.h \
+	client/lib/core/list.c \
+	client/lib/core/origin.c client/lib/core/origin.h \
+	client/lib/core/parallel.c client/lib/core/parallel.h \
+	client/lib/core/process.c client/lib/core/process.h \
+	client/lib/core/settings.c client/lib/core/settings.h \
+	client/lib/core/start.c client/lib/core/start.h \
+	client/lib/core/strided.c client/lib/core/strided.h \
+	client/lib/core/window.c client/lib/core/window.h \
+	client/lib/read/block_cache.c client/lib/read/block_cache.h \
+	client/lib/read/checkpoint.c \
+	client/lib/read/coverage.c client/lib/read/coverage.h \
+	client/lib/read/join.c client/lib/read/join.h \
+	client/lib/read/parts.c client/lib/read/parts.h \
+	client/lib/read/parts_daemon.c \
+	client/lib/read/pin.c client/lib/read/pin.h \
+	client/lib/read/restore.c client/lib/read/restore.h \
+	client/lib/read/scatter.c client/lib/read/scatter.h \
+	client/lib/read/source.c client/lib/read/source.h \
+	client/lib/read/source_backend.h \
+	client/lib/read/source_stored.c \
+	client/lib/read/tensor_read.c client/lib/read/tensor_read.h \
+	client/lib/read/ties.c client/lib/read/ties.h \
+	client/lib/save/channel.c client/lib/save/channel.h \
+	client/lib/save/describe.c \
+	client/lib/save/precedence.c client/lib/save/precedence.h \
+	client/lib/save/ranks.c \
+	client/lib/save/save.c client/lib/save/save.h \
+	client/lib/save/save_handle.c client/lib/save/save_handle.h \
+	client/lib/save/saver.c client/lib/save/saver.h \
+	client/lib/save/state.c client/lib/save/state.h \
+	client/lib/save/state_array.c \
+	client/lib/save/state_attach.c \
+	client/lib/save/state_digest.c \
+	client/lib/save/state_save.c \
+	client/lib/save/transfer.c client/lib/save/transfer.h \
+	client/files/draft.c client/files/draft.h \
+	client/files/export.c client/files/export.h \
+	client/files/folder.c client/files/folder.h \
+	client/files/get.c client/files/get.h \
+	client/files/inventory.c client/files/inventory.h \
+	client/files/inventory_reader.c client/files/inventory_reader.h \
+	client/files/put.c client/files/put.h \
+	client/files/recipe.c client/files/recipe.h \
+	client/files/selection.c client/files/selection.h \
+	client/files/source_disk.c \
+	client/files/step_name.c client/files/step_name.h \
+	client/files/target.c client/files/target.h \
+	client/files/tensor_stream.c \
+	client/files/tree_json.c client/files/tree_json.h \
+	client/remote/transfer/courier.c client/remote/transfer/courier.h \
+	client/remote/transfer/fetch.c client/remote/transfer/fetch.h \
+	client/remote/transfer/lane.c client/remote/transfer/lane.h \
+	client/remote/transfer/parts_remote.c \
+	client/remote/transfer/pull.c \
+	client/remote/transfer/push.c \
+	client/remote/remotes.c
 
 include_HEADERS = client/lib/ckpt.h
 

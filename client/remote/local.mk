@@ -4,7 +4,6 @@ client_remote_libremote_la_LIBADD = $(CRYPTO_LIBS) $(JANSSON_LIBS) -ldl
 client_remote_libremote_la_SOURCES = \
 	client/remote/attempt.c client/remote/attempt.h \
 	client/remote/crew.c client/remote/crew.h \
-	client/remote/http.c client/remote/http.h client/remote/http_reply.c \
 	client/remote/lookup.c client/remote/lookup.h \
 	client/remote/mount.c client/remote/mount.h \
 	client/remote/notice.c client/remote/notice.h \
@@ -13,10 +12,14 @@ client_remote_libremote_la_SOURCES = \
 	client/remote/remote.c client/remote/remote.h \
 	client/remote/remote_folder.c \
 	client/remote/revise.c client/remote/revise.h \
-	client/remote/s3.c client/remote/s3.h client/remote/s3_call.c client/remote/s3_put.c \
-	client/remote/s3_settings.c client/remote/s3_settings.h \
-	client/remote/s3_sign.c client/remote/s3_sign.h \
 	client/remote/sha256.c client/remote/sha256.h \
 	client/remote/survey.c client/remote/survey.h \
 	client/remote/sweep.c client/remote/sweep.h \
-	client/remote/xml.c client/remote/xml.h
+	client/remote/s3/http.c client/remote/s3/http.h \
+	client/remote/s3/http_reply.c \
+	client/remote/s3/s3.c client/remote/s3/s3.h \
+	client/remote/s3/s3_call.c \
+	client/remote/s3/s3_put.c \
+	client/remote/s3/s3_settings.c client/remote/s3/s3_settings.h \
+	client/remote/s3/s3_sign.c client/remote/s3/s3_sign.h \
+	client/remote/s3/xml.c client/remote/s3/xml.h

@@ -1,6 +1,6 @@
 /* The requests that move encoded chunks, for remotes. Their bytes are in the connection's shared
  * window if the client says so, and else in the bodies of frames. */
-#include "daemon/jobs/transit.h"
+#include "daemon/read/transit.h"
 #include "daemon/server/session.h"
 
 static int unpack_batch(struct exchange *exchange, struct transit_batch *batch, bool *in_window,

@@ -1,8 +1,8 @@
 /* The loop's own events: new connections, signals, errands that return, and time. */
 #include "daemon/server/server.h"
 
-#include "daemon/jobs/compact.h"
 #include "daemon/log.h"
+#include "daemon/upkeep/compact.h"
 
 #include <signal.h>
 #include <string.h>

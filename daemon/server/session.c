@@ -1,8 +1,8 @@
 /* Identifies a peer, and dispatches its requests. */
 #include "daemon/server/session.h"
 
-#include "daemon/jobs/describe.h"
-#include "daemon/jobs/resolve.h"
+#include "daemon/runs/describe.h"
+#include "daemon/runs/resolve.h"
 #include "proto/frame.h"
 #include "proto/name.h"
 

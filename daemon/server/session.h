@@ -2,8 +2,8 @@
  * time; the event loop only sets caller.gone. */
 #pragma once
 
-#include "daemon/jobs/restore.h"
-#include "daemon/jobs/save.h"
+#include "daemon/read/restore.h"
+#include "daemon/save/save.h"
 
 struct session {
 	struct service *service;

@@ -1,7 +1,7 @@
 /* The requests that move a part's bytes: windows, saves and restores. */
-#include "daemon/jobs/resolve.h"
-#include "daemon/jobs/usage.h"
+#include "daemon/core/usage.h"
 #include "daemon/log.h"
+#include "daemon/runs/resolve.h"
 #include "daemon/server/session.h"
 
 static int reply_with_window(struct session *session, struct exchange *exchange)

@@ -19,8 +19,8 @@ tests_fuzz_fuzz_SOURCES = \
 	tests/fuzz/text.c \
 	tests/fuzz/wire.c \
 	tests/fuzz/wire.h \
-	client/cli/inspect/slice.c \
-	client/lib/step_name.c \
+	client/inspect/slice.c \
+	client/files/step_name.c \
 	tests/unit/random.c \
 	$(codec_test_chunks)
 tests_fuzz_fuzz_CPPFLAGS = $(AM_CPPFLAGS)

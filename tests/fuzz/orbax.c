@@ -1,6 +1,6 @@
 /* Orbax folders: their metadata, OCDBT and zarr. TensorStore compresses its nodes, which hides them
  * from mutations, so one seed is a database that is written here, plain and two levels deep. */
-#include "client/formats/crc32c.h"
+#include "client/formats/orbax/crc32c.h"
 #include "tests/fuzz/bundle.h"
 #include "tests/fuzz/target.h"
 

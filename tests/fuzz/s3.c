@@ -4,8 +4,8 @@
  * An input's first piece is a letter for what to do. Each further piece is one reply: a digit for
  * its fault, then lines of headers up to an empty one, then the body. After 'f', the pieces are the
  * two files instead. After 'e', each is a message, in which the server also repeats the secret. */
-#include "client/remote/s3.h"
-#include "client/remote/xml.h"
+#include "client/remote/s3/s3.h"
+#include "client/remote/s3/xml.h"
 #include "proto/limits.h"
 #include "tests/fuzz/scratch.h"
 #include "tests/fuzz/target.h"

@@ -1,7 +1,7 @@
 /* What people type: the daemon's configuration, policies, quantities, names, keys and slices. The
  * first byte of an input chooses among them. */
-#include "client/cli/inspect/slice.h"
-#include "client/lib/step_name.h"
+#include "client/files/step_name.h"
+#include "client/inspect/slice.h"
 #include "daemon/config.h"
 #include "proto/frame.h"
 #include "proto/key.h"

@@ -1,6 +1,6 @@
 /* Lists, loads, tags, removes, prunes, collects, compacts and verifies. */
-#include "client/lib/api.h"
-#include "client/lib/client.h"
+#include "client/lib/core/api.h"
+#include "client/lib/core/client.h"
 #include "proto/policy.h"
 #include "tests/model/actor.h"
 #include "tests/model/content.h"

@@ -1,7 +1,7 @@
 #include "client/cli/inspect/array.h"
 
-#include "client/cli/inspect/element.h"
 #include "client/cli/output.h"
+#include "client/inspect/element.h"
 #include "proto/limits.h"
 
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 /* Writes a tensor's elements to stdout, in bounded memory. */
 #pragma once
 
-#include "client/cli/inspect/view.h"
+#include "client/inspect/view.h"
 
 /* In nested brackets. Unless `all`, a large tensor shows only the ends of each dimension. */
 int array_print(struct view view, bool all, struct error *err);

@@ -1,11 +1,11 @@
 /* ckpt cat: one value, a slice of a tensor, or its statistics. */
 #include "client/cli/inspect/array.h"
 #include "client/cli/inspect/catalog.h"
-#include "client/cli/inspect/datum.h"
-#include "client/cli/inspect/slice.h"
 #include "client/cli/inspect/stats.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
+#include "client/inspect/datum.h"
+#include "client/inspect/slice.h"
 #include "proto/key.h"
 #include "proto/spelling.h"
 #include "proto/suggest.h"

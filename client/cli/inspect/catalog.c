@@ -1,9 +1,9 @@
 #include "client/cli/inspect/catalog.h"
 
-#include "client/cli/inspect/datum.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
-#include "client/lib/ties.h"
+#include "client/inspect/datum.h"
+#include "client/lib/read/ties.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/cli/command.h"
-#include "client/cli/inspect/view.h"
+#include "client/inspect/view.h"
 
 /* See datum_is_leaf. A callable is a leaf too, and what it drags in follows it. */
 struct leaf {

@@ -1,10 +1,10 @@
 /* ckpt diff: what was added, removed, renamed and changed between two checkpoints. */
 #include "client/cli/field.h"
-#include "client/cli/inspect/comparison.h"
-#include "client/cli/inspect/datum.h"
-#include "client/cli/inspect/pairing.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
+#include "client/inspect/comparison.h"
+#include "client/inspect/datum.h"
+#include "client/inspect/pairing.h"
 
 #include <string.h>
 

@@ -1,9 +1,9 @@
 /* ckpt doctor: runs the checks of check.h, and prints what they find. */
 #include "client/cli/field.h"
-#include "client/cli/inspect/check.h"
-#include "client/cli/inspect/datum.h"
 #include "client/cli/output.h"
 #include "client/cli/text.h"
+#include "client/inspect/check.h"
+#include "client/inspect/datum.h"
 
 #include <string.h>
 

@@ -1,9 +1,9 @@
 /* ckpt du: the size that tensors imply against the size on disk, of a source or of runs. */
 #include "client/cli/field.h"
-#include "client/cli/inspect/datum.h"
-#include "client/cli/inspect/usage.h"
 #include "client/cli/request.h"
 #include "client/cli/table.h"
+#include "client/inspect/datum.h"
+#include "client/inspect/usage.h"
 #include "proto/quantity.h"
 
 #include <string.h>

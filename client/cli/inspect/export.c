@@ -1,11 +1,11 @@
 /* ckpt export: any checkpoint as one safetensors file. */
 #include "client/cli/inspect/catalog.h"
-#include "client/cli/inspect/datum.h"
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/text.h"
+#include "client/files/get.h"
 #include "client/formats/reader.h"
-#include "client/lib/get.h"
+#include "client/inspect/datum.h"
 #include "proto/quantity.h"
 
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 
 #include "client/cli/field.h"
 #include "client/cli/request.h"
-#include "client/lib/step_name.h"
+#include "client/files/step_name.h"
 #include "proto/lineage.h"
 
 #include <dirent.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/cli/command.h"
-#include "client/lib/source.h"
+#include "client/lib/read/source.h"
 
 /* In a store, the run's newest complete checkpoint that is older and of another step. On disk, the
  * one sibling that is named alike but for its numbers and has the nearest lower step; or the file

@@ -1,8 +1,8 @@
 /* ckpt show: the tree of a checkpoint, from its metadata and its single numbers. */
-#include "client/cli/inspect/datum.h"
-#include "client/cli/inspect/fold.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
+#include "client/inspect/datum.h"
+#include "client/inspect/fold.h"
 #include "proto/quantity.h"
 #include "proto/spelling.h"
 

@@ -1,8 +1,8 @@
 #include "client/cli/inspect/stats.h"
 
-#include "client/cli/inspect/datum.h"
-#include "client/cli/inspect/element.h"
 #include "client/cli/table.h"
+#include "client/inspect/datum.h"
+#include "client/inspect/element.h"
 
 #include <inttypes.h>
 #include <math.h>

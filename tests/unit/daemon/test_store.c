@@ -1,9 +1,9 @@
 /* Packs, manifests and commit files, in a real store folder, and their recovery. */
 #include "daemon/index/database.h"
-#include "daemon/jobs/recovery.h"
 #include "daemon/store/commit.h"
 #include "daemon/store/manifest.h"
 #include "daemon/store/pack.h"
+#include "daemon/upkeep/recovery.h"
 #include "tests/unit/suite.h"
 
 #include <ftw.h>

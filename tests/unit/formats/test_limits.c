@@ -1,7 +1,7 @@
 /* A file past a limit of docs/file-formats.md is refused, under a cap on address space. Check runs
  * each test in a process of its own. ASan reserves terabytes, so under it there is no cap, and the
  * tests that must first count to a large limit are left to the other build. */
-#include "client/formats/crc32c.h"
+#include "client/formats/orbax/crc32c.h"
 #include "proto/limits.h"
 #include "tests/unit/formats/sample.h"
 

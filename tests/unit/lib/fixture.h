@@ -1,7 +1,7 @@
 /* A temporary store for each test, served by the ./ckptd of the build folder, started on demand. */
 #pragma once
 
-#include "client/lib/client.h"
+#include "client/lib/core/client.h"
 #include "proto/limits.h"
 #include "tests/unit/suite.h"
 

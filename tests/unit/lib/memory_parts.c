@@ -1,7 +1,7 @@
 /* Serves parts from memory through the same scatter that a daemon's bytes go through. */
 #include "tests/unit/lib/memory_parts.h"
 
-#include "client/lib/scatter.h"
+#include "client/lib/read/scatter.h"
 #include "proto/key.h"
 #include "tests/unit/suite.h"
 

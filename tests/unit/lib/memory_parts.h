@@ -2,7 +2,7 @@
  * random portions, and now and then the transfer starts anew, as after a daemon's restart. */
 #pragma once
 
-#include "client/lib/parts.h"
+#include "client/lib/read/parts.h"
 
 #define MEMORY_RANKS_MAX 4
 

@@ -1,8 +1,8 @@
 /* Puts and gets through a real daemon, with something that happens on the way. */
 #include "tests/unit/lib/fixture.h"
 
-#include "client/lib/get.h"
-#include "client/lib/put.h"
+#include "client/files/get.h"
+#include "client/files/put.h"
 
 #include <fcntl.h>
 #include <stdio.h>

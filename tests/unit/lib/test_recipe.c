@@ -1,7 +1,7 @@
 /* How put cuts files, and what it reads out of their names. */
-#include "client/lib/recipe.h"
+#include "client/files/recipe.h"
 
-#include "client/lib/step_name.h"
+#include "client/files/step_name.h"
 #include "tests/unit/suite.h"
 
 #include <string.h>

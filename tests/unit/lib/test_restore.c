@@ -1,7 +1,7 @@
 /* Restoring through the C API from a real daemon, which may die on the way. */
 #include "tests/unit/lib/fixture.h"
 
-#include "client/lib/save.h"
+#include "client/lib/save/save.h"
 
 #include <math.h>
 #include <signal.h>

@@ -1,7 +1,7 @@
 /* Saves through every kind of window, and through a daemon that stalls or dies at a chosen byte. */
 #include "tests/unit/lib/fixture.h"
 
-#include "client/lib/save.h"
+#include "client/lib/save/save.h"
 
 #include <math.h>
 #include <pthread.h>

@@ -1,7 +1,7 @@
 /* Boxes of tensors with any strides and pieces, against a model that goes element by element. */
-#include "client/lib/tensor_read.h"
+#include "client/lib/read/tensor_read.h"
 
-#include "client/lib/coverage.h"
+#include "client/lib/read/coverage.h"
 #include "proto/limits.h"
 #include "tests/unit/lib/memory_parts.h"
 #include "tests/unit/suite.h"

@@ -1,5 +1,5 @@
 /* The C API's calls for remotes, on a folder and with a real daemon. */
-#include "client/lib/save.h"
+#include "client/lib/save/save.h"
 #include "tests/unit/lib/fixture.h"
 
 #include <ftw.h>

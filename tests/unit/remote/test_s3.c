@@ -1,7 +1,7 @@
 /* S3's settings, URLs, signatures and XML, and how long it waits for an answer. */
-#include "client/remote/s3.h"
+#include "client/remote/s3/s3.h"
 
-#include "client/remote/xml.h"
+#include "client/remote/s3/xml.h"
 #include "proto/limits.h"
 #include "tests/unit/suite.h"
 

@@ -1,0 +1,139 @@
+/* ckpt push and ckpt pull: copy a checkpoint to or from a remote. */
+#include "client/cli/field.h"
+#include "client/cli/output.h"
+#include "client/cli/progress_bar.h"
+#include "client/cli/request.h"
+#include "client/remote/transfer/courier.h"
+#include "proto/quantity.h"
+
+#include <signal.h>
+
+static volatile sig_atomic_t caught_signal;
+
+static void signal_catch(int number)
+{
+	caught_signal = number;
+}
+
+static bool signal_was_caught(void)
+{
+	return caught_signal != 0;
+}
+
+/* The first signal lets an upload be taken back, since S3 bills for those that are left. */
+static void signals_defer(void)
+{
+	static const int numbers[] = { SIGINT, SIGTERM, SIGHUP };
+	struct sigaction action = { .sa_handler = signal_catch,
+				    .sa_flags = SA_RESETHAND | SA_RESTART };
+	for (size_t i = 0; i < sizeof(numbers) / sizeof(*numbers); i++) {
+		struct sigaction before;
+		if (sigaction(numbers[i], NULL, &before) == 0 && before.sa_handler != SIG_IGN)
+			sigaction(numbers[i], &action, NULL);
+	}
+	ckpt_set_interrupt(signal_was_caught);
+}
+
+static int report(const struct invocation *call, json_t *result, bool pushed, double seconds,
+		  struct error *err)
+{
+	size_t index;
+	json_t *message;
+	json_array_foreach(json_object_get(result, "passed_over"), index, message)
+		print_diagnostic("warning: passed over %s", json_string_value(message));
+	if (call->json)
+		return print_json(json_incref(result), err);
+	const char *run = field_text(result, "run"), *remote = call->operands[1];
+	long long step = field_integer(result, "step");
+	long long moved = field_integer(result, "transferred_bytes");
+	if (field_flag(result, "made_folder"))
+		print_line("Made the folder %s, which did not exist.", remote);
+	if (moved == 0 && (pushed || field_integer(result, "logical_bytes") > 0))
+		print_line("%s already has %s@%lld.", pushed ? remote : "The store", run, step);
+	else
+		print_line("%s %s@%lld %s %s: %s in %.1fs.", pushed ? "Pushed" : "Pulled", run,
+			   step, pushed ? "to" : "from", remote, size_text(moved).text, seconds);
+	return 0;
+}
+
+static int order_run(struct invocation *call, struct courier_order *order, struct error *err)
+{
+	ckpt_client *client;
+	if (ref_parse(call, call->operands[0], &order->ref, err) < 0 ||
+	    request_client(call, &client, err) < 0)
+		return error_code(err);
+	order->ref.remote = call->operands[1];
+
+	struct progress_bar bar;
+	order->progress = progress_bar_start(&bar, call->command->name);
+	json_t *result;
+	int rc = (order->parts ? courier_push : courier_pull)(client, order, &result, err);
+	progress_bar_clear(&bar);
+	if (caught_signal)
+		raise(caught_signal);
+	if (rc < 0)
+		return rc;
+	rc = report(call, result, order->parts,
+		    (double)(clock_monotonic_ms() - bar.started_ms) / 1000, err);
+	json_decref(result);
+	return rc;
+}
+
+static int push_run(struct invocation *call, struct error *err)
+{
+	struct courier_order order = {
+		.parts = true,
+		.commit = !option_given(call, "no-commit"),
+		.force = option_given(call, "force"),
+	};
+	signals_defer();
+	return order_run(call, &order, err);
+}
+
+static int pull_run(struct invocation *call, struct error *err)
+{
+	call->needs_no_store = true;
+	struct courier_order order = { 0 };
+	order.tags = option_values(call, "tag", &order.tag_count);
+	return request_check_own(call, err) < 0 ? error_code(err) : order_run(call, &order, err);
+}
+
+const struct command push_command = {
+	.name = "push",
+	.operands = "REF REMOTE",
+	.operands_min = 2,
+	.operands_max = 2,
+	.summary = "copy a checkpoint to S3 or to a folder",
+	.description =
+		"REMOTE is s3://BUCKET/PREFIX, with the usual AWS_* settings, or a folder.\n"
+		"Returns when the copy is durable. Parts that are there already are skipped, so\n"
+		"pushing again is quick. It adds the store's tags to the remote's.",
+	.examples = "ckpt push gpt s3://bucket/runs\n"
+		    "ckpt push gpt@best /mnt/share/checkpoints",
+	.options =
+		(const struct option_spec[]){
+			{ "force", NULL, "upload every part again, to mend a damaged copy", false },
+			{ "no-commit", NULL, "only upload this node's parts of many ranks", false },
+			{ 0 },
+		},
+	.run = push_run,
+};
+
+const struct command pull_command = {
+	.name = "pull",
+	.operands = "REF REMOTE",
+	.operands_min = 2,
+	.operands_max = 2,
+	.summary = "copy a checkpoint from S3 or from a folder",
+	.description =
+		"REF is looked up on the remote. Every byte is checked against its SHA-256,\n"
+		"and the checkpoint keeps its id, metrics and tags.",
+	.examples = "ckpt pull gpt s3://bucket/runs\n"
+		    "ckpt pull gpt@1000 /mnt/share/checkpoints --tag keep",
+	.options =
+		(const struct option_spec[]){
+			{ "tag", "TAG", "tag it too, so that the run's policy keeps it", true },
+			{ 0 },
+		},
+	.run = pull_run,
+};

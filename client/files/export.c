@@ -1,0 +1,233 @@
+/* Names the tensors to export and writes their safetensors header. */
+#include "client/files/export.h"
+
+#include "client/files/tree_json.h"
+#include "proto/key.h"
+#include "proto/limits.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define METADATA_NAME "__metadata__"
+#define HEADER_BYTES_MAX 100000000 /* what the safetensors library reads */
+
+struct gathering {
+	struct export_plan *plan;
+	struct selection *selection;
+	const struct document *document;
+	bool several; /* documents */
+	struct buffer text;
+};
+
+/* A key as it is in the tree of all documents. */
+static const char *key_qualify(struct buffer *text, const struct document *document,
+			       const char *key)
+{
+	const char *prefix = document->set ? document->set : document->name;
+	text->size = 0;
+	buffer_printf(text, "%s%s%s", prefix, *prefix && *key ? "." : "", key);
+	return buffer_text(text);
+}
+
+/* Names in a header are UTF-8. */
+static const char *name_copy(struct arena *arena, const char *name)
+{
+	json_t *text = json_text(name);
+	const char *copy = text ? arena_string(arena, json_string_value(text)) : NULL;
+	json_decref(text);
+	return copy;
+}
+
+static int entry_gather(const struct key_visit *visit, void *context)
+{
+	struct gathering *gathering = context;
+	struct export_plan *plan = gathering->plan;
+	bool selected = selection_has(gathering->selection, visit->key, '.');
+	if (gathering->several)
+		selected |= selection_has(
+			gathering->selection,
+			key_qualify(&gathering->text, gathering->document, visit->key), '.');
+	if (!selected || visit->node->kind != NODE_TENSOR)
+		return 0;
+
+	struct export_entry entry = { visit->node, gathering->document,
+				      name_copy(&plan->arena,
+						*visit->key ? visit->key : "tensor") };
+	buffer_put(&plan->entries, &entry, sizeof(entry));
+	plan->count++;
+	return entry.name && !plan->entries.failed ? 0 : -ENOMEM;
+}
+
+static int entries_gather(const struct source *source, struct selection *selection,
+			  struct export_plan *plan, struct error *err)
+{
+	struct gathering gathering = { plan, selection, .several = source->document_count > 1 };
+	int rc = 0;
+	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
+		gathering.document = &source->documents[i];
+		rc = key_walk(gathering.document->root, entry_gather, &gathering);
+	}
+	buffer_free(&gathering.text);
+	return rc < 0 ? error_memory(err) : selection_check(selection, "key", source->name, err);
+}
+
+/* `owners` gets, for each name, the one document that has it, or -1. */
+static bool names_qualify(const struct source *source, struct export_plan *plan, json_t *owners)
+{
+	struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
+	bool ok = true;
+	for (size_t i = 0; ok && i < plan->count; i++) {
+		const json_t *owner = json_object_get(owners, entries[i].name);
+		json_int_t own = entries[i].document - source->documents;
+		if (owner && json_integer_value(owner) != own)
+			own = -1;
+		ok = json_object_set_new(owners, entries[i].name, json_integer(own)) == 0;
+	}
+
+	struct buffer text = { 0 };
+	for (size_t i = 0; ok && i < plan->count; i++) {
+		struct export_entry *entry = &entries[i];
+		if (json_integer_value(json_object_get(owners, entry->name)) >= 0)
+			continue;
+		const char *key = entry->node == entry->document->root ? "" : entry->name;
+		entry->name = name_copy(&plan->arena, key_qualify(&text, entry->document, key));
+		ok = entry->name && !text.failed;
+	}
+	buffer_free(&text);
+	return ok;
+}
+
+/* `uses` gets, for each name, how many have asked for it. */
+static bool names_number(struct export_plan *plan, json_t *uses)
+{
+	struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
+	struct buffer text = { 0 };
+	bool ok = json_object_set_new(uses, METADATA_NAME, json_integer(1)) == 0;
+	for (size_t i = 0; ok && i < plan->count; i++) {
+		const char *name = entries[i].name;
+		json_t *count = json_object_get(uses, name);
+		while (count && !text.failed && json_object_get(uses, name)) {
+			json_integer_set(count, json_integer_value(count) + 1);
+			text.size = 0;
+			buffer_printf(&text, "%s#%" JSON_INTEGER_FORMAT, entries[i].name,
+				      json_integer_value(count));
+			name = buffer_text(&text);
+		}
+		if (count) {
+			entries[i].name = arena_string(&plan->arena, name);
+			plan->renamed_count++;
+		}
+		ok = entries[i].name && !text.failed &&
+		     json_object_set_new(uses, name, json_integer(1)) == 0;
+	}
+	buffer_free(&text);
+	return ok;
+}
+
+static int names_choose(const struct source *source, struct export_plan *plan, struct error *err)
+{
+	json_t *table = json_object();
+	bool ok = table && (source->document_count == 1 || names_qualify(source, plan, table)) &&
+		  json_object_clear(table) == 0 && names_number(plan, table);
+	json_decref(table);
+	return ok ? 0 : error_memory(err);
+}
+
+/* "pt" is what transformers looks for. */
+static void metadata_write(struct export_plan *plan)
+{
+	const struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
+	struct buffer *out = &plan->header, name = { 0 };
+	buffer_printf(out, "{\"" METADATA_NAME "\":{\"format\":\"pt\"");
+	for (size_t i = 0; i < plan->count; i++) {
+		const struct tensor *tensor = entries[i].node->tensor;
+		if (safetensors_dtype_code(tensor))
+			continue;
+		plan->untyped_count++;
+		name.size = 0;
+		buffer_printf(&name, "dtype:%s", entries[i].name);
+		buffer_u8(out, ',');
+		json_quote(out, buffer_text(&name));
+		buffer_u8(out, ':');
+		json_quote(out, tensor->dtype);
+	}
+	buffer_u8(out, '}');
+	out->failed |= name.failed;
+	buffer_free(&name);
+}
+
+static void entry_write(struct export_plan *plan, const struct export_entry *entry)
+{
+	struct buffer *out = &plan->header;
+	const struct tensor *tensor = entry->node->tensor;
+	const char *spelling = safetensors_dtype_code(tensor);
+	buffer_u8(out, ',');
+	json_quote(out, entry->name);
+	buffer_printf(out, ":{\"dtype\":\"%s\",\"shape\":[", spelling ? spelling : "U8");
+	for (uint32_t d = 0; d < tensor->dims; d++)
+		buffer_printf(out, "%s%" PRIu64, d ? "," : "", tensor->shape[d]);
+	if (!spelling)
+		buffer_printf(out, "%s%" PRIu32, tensor->dims ? "," : "", tensor->element_size);
+	uint64_t start = plan->data_bytes;
+	plan->data_bytes += tensor_bytes(tensor);
+	buffer_printf(out, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", start,
+		      plan->data_bytes);
+}
+
+/* The format allows no padding between tensors, so the widest elements go first, and each tensor
+ * starts at a multiple of its own. */
+static int header_write(const struct source *source, struct export_plan *plan, struct error *err)
+{
+	const struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
+	struct buffer *out = &plan->header;
+	buffer_u64(out, 0);
+	metadata_write(plan);
+	struct tensor_read *read = plan->reads;
+	for (uint32_t width = sizeof(uint64_t); width; width /= 2) {
+		for (size_t i = 0; i < plan->count; i++) {
+			const struct tensor *tensor = entries[i].node->tensor;
+			if ((safetensors_dtype_code(tensor) ? tensor->element_size : 1) != width)
+				continue;
+			if (tensor_bytes(tensor) > PART_BYTES_MAX - plan->data_bytes)
+				return error_set(err, -EFBIG,
+						 "%s is too large for one file, at \"%s\"",
+						 source->name, entries[i].name);
+			(read++)->tensor = tensor;
+			entry_write(plan, &entries[i]);
+		}
+	}
+	buffer_u8(out, '}');
+	while (out->size % sizeof(uint64_t) && !out->failed)
+		buffer_u8(out, ' ');
+	if (out->failed)
+		return error_memory(err);
+
+	uint64_t size = out->size - sizeof(size);
+	memcpy(out->data, &size, sizeof(size));
+	if (size > HEADER_BYTES_MAX)
+		return error_set(err, -EFBIG,
+				 "%s has too many tensors for one safetensors file; choose some "
+				 "with --only",
+				 source->name);
+	return 0;
+}
+
+int export_plan_make(const struct source *source, struct selection *selection,
+		     struct export_plan *plan, struct error *err)
+{
+	int rc = entries_gather(source, selection, plan, err);
+	if (rc == 0)
+		rc = names_choose(source, plan, err);
+	if (rc < 0)
+		return rc;
+	plan->reads = arena_array(&plan->arena, plan->count, sizeof(*plan->reads));
+	return plan->reads ? header_write(source, plan, err) : error_memory(err);
+}
+
+void export_plan_free(struct export_plan *plan)
+{
+	arena_free(&plan->arena);
+	buffer_free(&plan->entries);
+	buffer_free(&plan->header);
+}

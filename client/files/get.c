@@ -1,0 +1,276 @@
+/* Decides which files a get writes, and supplies their bytes to the target. */
+#include "client/files/get.h"
+
+#include "client/files/target.h"
+#include "client/files/tree_json.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define TENSORS_NAME "tensors.safetensors"
+#define TREE_NAME "tree.json"
+
+struct get {
+	struct source *source;
+	struct selection selection;
+	struct target_plan target;
+	struct get_result result;
+};
+
+/* ---- Files, as they were put ---- */
+
+struct file_cursor {
+	struct source *source;
+	const bool *chosen;
+	uint32_t file;
+	uint64_t offset;
+};
+
+static int files_fill(void *context, uint8_t *out, size_t capacity, size_t *size, struct error *err)
+{
+	struct file_cursor *cursor = context;
+	struct source *source = cursor->source;
+	struct buffer reads = { 0 };
+	size_t used = 0;
+	while (used < capacity && cursor->file < source->file_count) {
+		uint64_t file_bytes =
+			cursor->chosen[cursor->file] ? source->files[cursor->file].size_bytes : 0;
+		struct file_read read = { cursor->file, cursor->offset,
+					  MIN(file_bytes - cursor->offset, capacity - used),
+					  out + used };
+		if (read.size_bytes)
+			buffer_put(&reads, &read, sizeof(read));
+		used += read.size_bytes;
+		cursor->offset += read.size_bytes;
+		if (cursor->offset == file_bytes) {
+			cursor->file++;
+			cursor->offset = 0;
+		}
+	}
+	*size = used;
+	int rc = reads.failed ? error_memory(err)
+			      : source_read_files(source, BUFFER_ITEMS(&reads, struct file_read),
+						  BUFFER_COUNT(&reads, struct file_read), err);
+	buffer_free(&reads);
+	return rc;
+}
+
+static int parent_compare(const void *child, const void *item)
+{
+	size_t size = (size_t)(strrchr(child, '/') - (const char *)child);
+	const char *name = ((const struct file *)item)->name;
+	int order = strncmp(child, name, size);
+	return order ? order : -(name[size] != '\0');
+}
+
+/* The selected files, and the folders that lead to them, which sort before them. */
+static void files_choose(struct get *get, bool *chosen)
+{
+	const struct source *source = get->source;
+	for (uint32_t i = source->file_count; i-- > 0;) {
+		const char *name = source->files[i].name;
+		chosen[i] |= selection_has(&get->selection, name, '/');
+		if (!chosen[i] || !strchr(name, '/'))
+			continue;
+		const struct file *parent =
+			bsearch(name, source->files, i, sizeof(*parent), parent_compare);
+		if (parent)
+			chosen[parent - source->files] = true;
+	}
+}
+
+static int files_write(struct get *get, struct error *err)
+{
+	struct source *source = get->source;
+	bool *chosen = calloc(source->file_count + 1UL, sizeof(*chosen));
+	struct file *files = calloc(source->file_count + 1UL, sizeof(*files));
+	int rc = chosen && files ? 0 : error_memory(err);
+	if (rc == 0) {
+		files_choose(get, chosen);
+		rc = selection_check(&get->selection, "file", source->name, err);
+	}
+
+	struct file_cursor cursor = { .source = source, .chosen = chosen };
+	struct target_plan target = get->target;
+	for (uint32_t i = 0; rc == 0 && i < source->file_count; i++) {
+		if (!chosen[i])
+			continue;
+		files[target.file_count++] = source->files[i];
+		get->result.file_count += source->files[i].kind != FILE_FOLDER;
+		get->result.size_bytes += source->files[i].size_bytes;
+	}
+	target.files = files;
+	target.keep_modes = true;
+	target.fill = files_fill;
+	target.context = &cursor;
+	if (rc == 0)
+		rc = target_write(&target, err);
+	free(chosen);
+	free(files);
+	return rc;
+}
+
+/* ---- Trees, as safetensors ---- */
+
+/* All the text comes first, so that there is one run of it and one of tensors. */
+struct export_cursor {
+	struct source *source;
+	struct cursor text;
+	struct tensor_cursor tensors;
+};
+
+static int export_fill(void *context, uint8_t *out, size_t capacity, size_t *size,
+		       struct error *err)
+{
+	struct export_cursor *cursor = context;
+	if (cursor->text.left == 0)
+		return tensor_cursor_read(cursor->source, &cursor->tensors, out, capacity, size,
+					  err);
+	*size = MIN(capacity, cursor->text.left);
+	cursor_copy(&cursor->text, out, *size);
+	return 0;
+}
+
+static int export_write(struct get *get, const struct export_plan *plan, const char *name,
+			bool with_tree, struct error *err)
+{
+	struct buffer text = { 0 };
+	int rc = with_tree ? tree_json_write(get->source, plan, &text, err) : 0;
+	struct file files[] = {
+		{ .name = TREE_NAME, .size_bytes = text.size },
+		{ .name = name, .size_bytes = plan->header.size + plan->data_bytes },
+	};
+	buffer_put(&text, plan->header.data, plan->header.size);
+	if (rc == 0 && text.failed)
+		rc = error_memory(err);
+
+	struct export_cursor cursor = {
+		.source = get->source,
+		.text = cursor_over(text.data, text.size),
+		.tensors = { .reads = plan->reads, .count = plan->count },
+	};
+	struct target_plan target = get->target;
+	target.files = with_tree ? &files[0] : &files[1];
+	target.file_count = with_tree ? 2 : 1;
+	/* Tensors from a private file stay private. */
+	for (uint32_t i = 0; i < get->source->file_count; i++)
+		if (get->source->files[i].kind == FILE_REGULAR)
+			target.withheld |= ~get->source->files[i].mode & 077;
+	target.fill = export_fill;
+	target.context = &cursor;
+	if (rc == 0)
+		rc = target_write(&target, err);
+	get->result = (struct get_result){
+		.file_count = target.file_count,
+		.tensor_count = plan->count,
+		.size_bytes = text.size + plan->data_bytes,
+		.renamed_count = plan->renamed_count,
+		.untyped_count = plan->untyped_count,
+	};
+	buffer_free(&text);
+	return rc;
+}
+
+/* A selection passes over the problems of other keys, and what no reader opens, which has no keys.
+ * So what is sound can be had from a source that is not. */
+static int check_selected(struct get *get, struct error *err)
+{
+	const struct source *source = get->source;
+	if (get->selection.count == 0)
+		return source_check_whole(source, err);
+	for (uint32_t i = 0; i < source->problem_count; i++) {
+		const struct problem *problem = &source->problems[i];
+		if (!problem_loses_data(problem))
+			continue;
+		if (*problem->key ? selection_has(&get->selection, problem->key, '.')
+				  : strcmp(problem->kind, "unsupported") != 0)
+			return problem_error(problem, err);
+	}
+	return 0;
+}
+
+/* The new file has no CRCs, so damage that is copied into it could never be found. */
+static int check_crcs(struct get *get, const struct export_plan *plan, struct error *err)
+{
+	if (get->selection.count == 0)
+		return source_check_crcs(get->source, NULL, err);
+	bool *blobs = calloc(get->source->blob_count + 1UL, sizeof(*blobs));
+	if (!blobs)
+		return error_memory(err);
+	for (size_t i = 0; i < plan->count; i++)
+		for (uint32_t p = 0; p < plan->reads[i].tensor->piece_count; p++)
+			blobs[plan->reads[i].tensor->pieces[p].blob] = true;
+	int rc = source_check_crcs(get->source, blobs, err);
+	free(blobs);
+	return rc;
+}
+
+static int tensors_write(struct get *get, const char *name, bool with_tree, struct error *err)
+{
+	struct node *root;
+	struct export_plan plan = { 0 };
+	int rc = source_root(get->source, &root, err);
+	if (rc == 0)
+		rc = check_selected(get, err);
+	if (rc == 0)
+		rc = export_plan_make(get->source, &get->selection, &plan, err);
+	if (rc == 0 && plan.count == 0 && !with_tree)
+		rc = error_set(err, ERROR_NOT_FOUND, "%s has no tensor%s to write",
+			       get->source->name, get->selection.count ? " under those keys" : "");
+	if (rc == 0)
+		rc = check_crcs(get, &plan, err);
+	if (rc == 0)
+		rc = export_write(get, &plan, name, with_tree, err);
+	export_plan_free(&plan);
+	return rc;
+}
+
+/* With `name`, one safetensors file; else whatever the source holds. */
+static int get_run(struct source *source, const char *folder, const char *name,
+		   const struct ckpt_get_options *given, struct progress progress,
+		   struct get_result *result, struct error *err)
+{
+	struct ckpt_get_options options;
+	int rc = api_options(given, &options, sizeof(options), err);
+	if (rc < 0)
+		return rc;
+	struct get get = {
+		.source = source,
+		.target = { .folder = folder,
+			    .overwrite = options.overwrite,
+			    .progress = progress },
+	};
+	rc = selection_open(&get.selection, &options, err);
+	if (rc == 0 && (name || source->kind == LAYOUT_TREE))
+		rc = tensors_write(&get, name ? name : TENSORS_NAME, !name, err);
+	else if (rc == 0)
+		rc = files_write(&get, err);
+	selection_close(&get.selection);
+	if (rc == 0 && result)
+		*result = get.result;
+	return rc;
+}
+
+int get_folder(struct source *source, const char *folder, const struct ckpt_get_options *options,
+	       struct progress progress, struct get_result *result, struct error *err)
+{
+	return get_run(source, folder, NULL, options, progress, result, err);
+}
+
+int get_safetensors(struct source *source, const char *path, const struct ckpt_get_options *options,
+		    struct progress progress, struct get_result *result, struct error *err)
+{
+	const char *name = basename(path);
+	if (!file_name_is_safe(name))
+		return error_set(err, ERROR_INVALID,
+				 "\"%s\" is not the name of a file; give one such as "
+				 "model.safetensors",
+				 path);
+	char *folder = name == path ? strdup(".") : strndup(path, (size_t)(name - path));
+	if (!folder)
+		return error_memory(err);
+	int rc = get_run(source, folder, name, options, progress, result, err);
+	free(folder);
+	return rc;
+}

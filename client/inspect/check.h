@@ -1,0 +1,41 @@
+/* The checks of `ckpt doctor`. Each adds findings, and fails only if it could not look. */
+#pragma once
+
+#include "client/inspect/outline.h"
+
+struct checkup {
+	struct invocation *call;
+	struct catalog catalog;
+	struct row *root;
+	json_t *findings; /* NULL once memory has run out */
+};
+
+struct finding {
+	const char *kind;
+	const char *key;
+	const char *file;   /* or NULL */
+	const char *advice; /* what to do; NULL if the cause says so */
+};
+
+/* The format gives the cause. */
+void checkup_add(struct checkup *checkup, struct finding finding, const char *format, ...)
+	__attribute__((format(printf, 3, 4)));
+
+/* check_tree.c: from metadata alone. */
+int check_files(struct checkup *checkup, struct error *err);
+int check_coverage(struct checkup *checkup, struct error *err);
+int check_callables(struct checkup *checkup, struct error *err);
+int check_views(struct checkup *checkup, struct error *err);
+int check_wrappers(struct checkup *checkup, struct error *err);
+int check_devices(struct checkup *checkup, struct error *err);
+
+/* check_optimizer.c */
+int check_optimizer(struct checkup *checkup, struct error *err);
+
+/* check_elements.c: these read tensors, unless the store already knows the answer. */
+int check_crcs(struct checkup *checkup, struct error *err);
+int check_nan(struct checkup *checkup, struct error *err);
+int check_duplicates(struct checkup *checkup, struct error *err);
+
+/* check_progress.c: against the previous checkpoint. */
+int check_progress(struct checkup *checkup, struct error *err);

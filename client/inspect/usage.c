@@ -1,0 +1,184 @@
+/* Charges each blob to one tensor, and adds the charges up. */
+#include "client/inspect/usage.h"
+
+#include "client/inspect/datum.h"
+#include "client/inspect/ranking.h"
+#include "proto/field.h"
+#include "proto/quantity.h"
+
+/* A blob is charged to the tensor that views the most of it. */
+static void choose_payers(const struct catalog *catalog, const struct leaf **payers)
+{
+	catalog_foreach(leaf, catalog) {
+		for (uint32_t i = 0; leaf->tensor && i < leaf->tensor->piece_count; i++) {
+			const struct leaf **payer = &payers[leaf->tensor->pieces[i].blob];
+			if (!*payer || tensor_bytes(leaf->tensor) > tensor_bytes((*payer)->tensor))
+				*payer = leaf;
+		}
+	}
+}
+
+static int charge_blobs(struct usage *usage, struct error *err)
+{
+	struct catalog *catalog = &usage->catalog;
+	uint32_t blob_count = catalog->source->blob_count;
+	const struct blob_facts *facts;
+	int rc = source_blob_facts(catalog->source, &facts, err);
+	if (rc < 0)
+		return rc;
+	const struct leaf **payers = arena_array(&catalog->arena, blob_count + 1U, sizeof(void *));
+	if (!payers)
+		return error_memory(err);
+	choose_payers(catalog, payers);
+
+	/* A store keeps equal blobs once. */
+	struct ranking contents = { 0 };
+	for (uint32_t i = 0; i < blob_count; i++)
+		ranking_add(&contents,
+			    ranking_hash((const char *)facts[i].digest, sizeof facts[i].digest,
+					 facts[i].known ? 0 : i + 1U),
+			    &facts[i]);
+	rc = ranking_sort(&contents, err);
+	ranking_foreach(run, &contents) {
+		size_t blob = run.ranks[0].order;
+		if (payers[blob])
+			usage->charges[payers[blob] - catalog->leaves] += facts[blob].stored_bytes;
+		if (facts[blob].known && facts[blob].own_bytes < facts[blob].stored_bytes)
+			usage->shared_bytes += facts[blob].stored_bytes - facts[blob].own_bytes;
+	}
+	ranking_free(&contents);
+	return rc;
+}
+
+/* The least that a value takes, in any of the formats; enough to find a huge list or string. */
+static uint64_t value_bytes(const struct node *node)
+{
+	if (node->kind == NODE_STRING || node->kind == NODE_BYTES)
+		return node->text.size;
+	if (node->kind == NODE_FLOAT)
+		return sizeof(double);
+	uint64_t size = 1;
+	if (node->kind != NODE_CODE)
+		node_foreach(item, node)
+			size += value_bytes(item);
+	return size;
+}
+
+static void charge_rows(const struct usage *usage, struct row *row)
+{
+	if (row->leaf)
+		row->disk_bytes = row->leaf->tensor
+					  ? usage->charges[row->leaf - usage->catalog.leaves]
+					  : value_bytes(row->node);
+	row_foreach(child, row) {
+		charge_rows(usage, child);
+		row->disk_bytes = bytes_add(row->disk_bytes, child->disk_bytes);
+	}
+}
+
+int usage_measure(struct usage *usage, struct error *err)
+{
+	struct catalog *catalog = &usage->catalog;
+	usage->charges = arena_array(&catalog->arena, catalog->count + 1, sizeof(uint64_t));
+	int rc = usage->charges ? charge_blobs(usage, err) : error_memory(err);
+	if (rc == 0)
+		rc = outline_build(catalog, &usage->root, err);
+	if (rc != 0)
+		return rc;
+	charge_rows(usage, usage->root);
+	if (catalog->source->info)
+		usage->total_bytes = usage->root->disk_bytes;
+	else
+		for (uint32_t i = 0; i < catalog->source->file_count; i++)
+			usage->total_bytes += catalog->source->files[i].size_bytes;
+	return 0;
+}
+
+static json_t *sizes_json(const char *label, const char *name, uint64_t implied, uint64_t disk)
+{
+	return json_pack("{so sI sI}", label, datum_json_text(name), "implied_bytes",
+			 (json_int_t)implied, "disk_bytes", (json_int_t)disk);
+}
+
+/* Orders a ranking by falling size. */
+static XXH128_hash_t largest_first(uint64_t implied, uint64_t disk)
+{
+	return (XXH128_hash_t){ .high64 = UINT64_MAX - disk, .low64 = UINT64_MAX - implied };
+}
+
+static json_t *subtrees_json(const struct usage *usage, const struct row *parent, int64_t depth);
+
+/* A level with one child says nothing about sizes, so it costs no depth. */
+static json_t *subtree_json(const struct usage *usage, const struct row *row, int64_t depth)
+{
+	struct buffer name = { 0 }, key = { 0 };
+	for (; row->child_count == 1 && !row->is_tree && !row->leaf; row = row->first)
+		buffer_printf(&name, "%s.", row->name);
+	buffer_printf(&name, "%s", row->name);
+	row_key(row, &key);
+	json_t *json = sizes_json("name", buffer_text(&name), row->implied_bytes, row->disk_bytes);
+	datum_json_set(&json, "key", datum_json_text(buffer_text(&key)));
+	datum_json_set(&json, "tensors", json_integer((json_int_t)row->tensor_count));
+	if (row->node && row->node->kind == NODE_CODE)
+		datum_json_set(&json, "callable", datum_json_text(row->node->type));
+	if (row->first && depth < usage->depth_max)
+		datum_json_set(&json, "subtrees", subtrees_json(usage, row, depth + 1));
+	buffer_free(&name);
+	buffer_free(&key);
+	return json;
+}
+
+static json_t *subtrees_json(const struct usage *usage, const struct row *parent, int64_t depth)
+{
+	struct ranking sizes = { 0 };
+	struct error ignored;
+	row_foreach(child, parent)
+		ranking_add(&sizes, largest_first(child->implied_bytes, child->disk_bytes), child);
+	json_t *json = ranking_sort(&sizes, &ignored) == 0 ? json_array() : NULL;
+	ranking_foreach(run, &sizes)
+		for (size_t i = 0; i < run.count; i++)
+			datum_json_append(&json, subtree_json(usage, run.ranks[i].item, depth));
+	ranking_free(&sizes);
+	return json;
+}
+
+static json_t *dtypes_json(const struct usage *usage)
+{
+	struct ranking dtypes = { 0 };
+	struct error ignored;
+	catalog_foreach(leaf, &usage->catalog)
+		if (leaf->tensor)
+			ranking_add(&dtypes, ranking_hash_text(leaf->tensor->dtype, 0), leaf);
+	json_t *json = ranking_sort(&dtypes, &ignored) == 0 ? json_array() : NULL;
+	ranking_foreach(run, &dtypes) {
+		const struct leaf *leaf = NULL;
+		uint64_t implied = 0, disk = 0;
+		for (size_t i = 0; i < run.count; i++) {
+			leaf = run.ranks[i].item;
+			implied = bytes_add(implied, tensor_bytes(leaf->tensor));
+			disk = bytes_add(disk, usage->charges[leaf - usage->catalog.leaves]);
+		}
+		size_t place = 0;
+		while (place < json_array_size(json) &&
+		       field_integer(json_array_get(json, place), "disk_bytes") >= (json_int_t)disk)
+			place++;
+		json_array_insert_new(json, place,
+				      sizes_json("dtype", leaf->tensor->dtype, implied, disk));
+	}
+	ranking_free(&dtypes);
+	return json;
+}
+
+json_t *usage_json(const struct usage *usage)
+{
+	const struct source *source = usage->catalog.source;
+	json_t *report =
+		sizes_json("source", source->name, usage->root->implied_bytes, usage->total_bytes);
+	datum_json_set(&report, "subtrees", subtrees_json(usage, usage->root, 1));
+	datum_json_set(&report, "dtypes", dtypes_json(usage));
+	if (source->info)
+		datum_json_set(&report, "shared_bytes",
+			       json_integer((json_int_t)usage->shared_bytes));
+
+	return report;
+}

@@ -1,0 +1,152 @@
+/* Decides which daemon a client uses: an option, then the environment, then the defaults. */
+#include "client/lib/core/settings.h"
+
+#include "client/lib/core/parallel.h"
+#include "proto/address.h"
+#include "proto/buffer.h"
+#include "proto/limits.h"
+#include "proto/quantity.h"
+
+#include <linux/limits.h>
+#include <pwd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+/* An empty variable counts as unset. */
+static const char *variable(const char *name)
+{
+	const char *value = getenv(name);
+	return value && *value ? value : NULL;
+}
+
+static int join(struct arena *arena, const char *folder, const char *name, const char **path,
+		struct error *err)
+{
+	struct buffer text = { 0 };
+	buffer_printf(&text, "%s/%s", folder, name);
+	*path = text.failed ? NULL : arena_copy(arena, text.data, text.size);
+	buffer_free(&text);
+	return *path ? 0 : error_memory(err);
+}
+
+static int make_absolute(struct arena *arena, const char **path, struct error *err)
+{
+	char here[PATH_MAX];
+	if (**path == '\0')
+		return error_set(err, ERROR_INVALID, "the path of a store or a socket is empty");
+	if (**path == '/')
+		return join(arena, "", *path + 1, path, err);
+	if (!getcwd(here, sizeof(here)))
+		return error_errno(err, -errno, "find the current folder, for %s", *path);
+	return join(arena, here, *path, path, err);
+}
+
+static int default_store(struct arena *arena, const char **store, struct error *err)
+{
+	/* The XDG specification says to ignore a relative path. */
+	const char *data = variable("XDG_DATA_HOME");
+	if (data && *data == '/')
+		return join(arena, data, "ckptd", store, err);
+
+	char strings[4096];
+	struct passwd entry, *user = NULL;
+	const char *home = variable("HOME");
+	if (!home && getpwuid_r(getuid(), &entry, strings, sizeof(strings), &user) == 0 && user)
+		home = user->pw_dir;
+	if (!home)
+		return error_set(err, ERROR_INVALID,
+				 "there is no home folder to keep a store in; set CKPT_STORE");
+	return join(arena, home, ".local/share/ckptd", store, err);
+}
+
+static void find_hidden_store(struct settings *settings)
+{
+	const char *store, *stamp;
+	struct error ignored;
+	if (default_store(&settings->arena, &store, &ignored) == 0 &&
+	    join(&settings->arena, store, "format", &stamp, &ignored) == 0 &&
+	    access(stamp, R_OK) == 0)
+		settings->hidden_store = store;
+}
+
+static int choose_daemon(struct settings *settings, struct error *err)
+{
+	struct ckpt_client_options *options = &settings->options;
+	if (!options->socket && !options->store) {
+		options->socket = variable("CKPT_SOCKET");
+		options->store = variable("CKPT_STORE");
+	}
+
+	/* A system daemon that is closed to this user is an error later, not a second store. */
+	if (!options->socket && !options->store &&
+	    (access(SYSTEM_SOCKET_PATH, F_OK) == 0 || errno == EACCES)) {
+		options->socket = SYSTEM_SOCKET_PATH;
+		find_hidden_store(settings);
+	}
+
+	if (options->socket) {
+		options->store = NULL;
+		int rc = make_absolute(&settings->arena, &options->socket, err);
+		settings->socket_path = options->socket;
+		return rc;
+	}
+
+	int rc = options->store ? 0 : default_store(&settings->arena, &options->store, err);
+	if (rc == 0)
+		rc = make_absolute(&settings->arena, &options->store, err);
+	if (rc < 0)
+		return rc;
+	return join(&settings->arena, options->store, STORE_SOCKET_NAME, &settings->socket_path,
+		    err);
+}
+
+static int choose_program(struct settings *settings, struct error *err)
+{
+	const char **program = &settings->options.daemon_program;
+	if (!*program)
+		return 0;
+	if (strchr(*program, '/'))
+		return make_absolute(&settings->arena, program, err);
+	*program = arena_string(&settings->arena, *program);
+	return *program ? 0 : error_memory(err);
+}
+
+static int choose_staging(struct ckpt_client_options *options, struct error *err)
+{
+	const char *staging = variable("CKPT_STAGING");
+	if (!options->staging_bytes && staging &&
+	    size_parse(staging, &options->staging_bytes, err) < 0)
+		return error_prefix(err, "CKPT_STAGING");
+	if (options->staging_bytes && options->staging_bytes < WINDOW_BYTES_MIN)
+		options->staging_bytes = WINDOW_BYTES_MIN;
+
+	const char *inline_frames = variable("CKPT_INLINE");
+	if (inline_frames && strcmp(inline_frames, "1") == 0)
+		options->inline_frames = true;
+	else if (inline_frames && strcmp(inline_frames, "0") != 0)
+		return error_set(err, ERROR_INVALID, "CKPT_INLINE is \"%s\"; set it to 1 or 0",
+				 inline_frames);
+
+	if (!options->copy_threads)
+		options->copy_threads = parallel_default_threads();
+	return 0;
+}
+
+int settings_resolve(const struct ckpt_client_options *given, struct settings *settings,
+		     struct error *err)
+{
+	int rc = api_options(given, &settings->options, sizeof(settings->options), err);
+	if (rc == 0)
+		rc = choose_daemon(settings, err);
+	if (rc == 0)
+		rc = choose_program(settings, err);
+	if (rc == 0)
+		rc = choose_staging(&settings->options, err);
+	return rc;
+}
+
+void settings_free(struct settings *settings)
+{
+	arena_free(&settings->arena);
+}

@@ -1,0 +1,147 @@
+/* Windows. The first touch of a page costs several times the copy into it, so every page is
+ * touched here, once, and the window is kept. */
+#include "client/lib/core/window.h"
+
+#include "client/lib/core/parallel.h"
+#include "client/lib/core/process.h"
+#include "proto/limits.h"
+#include "proto/quantity.h"
+
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
+
+#define FAULT_SLICE_BYTES (8 * MIB)
+#define PAGE_BYTES_MIN (4 * KIB)
+
+struct faulting {
+	const struct window *window;
+	atomic_bool failed;
+};
+
+/* Negative where there can be none, and private memory has to do. */
+static int memfd_open(uint64_t size_bytes)
+{
+	/* A memfd counts as a file, and one past the limit raises SIGXFSZ. */
+	struct rlimit limit;
+	if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && size_bytes > limit.rlim_cur)
+		return -1;
+
+	process_lock();
+	int fd = process_keep(memfd_create("ckpt-window", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+	process_unlock();
+	if (fd >= 0 && ftruncate(fd, (off_t)size_bytes) == 0 &&
+	    fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) == 0)
+		return fd;
+	process_close(fd);
+	return -1;
+}
+
+static int map(struct window *window)
+{
+	int flags = window->fd >= 0 ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS;
+	process_lock();
+	void *bytes = mmap(NULL, window->size_bytes, PROT_READ | PROT_WRITE, flags, window->fd, 0);
+	int rc = bytes == MAP_FAILED ? -errno : 0;
+	if (rc == 0) {
+		window->bytes = bytes;
+		madvise(bytes, window->size_bytes, MADV_DONTFORK);
+		madvise(bytes, window->size_bytes, MADV_DONTDUMP);
+		madvise(bytes, window->size_bytes, MADV_HUGEPAGE);
+	}
+	process_unlock();
+	return rc;
+}
+
+static void fault_slice(void *context, size_t index)
+{
+	struct faulting *faulting = context;
+	uint64_t offset = index * FAULT_SLICE_BYTES;
+	uint64_t size = MIN(FAULT_SLICE_BYTES, faulting->window->size_bytes - offset);
+	uint8_t *slice = faulting->window->bytes + offset;
+	if (faulting->failed || madvise(slice, size, MADV_POPULATE_WRITE) == 0)
+		return;
+	if (errno == ENOMEM || errno == EFAULT) {
+		faulting->failed = true; /* touching it would be SIGBUS */
+		return;
+	}
+	for (uint64_t at = 0; at < size; at += PAGE_BYTES_MIN)
+		((volatile uint8_t *)slice)[at] = 0;
+}
+
+static int fault_in(const struct window *window)
+{
+	struct faulting faulting = { .window = window };
+	parallel_for(parallel_default_threads(), howmany(window->size_bytes, FAULT_SLICE_BYTES),
+		     fault_slice, &faulting);
+	return faulting.failed ? -ENOMEM : 0;
+}
+
+int window_open(struct window *window, uint64_t size_bytes, bool inline_frames, struct error *err)
+{
+	struct window made = {
+		.size_bytes = size_bytes,
+		.fd = -1,
+		.generation = process_generation(),
+	};
+	if (size_bytes == 0) {
+		*window = made;
+		return 0;
+	}
+	if (!inline_frames)
+		made.fd = memfd_open(size_bytes);
+
+	int rc = map(&made);
+	if (rc < 0)
+		process_close(made.fd);
+	else
+		rc = fault_in(&made);
+	if (rc < 0) {
+		window_close(&made);
+		return error_errno(err, rc, "get %s of staging memory (CKPT_STAGING sets a limit)",
+				   size_text(size_bytes).text);
+	}
+	*window = made;
+	return 0;
+}
+
+void window_close(struct window *window)
+{
+	/* In a child, the address and the descriptor may be someone else's by now. */
+	if (window->bytes && window->generation == process_generation()) {
+		cuda_unpin(&window->pin);
+		munmap(window->bytes, window->size_bytes);
+		process_close(window->fd);
+	}
+	*window = (struct window){ .fd = -1 };
+}
+
+int window_attach(struct window *window, struct connection *connection, struct deadline deadline,
+		  struct error *err)
+{
+	struct request request = {
+		.json = json_pack("{s:s, s:I}", "op", "window", "size",
+				  (json_int_t)window->size_bytes),
+		.fd = window->fd >= 0 ? &window->fd : NULL,
+	};
+	json_t *reply;
+	int rc = connection_call(connection, request, deadline, &reply, NULL, err);
+	if (rc < 0)
+		return rc;
+	window->shared = json_is_true(json_object_get(reply, "shared"));
+	json_decref(reply);
+	return 0;
+}
+
+void window_pin(struct window *window, const void *device_pointer)
+{
+	if (window->bytes && device_pointer)
+		cuda_pin(&window->pin, window->bytes, window->size_bytes, device_pointer);
+}

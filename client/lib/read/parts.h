@@ -1,0 +1,58 @@
+/* Where the parts of one stored checkpoint are read from. A source needs no more of a store than
+ * this. One thread uses it at a time. */
+#pragma once
+
+#include "client/lib/read/source.h"
+
+struct stream_read {
+	uint64_t offset; /* in a part's stream */
+	uint64_t size_bytes;
+	void *out;
+};
+
+struct parts;
+
+struct parts_ops {
+	/* Fills a zeroed layout, and appends a u64 count of NaNs for each of its blobs. */
+	int (*layout)(struct parts *parts, uint32_t rank, struct layout *layout,
+		      struct buffer *nan_counts, struct error *err);
+
+	/* Sets the digest and the sizes of each of the part's blobs. */
+	int (*usage)(struct parts *parts, uint32_t rank, struct blob_facts *facts, uint32_t count,
+		     struct error *err);
+
+	/* `reads` are sorted by offset, are not empty, and may overlap. */
+	int (*read)(struct parts *parts, uint32_t rank, const struct stream_read *reads,
+		    size_t count, struct error *err);
+	void (*close)(struct parts *parts);
+};
+
+struct parts {
+	const struct parts_ops *ops;
+	json_t *info;	/* the checkpoint's description */
+	uint32_t count; /* of ranks; those that parts_include names are all there */
+	uint64_t bytes_read;
+
+	/* Set by parts_choose. Zero means all parts, joined. */
+	bool partial, has_store, as_rank;
+	uint32_t rank;
+};
+
+/* Call it once `info` and `count` are set. */
+void parts_choose(struct parts *parts, const struct source_ref *ref);
+bool parts_include(const struct parts *parts, uint32_t rank);
+
+/* The lowest rank that is included and that `info` does not list; `count` if there is none. */
+uint32_t parts_first_absent(const struct parts *parts);
+
+/* Pins a checkpoint on a connection of its own, and finds it again if the daemon restarts. Only
+ * if `ref` has a remote may the store lack parts. */
+int parts_open_daemon(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
+		      struct parts **parts, struct error *err);
+
+/* For a `ref` with a remote. */
+int parts_open_remote(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
+		      struct parts **parts, struct error *err);
+
+/* Takes `parts`, also on failure. */
+int source_open_parts(struct parts *parts, struct source **source, struct error *err);

@@ -1,0 +1,46 @@
+/* Reads boxes of tensors out of a source: pieces are joined, strides followed, big-endian
+ * elements swapped and signs flipped, in bounded memory beside the destination. */
+#pragma once
+
+#include "client/lib/read/source.h"
+
+struct tensor_read {
+	const struct tensor *tensor;
+	const uint64_t *start; /* with `shape`, the box; both NULL for the whole tensor */
+	const uint64_t *shape;
+	void *out;
+	const int64_t *strides; /* of `out`; NULL: row-major */
+};
+
+/* Reads only what the boxes need. An element that no piece covers is an error. */
+int tensor_read_many(struct source *source, const struct tensor_read *reads, size_t count,
+		     struct error *err);
+
+/* Fails as tensor_read_many would if the box leaves the tensor or is not covered. */
+int tensor_read_check(const struct source *source, const struct tensor_read *read,
+		      struct error *err);
+
+/* The same read, with `start` and `shape` spelled out. */
+struct tensor_read tensor_read_boxed(const struct tensor_read *read);
+
+/* Of the box; UINT64_MAX on overflow. */
+uint64_t tensor_read_bytes(const struct tensor_read *read);
+
+/* A place in the row-major elements of many boxes, end to end. Their `out` and `strides` are not
+ * used. Set the first two fields and zero the rest. */
+struct tensor_cursor {
+	const struct tensor_read *reads;
+	size_t count;
+	size_t index;
+	uint64_t done_elements; /* of reads[index] */
+};
+
+/* Reads as many whole elements as fit in `capacity` bytes, in one batch. `size` is 0 at the end. */
+int tensor_cursor_read(struct source *source, struct tensor_cursor *cursor, uint8_t *out,
+		       size_t capacity, size_t *size, struct error *err);
+
+/* Hands a box's row-major little-endian elements to `sink`, in order, a few MiB of whole elements
+ * at a time. `out` and `strides` are not used. */
+int tensor_stream(struct source *source, const struct tensor_read *read,
+		  int (*sink)(void *context, const uint8_t *bytes, size_t size, struct error *err),
+		  void *context, struct error *err);

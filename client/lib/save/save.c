@@ -1,0 +1,80 @@
+/* Starts a save, through the client's saver or at once, and waits for a client's saves. */
+#include "client/lib/core/lineage.h"
+#include "client/lib/save/saver.h"
+#include "proto/limits.h"
+
+#include <sys/param.h>
+
+/* Enough to keep every worker fed, and little to fault in. */
+#define ONE_SHOT_RING_BYTES (64 * MIB)
+
+static int save_at_once(ckpt_client *client, ckpt_save *save, const struct save_input *input,
+			struct deadline deadline, struct error *err)
+{
+	struct channel channel;
+	channel_open(&channel, client);
+	save->transfer.guest = true;
+	save->transfer.limit_bytes = MIN(ONE_SHOT_RING_BYTES, client_staging_bytes(client));
+	int rc = save_stage(save, &channel, input, deadline, err);
+	channel_close(&channel);
+	if (rc == 0)
+		save_end(save, &(struct error){ 0 });
+	return rc;
+}
+
+int save_start(ckpt_client *client, const json_t *description, const struct save_input *input,
+	       struct deadline deadline, ckpt_save **save, struct error *err)
+{
+	struct saver *saver = client_saver(client);
+	ckpt_save *made = NULL;
+	int rc = saver ? save_new(description, input->layout, &made, err) : error_memory(err);
+	if (rc == 0 && input->one_shot)
+		rc = save_at_once(client, made, input, deadline, err);
+	else if (rc == 0)
+		rc = saver_submit(saver, made, input, deadline, err);
+	if (rc == 0 && input->one_shot)
+		saver_note_result(saver, made);
+	lineage_note_save(input->lineage, rc == 0 ? made : NULL);
+	if (rc == 0 && save)
+		*save = made;
+	else
+		ckpt_save_free(made);
+	return rc;
+}
+
+int save_warm(ckpt_client *client, const struct save_input *input, struct deadline deadline,
+	      struct error *err)
+{
+	struct saver *saver = client_saver(client);
+	return saver ? saver_warm(saver, input, deadline, err) : error_memory(err);
+}
+
+int save_settle(ckpt_client *client, const char *run, struct deadline deadline, struct error *err)
+{
+	struct saver *saver = client_saver(client);
+	return saver ? saver_settle(saver, run, deadline, err) : error_memory(err);
+}
+
+int64_t save_highest_open_id(ckpt_client *client, const char *run)
+{
+	struct saver *saver = client_saver(client);
+	return saver ? saver_highest_open_id(saver, run) : 0;
+}
+
+int ckpt_client_wait(ckpt_client *client, int64_t timeout_ms)
+{
+	struct error *err = api_error();
+	if (!client)
+		return error_set(err, ERROR_INVALID, "ckpt_client_wait: `client` is NULL");
+	int rc = save_settle(client, NULL, deadline_in(timeout_ms), err);
+	return rc < 0 ? rc : saver_report(client_saver(client), err);
+}
+
+int ckpt_client_check_policy(ckpt_client *client)
+{
+	struct error *err = api_error();
+	if (!client)
+		return error_set(err, ERROR_INVALID, "ckpt_client_check_policy: `client` is NULL");
+	struct saver *saver = client_saver(client);
+	return saver ? saver_report_prune(saver, err) : error_memory(err);
+}

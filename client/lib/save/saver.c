@@ -1,0 +1,361 @@
+/* A slot is a channel and a watcher thread. The caller who claims a slot stages a save through it
+ * and hands it to the watcher, who frees it when the save has ended. */
+#include "client/lib/save/saver.h"
+
+#include "client/lib/core/parallel.h"
+#include "client/lib/core/process.h"
+#include "proto/field.h"
+#include "proto/frame.h"
+#include "proto/limits.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define SLOT_COUNT 2
+
+struct slot {
+	struct saver *saver;
+	struct channel channel; /* belongs to whoever made the slot busy */
+	bool busy;
+	ckpt_save *watched;
+	uint64_t share_bytes; /* of the client's staging limit */
+	bool has_watcher;
+	pthread_t watcher;
+};
+
+struct saver {
+	uint64_t generation;
+	struct saver *inherited; /* never touched: it may have been copied in any state */
+	uint64_t staging_bytes;
+
+	pthread_mutex_t mutex;
+	pthread_cond_t changed;
+	struct slot slots[SLOT_COUNT];
+	ckpt_save *failures; /* oldest first */
+	struct error prune;  /* its code is 0 if the last one went well */
+	bool closing;
+};
+
+struct saver *saver_new(ckpt_client *client, struct saver *inherited)
+{
+	struct saver *saver = calloc(1, sizeof(*saver));
+	if (!saver)
+		return NULL;
+	saver->generation = process_generation();
+	saver->inherited = inherited;
+	saver->staging_bytes = client_staging_bytes(client);
+	pthread_mutex_init(&saver->mutex, NULL);
+	pthread_cond_init(&saver->changed, NULL);
+	for (int i = 0; i < SLOT_COUNT; i++) {
+		saver->slots[i].saver = saver;
+		channel_open(&saver->slots[i].channel, client);
+	}
+	return saver;
+}
+
+bool saver_is_inherited(const struct saver *saver)
+{
+	return saver->generation != process_generation();
+}
+
+void saver_free(struct saver *saver)
+{
+	if (!saver || saver_is_inherited(saver))
+		return;
+	pthread_mutex_lock(&saver->mutex);
+	saver->closing = true;
+	pthread_cond_broadcast(&saver->changed);
+	pthread_mutex_unlock(&saver->mutex);
+
+	for (int i = 0; i < SLOT_COUNT; i++)
+		channel_interrupt(&saver->slots[i].channel);
+	for (int i = 0; i < SLOT_COUNT; i++) {
+		if (saver->slots[i].has_watcher)
+			pthread_join(saver->slots[i].watcher, NULL);
+		channel_close(&saver->slots[i].channel);
+	}
+	for (ckpt_save *save = saver->failures, *next; save; save = next) {
+		next = save->next_failure;
+		ckpt_save_free(save);
+	}
+	pthread_cond_destroy(&saver->changed);
+	pthread_mutex_destroy(&saver->mutex);
+	free(saver);
+}
+
+static void explain_failure(const struct saver *saver, const ckpt_save *save, struct error *err)
+{
+	if (saver->closing) {
+		error_format(err, -ECANCELED,
+			     "the client was closed before step %lld of run \"%s\" was known to be "
+			     "durable",
+			     (long long)save->step, save->run);
+		return;
+	}
+
+	/* To a caller, CKPT_TIMEOUT means that the save goes on. */
+	if (err->code == ERROR_TIMEOUT)
+		err->code = -EIO;
+	error_format_prefix(err, "step %lld of run \"%s\" was not saved", (long long)save->step,
+			    save->run);
+}
+
+static void note_result(struct saver *saver, const ckpt_save *save)
+{
+	saver->prune.code =
+		frame_error_decode(json_object_get(save->transfer.result, "prune"), &saver->prune);
+}
+
+void saver_note_result(struct saver *saver, const ckpt_save *save)
+{
+	pthread_mutex_lock(&saver->mutex);
+	note_result(saver, save);
+	pthread_mutex_unlock(&saver->mutex);
+}
+
+int saver_report_prune(struct saver *saver, struct error *err)
+{
+	pthread_mutex_lock(&saver->mutex);
+	int rc = saver->prune.code;
+	if (rc < 0)
+		*err = saver->prune;
+	pthread_mutex_unlock(&saver->mutex);
+	return rc;
+}
+
+/* With the lock held, so that whoever hears of the end finds the slot free. */
+static void conclude(struct slot *slot, struct error *outcome)
+{
+	ckpt_save *save = slot->watched;
+	if (outcome->code < 0)
+		explain_failure(slot->saver, save, outcome);
+	else
+		note_result(slot->saver, save);
+	save_end(save, outcome);
+
+	if (outcome->code < 0) {
+		ckpt_save **end = &slot->saver->failures;
+		while (*end)
+			end = &(*end)->next_failure;
+		*end = save;
+	} else {
+		ckpt_save_free(save);
+	}
+	slot->watched = NULL;
+	slot->busy = false;
+	pthread_cond_broadcast(&slot->saver->changed);
+}
+
+static void *watch(void *context)
+{
+	struct slot *slot = context;
+	struct saver *saver = slot->saver;
+	pthread_mutex_lock(&saver->mutex);
+	while (slot->watched || !saver->closing) {
+		if (!slot->watched) {
+			pthread_cond_wait(&saver->changed, &saver->mutex);
+			continue;
+		}
+		struct transfer *transfer = &slot->watched->transfer;
+		pthread_mutex_unlock(&saver->mutex);
+		struct error outcome = { 0 };
+		outcome.code = transfer_await(transfer, &slot->channel, &outcome);
+		pthread_mutex_lock(&saver->mutex);
+		conclude(slot, &outcome);
+	}
+	pthread_mutex_unlock(&saver->mutex);
+	return NULL;
+}
+
+static int take_failure(struct saver *saver, struct error *err)
+{
+	int rc = 0;
+	while (rc == 0 && saver->failures) {
+		ckpt_save *save = saver->failures;
+		saver->failures = save->next_failure;
+		if (!atomic_exchange(&save->reported, true)) {
+			*err = save->outcome;
+			rc = error_code(err);
+		}
+		ckpt_save_free(save);
+	}
+	return rc;
+}
+
+int saver_report(struct saver *saver, struct error *err)
+{
+	pthread_mutex_lock(&saver->mutex);
+	int rc = take_failure(saver, err);
+	pthread_mutex_unlock(&saver->mutex);
+	return rc;
+}
+
+/* The two windows together stay within the client's limit, and the first can always have half. */
+static uint64_t slot_limit(const struct saver *saver, const struct slot *slot)
+{
+	const struct slot *first = &saver->slots[0], *second = &saver->slots[1];
+	uint64_t total = saver->staging_bytes;
+	if (slot == first)
+		return MAX(total - second->share_bytes, WINDOW_BYTES_MIN);
+	return MIN(total / 2, total - first->share_bytes);
+}
+
+static struct slot *choose_slot(struct saver *saver, uint64_t stream_bytes, bool first_only)
+{
+	struct slot *first = &saver->slots[0], *second = &saver->slots[1];
+	if (!first->busy)
+		return first;
+	if (first_only || second->busy || stream_bytes >= slot_limit(saver, second))
+		return NULL;
+	return second;
+}
+
+struct claim {
+	const char *run; /* or NULL */
+	uint64_t stream_bytes;
+	bool first_only;
+	bool reports; /* an earlier failure, instead of claiming */
+	struct slot *slot;
+	uint64_t limit_bytes;
+	int64_t after_id;
+};
+
+/* A restarted daemon has forgotten the ids of saves that are yet to be sent again. */
+static int64_t highest_open_id(const struct saver *saver, const char *run)
+{
+	int64_t id = 0;
+	for (int i = 0; run && i < SLOT_COUNT; i++) {
+		const ckpt_save *save = saver->slots[i].watched;
+		if (save && strcmp(save->run, run) == 0)
+			id = MAX(id, save->id);
+	}
+	return id;
+}
+
+int64_t saver_highest_open_id(struct saver *saver, const char *run)
+{
+	pthread_mutex_lock(&saver->mutex);
+	int64_t id = highest_open_id(saver, run);
+	pthread_mutex_unlock(&saver->mutex);
+	return id;
+}
+
+static int slot_occupy(struct slot *slot, struct claim *claim, struct error *err)
+{
+	int rc = slot->has_watcher ? 0 : thread_start(&slot->watcher, watch, slot);
+	if (rc < 0)
+		return error_errno(err, -ENOMEM, "start a thread to watch the save");
+	slot->has_watcher = slot->busy = true;
+	claim->after_id = highest_open_id(slot->saver, claim->run);
+	claim->limit_bytes = slot_limit(slot->saver, slot);
+	slot->share_bytes = MAX(slot->share_bytes,
+				channel_window_bytes(claim->stream_bytes, claim->limit_bytes));
+	return 0;
+}
+
+static int slot_claim(struct saver *saver, struct claim *claim, struct deadline deadline,
+		      struct error *err)
+{
+	int rc;
+	pthread_mutex_lock(&saver->mutex);
+	for (bool in_time = true;;
+	     in_time = deadline_wait(deadline, &saver->changed, &saver->mutex)) {
+		rc = claim->reports ? take_failure(saver, err) : 0;
+		claim->slot = choose_slot(saver, claim->stream_bytes, claim->first_only);
+		if (rc == 0 && claim->slot)
+			rc = slot_occupy(claim->slot, claim, err);
+		else if (rc == 0 && !in_time)
+			rc = error_set(err, ERROR_TIMEOUT,
+				       "timed out waiting for an earlier save to become durable; "
+				       "`ckpt status` shows how far it is");
+		if (rc < 0 || claim->slot)
+			break;
+	}
+	pthread_mutex_unlock(&saver->mutex);
+	return rc;
+}
+
+/* Gives the slot to its watcher, or with no save frees it. */
+static void slot_pass(struct slot *slot, ckpt_save *save)
+{
+	pthread_mutex_lock(&slot->saver->mutex);
+	if (save)
+		save->references++;
+	if (!slot->channel.window.bytes)
+		slot->share_bytes = 0;
+	slot->watched = save;
+	slot->busy = save != NULL;
+	pthread_cond_broadcast(&slot->saver->changed);
+	pthread_mutex_unlock(&slot->saver->mutex);
+}
+
+int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *input,
+		 struct deadline deadline, struct error *err)
+{
+	struct transfer *transfer = &save->transfer;
+	struct claim claim = { .run = save->run,
+			       .stream_bytes = transfer->stream_bytes,
+			       .reports = true };
+	int64_t after_id = field_integer(transfer->description, "after_id");
+	for (;; claim.first_only = true) {
+		int rc = slot_claim(saver, &claim, deadline, err);
+		if (rc < 0)
+			return rc;
+
+		/* A ring beside a save in flight would wait for the same disk, and could not be
+		 * sent again; the first slot's window is soon free. */
+		struct channel *channel = &claim.slot->channel;
+		transfer->whole = claim.slot != &saver->slots[0];
+		transfer->limit_bytes = claim.limit_bytes;
+		json_object_set_new(transfer->description, "after_id",
+				    json_integer(MAX(claim.after_id, after_id)));
+		rc = save_stage(save, channel, input, deadline, err);
+		bool refused = rc == -EAGAIN && transfer->whole;
+		if (refused) {
+			channel_disconnect(channel);
+			window_close(&channel->window);
+		}
+		slot_pass(claim.slot, rc == 0 ? save : NULL);
+		if (!refused)
+			return rc;
+	}
+}
+
+int saver_warm(struct saver *saver, const struct save_input *input, struct deadline deadline,
+	       struct error *err)
+{
+	struct claim claim = { .stream_bytes = input->layout->stream_bytes, .first_only = true };
+	int rc = slot_claim(saver, &claim, deadline, err);
+	if (rc < 0)
+		return rc;
+	struct channel *channel = &claim.slot->channel;
+	rc = channel_prepare(channel, claim.stream_bytes, claim.limit_bytes, false, deadline, err);
+	if (rc == 0)
+		window_pin(&channel->window, input->device_pointer);
+	else
+		channel_disconnect(channel);
+	slot_pass(claim.slot, NULL);
+	return rc;
+}
+
+static const ckpt_save *find_watched(const struct saver *saver, const char *run)
+{
+	for (int i = 0; i < SLOT_COUNT; i++) {
+		const ckpt_save *save = saver->slots[i].watched;
+		if (save && (!run || strcmp(save->run, run) == 0))
+			return save;
+	}
+	return NULL;
+}
+
+int saver_settle(struct saver *saver, const char *run, struct deadline deadline, struct error *err)
+{
+	pthread_mutex_lock(&saver->mutex);
+	while (find_watched(saver, run) && deadline_wait(deadline, &saver->changed, &saver->mutex))
+		continue;
+	const ckpt_save *open = find_watched(saver, run);
+	int rc = open ? save_timeout(open, err) : 0;
+	pthread_mutex_unlock(&saver->mutex);
+	return rc;
+}

@@ -1,0 +1,233 @@
+/* Sends a stream through a channel's window, and sends it again if the daemon dies. */
+#include "client/lib/save/transfer.h"
+
+#include "client/lib/core/process.h"
+#include "proto/limits.h"
+#include "proto/quantity.h"
+
+#include <poll.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define PIECE_BYTES_MAX (32 * MIB)
+#define RING_PIECES 4
+
+/* A save that kills every daemon it meets must end somewhere. */
+#define TRIES_MAX 8
+#define BACKOFF_MS 25
+
+struct attempt {
+	struct transfer *transfer;
+	struct channel *channel;
+	const struct save_input *input;
+	struct deadline deadline;
+};
+
+int transfer_open(struct transfer *transfer, const json_t *description, const struct layout *layout,
+		  struct error *err)
+{
+	*transfer = (struct transfer){
+		.description = json_deep_copy(description),
+		.stream_bytes = layout->stream_bytes,
+	};
+	if (!transfer->description)
+		return error_memory(err);
+	return layout_encode(layout, &transfer->layout, err);
+}
+
+void transfer_close(struct transfer *transfer)
+{
+	json_decref(transfer->description);
+	json_decref(transfer->result);
+	buffer_free(&transfer->layout);
+}
+
+static int request_save(const struct attempt *attempt, json_t **reply, struct error *err)
+{
+	struct transfer *transfer = attempt->transfer;
+	struct uuid token;
+	int rc = process_token(&token);
+	if (rc < 0)
+		return error_errno(err, rc, "get random bytes");
+
+	const char *shared = json_string_value(json_object_get(transfer->description, "writer"));
+	const char *writer = shared ? shared : token.text;
+	struct request request = {
+		.json = json_pack("{s:s, s:O, s:s*, s:I, s:b}", "op", "save", "checkpoint",
+				  transfer->description, "writer", transfer->guest ? NULL : writer,
+				  "window", (json_int_t)attempt->channel->window.size_bytes,
+				  "whole", transfer->whole),
+		.body = transfer->layout.data,
+		.body_bytes = transfer->layout.size,
+	};
+	return connection_call(attempt->channel->connection, request, attempt->deadline, reply,
+			       NULL, err);
+}
+
+static int begin(const struct attempt *attempt, json_t **reply, struct error *err)
+{
+	struct transfer *transfer = attempt->transfer;
+	int rc = request_save(attempt, reply, err);
+
+	/* The writer that keeps a guest out may be this very process. */
+	if (rc == ERROR_BUSY && transfer->guest) {
+		transfer->guest = false;
+		rc = request_save(attempt, reply, err);
+	}
+	if (rc < 0)
+		return rc;
+	if (json_object_set(transfer->description, "id", json_object_get(*reply, "id")) < 0 ||
+	    json_object_set(transfer->description, "step", json_object_get(*reply, "step")) < 0)
+		return error_set(err, -EPROTO, "the daemon gave the save no id or step");
+
+	/* A resend must not be judged anew, since later saves may have overtaken it by then. */
+	json_t *lineage = json_object_get(*reply, "lineage");
+	if (lineage && json_object_set(transfer->description, "lineage", lineage) < 0)
+		return error_memory(err);
+	return 0;
+}
+
+/* While a trainer waits for a copy that needs no help, the daemon is kept off the cores. Otherwise
+ * it is handed pieces, to work on while the next is filled. */
+static uint64_t piece_bytes(const struct attempt *attempt)
+{
+	const struct window *window = &attempt->channel->window;
+	uint64_t total = attempt->transfer->stream_bytes;
+	if (total <= WINDOW_BYTES_MIN && total <= window->size_bytes)
+		return total;
+	if (total <= window->size_bytes && window->shared && !attempt->input->one_shot)
+		return total;
+	return MIN(window->size_bytes / RING_PIECES, PIECE_BYTES_MAX) / KIB * KIB;
+}
+
+/* Hands over [from, filled), and returns once there is room up to `next`. */
+static int send_piece(const struct attempt *attempt, const uint8_t *bytes, uint64_t from,
+		      uint64_t filled, uint64_t next, struct error *err)
+{
+	struct channel *channel = attempt->channel;
+	uint64_t need = next - MIN(next, channel->window.size_bytes);
+	bool last = filled == attempt->transfer->stream_bytes;
+	struct request request = {
+		.json = json_pack("{s:s, s:I, s:I, s:b}", "op", "data", "filled",
+				  (json_int_t)filled, "need", (json_int_t)(last ? 0 : need), "last",
+				  last),
+		.body = bytes,
+		.body_bytes = channel->window.shared ? 0 : filled - from,
+	};
+	channel->lent |= last;
+	return connection_call(channel->connection, request, attempt->deadline, NULL, NULL, err);
+}
+
+static int send_stream(const struct attempt *attempt, struct error *err)
+{
+	const struct save_input *input = attempt->input;
+	struct window *window = &attempt->channel->window;
+	uint64_t total = attempt->transfer->stream_bytes, piece = piece_bytes(attempt), from = 0;
+	window_pin(window, input->device_pointer);
+
+	do {
+		uint64_t at = from ? from % window->size_bytes : 0;
+		uint64_t size = MIN(MIN(piece, total - from), window->size_bytes - at);
+		uint8_t *bytes = size ? window->bytes + at : NULL;
+		int rc = size ? input->fill(input->context, from, bytes, size, err) : 0;
+		if (rc == 0 && from + size == total && input->confirm)
+			rc = input->confirm(input->context, err);
+		if (rc == 0 && deadline_passed(attempt->deadline))
+			rc = error_set(err, ERROR_TIMEOUT, "timed out after copying %s of %s",
+				       size_text(from + size).text, size_text(total).text);
+		if (rc == 0)
+			rc = send_piece(attempt, bytes, from, from + size,
+					MIN(from + size + piece, total), err);
+		if (rc < 0)
+			return rc;
+		from += size;
+		if (input->progress.report)
+			input->progress.report(input->progress.context, from, total);
+	} while (from < total);
+	return 0;
+}
+
+static int send_part(const struct attempt *attempt, struct error *err)
+{
+	struct transfer *transfer = attempt->transfer;
+	struct channel *channel = attempt->channel;
+	json_t *reply = NULL;
+	int rc = channel_prepare(channel, transfer->stream_bytes, transfer->limit_bytes,
+				 transfer->whole, attempt->deadline, err);
+	if (rc == 0)
+		rc = begin(attempt, &reply, err);
+	if (rc == 0 && !json_is_true(json_object_get(reply, "durable"))) {
+		rc = channel_accept(channel, reply, transfer->stream_bytes, attempt->deadline, err);
+		if (rc == 0)
+			rc = send_stream(attempt, err);
+		if (rc == 0 && !channel->resending)
+			transfer->retained = transfer->stream_bytes <= channel->window.size_bytes;
+		if (rc < 0)
+			channel_disconnect(channel);
+	}
+	json_decref(reply);
+	return rc;
+}
+
+static int request_wait(const struct attempt *attempt, struct error *err)
+{
+	struct channel *channel = attempt->channel;
+	struct request request = { .json = json_pack("{s:s}", "op", "wait") };
+	int rc = connection_call(channel->connection, request, attempt->deadline,
+				 &attempt->transfer->result, NULL, err);
+	if (rc == 0 || connection_is_usable(channel->connection))
+		channel->lent = false;
+	return rc;
+}
+
+int transfer_stage(struct transfer *transfer, struct channel *channel,
+		   const struct save_input *input, struct deadline deadline, struct error *err)
+{
+	struct attempt attempt = { transfer, channel, input, deadline };
+	for (int tries = 1;; tries++) {
+		int rc = send_part(&attempt, err);
+		if (rc == 0 && input->one_shot)
+			rc = request_wait(&attempt, err);
+		if (rc < 0 && !connection_is_usable(channel->connection))
+			channel_disconnect(channel);
+		if (rc != ERROR_DISCONNECTED)
+			return rc;
+		if (tries == TRIES_MAX)
+			return error_prefix(err, "gave up after %d tries; see the daemon's log",
+					    tries);
+		if (!deadline_passed(deadline))
+			poll(NULL, 0, (tries - 1) * BACKOFF_MS);
+	}
+}
+
+static int refill(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err)
+{
+	const struct attempt *first = context;
+	if (!first->transfer->retained)
+		return error_set(
+			err, -EIO,
+			"the daemon ended before it was durable, and a state that is larger "
+			"than its staging cannot be sent again; save again");
+
+	/* With the same window, the bytes are where they belong already. */
+	const struct window *original = &first->channel->original;
+	if (original->bytes)
+		memcpy(out, original->bytes + offset, size);
+	return 0;
+}
+
+int transfer_await(struct transfer *transfer, struct channel *channel, struct error *err)
+{
+	struct attempt first = { transfer, channel, NULL, DEADLINE_NEVER };
+	int rc = request_wait(&first, err);
+	if (rc != ERROR_DISCONNECTED)
+		return rc;
+
+	struct save_input resend = { .fill = refill, .context = &first, .one_shot = true };
+	transfer->whole = false;
+	channel->resending = true;
+	rc = transfer_stage(transfer, channel, &resend, DEADLINE_NEVER, err);
+	channel->resending = false;
+	window_close(&channel->original);
+	return rc;
+}

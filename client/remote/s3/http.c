@@ -1,0 +1,310 @@
+/* Each connection has a multi handle of its own, which lets a wait end at a deadline or an
+ * interrupt. Redirects are never followed, so a signed request goes only where it was meant to. */
+#include "client/remote/s3/http.h"
+
+#define CURL_DISABLE_TYPECHECK
+#include <curl/curl.h>
+#include <dlfcn.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define TRANSFER_BUFFER_BYTES (512L << 10)
+#define CONNECT_PATIENCE_S 10L
+#define POLL_MS 1000
+
+static struct {
+	__typeof__(curl_global_init) *global_init;
+	__typeof__(curl_easy_init) *easy_init;
+	__typeof__(curl_easy_setopt) *easy_setopt;
+	__typeof__(curl_easy_reset) *easy_reset;
+	__typeof__(curl_easy_strerror) *easy_strerror;
+	__typeof__(curl_easy_cleanup) *easy_cleanup;
+	__typeof__(curl_multi_init) *multi_init;
+	__typeof__(curl_multi_add_handle) *multi_add_handle;
+	__typeof__(curl_multi_perform) *multi_perform;
+	__typeof__(curl_multi_poll) *multi_poll;
+	__typeof__(curl_multi_info_read) *multi_info_read;
+	__typeof__(curl_multi_remove_handle) *multi_remove_handle;
+	__typeof__(curl_multi_cleanup) *multi_cleanup;
+	__typeof__(curl_slist_append) *slist_append;
+	__typeof__(curl_slist_free_all) *slist_free_all;
+	bool loaded;
+} curl;
+
+#define LOAD(name) (curl.name = (__typeof__(curl.name))dlsym(library, "curl_" #name))
+
+static void library_load(void)
+{
+	void *library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
+	if (!library)
+		library = dlopen("libcurl-gnutls.so.4", RTLD_NOW | RTLD_LOCAL);
+	curl.loaded = library && LOAD(global_init) && LOAD(easy_init) && LOAD(easy_setopt) &&
+		      LOAD(easy_reset) && LOAD(easy_strerror) && LOAD(easy_cleanup) &&
+		      LOAD(multi_init) && LOAD(multi_add_handle) && LOAD(multi_perform) &&
+		      LOAD(multi_poll) && LOAD(multi_info_read) && LOAD(multi_remove_handle) &&
+		      LOAD(multi_cleanup) && LOAD(slist_append) && LOAD(slist_free_all) &&
+		      curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
+}
+
+struct handle {
+	struct handle *next;
+	CURLM *multi;
+	CURL *easy;
+};
+
+struct http {
+	const char *ca_bundle;
+	pthread_mutex_t mutex;
+	struct handle *idle;
+};
+
+int http_open(const char *ca_bundle, struct http **http, struct error *err)
+{
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
+	pthread_once(&once, library_load);
+	if (!curl.loaded)
+		return error_set(err, ERROR_UNSUPPORTED,
+				 "S3 needs libcurl 7.66 or later; on Debian or Ubuntu: apt install "
+				 "libcurl4");
+	struct http *made = malloc(sizeof(*made));
+	if (!made)
+		return error_memory(err);
+	*made = (struct http){ .ca_bundle = ca_bundle, .mutex = PTHREAD_MUTEX_INITIALIZER };
+	*http = made;
+	return 0;
+}
+
+/* Some builds of libcurl write TLS records in a way that raises SIGPIPE, which must not reach a
+ * program that has not asked for it. */
+static sigset_t pipe_signal_hold(void)
+{
+	sigset_t held, before;
+	sigemptyset(&held);
+	sigaddset(&held, SIGPIPE);
+	pthread_sigmask(SIG_BLOCK, &held, &before);
+	return before;
+}
+
+static void pipe_signal_drop(const sigset_t *before)
+{
+	sigset_t held;
+	sigemptyset(&held);
+	sigaddset(&held, SIGPIPE);
+	if (!sigismember(before, SIGPIPE))
+		sigtimedwait(&held, NULL, &(struct timespec){ 0 });
+	pthread_sigmask(SIG_SETMASK, before, NULL);
+}
+
+static void handle_free(struct handle *handle)
+{
+	curl.easy_cleanup(handle->easy);
+	curl.multi_cleanup(handle->multi);
+	free(handle);
+}
+
+void http_close(struct http *http)
+{
+	if (!http)
+		return;
+	sigset_t before = pipe_signal_hold();
+	for (struct handle *handle; (handle = http->idle); handle_free(handle))
+		http->idle = handle->next;
+	pipe_signal_drop(&before);
+	free(http);
+}
+
+static struct handle *handle_take(struct http *http)
+{
+	pthread_mutex_lock(&http->mutex);
+	struct handle *handle = http->idle;
+	if (handle)
+		http->idle = handle->next;
+	pthread_mutex_unlock(&http->mutex);
+	if (handle || !(handle = malloc(sizeof(*handle))))
+		return handle;
+	*handle = (struct handle){ NULL, curl.multi_init(), curl.easy_init() };
+	if (handle->multi && handle->easy)
+		return handle;
+	handle_free(handle);
+	return NULL;
+}
+
+static void handle_return(struct http *http, struct handle *handle)
+{
+	curl.easy_reset(handle->easy);
+	pthread_mutex_lock(&http->mutex);
+	handle->next = http->idle;
+	http->idle = handle;
+	pthread_mutex_unlock(&http->mutex);
+}
+
+struct transfer {
+	const struct http_request *request;
+	struct http_reply *reply;
+	uint64_t sent_bytes;
+	struct span span; /* of the body, viewed and not yet sent */
+	int rc;		  /* of the body's source */
+	struct error *err;
+	char cause[CURL_ERROR_SIZE];
+};
+
+static size_t body_read(char *out, size_t size, size_t count, void *context)
+{
+	struct transfer *transfer = context;
+	const struct http_body *body = &transfer->request->body;
+	uint64_t left = body->size_bytes - transfer->sent_bytes;
+	if (left == 0)
+		return 0;
+	if (transfer->span.size == 0)
+		transfer->rc = body->upload->view(body->upload->context, body->lane,
+						  body->offset + transfer->sent_bytes, left,
+						  &transfer->span, transfer->err);
+	if (transfer->rc < 0)
+		return CURL_READFUNC_ABORT;
+	size_t taken = MIN(size * count, transfer->span.size);
+	memcpy(out, transfer->span.bytes, taken);
+	transfer->span = (struct span){ transfer->span.bytes + taken, transfer->span.size - taken };
+	transfer->sent_bytes += taken;
+	return taken;
+}
+
+/* libcurl starts again by itself when a kept connection turns out to be dead. */
+static int body_seek(void *context, curl_off_t offset, int origin)
+{
+	struct transfer *transfer = context;
+	transfer->sent_bytes = (uint64_t)offset;
+	transfer->span.size = 0;
+	return origin == SEEK_SET ? CURL_SEEKFUNC_OK : CURL_SEEKFUNC_FAIL;
+}
+
+static size_t reply_write(char *bytes, size_t size, size_t count, void *context)
+{
+	struct transfer *transfer = context;
+	return http_reply_take_body(transfer->reply, transfer->request->download, bytes,
+				    size * count);
+}
+
+static size_t header_write(char *bytes, size_t size, size_t count, void *context)
+{
+	http_reply_take_header(context, bytes, size * count);
+	return size * count;
+}
+
+/* An empty "Expect" saves a round trip before each body. */
+static struct curl_slist *headers_list(const char *headers)
+{
+	char *copy = strdup(headers), *rest = copy;
+	struct curl_slist *list = copy ? curl.slist_append(NULL, "Expect:") : NULL;
+	for (const char *line; list && (line = strsep(&rest, "\n")) && *line;)
+		if (!curl.slist_append(list, line)) {
+			curl.slist_free_all(list);
+			list = NULL;
+		}
+	free(copy);
+	return list;
+}
+
+static bool options_set(const struct http *http, CURL *easy, struct transfer *transfer,
+			struct curl_slist *headers)
+{
+	const struct http_request *request = transfer->request;
+	curl.easy_setopt(easy, CURLOPT_HTTPHEADER, headers);
+	curl.easy_setopt(easy, CURLOPT_USERAGENT, "ckptd/" PACKAGE_VERSION);
+	curl.easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
+	curl.easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
+	curl.easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+	curl.easy_setopt(easy, CURLOPT_CONNECTTIMEOUT, CONNECT_PATIENCE_S);
+	curl.easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, 1L);
+	curl.easy_setopt(easy, CURLOPT_LOW_SPEED_TIME, request->patience_s);
+	curl.easy_setopt(easy, CURLOPT_ERRORBUFFER, transfer->cause);
+	curl.easy_setopt(easy, CURLOPT_HEADERFUNCTION, header_write);
+	curl.easy_setopt(easy, CURLOPT_HEADERDATA, transfer->reply);
+	curl.easy_setopt(easy, CURLOPT_WRITEFUNCTION, reply_write);
+	curl.easy_setopt(easy, CURLOPT_WRITEDATA, transfer);
+	if (request->download)
+		curl.easy_setopt(easy, CURLOPT_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
+	if (request->method[0] == 'P') {
+		curl.easy_setopt(easy, CURLOPT_UPLOAD, 1L);
+		curl.easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
+		curl.easy_setopt(easy, CURLOPT_INFILESIZE_LARGE,
+				 (curl_off_t)request->body.size_bytes);
+		curl.easy_setopt(easy, CURLOPT_READFUNCTION, body_read);
+		curl.easy_setopt(easy, CURLOPT_READDATA, transfer);
+		curl.easy_setopt(easy, CURLOPT_SEEKFUNCTION, body_seek);
+		curl.easy_setopt(easy, CURLOPT_SEEKDATA, transfer);
+	}
+	if (http->ca_bundle)
+		curl.easy_setopt(easy, CURLOPT_CAPATH, NULL);
+	return headers && curl.easy_setopt(easy, CURLOPT_URL, request->url) == CURLE_OK &&
+	       curl.easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method) == CURLE_OK &&
+	       (!http->ca_bundle ||
+		curl.easy_setopt(easy, CURLOPT_CAINFO, http->ca_bundle) == CURLE_OK);
+}
+
+/* libcurl has one code for a connection that is never made and for one that falls silent. */
+static enum http_fault fault_of(CURLcode code, bool patience_spent)
+{
+	switch (code) {
+	case CURLE_OPERATION_TIMEDOUT:
+		return patience_spent ? HTTP_SILENT : HTTP_NO_CONNECTION;
+	case CURLE_OK:
+		return HTTP_ANSWERED;
+	case CURLE_COULDNT_RESOLVE_HOST:
+	case CURLE_COULDNT_RESOLVE_PROXY:
+	case CURLE_COULDNT_CONNECT:
+	case CURLE_SSL_CONNECT_ERROR:
+	case CURLE_URL_MALFORMAT:
+		return HTTP_NO_CONNECTION;
+	case CURLE_PEER_FAILED_VERIFICATION:
+	case CURLE_SSL_CACERT_BADFILE:
+		return HTTP_UNTRUSTED;
+	default:
+		return HTTP_BROKEN_OFF;
+	}
+}
+
+static int transfer_drive(struct handle *handle, struct transfer *transfer, struct error *err)
+{
+	const struct CURLMsg *done = NULL;
+	int64_t patient_until_ms = clock_monotonic_ms() + transfer->request->patience_s * 1000;
+	for (int running, left_ms; !done;) {
+		if ((left_ms = deadline_left_ms(transfer->request->deadline)) == 0)
+			return error_set(err, ERROR_TIMEOUT, "timed out");
+		if (curl.multi_perform(handle->multi, &running) != CURLM_OK)
+			return error_memory(err);
+		done = curl.multi_info_read(handle->multi, &running);
+		if (!done)
+			curl.multi_poll(handle->multi, NULL, 0,
+					left_ms < 0 ? POLL_MS : MIN(left_ms, POLL_MS), NULL);
+	}
+	struct http_reply *reply = transfer->reply;
+	reply->fault = fault_of(done->data.result, clock_monotonic_ms() >= patient_until_ms);
+	snprintf(reply->cause, sizeof(reply->cause), "%s",
+		 transfer->cause[0] ? transfer->cause : curl.easy_strerror(done->data.result));
+	return transfer->rc;
+}
+
+int http_perform(struct http *http, const struct http_request *request, struct http_reply *reply,
+		 struct error *err)
+{
+	http_reply_clear(reply, request->download);
+	struct handle *handle = handle_take(http);
+	if (!handle)
+		return error_memory(err);
+
+	struct transfer transfer = { .request = request, .reply = reply, .err = err };
+	struct curl_slist *headers = headers_list(request->headers);
+	sigset_t before = pipe_signal_hold();
+	int rc = options_set(http, handle->easy, &transfer, headers) &&
+				 curl.multi_add_handle(handle->multi, handle->easy) == CURLM_OK
+			 ? transfer_drive(handle, &transfer, err)
+			 : error_memory(err);
+	curl.multi_remove_handle(handle->multi, handle->easy);
+	pipe_signal_drop(&before);
+	handle_return(http, handle);
+	curl.slist_free_all(headers);
+	return rc;
+}

@@ -1,0 +1,34 @@
+/* What live connections hold: a writer's claim on a run, a reader's pin on a checkpoint. They are
+ * in memory only, so none outlives its process. Everything here needs the service's lock. */
+#pragma once
+
+#include "daemon/core/service.h"
+
+struct claim {
+	LIST_ENTRY(claim) link;
+	const struct caller *caller;
+	char *run;
+	char *writer;
+};
+
+/* ERROR_BUSY, naming the holder, if a writer other than `writer` holds the run. A guest has NULL.
+ */
+int claim_check(struct service *service, uid_t uid, const char *run, const char *writer,
+		struct error *err);
+int claim_take(struct service *service, const struct caller *caller, const char *run,
+	       const char *writer, struct error *err);
+void claims_release(struct service *service, const struct caller *caller);
+
+struct pin {
+	LIST_ENTRY(pin) link;
+	const struct caller *caller; /* NULL when nothing is pinned */
+	uint64_t run;
+	int64_t id;
+};
+
+void pin_take(struct service *service, struct pin *pin, const struct caller *caller, uint64_t run,
+	      int64_t id);
+void pin_release(struct pin *pin);
+
+/* NULL if no one is reading the checkpoint. */
+const struct caller *pin_holder(struct service *service, uint64_t run, int64_t id);

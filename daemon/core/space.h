@@ -1,0 +1,18 @@
+/* Budgets of disk space: the store's size, the free-space floor, users' quotas, and the reserve. */
+#pragma once
+
+#include "daemon/core/service.h"
+
+/* ERROR_FULL, with the bytes needed and free, unless that much more fits beside what open saves
+ * have reserved. Hold the service's lock until the new save is on its list. */
+int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
+
+/* How much of the disk can be written without taking what open saves were promised. UINT64_MAX if
+ * they were promised nothing. */
+uint64_t space_spare_bytes(struct service *service);
+
+/* Packs are smaller in a small store, so that GC needs little room to rewrite one. */
+uint64_t space_pack_bytes(struct service *service);
+
+/* Sizes the reserve to what GC may need. */
+void space_restore_reserve(struct service *service);

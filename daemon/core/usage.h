@@ -1,0 +1,48 @@
+/* How much disk checkpoints hold, and how much deleting them would give back. Chunks are shared,
+ * so this reads manifests. */
+#pragma once
+
+#include "daemon/core/digest_map.h"
+#include "daemon/core/service.h"
+
+/* Pretends to drop references, one part after another. Zero all but the first three to begin. */
+struct tally {
+	struct service *service;
+	uid_t uid;
+	enum {
+		TALLY_DELETING,	 /* freed_bytes allows for deltas that would be stored anew */
+		TALLY_ALONE,	 /* held_bytes is what it would be with no other checkpoint */
+		TALLY_AS_STORED, /* both count records as they are */
+	} view;
+	uint64_t held_bytes;	   /* of every chunk that was met, each once */
+	uint64_t freed_bytes;	   /* of those that lost their last reference */
+	struct digest_map dropped; /* references so far, of chunks that have several or a base */
+	struct buffer unused;	 /* struct indexed_chunk, whose dependants are yet to be seen to */
+	uint64_t growth_bytes;	 /* to come out of what is freed next */
+	struct digest_map roots; /* whole chunks in held_bytes, with what a delta has left unpaid */
+};
+
+void tally_free(struct tally *tally);
+
+/* A checkpoint's manifests and all their chunks. One that cannot be read counts for nothing. */
+int tally_checkpoint(struct tally *tally, uint64_t run, int64_t id, struct error *err);
+
+/* Before checkpoints are tallied (u64 ids, in the run's order): allows for those that their
+ * deletion would bring among the run's newest, which become whole. */
+int tally_exposure(struct tally *tally, uint64_t run, const struct buffer *ids, struct error *err);
+
+/* Both of these, for one checkpoint. */
+int tally_deletion_alone(struct tally *tally, uint64_t run, int64_t id, struct error *err);
+
+/* Visits the chunks of every part that can be read. Adds to `manifest_bytes` unless it is NULL. */
+int checkpoint_each_chunk(struct service *service, uint64_t run, int64_t id,
+			  int (*visit)(const struct chunk_place *, void *, struct error *),
+			  void *context, uint64_t *manifest_bytes, struct error *err);
+
+/* The chunks that lie in bytes [from, to) of a part's stream. */
+int tally_range(struct tally *tally, struct manifest *manifest, uint64_t from, uint64_t to,
+		struct error *err);
+
+/* Appends the body of the reply to "usage". */
+int usage_of_blobs(struct service *service, uid_t uid, struct manifest *manifest,
+		   struct buffer *out, struct error *err);

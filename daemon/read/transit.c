@@ -1,0 +1,268 @@
+/* A stored record travels as it is, unless it has a base: then the chunk is encoded by itself. */
+#include "daemon/read/transit.h"
+
+#include "daemon/core/chunk.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+struct item {
+	struct chunk_entry entry;
+	uint64_t stream_offset;
+	uint64_t record_at, plain_at; /* in the batch */
+	bool done;
+};
+
+struct job {
+	struct service *service;
+	uid_t uid;
+	struct item *items;
+	size_t count;
+	struct layout layout;
+	const uint8_t *in;
+	uint8_t *out; /* NULL to learn only the sizes of records */
+
+	pthread_mutex_t lock; /* guards the rest */
+	const struct item *failed;
+	struct error err;
+};
+
+static int job_open(struct job *job, struct service *service, const struct chunk_entry *entries,
+		    size_t count, struct error *err)
+{
+	*job = (struct job){
+		.service = service,
+		.items = calloc(count + 1, sizeof(struct item)),
+		.count = count,
+		.lock = PTHREAD_MUTEX_INITIALIZER,
+	};
+	if (!job->items)
+		return error_memory(err);
+	for (size_t i = 0; entries && i < count; i++) {
+		job->items[i].entry = entries[i];
+		job->items[i + 1].record_at = job->items[i].record_at + entries[i].record_bytes;
+		job->items[i + 1].plain_at = job->items[i].plain_at + entries[i].plain_bytes;
+	}
+	return 0;
+}
+
+static void job_close(struct job *job)
+{
+	layout_free(&job->layout);
+	free(job->items);
+}
+
+static void job_fail(struct job *job, const struct item *item, const struct error *err)
+{
+	pthread_mutex_lock(&job->lock);
+	if (!job->failed || item < job->failed) {
+		job->failed = item;
+		job->err = *err;
+	}
+	pthread_mutex_unlock(&job->lock);
+}
+
+static struct digest item_digest(const struct item *item)
+{
+	struct digest digest;
+	memcpy(&digest, item->entry.digest, DIGEST_BYTES);
+	return digest;
+}
+
+static void item_deliver(struct job *job, struct item *item, const struct codec_input *record)
+{
+	item->done = true;
+	if (!job->out) {
+		item->entry.record_bytes = (uint32_t)record->size + 1;
+	} else if (item->entry.record_bytes == record->size + 1) {
+		job->out[item->record_at] = (uint8_t)record->kind;
+		memcpy(job->out + item->record_at + 1, record->bytes, record->size);
+	} else {
+		struct error err;
+		error_format(&err, -ESTALE, "a chunk was encoded anew while it was being sent");
+		job_fail(job, item, &err);
+	}
+}
+
+/* Leaves whatever is not plain sailing to item_encode, which knows moves and damage. */
+static void item_copy(void *context, size_t index, struct worker *worker)
+{
+	struct job *job = context;
+	struct item *item = &job->items[index];
+	struct digest digest = item_digest(item);
+	struct indexed_chunk chunk;
+	struct error ignored;
+	if (index_chunk_get(job->service->index, job->uid, &digest, &chunk, &ignored) < 0 ||
+	    chunk.has_base || !chunk.pack)
+		return;
+
+	struct codec_input input = { .size = chunk.record_bytes - record_header_bytes(false) };
+	struct record record;
+	size_t size = item->entry.plain_bytes;
+	if (job->out) {
+		if (pack_read_record(&worker->packs, chunk.pack, chunk.offset, chunk.record_bytes,
+				     &record, &input.bytes, &ignored) < 0)
+			return;
+		input.kind = record.codec;
+		if (memcmp(&record.digest, &digest, DIGEST_BYTES) != 0 ||
+		    codec_needs_base(record.codec) ||
+		    codec_decode(worker->codec, &input, worker->plain, size, &ignored) < 0 ||
+		    checksum_of(worker->plain, size) != record.checksum)
+			return;
+	}
+	item_deliver(job, item, &input);
+}
+
+static void item_encode(void *context, size_t index, struct worker *worker)
+{
+	struct job *job = context;
+	struct item *item = &job->items[index];
+	if (item->done)
+		return;
+	struct digest digest = item_digest(item);
+	struct error err;
+	if (chunk_read(job->service, worker, job->uid, &digest, false, worker->plain,
+		       item->entry.plain_bytes, &err) < 0) {
+		job_fail(job, item, &err);
+		return;
+	}
+	const struct blob *blob =
+		&job->layout.blobs[layout_blob_at(&job->layout, item->stream_offset)];
+	struct codec_input record = { .bytes = worker->block };
+	record.size = codec_encode(worker->codec, blob_dtype(blob), worker->plain,
+				   item->entry.plain_bytes, worker->block, &record.kind);
+	item_deliver(job, item, &record);
+}
+
+/* The manifest says which chunks they are, whatever the client's entries say. */
+static int items_place(struct job *job, struct manifest *manifest, uint64_t first,
+		       struct error *err)
+{
+	for (size_t i = 0; i < job->count; i++) {
+		struct chunk_place place;
+		int rc = manifest_chunk_at(manifest, first + i, &place, err);
+		if (rc < 0)
+			return rc;
+		memcpy(job->items[i].entry.digest, &place.digest, DIGEST_BYTES);
+		job->items[i].entry.plain_bytes = (uint32_t)(place.end - place.start);
+		job->items[i].stream_offset = place.start;
+	}
+	return 0;
+}
+
+static int records_make(struct job *job, struct reader *reader, uint64_t first, struct error *err)
+{
+	job->uid = reader->run.uid;
+	if (items_place(job, reader->manifest, first, err) < 0)
+		return reader_blame(reader, err);
+	pool_for(job->service->pool, job->count, item_copy, job);
+
+	size_t done = 0;
+	while (done < job->count && job->items[done].done)
+		done++;
+	if (done < job->count) {
+		if (manifest_read_layout(reader->manifest, false, &job->layout, NULL, err) < 0)
+			return reader_blame(reader, err);
+		pool_for(job->service->pool, job->count, item_encode, job);
+	}
+	if (!job->failed)
+		return 0;
+	*err = job->err;
+	return reader_blame_at(reader, job->failed->stream_offset, err);
+}
+
+int transit_list(struct reader *reader, uint32_t rank, uint64_t first, struct buffer *entries,
+		 uint64_t *chunk_count, struct error *err)
+{
+	struct manifest *manifest;
+	int rc = reader_part(reader, rank, &manifest, err);
+	if (rc < 0)
+		return rc;
+	*chunk_count = manifest->chunk_count;
+	uint64_t left = *chunk_count - MIN(first, *chunk_count);
+
+	struct job job;
+	rc = job_open(&job, reader->service, NULL, MIN(left, CHUNK_ENTRIES_MAX), err);
+	if (rc == 0)
+		rc = records_make(&job, reader, first, err);
+	for (size_t i = 0; rc == 0 && i < job.count; i++)
+		buffer_put(entries, &job.items[i].entry, sizeof(struct chunk_entry));
+	job_close(&job);
+	return rc == 0 && entries->failed ? error_memory(err) : rc;
+}
+
+int transit_batch_open(struct transit_batch *batch, const struct buffer *body, uint64_t count,
+		       struct error *err)
+{
+	if (count == 0 || count > MIN(CHUNK_ENTRIES_MAX, BUFFER_COUNT(body, struct chunk_entry)))
+		return error_set(err, ERROR_INVALID, "the body must have 1 to %d chunk entries",
+				 CHUNK_ENTRIES_MAX);
+	*batch = (struct transit_batch){ BUFFER_ITEMS(body, struct chunk_entry), count, 0, 0 };
+	for (size_t i = 0; i < count; i++) {
+		const struct chunk_entry *entry = &batch->entries[i];
+		batch->plain_bytes += entry->plain_bytes;
+		batch->record_bytes += entry->record_bytes;
+		if (entry->plain_bytes == 0 || entry->plain_bytes > CHUNK_BYTES_MAX ||
+		    entry->record_bytes == 0 || entry->record_bytes > CHUNK_RECORD_BYTES_MAX ||
+		    batch->record_bytes > CHUNK_BATCH_BYTES_MAX)
+			return error_set(err, ERROR_INVALID, "chunk entry %zu has a bad size", i);
+	}
+	return 0;
+}
+
+int transit_records(struct reader *reader, uint32_t rank, uint64_t first,
+		    const struct transit_batch *batch, uint8_t *records, struct error *err)
+{
+	struct manifest *manifest;
+	int rc = reader_part(reader, rank, &manifest, err);
+	if (rc < 0)
+		return rc;
+	if (first > manifest->chunk_count || batch->count > manifest->chunk_count - first)
+		return error_set(err, ERROR_INVALID, "the part has fewer chunks than that");
+
+	struct job job;
+	rc = job_open(&job, reader->service, batch->entries, batch->count, err);
+	job.out = records;
+	if (rc == 0)
+		rc = records_make(&job, reader, first, err);
+	job_close(&job);
+	return rc;
+}
+
+/* In the worker's own memory, where no client can change a byte between two looks at it. */
+static void item_decode(void *context, size_t index, struct worker *worker)
+{
+	struct job *job = context;
+	const struct item *item = &job->items[index];
+	size_t size = item->entry.plain_bytes;
+	memcpy(worker->block, job->in + item->record_at, item->entry.record_bytes);
+	struct codec_input input = { .kind = worker->block[0],
+				     .bytes = worker->block + 1,
+				     .size = item->entry.record_bytes - 1 };
+	struct error err = { 0 };
+	if (input.kind < CODEC_KINDS && !codec_needs_base(input.kind) &&
+	    codec_decode(worker->codec, &input, worker->plain, size, &err) == 0) {
+		struct digest digest = digest_of(worker->plain, size);
+		if (memcmp(&digest, item->entry.digest, DIGEST_BYTES) == 0) {
+			memcpy(job->out + item->plain_at, worker->plain, size);
+			return;
+		}
+	}
+	job_fail(job, item, &err);
+}
+
+int transit_decode(struct service *service, const struct transit_batch *batch,
+		   const uint8_t *records, uint8_t *plain, size_t *sound_count, struct error *err)
+{
+	struct job job;
+	int rc = job_open(&job, service, batch->entries, batch->count, err);
+	if (rc == 0) {
+		job.in = records;
+		job.out = plain;
+		pool_for(service->pool, job.count, item_decode, &job);
+		*sound_count = job.failed ? (size_t)(job.failed - job.items) : job.count;
+	}
+	job_close(&job);
+	return rc;
+}

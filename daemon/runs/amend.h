@@ -1,0 +1,27 @@
+/* Changes that a user asks for by hand. Each is durable on return. */
+#pragma once
+
+#include "daemon/core/service.h"
+
+struct reference {
+	uid_t uid;
+	const char *run;
+	const char *which; /* NULL: latest */
+};
+
+/* Each gives the checkpoint's description. */
+int amend_tag(struct service *service, struct reference reference, const char *tag, bool delete,
+	      json_t **description, struct error *err);
+int amend_remove(struct service *service, struct reference reference, bool force,
+		 json_t **description, struct error *err);
+
+/* Notes that every rank's part is durable, on whichever node. */
+int amend_complete(struct service *service, struct reference reference, const char *uuid, bool nan,
+		   json_t **description, struct error *err);
+
+int amend_remove_run(struct service *service, struct reference reference, bool force,
+		     int64_t *removed, struct error *err);
+
+/* Makes the run if need be. NULL unsets. */
+int amend_policy(struct service *service, struct reference reference, json_t *policy,
+		 struct error *err);

@@ -1,0 +1,308 @@
+/* A worker's turn at a save: it takes the next few MiB of the stream, and for each chunk copies it
+ * out of the window, counts its NaNs and infinities, hashes it, and if it is new encodes it into a
+ * pack, all while the chunk is in cache. Small chunks go through those steps in groups, since
+ * workers that took the locks for each would spend their time waking one another. */
+#include "daemon/codec/chunker.h"
+#include "daemon/codec/memo.h"
+#include "daemon/codec/nan.h"
+#include "daemon/core/chunk.h"
+#include "daemon/save/save.h"
+
+#include <sys/param.h>
+
+#define TURN_BYTES (4 * MIB)
+#define TURN_CHUNKS 1024
+#define GROUP_BYTES (128 * KIB)
+
+/* After this many saves in a row that shared next to nothing, the memo is not worth its cost. */
+#define DENSE_SAVES 2
+
+/* A stored chunk that a run goes on saving is read back once in so many saves. */
+#define SAVES_PER_CHECK 8
+
+struct cut {
+	uint32_t blob;
+	uint32_t size;
+	struct nonfinite nonfinite;
+	struct digest digest;
+	bool is_first; /* of its digest in the save */
+	uint64_t pack; /* that holds it whole and undamaged, or 0 */
+	int64_t pack_mark;
+};
+
+struct turn {
+	struct save *save;
+	struct worker *worker;
+	struct stretch stretch;
+	size_t first_chunk, count;
+	struct cut cuts[TURN_CHUNKS];
+	struct pack_writer *writer; /* taken when the first new chunk is met */
+	uint64_t trusted_pack;
+	uint64_t new_bytes;
+};
+
+static bool is_typed(const struct blob *blob)
+{
+	return blob->dtype[0] && blob->element_size <= CHUNK_ELEMENT_BYTES_MAX;
+}
+
+/* How many bytes must be in the window for the next chunk to be cut; 0 at the end. */
+static uint64_t next_need(struct save *save)
+{
+	if (save->taken == save->layout.stream_bytes)
+		return 0;
+	const struct blob *blob = &save->layout.blobs[save->blob];
+	for (; blob->stream_offset + blob->size_bytes <= save->taken; blob++)
+		save->blob++;
+	uint64_t left = blob->stream_offset + blob->size_bytes - save->taken;
+	return MIN(left, is_typed(blob) ? CHUNK_ELEMENTS * blob->element_size : CHUNKER_BYTES_MAX);
+}
+
+static bool can_cut(struct save *save)
+{
+	uint64_t need = next_need(save);
+	return save->rc == 0 && need > 0 && need <= save->filled - save->taken;
+}
+
+/* Boundaries are sought in the window itself: a client that writes there meanwhile only moves
+ * them. */
+static uint32_t cut_size(struct save *save)
+{
+	size_t need = next_need(save), first;
+	if (is_typed(&save->layout.blobs[save->blob]))
+		return (uint32_t)need;
+	const uint8_t *at = window_at(save->window, save->taken, need, &first);
+	return (uint32_t)chunker_cut(at, first, save->window->bytes, need - first);
+}
+
+static int take_turn(struct turn *turn, struct error *err)
+{
+	struct save *save = turn->save;
+	uint64_t budget = MIN(TURN_BYTES, MAX(MIB, save->window->size_bytes / 16));
+	pthread_mutex_lock(&save->lock);
+	turn->stretch.from = save->taken;
+	turn->first_chunk = BUFFER_COUNT(&save->chunks, struct manifest_chunk);
+	TAILQ_INSERT_TAIL(&save->in_window, &turn->stretch, link);
+	while (turn->count < TURN_CHUNKS && save->taken - turn->stretch.from < budget &&
+	       can_cut(save)) {
+		uint32_t size = cut_size(save);
+		turn->cuts[turn->count++] = (struct cut){ .blob = save->blob, .size = size };
+		save->taken += size;
+	}
+	bool failed = !buffer_extend(&save->chunks, turn->count * sizeof(struct manifest_chunk));
+	if (can_cut(save))
+		pool_wake(save->service->pool, &save->task);
+	pthread_mutex_unlock(&save->lock);
+	return failed ? error_memory(err) : 0;
+}
+
+/* Notes what the turn found, and gives its stretch of the window back. */
+static void end_turn(struct turn *turn)
+{
+	struct save *save = turn->save;
+	pthread_mutex_lock(&save->lock);
+	uint64_t end = turn->stretch.from;
+	for (size_t i = 0; save->rc == 0 && i < turn->count; i++) {
+		const struct cut *cut = &turn->cuts[i];
+		end += cut->size;
+		BUFFER_ITEMS(&save->chunks, struct manifest_chunk)
+		[turn->first_chunk + i] = (struct manifest_chunk){ end, cut->digest };
+		nonfinite_add(&save->nonfinite[cut->blob], cut->nonfinite);
+	}
+	save->new_bytes += turn->new_bytes;
+	TAILQ_REMOVE(&save->in_window, &turn->stretch, link);
+	pthread_cond_broadcast(&save->progress);
+	pthread_mutex_unlock(&save->lock);
+
+	save->settled_bytes += end - turn->stretch.from;
+	save->unindexed_bytes += turn->new_bytes;
+}
+
+/* Rot shows only on reading, and the trainer still has the good bytes. Chunks take turns by their
+ * digests, so that each save reads the same small share of what it would otherwise skip. */
+static bool is_due_for_check(const struct save *save, const struct cut *cut)
+{
+	return cut->digest.bytes[0] % SAVES_PER_CHECK == save->commit.id % SAVES_PER_CHECK;
+}
+
+static bool is_untouched(struct turn *turn, const struct cut *cut)
+{
+	struct fs_status status;
+	struct error ignored;
+	if (cut->pack != turn->trusted_pack &&
+	    store_stat(&turn->save->service->store, STORE_KEY(SHELF_PACKS, cut->pack), &status,
+		       &ignored) == 0 &&
+	    status.mark == cut->pack_mark)
+		turn->trusted_pack = cut->pack;
+	return cut->pack == turn->trusted_pack;
+}
+
+/* A pack that has been touched since it was indexed is believed only as far as it decodes. */
+static bool is_intact(struct turn *turn, const struct cut *cut)
+{
+	struct save *save = turn->save;
+	struct error ignored;
+	if (!is_due_for_check(save, cut) && is_untouched(turn, cut))
+		return true;
+
+	/* It has no base, so the spares are free. */
+	if (chunk_read(save->service, turn->worker, save->commit.uid, &cut->digest, false,
+		       turn->worker->spare[0], cut->size, &ignored) == 0)
+		return true;
+	save->found_damage = true;
+	return false;
+}
+
+static int pin(struct save *save, struct cut *cuts, size_t count, struct error *err)
+{
+	bool pinned = true;
+	pthread_mutex_lock(&save->lock);
+	for (size_t i = 0; pinned && i < count; i++)
+		pinned = digest_map_add(&save->pinned, &cuts[i].digest, &cuts[i].is_first);
+	pthread_mutex_unlock(&save->lock);
+	return pinned ? 0 : error_memory(err);
+}
+
+static int look_up(struct save *save, struct cut *cuts, size_t count, struct error *err)
+{
+	int rc = 0;
+	service_lock(save->service);
+	for (struct cut *cut = cuts; rc == 0 && cut < cuts + count; cut++) {
+		struct indexed_chunk chunk;
+		if (!cut->is_first)
+			continue;
+		rc = index_chunk_get(save->service->index, save->commit.uid, &cut->digest, &chunk,
+				     err);
+
+		/* Storing it whole again heals damage, and keeps the newest checkpoint free of
+		 * bases. */
+		if (rc == 0 && !chunk.damaged && !chunk.has_base) {
+			cut->pack = chunk.pack;
+			cut->pack_mark = chunk.pack_mark;
+		}
+		if (rc == ERROR_NOT_FOUND)
+			rc = 0;
+	}
+	service_unlock(save->service);
+	return rc;
+}
+
+static int take_writer(struct turn *turn, struct error *err)
+{
+	struct save *save = turn->save;
+	struct buffer *idle = &save->idle_writers;
+	pthread_mutex_lock(&save->lock);
+	if (idle->size > 0) {
+		idle->size -= sizeof(struct pack_writer *);
+		turn->writer = BUFFER_ITEMS(
+			idle, struct pack_writer *)[BUFFER_COUNT(idle, struct pack_writer *)];
+	}
+	pthread_mutex_unlock(&save->lock);
+
+	int rc = turn->writer ? 0
+			      : pack_writer_new(&save->service->store, save->commit.uid,
+						&turn->writer, err);
+	if (rc == 0)
+		pack_lend(turn->writer, turn->worker->block);
+	return rc;
+}
+
+static int return_writer(struct turn *turn, struct error *err)
+{
+	struct save *save = turn->save;
+	int rc = pack_take_back(turn->writer, err);
+	if (rc == 0 && pack_is_full(turn->writer, save->pack_bytes))
+		return save_seal(save, &turn->writer, 1, err);
+
+	pthread_mutex_lock(&save->lock);
+	buffer_put(&save->idle_writers, &turn->writer, sizeof(struct pack_writer *));
+	if (save->idle_writers.failed) {
+		pack_writer_free(turn->writer);
+		rc = error_memory(err);
+	}
+	pthread_mutex_unlock(&save->lock);
+	return rc;
+}
+
+static const struct dtype *cut_dtype(const struct save *save, const struct cut *cut)
+{
+	return blob_dtype(&save->layout.blobs[cut->blob]);
+}
+
+static void examine_chunk(struct save *save, struct cut *cut, const uint8_t *plain)
+{
+	cut->nonfinite = nonfinite_count(cut_dtype(save, cut), plain, cut->size);
+	cut->digest = save->window->dense_saves < DENSE_SAVES
+			      ? memo_digest_of(save->commit.uid, plain, cut->size)
+			      : digest_of(plain, cut->size);
+}
+
+static int store_chunk(struct turn *turn, const struct cut *cut, const uint8_t *plain,
+		       struct error *err)
+{
+	if (!cut->is_first || (cut->pack && is_intact(turn, cut))) {
+		turn->save->shared_bytes += cut->size;
+		return 0;
+	}
+	int rc = turn->writer ? 0 : take_writer(turn, err);
+	if (rc < 0)
+		return rc;
+
+	struct record record = { .plain_bytes = cut->size,
+				 .checksum = checksum_of(plain, cut->size),
+				 .digest = cut->digest };
+	record.body_bytes = (uint32_t)codec_encode(
+		turn->worker->codec, cut_dtype(turn->save, cut), plain, cut->size,
+		pack_next_body(turn->writer, false), &record.codec);
+	turn->new_bytes += record_footprint(&record);
+	return pack_add(turn->writer, record, err);
+}
+
+/* `plain` holds the chunks, one after another. */
+static int store_group(struct turn *turn, struct cut *cuts, size_t count, const uint8_t *plain,
+		       struct error *err)
+{
+	for (size_t i = 0, at = 0; i < count; at += cuts[i++].size)
+		examine_chunk(turn->save, &cuts[i], plain + at);
+
+	/* Pinned before it is looked up, so that GC either sees the pin or has already taken it. */
+	int rc = pin(turn->save, cuts, count, err);
+	if (rc == 0)
+		rc = look_up(turn->save, cuts, count, err);
+	for (size_t i = 0, at = 0; rc == 0 && i < count; at += cuts[i++].size)
+		rc = store_chunk(turn, &cuts[i], plain + at, err);
+	return rc;
+}
+
+static int store_turn(struct turn *turn, struct error *err)
+{
+	int rc = 0;
+	uint64_t offset = turn->stretch.from;
+	for (size_t first = 0, end = 0; rc == 0 && first < turn->count; first = end) {
+		size_t size = turn->cuts[end++].size;
+		while (end < turn->count && size + turn->cuts[end].size <= GROUP_BYTES)
+			size += turn->cuts[end++].size;
+		window_read(turn->save->window, offset, turn->worker->plain, size);
+		offset += size;
+		rc = store_group(turn, &turn->cuts[first], end - first, turn->worker->plain, err);
+	}
+	return rc;
+}
+
+void save_turn(struct task *task, struct worker *worker)
+{
+	struct turn turn = { .save = (struct save *)task, .worker = worker };
+	struct error err;
+	int rc = take_turn(&turn, &err);
+	if (rc == 0)
+		rc = store_turn(&turn, &err);
+	if (rc < 0)
+		save_fail(turn.save, &err);
+
+	/* Before the write, so that the client refills the window while the disk works. */
+	end_turn(&turn);
+	if (rc < 0)
+		pack_writer_free(turn.writer);
+	else if (turn.writer && return_writer(&turn, &err) < 0)
+		save_fail(turn.save, &err);
+}
