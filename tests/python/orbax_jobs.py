@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from ckptd._adapter import stored
+from ckptd._adapters.base import stored
 from comparing import canonical
 from flax import linen
 from flax.training.train_state import TrainState

@@ -129,7 +129,7 @@ def a_part_that_is_elsewhere_or_lost_is_an_error(job):
 
 @scenario(5)
 def a_rank_that_never_calls_hangs_no_other(job):
-    from ckptd import _torch_group
+    from ckptd._ranks import torch_group as _torch_group
 
     group, _torch_group.GRACE_S = dist.new_group([0, 1]), 0.1
     if job.rank == 0:

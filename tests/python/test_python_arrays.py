@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from ckptd._torch_digest import device_digests
+from ckptd._arrays.torch_digest import device_digests
 from comparing import assert_same
 from harness import folder_bytes
 from processes import fresh, python

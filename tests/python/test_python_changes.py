@@ -8,8 +8,8 @@ import random
 import ckptd
 import numpy as np
 import torch
-from ckptd._keys import Patterns
-from ckptd._restore import Request, Restoring
+from ckptd._tree.keys import Patterns
+from ckptd._tree.restore import Request, Restoring
 
 
 class Mode(enum.Enum):

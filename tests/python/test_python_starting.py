@@ -95,7 +95,9 @@ def test_the_remains_of_a_first_save_are_a_fresh_run(store, origin, lineage, is_
     save_described(store, "r", step=0, id=5, rank=0, ranks=2, origin=origin, lineage=lineage)
     run = ckptd.Run("r")
     resume = run._finder.resume_found
-    request = ckptd._restore.Request(state(), True, *[ckptd._keys.Patterns(None)] * 2, None, True)
+    request = ckptd._tree.restore.Request(
+        state(), True, *[ckptd._tree.keys.Patterns(None)] * 2, None, True
+    )
     if is_fresh:
         assert resume(request, "latest", None) is None
     else:

@@ -10,10 +10,10 @@ import ckptd
 import numpy as np
 import pytest
 import torch
-from ckptd import _undo
-from ckptd._classes import objects_in
-from ckptd._keys import Patterns
-from ckptd._restore import Request, Restoring
+from ckptd._tree import undo as _undo
+from ckptd._tree.classes import objects_in
+from ckptd._tree.keys import Patterns
+from ckptd._tree.restore import Request, Restoring
 from comparing import assert_same
 from torch import nn
 

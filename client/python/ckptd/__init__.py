@@ -1,6 +1,6 @@
 """Save and resume training through ckptd. No framework is imported until its objects are met."""
 
-from ._classes import Record, register
+from ._tree.classes import Record, register
 from .errors import (
     Busy,
     Conflict,

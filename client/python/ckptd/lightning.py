@@ -17,7 +17,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from ._adapter import (
+from ._adapters.base import (
     Keeper,
     as_run,
     by_id,
@@ -30,10 +30,10 @@ from ._adapter import (
     stored,
     to_resume,
 )
-from ._classes import Record, objects_in, walk
-from ._finder import Which
-from ._lightning_files import file_patterns, newest_file
-from ._peers import Peers
+from ._adapters.lightning_files import file_patterns, newest_file
+from ._adapters.peers import Peers
+from ._ranks.finder import Which
+from ._tree.classes import Record, objects_in, walk
 from .errors import Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run

@@ -19,7 +19,7 @@ from orbax.checkpoint import checkpoint_manager as their_manager
 from orbax.checkpoint._src.metadata.tree import build_default_tree_metadata
 
 from . import _orbax_trees as trees
-from ._adapter import (
+from ._adapters.base import (
     Keeper,
     as_run,
     by_id,
@@ -33,8 +33,8 @@ from ._adapter import (
     stored,
     to_resume,
 )
-from ._changes import changes
-from ._lineage import Lineage
+from ._native.lineage import Lineage
+from ._tree.changes import changes
 from .errors import Conflict, Damaged, Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run

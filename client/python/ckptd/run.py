@@ -10,15 +10,10 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
-from ._client import Client, Drainable
-from ._finder import NEWEST, Finder, Which
-from ._flatten import Flattened, collector_paused
-from ._group import ALONE, Group
-from ._keys import Globs, Patterns, as_list
-from ._library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
-from ._lineage import Lineage
-from ._mirror import Mirror
-from ._options import (
+from ._native.client import Client, Drainable
+from ._native.library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
+from ._native.lineage import Lineage
+from ._native.options import (
     Meta,
     Metrics,
     Policy,
@@ -30,13 +25,18 @@ from ._options import (
     texts,
     which_text,
 )
-from ._policy import PolicyWatch
-from ._restore import Request, Restoring
-from ._revise import Revision
-from ._site import Site, Ticket
-from ._stored import Opened
-from ._team import Order, Team, part_has_nan
-from ._versions import current_versions
+from ._native.policy import PolicyWatch
+from ._native.site import Site, Ticket
+from ._native.versions import current_versions
+from ._ranks.finder import NEWEST, Finder, Which
+from ._ranks.group import ALONE, Group
+from ._ranks.mirror import Mirror
+from ._ranks.revise import Revision
+from ._ranks.team import Order, Team, part_has_nan
+from ._tree.flatten import Flattened, collector_paused
+from ._tree.keys import Globs, Patterns, as_list
+from ._tree.restore import Request, Restoring
+from ._tree.stored import Opened
 from .errors import Invalid, NotFound, Skipped, Timeout
 from .info import Checkpoint
 
@@ -275,13 +275,13 @@ class Run:
         self, step: SupportsIndex, *, metrics: Metrics = None, meta: Meta = None, tags: Globs = None
     ) -> "StorageWriter":
         """For `save` and `async_save` of torch.distributed.checkpoint."""
-        from ._dcp_writer import Writer
+        from ._ranks.dcp_writer import Writer
 
         return Writer(self, step_number(step), metrics=metrics, meta=meta, tags=tags)
 
     def reader(self, which: Which = "latest") -> "StorageReader":
         """For `load` of torch.distributed.checkpoint. It chooses as `resume` does."""
-        from ._dcp_reader import Reader
+        from ._ranks.dcp_reader import Reader
 
         return Reader(self, which_text(which))
 
@@ -476,7 +476,7 @@ os.register_at_fork(
 
 
 def _torch_group(group: object) -> Group:
-    from ._torch_group import TorchGroup
+    from ._ranks.torch_group import TorchGroup
 
     return TorchGroup(group)
 

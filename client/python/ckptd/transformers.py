@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from ._adapter import (
+from ._adapters.base import (
     Keeper,
     as_run,
     check_project,
@@ -26,8 +26,8 @@ from ._adapter import (
     stored,
     to_resume,
 )
-from ._peers import Peers
-from ._trainer_folders import Folders, finished_state, step_of
+from ._adapters.peers import Peers
+from ._adapters.trainer_folders import Folders, finished_state, step_of
 from ._warn import warn
 from .errors import Damaged, Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint

@@ -1,0 +1,1 @@
+"""What the adapters for training frameworks are built from."""

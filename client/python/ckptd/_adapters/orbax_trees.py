@@ -1,0 +1,85 @@
+"""Trees as Orbax sees them: whatever the classes, only dicts by text and lists are saved."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from .._arrays.jax import _key_name, _one_level
+from .._arrays.numpy import stored_dtype
+from .._native.library import DICT, LIST, NONE, STRING, TENSOR, TUPLE
+from .._tree.stored import Stored
+from ..errors import Mismatch
+
+
+def _children(tree: Any) -> tuple[dict[str, Any] | list[Any], Any]:
+    children, structure = _one_level(tree)
+    if children and isinstance(children[0][0][0], jax.tree_util.SequenceKey):
+        return [child for _, child in children], structure
+    return {str(_key_name(path[0])): child for path, child in children}, structure
+
+
+def plain(tree: Any) -> Any:
+    """Of a state, or of a template, whose leaves may be Orbax's metadata."""
+    if isinstance(tree, ocp.metadata.value.Metadata):
+        return _template_of(tree)
+    if tree is None or jax.tree_util.all_leaves([tree]):
+        return tree
+    children, _ = _children(tree)
+    if not children:
+        return tree if type(tree) in (dict, list, tuple) else None
+    if isinstance(children, list):
+        return [plain(child) for child in children]
+    return {key: plain(child) for key, child in children.items()}
+
+
+def _template_of(leaf: Any) -> Any:
+    """Without a sharding to ask for, None takes the leaf as it was saved."""
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None:
+        return None
+    if not isinstance(sharding, jax.sharding.Sharding):
+        sharding = sharding.to_jax_sharding()
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+
+def dressed(like: Any, value: Any, key: str) -> Any:
+    """`value`, which was loaded with `plain(like)`, in the classes of `like`."""
+    if like is None or jax.tree_util.all_leaves([like]):
+        return value
+    children, structure = _children(like)
+    keys = list(children) if isinstance(children, dict) else range(len(children))
+    if len(value or ()) != len(keys):  # a load lets plain data differ in size
+        raise Mismatch(f'"{key}" has {len(value)} entries in the checkpoint, and {len(keys)} here')
+    nodes: Any = children
+    return structure.unflatten([dressed(nodes[k], value[k], f"{key}.{k}") for k in keys])
+
+
+def metadata(node: Stored, name: str = "") -> Any:
+    """The stored tree, with Orbax's metadata for leaves."""
+    if node.kind >= LIST:
+        children = {c.name: metadata(c, f"{name}.{c.name}".lstrip(".")) for c in node.children}
+        if node.kind >= DICT:
+            return children
+        return (tuple if node.kind == TUPLE else list)(children.values())
+    if node.kind == NONE:
+        return None
+    if node.kind == STRING:
+        return ocp.metadata.value.StringMetadata(name=name, directory=None)
+    if node.kind == TENSOR:
+        return ocp.metadata.value.ArrayMetadata(name, None, node.shape, None, stored_dtype(node))
+    return ocp.metadata.value.ScalarMetadata(name, None, dtype=np.asarray(node.value).dtype)
+
+
+def changed_fields(options: Any) -> list[str]:
+    """Those of a dataclass that do not have their defaults."""
+    changed = []
+    for field in dataclasses.fields(options):
+        factory = field.default_factory
+        default = field.default if factory is dataclasses.MISSING else factory()
+        value = getattr(options, field.name)
+        if value is not default and (default is None or value != default):
+            changed.append(field.name)
+    return changed

@@ -1,0 +1,1 @@
+"""libckpt's calls, and a run's handles."""

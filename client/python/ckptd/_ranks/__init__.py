@@ -1,0 +1,1 @@
+"""Saving and resuming together with other ranks."""

@@ -1,0 +1,204 @@
+"""From a name to the checkpoint that is read, for load, resume and get. A lone process asks its
+daemon; with a group or a mirror it takes a Search. Only here is a run declared fresh."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, SupportsIndex, TypeVar
+
+from .._native.client import Client
+from .._native.library import OpenOptions, library
+from .._native.lineage import is_requeued
+from .._native.options import which_text
+from .._native.site import Site
+from .._tree.restore import Request, Restoring
+from .._tree.stored import Opened
+from ..errors import Conflict, Damaged, NotFound
+from ..info import Checkpoint
+from .candidates import Candidate
+from .group import ALONE, Group
+from .mirror_folder import log
+from .search import Search, past_local_damage
+from .team import Team
+
+T = TypeVar("T")
+Which = SupportsIndex | str
+
+NEWEST = ("latest", "healthy")  # the names that ask for nothing in particular
+_CHANGES_SHOWN = 8
+_WAY_OUT = 'To go back to the newest sound checkpoint, call resume(state, "healthy").'
+
+
+@dataclass
+class Finder:
+    site: Site
+    client: Callable[[], Client]
+    team: Callable[[], Team]
+    seat: Group
+    mirror: str | None
+    best_rule: str | None
+
+    def resume_here(
+        self, request: Request, which: Which, timeout: float | None
+    ) -> Restoring | None:
+        """From this store alone. None if the run is fresh."""
+
+        def attempt() -> Restoring:
+            options = OpenOptions(unthinned=True)
+            with Opened(self.client(), self.site.c_name, name, timeout, options) as opened:
+                found.append(opened.info)
+                if name == "latest" and not opened.info.healthy:
+                    raise _unhealthy(opened.info, opened.info.damaged)
+                with _advising_on_damage(name != "healthy"):
+                    restoring = Restoring(opened, request)
+                    restoring.finish()
+            return restoring
+
+        name, found = which_text(which), list[Checkpoint]()
+        try:
+            return past_local_damage(name, attempt)
+        except NotFound:
+            if found or name not in NEWEST or request.only or self.site.listed_by(self.client()):
+                raise
+        self.start_fresh()
+        return None
+
+    def resume_found(
+        self, request: Request, which: Which, timeout: float | None
+    ) -> Restoring | None:
+        """Collective, from the ranks' stores and the mirror. None if the run is fresh."""
+        chosen: Candidate | None
+        with Search(self.team(), self.seat, self.seat, timeout) as search:
+            try:
+                chosen = self.choose(search, which, resuming=True)
+            except NotFound:
+                if not search.fresh or search.which not in NEWEST or request.only:
+                    raise
+                chosen = None
+            if not chosen:
+                self.start_fresh(search)
+                return None
+
+            def attempt(chosen: Candidate) -> Restoring:
+                with _advising_on_damage(search.which != "healthy"):
+                    restoring = search.prepare(chosen, lambda o: Restoring(o, request, True))
+                    restoring.finish(search.everywhere)
+                return restoring
+
+            return search.past_damage(chosen, attempt)
+
+    def start_fresh(self, search: Search | None = None) -> None:
+        """Raises Conflict where there are signs of earlier work. Collective with a `search`."""
+        lineage = self.site.lineage
+        if not (search and search.has_remains or lineage.restarting):
+            lineage.found_nothing()
+            check = functools.partial(lineage.check, self.client())
+            search.gather(check) if search else check()
+        if self.seat.rank == 0 and (self.mirror or is_requeued()):
+            where = f"here or in {self.mirror}" if self.mirror else "on the nodes of this job"
+            name = self.site.name
+            log.warning('ckptd: run "%s" has no checkpoint %s, so it starts afresh.', name, where)
+
+    def restarts(self, timeout: float | None) -> bool:
+        """Whether restart=True is to be obeyed: not by a requeued job that has already begun its
+        new line. Collective."""
+        lineage = self.site.lineage
+        if lineage.restarting and is_requeued():
+            with Search(self.team(), self.seat, self.seat, timeout) as search:
+                with contextlib.suppress(NotFound):
+                    search.find("latest", None, ask_mirror=True)
+                newest = search.newest and search.newest.json.encode()
+                lineage.restart = not library().saved_by_this_job(newest)
+        if lineage.restarting and self.seat.rank == 0:
+            log.warning('ckptd: run "%s" begins again, as restart=True asks.', self.site.name)
+        return lineage.restarting
+
+    def note_resumed(self, checkpoint: Checkpoint, changes: Sequence[str] = ()) -> None:
+        """Makes the checkpoint the parent of the next save, and tells the user in one line."""
+        self.site.lineage.resumed(checkpoint)
+        if self.seat.rank > 0:
+            return
+        when = time.strftime("%Y-%m-%d %H:%M", time.localtime(checkpoint.time))
+        line = (
+            f"ckptd: resumed {checkpoint} (id {checkpoint.id}, saved {when} on {checkpoint.host})"
+        )
+        if changes:
+            more = len(changes) - _CHANGES_SHOWN
+            line += f", which changed {'; '.join(changes[:_CHANGES_SHOWN])}"
+            line += f" and {more} more" if more > 0 else ""
+        try:
+            if not self.site.lineage.adopt:
+                self.site.lineage.check(self.client())
+        except Conflict as conflict:
+            line += f". A save would be refused: {conflict}"
+        log.warning("%s.", line)
+
+    def choose(self, search: Search, which: Which, resuming: bool) -> Candidate:
+        chosen = search.choose(lambda: which_text(which), resuming, self.best_rule)
+        if resuming and search.which == "latest" and not chosen.healthy:
+            raise _unhealthy(chosen, chosen.best_copy.damaged)
+        return chosen
+
+    def open(
+        self,
+        stack: contextlib.ExitStack,
+        which: Which,
+        timeout: float | None,
+        plan: Callable[[Opened], T],
+    ) -> T:
+        """Never collective. The checkpoint stays open until `stack` exits."""
+        if not self.mirror:
+            seat = self.seat
+            options = OpenOptions(partial=seat.size > 1, rank=seat.rank, ranks=seat.size)
+            opened = Opened(self.client(), self.site.c_name, which_text(which), timeout, options)
+            return plan(stack.enter_context(opened))
+        search = stack.enter_context(Search(self.team(), ALONE, self.seat, timeout))
+        return self._prepare(search, self.choose(search, which, resuming=False), plan)
+
+    def read(
+        self, which: Which, timeout: float | None, plan: Callable[[Opened], Restoring]
+    ) -> tuple[Restoring, Any]:
+        """Never collective. Gives the tree too."""
+
+        def here() -> tuple[Restoring, Any]:
+            with contextlib.ExitStack() as stack:
+                restoring = self.open(stack, which, timeout, plan)
+                return restoring, restoring.finish()
+
+        def anywhere(chosen: Candidate) -> tuple[Restoring, Any]:
+            restoring = self._prepare(search, chosen, plan)
+            return restoring, restoring.finish()
+
+        if not self.mirror:
+            return past_local_damage(which_text(which), here)
+        with Search(self.team(), ALONE, self.seat, timeout) as search:
+            return search.past_damage(self.choose(search, which, resuming=False), anywhere)
+
+    def _prepare(self, search: Search, chosen: Candidate, plan: Callable[[Opened], T]) -> T:
+        while True:  # a trainer's retention may take it before it is open
+            try:
+                return search.prepare(chosen, plan)
+            except NotFound:
+                before, chosen = chosen, self.choose(search, search.which, resuming=False)
+                if chosen == before:
+                    raise
+
+
+@contextlib.contextmanager
+def _advising_on_damage(way_out: bool) -> Iterator[None]:
+    try:
+        yield
+    except Damaged as error:
+        advice = f" {_WAY_OUT}" if way_out else ""
+        raise Damaged(f"{error}; the state was left as it was.{advice}") from None
+
+
+def _unhealthy(info: Checkpoint | Candidate, damaged: bool) -> Damaged:
+    if damaged:
+        return Damaged(f"{info} is damaged; `ckpt verify` names the tensors. {_WAY_OUT}")
+    return Damaged(
+        f"{info} holds NaN or infinity; `ckpt doctor` names the tensors. {_WAY_OUT} "
+        f"To use it all the same, call resume(state, {info.step})."
+    )

@@ -1,0 +1,1 @@
+"""Turns a state into a tree, and fits a stored tree to a state."""

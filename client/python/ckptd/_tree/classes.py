@@ -1,0 +1,434 @@
+"""Which form each Python value takes, and how stored nodes become values again. A class that a
+checkpoint names is only ever looked up in the tables here: nothing is imported for it."""
+
+import collections
+import copy
+import dataclasses
+import enum
+import pathlib
+import random
+import sys
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from .._arrays.base import framework, frameworks_in_use
+from .._native.library import DICT, LIST, OBJECT, SET, TUPLE
+from ..errors import Invalid
+from ..rng import RNG, python_state, set_python_state
+from .forms import Branch, Form, Items, Open, Refusal, Scalar, Stateful, class_name, values_of
+from .keys import KeyPath, dotted
+
+if TYPE_CHECKING:
+    from .stored import Stored
+
+T = TypeVar("T")
+FormOf = Callable[[Any], Form]
+
+SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
+_BOXED = "__value__"  # the one field of a registered class whose state is not a dict
+
+
+class Record(dict[Any, Any]):
+    """An instance of a class that the load does not know: `type_name`, and its fields.
+
+    Fields are items and attributes, and can be had by position. It saves as what it stands for.
+    """
+
+    def __init__(self, type_name: str, fields: Any = (), kind: int = OBJECT) -> None:
+        super().__init__(fields)
+        self.type_name = type_name
+        self._kind = kind
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __missing__(self, key: Any) -> Any:
+        if type(key) is int and self._kind == OBJECT and -len(self) <= key < len(self):
+            return list(self.values())[key]
+        raise KeyError(key)
+
+    def __hash__(self) -> int:  # type: ignore[override]  # an enum may be a key
+        return hash(frozenset(self.items()))
+
+    def __repr__(self) -> str:
+        return f"Record({self.type_name!r}, {super().__repr__()})"
+
+
+_registered_forms: dict[type, FormOf] = {}
+_registered_names: dict[str, Callable[[Items], Any]] = {}
+
+
+def register(
+    cls: type[T],
+    to_state: Callable[[T], Any] | None = None,
+    from_state: Callable[[Any], T] | None = None,
+    *,
+    name: str | None = None,
+) -> type[T]:
+    """Lets instances of `cls` be saved, and come back as such even without `like=`.
+
+    `to_state` gives a tree that can be saved, and `from_state` makes an instance of that tree. A
+    dataclass, namedtuple or enum needs neither. `name` is what checkpoints call the class.
+    """
+    if to_state is None and from_state is None:
+        to_state, from_state = _own_conversions(cls)
+    if to_state is None or from_state is None:
+        raise Invalid(f"register({cls.__qualname__}) needs both to_state and from_state")
+    type_name = name or class_name(cls)
+
+    def rebuild(items: Items) -> T:
+        fields = dict(items)
+        return from_state(fields.get(_BOXED, fields))
+
+    def form_of(value: T) -> Form:
+        state = to_state(value)
+        fields = state if type(state) is dict else {_BOXED: state}
+        return Branch(OBJECT, type_name, list(fields.items()), rebuild, grows=True, derived=True)
+
+    _registered_forms[cls] = form_of
+    _registered_names[type_name] = rebuild
+    return cls
+
+
+def _own_conversions(cls: Any) -> tuple[Any, Any]:
+    if issubclass(cls, enum.Enum):
+        return lambda value: dict(_enum(value).items), lambda fields: cls(fields["value"])
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return lambda value: dict(_namedtuple(value).items), lambda fields: cls(**fields)
+    if dataclasses.is_dataclass(cls):
+        return (
+            lambda value: dict(_dataclass(value).items),
+            lambda fields: _set_fields(object.__new__(cls), fields.items()),  # type: ignore[arg-type]
+        )
+    return None, None
+
+
+class Classifier:
+    """Remembers each class for one save or load; a later one sees what was registered since."""
+
+    def __init__(self) -> None:
+        self.known: dict[type, FormOf] = {}
+
+    def form(self, value: Any) -> "Form | None":
+        """None for a value that cannot be saved. May raise Refusal."""
+        form_of = self.known.get(type(value))
+        if form_of is None:
+            if (form_of := _form_for(value)) is None:
+                return None
+            self.known[type(value)] = form_of
+        return form_of(value)
+
+
+def walk(root: Any, path: KeyPath = ()) -> "Iterator[tuple[KeyPath, Any, Form]]":
+    """Each container, array and object in a tree, once. It does not ask objects for their state,
+    and passes over what cannot be saved."""
+    classifier, seen, pending = Classifier(), dict[int, Any](), [(path, root)]
+    while pending:
+        path, value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value  # kept alive, so that no other value gets its id
+        try:
+            form = classifier.form(value)
+        except Refusal:
+            continue
+        if form is not None:
+            yield path, value, form
+        if isinstance(form, Branch):
+            items = reversed(form.items)
+            pending += [((*path, key), each) for key, each in items if type(each) not in SCALARS]
+
+
+def objects_in(tree: Any) -> dict[str, str]:
+    """The class, by key, of each object of which a save keeps only the state. A load without a
+    template gives plain data in its place."""
+    found = ((path, value) for path, value, form in walk(tree) if isinstance(form, Stateful))
+    return {dotted(path): class_name(type(value)) for path, value in found}
+
+
+def _form_for(value: Any) -> FormOf | None:
+    cls = type(value)
+    if form_of := _registered_forms.get(cls) or _BY_CLASS.get(cls):
+        return form_of
+    if isinstance(value, type | types.ModuleType):
+        return None
+    if cls is Record:
+        return _record
+    if not issubclass(cls, enum.Enum):
+        for arrays in frameworks_in_use():
+            if form_of := arrays.form_for(value):
+                return form_of
+    return _standard_form_for(value)
+
+
+def _standard_form_for(value: Any) -> FormOf | None:
+    if has_state_dict(value):
+        return lambda value: Stateful(value.state_dict, value.load_state_dict)
+    if is_namedtuple(value):
+        return _namedtuple
+    for base, form_of in _BY_BASE:
+        if isinstance(value, base):
+            return form_of
+    if dataclasses.is_dataclass(value):
+        return _dataclass
+    argparse = sys.modules.get("argparse")
+    return _namespace if argparse and isinstance(value, argparse.Namespace) else None
+
+
+def has_state_dict(value: Any) -> bool:
+    # A dict with attribute access may raise anything for a name that it lacks.
+    owner = type(value) if isinstance(value, Mapping) else value
+    return all(callable(getattr(owner, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def is_namedtuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(type(value), "_fields")
+
+
+def _type_unless(value: Any, plain: type) -> str | None:
+    return None if type(value) is plain else class_name(type(value))
+
+
+def assign_mapping(mapping: Any, items: Items) -> Any:
+    for key in set(mapping).difference(key for key, _ in items):
+        del mapping[key]
+    for key, value in items:
+        mapping[key] = value
+    return mapping
+
+
+def _mapping(value: Any) -> Branch:
+    form = Branch(DICT, _type_unless(value, dict), list(value.items()))
+    if isinstance(value, MutableMapping):
+        form.rebuild = lambda items: assign_mapping(_own_copy(value), items)
+        form.assign = lambda items: assign_mapping(value, items)
+    else:
+        form.rebuild = lambda items: type(value)(dict(items))
+    form.grows = not value or isinstance(value, collections.Counter | collections.defaultdict)
+    if isinstance(value, collections.OrderedDict) and "_metadata" in vars(value):
+        form.notes = {"_metadata": vars(value)["_metadata"]}
+    elif isinstance(value, collections.defaultdict):
+        names = [name for name, cls in _FACTORIES.items() if cls is value.default_factory]
+        form.notes = {"default_factory": names[0]} if names else None
+    return form
+
+
+def _own_copy(mapping: Any) -> Any:
+    """A shallow copy of a mapping that wraps a dict would share that dict."""
+    if isinstance(mapping, dict | collections.UserDict):
+        return copy.copy(mapping)
+    return copy.deepcopy(mapping, {id(value): value for value in mapping.values()})
+
+
+def _record(value: Record) -> Branch:
+    form = _mapping(value)
+    form.kind, form.type, form.fixed = value._kind, value.type_name, True
+    return form
+
+
+def _collection(kind: int, plain: type) -> FormOf:
+    def form_of(value: Any) -> Branch:
+        def assign(items: Items) -> None:
+            value.clear()
+            (value.update if kind == SET else value.extend)(values_of(items))
+
+        return Branch(
+            kind,
+            _type_unless(value, plain),
+            list(enumerate(value)),
+            lambda items: type(value)(values_of(items)),
+            assign if hasattr(value, "clear") else None,
+            grows=kind != TUPLE,
+            whole=kind == SET,
+        )
+
+    return form_of
+
+
+_list = _collection(LIST, list)
+
+
+def _deque(value: Any) -> Form:
+    form = _list(value)
+    assert isinstance(form, Branch)
+    form.rebuild = lambda items: type(value)(values_of(items), value.maxlen)
+    form.notes = {"maxlen": value.maxlen}
+    return form
+
+
+def _namedtuple(value: Any) -> Branch:
+    items = list(zip(value._fields, value, strict=True))
+    return Branch(
+        OBJECT, class_name(type(value)), items, lambda items: value._replace(**dict(items))
+    )
+
+
+def _set_fields(instance: Any, items: Any) -> Any:
+    for name, value in items:
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def _with_fields(value: Any, items: Items, mutable: bool) -> Branch:
+    return Branch(
+        OBJECT,
+        class_name(type(value)),
+        items,
+        lambda items: _set_fields(copy.copy(value), items),
+        field_assigner(value) if mutable else None,
+    )
+
+
+def field_assigner(value: Any) -> Callable[[Items], None]:
+    return lambda items: _set_fields(value, items)
+
+
+def is_mutable_dataclass(value: Any) -> bool:
+    options = getattr(type(value), "__dataclass_params__", None)
+    return options is not None and not options.frozen
+
+
+def _dataclass(value: Any) -> Branch:
+    names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+    items = [(name, getattr(value, name)) for name in names]
+    return _with_fields(value, items, is_mutable_dataclass(value))
+
+
+def _namespace(value: Any) -> Branch:
+    return _with_fields(value, list(vars(value).items()), mutable=True)
+
+
+def _enum(value: enum.Enum) -> Branch:
+    cls = type(value)
+    items: Items = [("name", value.name), ("value", value.value)]
+    return Branch(OBJECT, class_name(cls), items, lambda items: cls(items[-1][1]), whole=True)
+
+
+def _range(value: range) -> Branch:
+    items = [("start", value.start), ("stop", value.stop), ("step", value.step)]
+    return Branch(OBJECT, "builtins.range", items, whole=True)
+
+
+def _path(value: pathlib.PurePath) -> Scalar:
+    """Newer Pythons define these in a private module."""
+    name = next(name for name in _PATHS if isinstance(value, getattr(pathlib, name)))
+    return Scalar(str(value), f"pathlib.{name}")
+
+
+def _subclass_of(base: type, exact: Callable[[Any], Any]) -> tuple[type, FormOf]:
+    return base, lambda value: Scalar(exact(value), class_name(type(value)), type(value))
+
+
+def _python_generator(value: random.Random) -> Stateful:
+    return Stateful(
+        lambda: python_state(value), lambda state: set_python_state(value, state), random=True
+    )
+
+
+def _global_generators(rng: RNG) -> Stateful:
+    return Stateful(rng.state_dict, rng.load_state_dict, lambda state, _: Open(state), random=True)
+
+
+_PATHS = ("PosixPath", "PureWindowsPath", "PurePosixPath")
+
+_BY_CLASS: dict[type, FormOf] = {
+    **dict.fromkeys(SCALARS, Scalar),
+    dict: _mapping,
+    collections.OrderedDict: _mapping,
+    collections.defaultdict: _mapping,
+    list: _list,
+    tuple: _collection(TUPLE, tuple),
+    range: _range,
+    bytearray: lambda value: Scalar(bytes(value), "builtins.bytearray"),
+    random.Random: _python_generator,
+    RNG: _global_generators,
+}
+
+_BY_BASE: list[tuple[Any, FormOf]] = [
+    (enum.Enum, _enum),
+    (Mapping, _mapping),
+    (list, _list),
+    (collections.deque, _deque),
+    (tuple, _collection(TUPLE, tuple)),
+    (set | frozenset, _collection(SET, set)),
+    (pathlib.PurePath, _path),
+    (types.SimpleNamespace, _namespace),
+    _subclass_of(int, int.__int__),
+    _subclass_of(float, float.__float__),
+    _subclass_of(complex, complex),
+    _subclass_of(str, str.__str__),
+    _subclass_of(bytes, bytes),
+]
+
+
+def _ordered_dict(items: Items, notes: dict[str, Any]) -> Any:
+    made = collections.OrderedDict(items)
+    if isinstance(notes.get("_metadata"), dict):
+        vars(made)["_metadata"] = collections.OrderedDict(notes["_metadata"])
+    return made
+
+
+def _argparse_namespace(items: Items, notes: dict[str, Any]) -> Any:
+    import argparse
+
+    return argparse.Namespace(**dict(items))
+
+
+_STANDARD: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
+    "argparse.Namespace": _argparse_namespace,
+    "builtins.bytearray": lambda data, _: bytearray(memoryview(data)),
+    "builtins.frozenset": lambda items, _: frozenset(values_of(items)),
+    "builtins.range": lambda items, _: range(*values_of(items)),
+    "collections.Counter": lambda items, _: collections.Counter(dict(items)),
+    "collections.OrderedDict": _ordered_dict,
+    "collections.defaultdict": lambda items, notes: collections.defaultdict(
+        _FACTORIES.get(notes.get("default_factory", "")), items
+    ),
+    "collections.deque": lambda items, notes: collections.deque(
+        values_of(items), notes.get("maxlen")
+    ),
+    "pathlib.PosixPath": lambda text, _: pathlib.PosixPath(text),
+    "pathlib.PurePosixPath": lambda text, _: pathlib.PurePosixPath(text),
+    "pathlib.PureWindowsPath": lambda text, _: pathlib.PureWindowsPath(text),
+    "types.SimpleNamespace": lambda items, _: types.SimpleNamespace(**dict(items)),
+}
+
+_OF_FRAMEWORKS = {
+    *("numpy.dtype", "numpy.generic", "numpy.ma.MaskedArray", "numpy.ndarray"),
+    *("torch.Size", "torch.Tensor", "torch.device", "torch.dtype"),
+}
+
+_PLAIN: dict[int, Callable[[Items], Any]] = {
+    LIST: values_of,
+    TUPLE: lambda items: tuple(values_of(items)),
+    SET: lambda items: set(values_of(items)),
+    DICT: dict,
+}
+
+
+def revive(node: "Stored", content: Any, learned: Mapping[str, Callable[[Any], Any]]) -> Any:
+    """The value of a node that is no tensor, from its scalar or its items. `learned` has the
+    classes that the caller's template showed."""
+    name = node.type
+    if name is None and node.kind != OBJECT:
+        return _PLAIN[node.kind](content) if node.kind >= LIST else content
+    name = name or "object"
+    if rebuild := _registered_names.get(name):
+        return rebuild(content)
+    try:
+        if standard := _STANDARD.get(name):
+            return standard(content, node.notes)
+        if name in _OF_FRAMEWORKS:
+            return framework(name.partition(".")[0]).revive(node, content)
+    except (TypeError, ValueError, KeyError, AttributeError):
+        pass  # An edit, `only=` or another writer left it in a shape that the class cannot take.
+    else:
+        if rebuild := learned.get(name):
+            return rebuild(content)
+    if node.kind >= DICT:
+        return Record(name, content, min(node.kind, OBJECT))
+    return _PLAIN[node.kind](content) if node.kind >= LIST else content

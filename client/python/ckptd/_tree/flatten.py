@@ -1,0 +1,246 @@
+"""Turns a state into a ckpt_state that points at the caller's arrays. The trainer waits for this,
+so the path of a tensor is kept short, and keys are spelled out only to refuse or skip a value."""
+
+import contextlib
+import decimal
+import gc
+import types
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from .._arrays.base import Arrays, Boxes, Packer, Source
+from .._native.library import (
+    BIGINT,
+    BOOL,
+    BYTES,
+    COMPLEX,
+    DICT,
+    FLOAT,
+    INT,
+    NONE,
+    STRING,
+    TREE_DEPTH_MAX,
+    library,
+)
+from ..errors import Unsupported
+from .classes import SCALARS, Classifier
+from .forms import OBJECT_NOTE, Branch, Refusal, Scalar, Stateful, class_name
+from .keys import KeyPath, Patterns, dotted, literal
+from .pairing import NAMES_NOTE, names_in_order, parameter_names
+
+Node = int | None  # None once building has failed, which libckpt reports at the save
+_LEFT_OUT = -1
+Kind = TypeVar("Kind", bound="Flattened")
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Building a large tree would set off full collections, over the trainer's whole heap."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+class Flattened:
+    """A ckpt_state, and everything that it points at. Use it as a context manager."""
+
+    _alone = True  # no other rank saves a part of this checkpoint
+
+    def __init__(self, skip: Patterns) -> None:
+        self._lib = library()
+        self.handle: int = self._lib.state_new()
+        if not self.handle:
+            raise MemoryError
+        self._skip = skip
+        self._classifier = Classifier()
+        self._known = self._classifier.known
+        self._packer = Packer()
+        self._tensors: dict[bytes, Node] = {}  # equal descriptions are the same elements
+        self._kept: list[object] = []
+        self._path: list[object] = []
+        self._ancestors: set[int] = set()
+        self._owner: object = None  # the object whose state_dict() this is
+        self._objects: list[tuple[KeyPath, Stateful, Node]] = []
+
+    def __enter__(self: Kind) -> Kind:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._lib.state_free(self.handle)
+        self._kept.clear()
+        self._objects.clear()
+
+    def set_root(self, state: object) -> None:
+        try:
+            with collector_paused():
+                self._lib.state_set_root(self.handle, self.node(state))
+                self._name_parameters()
+        except Refusal as refusal:
+            key = dotted(self._path)
+            if not key:
+                raise Unsupported(f"cannot save the state: {refusal}") from None
+            raise Unsupported(
+                f'cannot save "{key}": {refusal}; to leave it out, pass skip={literal(key)!r}'
+            ) from None
+
+    def node(self, value: Any) -> Node:
+        form = (self._known.get(type(value)) or self._classifier.form)(value)
+        if isinstance(form, Arrays):
+            return self.tensor(form.source(value))
+        if isinstance(form, Scalar):
+            return self._scalar(form.value, form.type and form.type.encode())
+        if isinstance(form, Branch):
+            return self._branch(value, form)
+        if isinstance(form, Stateful):
+            return self._stateful(value, form)
+        return self._unknown(value)
+
+    def tensor(self, source: Source) -> Node:
+        if type(source[0][3]) is Boxes:
+            raise _only_a_shard("a DTensor or ShardedTensor")
+        return self._new_tensor(source)
+
+    def _new_tensor(self, source: Source) -> Node:
+        memory, type_name, notes = source
+        self._kept.append(memory)
+        packed = self._packer.pack(memory)
+        tied = self._tensors.get(packed)
+        if tied:
+            node: Node = self._lib.new_tie(self.handle, type_name, tied)
+        else:
+            node = self._lib.new_tensor(self.handle, type_name, packed)
+            if memory[1]:  # empty arrays may all have address 0
+                self._tensors[packed] = node
+        if notes:
+            self._note(node, notes)
+        return node
+
+    def _scalar(self, value: Any, type_name: Any) -> Node:
+        lib, cls = self._lib, type(value)
+        if cls is str:
+            data = value.encode("utf-8", "surrogatepass")
+            node: Node = lib.new_text(self.handle, STRING, type_name, data, len(data))
+        elif cls is bool or cls is int and -(2**63) <= value < 2**63:
+            node = lib.new_int(self.handle, BOOL if cls is bool else INT, type_name, value)
+        elif cls is int:
+            data = str(decimal.Decimal(value)).encode()  # str(int) has a limit on digits
+            node = lib.new_text(self.handle, BIGINT, type_name, data, len(data))
+        elif cls is float or cls is complex:
+            kind = FLOAT if cls is float else COMPLEX
+            node = lib.new_float(self.handle, kind, type_name, value.real, value.imag)
+        elif cls is bytes:
+            node = lib.new_text(self.handle, BYTES, type_name, value, len(value))
+        else:
+            node = lib.new_node(self.handle, NONE, type_name)
+        return node
+
+    def _enter(self, value: object) -> None:
+        if id(value) in self._ancestors:
+            raise Refusal("it contains itself")
+        if len(self._ancestors) >= TREE_DEPTH_MAX:
+            raise Refusal(f"it is nested more than {TREE_DEPTH_MAX} deep")
+        self._ancestors.add(id(value))
+
+    def _branch(self, value: object, form: Branch) -> Node:
+        self._enter(value)
+        handle, path, skip = self.handle, self._path, self._skip or None
+        attach, new_text = self._lib.attach, self._lib.new_text
+        parent: Node = self._lib.new_node(handle, form.kind, form.type and form.type.encode())
+        keyed = form.kind >= DICT
+        path.append(None)
+        for key, child in form.items:
+            path[-1] = key
+            node = _LEFT_OUT if skip is not None and skip.match(path) else self.node(child)
+            if not keyed:  # later children keep their places
+                attach(handle, parent, None, self.node(None) if node == _LEFT_OUT else node)
+            elif node == _LEFT_OUT:
+                continue
+            elif type(key) is str:
+                data = key.encode("utf-8", "surrogatepass")
+                attach(handle, parent, new_text(handle, STRING, None, data, len(data)), node)
+            else:
+                attach(handle, parent, self._key(key), node)
+        path.pop()
+        self._ancestors.remove(id(value))
+        if form.notes:
+            self._note(parent, form.notes)
+        return parent
+
+    def _key(self, key: Any) -> Node:
+        form = self._classifier.form(key)
+        if isinstance(form, Arrays) and form.spec(key) is None:
+            if type(key.item()) not in SCALARS:
+                raise Refusal(f"a {key.dtype} cannot be a key; use a string or a number")
+            node = self._scalar(key.item(), b"numpy.generic")
+            self._note(node, {"numpy_dtype": key.dtype.str})
+            return node
+        if not isinstance(form, Scalar | Branch):
+            raise Refusal(f"a {class_name(type(key))} cannot be a key; use a string or a number")
+        return self._aside(key)
+
+    def _note(self, node: Node, notes: dict[str, Any]) -> None:
+        for name, value in notes.items():
+            self._lib.attach_note(self.handle, node, name.encode(), self._aside(value))
+
+    def _aside(self, value: Any) -> Node:
+        """A key or a note: no part of the state that `skip` could name."""
+        skip, self._skip = self._skip, _NO_PATTERNS
+        node = self.node(value)
+        self._skip = skip
+        return node
+
+    def _stateful(self, value: object, form: Stateful) -> Node:
+        if self._alone and form.is_shard and form.is_shard():
+            raise _only_a_shard(f"a sharded {type(value).__name__}")
+        self._enter(value)
+        outer, self._owner = self._owner, value
+        node = self.node(form.get())
+        self._owner = outer
+        self._ancestors.remove(id(value))
+        if outer is not None and node != _LEFT_OUT:
+            self._note(node, {OBJECT_NOTE: class_name(type(value))})
+        self._objects.append((tuple(self._path), form, node))
+        return node
+
+    def _name_parameters(self) -> None:
+        """This comes last, since an optimizer may stand before its module."""
+        optimizers = [(form.groups, node) for _, form, node in self._objects if form.groups]
+        names = parameter_names(each[:2] for each in self._objects) if optimizers else {}
+        for groups, node in optimizers if names else ():
+            self._note_names(node, "\n".join(names_in_order(groups, names)))
+
+    def _note_names(self, optimizer: Node, names: str) -> None:
+        self._note(optimizer, {NAMES_NOTE: names})
+
+    def _unknown(self, value: object) -> Node:
+        if isinstance(value, types.MethodType) and value.__self__ is self._owner:
+            return _LEFT_OUT  # the object that is restored has its own
+        if isinstance(value, type) and hasattr(value, "state_dict"):
+            raise Refusal(
+                f"it is a class, a callable with no state; put an instance, {value.__name__}(), "
+                "in the state"
+            )
+        if isinstance(value, types.MethodType) and value.__name__ == "state_dict":
+            raise Refusal("it is the method state_dict; put the object itself in the state")
+        if callable(value):
+            name = getattr(value, "__qualname__", None) or class_name(type(value))
+            raise Refusal(f"{name} is a callable, and a checkpoint holds no code")
+        raise Refusal(
+            f"{class_name(type(value))} is not a type that ckptd knows; give it state_dict() and "
+            f"load_state_dict(), or call ckptd.register({type(value).__name__}, to_state, "
+            "from_state)"
+        )
+
+
+def _only_a_shard(what: str) -> Refusal:
+    return Refusal(
+        f"it is {what}, of which this rank holds only a shard. Give the run "
+        "group=torch.distributed.group.WORLD, and save on every rank"
+    )
+
+
+_NO_PATTERNS = Patterns(None)

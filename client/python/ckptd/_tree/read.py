@@ -1,0 +1,151 @@
+"""Reads stored nodes into values, in three steps: ask for everything, `read`, then `resolve`.
+Nothing of the caller's is written before `read`, so asking may still end in an error."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._arrays.base import FRAMEWORKS, Arrays, Landing, Memory, framework
+from .._native.library import CODE, LIST, TENSOR
+from ..errors import Invalid, Unsupported
+from .classes import Record, revive
+from .forms import Items, Refusal
+from .keys import KeyPath, dotted
+from .stored import Opened, Stored
+
+# Arrays that are on their way to a device, say, pass through this much host memory at a time.
+_STAGING_BYTES = 256 << 20
+
+_UNSET: Any = object()
+
+
+class Later:
+    """A value that exists once the tensors have been read."""
+
+    __slots__ = ("_make", "_value", "in_place")
+
+    def __init__(self, make: Callable[[], Any], in_place: bool = False) -> None:
+        self._make: Any = make
+        self._value = _UNSET
+        self.in_place = in_place  # it will be the template itself
+
+    def get(self) -> Any:
+        if self._value is _UNSET:
+            self._value, self._make = self._make(), None
+        return self._value
+
+
+def resolve(value: Any) -> Any:
+    return value.get() if type(value) is Later else value
+
+
+def resolve_items(items: Items) -> Items:
+    return [(resolve(key), value.get() if type(value) is Later else value) for key, value in items]
+
+
+def refused(path: KeyPath, refusal: Refusal) -> Unsupported:
+    what = f'"{dotted(path)}"' if path else "the state"
+    return Unsupported(f"cannot restore {what}: {refusal}")
+
+
+class Reader:
+    def __init__(self, opened: Opened, arrays: str | None = None) -> None:
+        if arrays not in (None, *FRAMEWORKS):
+            raise Invalid(f"arrays must be None or one of {FRAMEWORKS}, not {arrays!r}")
+        self.learned: dict[str, Callable[[Any], Any]] = {}  # how to make classes, by name
+        self._opened = opened
+        self._arrays = arrays
+        self._direct: list[tuple[Stored, Memory]] = []
+        self._staged: list[tuple[Stored, list[Memory], Later]] = []
+        self._tied: dict[object, Later] = {}
+
+    def value(self, node: Stored, path: KeyPath = ()) -> Any:
+        """As it was saved. It is made at once unless it holds a tensor."""
+        try:
+            if node.kind == TENSOR:
+                return self.array(self._framework_of(node), node)
+            if node.kind >= CODE:
+                return Record(node.type or "cycle")
+            if node.kind < LIST:
+                return revive(node, node.value, self.learned)
+            return self.built(node, path, lambda items: revive(node, items, self.learned))
+        except Refusal as refusal:
+            raise refused(path, refusal) from None
+
+    def built(self, node: Stored, path: KeyPath, build: Callable[[Items], Any]) -> Any:
+        """What `build` makes of the node's children as they were saved."""
+        items = self.items(node, path)
+        if any(type(value) is Later or type(key) is Later for key, value in items):
+            return Later(lambda: build(resolve_items(items)))
+        return build(items)
+
+    def items(self, node: Stored, path: KeyPath) -> Items:
+        return [
+            (
+                child.name if child.key is None else self.value(child.key, path),
+                self.value(child, (*path, child.name)),
+            )
+            for child in node.children
+        ]
+
+    def array(
+        self, arrays: Arrays, node: Stored, like: Any = None, in_place: bool = False
+    ) -> Later:
+        """May raise Refusal."""
+        if in_place and arrays.identity(like) is not None:
+            return self.land(node, arrays.land(node, like, True))
+        if not node.tie:
+            return self._dressed(
+                arrays, self.land(node, arrays.land(node, like, False)), node, like
+            )
+        elements = (node.tie, arrays, arrays.placement(like))
+        if elements not in self._tied:
+            self._tied[elements] = self.land(node, arrays.land(node, like, False))
+        dressed = (elements, node.type, type(like), repr(node.notes))
+        if dressed not in self._tied:
+            self._tied[dressed] = self._dressed(arrays, self._tied[elements], node, like)
+        return self._tied[dressed]
+
+    def land(self, node: Stored, landing: Landing) -> Later:
+        later = Later(landing.finish, landing.in_place)
+        if landing.staged:
+            self._staged.append((node, landing.boxes, later))
+        else:
+            self._direct += [(node, box) for box in landing.boxes]
+        return later
+
+    def equal(self, one: Stored, other: Stored) -> bool:
+        """Whether two tensors of one dtype and shape have the same bits. Reads them now."""
+        if one.tie and one.tie == other.tie:
+            return True
+        return self._opened.bytes_of(one) == self._opened.bytes_of(other)
+
+    def check(self) -> None:
+        """Raises what `read` would for elements that no open part holds."""
+        staged = [(node, box) for node, boxes, _ in self._staged for box in boxes]
+        self._opened.read(self._direct + staged, check_only=True)
+
+    def read(self) -> None:
+        self._opened.read(self._direct)
+        self._direct.clear()
+        self._staged.reverse()
+        while self._staged:
+            self._read_staged()
+
+    def _read_staged(self) -> None:
+        batch, size_bytes = [], 0
+        while self._staged and size_bytes < _STAGING_BYTES:
+            batch.append(self._staged.pop())
+            size_bytes += sum(box[0].size_bytes for box in batch[-1][1])
+        self._opened.read([(node, box) for node, boxes, _ in batch for box in boxes])
+        for _, _, later in batch:
+            later.get()
+
+    def _framework_of(self, node: Stored) -> Arrays:
+        saved_by = (node.type or "").partition(".")[0]
+        if saved_by not in FRAMEWORKS:  # in a file, only torch's subclasses have a device
+            saved_by = "torch" if node.type and "device" in node.notes else "numpy"
+        return framework(self._arrays or saved_by)
+
+    @staticmethod
+    def _dressed(arrays: Arrays, array: Later, node: Stored, like: Any) -> Later:
+        return Later(lambda: arrays.dress(array.get(), node, like))

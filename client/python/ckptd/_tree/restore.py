@@ -1,0 +1,124 @@
+"""One load, from an open checkpoint to its result: select, match, check, and only then read."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._warn import warn
+from ..errors import Skipped, Unsupported
+from .flatten import collector_paused
+from .keys import Patterns, dotted, literal
+from .match import Matcher
+from .read import Later, Reader, resolve
+from .resize import stranded, with_first_ranks
+from .select import Renaming, select, without
+from .stored import Opened, Stored
+from .undo import Undo
+
+
+@dataclass
+class Request:
+    like: Any  # None: no template
+    in_place: bool
+    only: Patterns
+    skip: Patterns
+    rename: Mapping[str, str] | None
+    strict: bool
+    arrays: str | None = None
+    ranks: int = 1  # that restore it together
+    per_rank: Patterns | None = None
+
+
+class Restoring:
+    """A load that is known to fit, and has written nothing yet."""
+
+    def __init__(self, opened: Opened, request: Request, check: bool = False) -> None:
+        """With `check`, it is also known that the open parts hold every element."""
+        self.info = opened.info
+        self.skipped: Skipped | None = None  # what it passes over
+        self.changes: list[str] = []  # "KEY: OLD -> NEW" for each setting that a resume replaces
+        self._request = request
+        self._undo = Undo()
+        self._reader = Reader(opened, request.arrays)
+        self._has_template = request.like is not None or request.in_place
+        self._resized = self._has_template and self.info.ranks != request.ranks
+        with collector_paused():
+            root = self._chosen_tree(opened.root())
+            if self._has_template:
+                self._result = self._match(root)
+            else:
+                self._result = self._reader.value(without(root, request.skip))
+            if check:
+                self._reader.check()
+
+    def finish(self, everywhere: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> Any:
+        """Writes all of the state or, whatever goes wrong, leaves it as it was. With several ranks,
+        `everywhere` does some work and raises on every rank if that failed on any."""
+
+        def read() -> None:
+            self._undo.copy_arrays()
+            self._reader.read()
+
+        with collector_paused(), self._undo.on_failure():
+            everywhere(read)
+            return everywhere(lambda: resolve(self._result))
+
+    def _chosen_tree(self, root: Stored) -> Stored:
+        request = self._request
+        if self._resized:
+            root = with_first_ranks(root)
+        if request.only:
+            root = select(root, request.only, str(self.info))
+        if request.rename:
+            root = Renaming(request.rename).tree(root, str(self.info))
+        return root
+
+    def _match(self, root: Stored) -> Any:
+        request, info = self._request, self.info
+        found = stranded(root, info.ranks, request.ranks, request.per_rank) if self._resized else ()
+        left = {dotted(each.path): each for each in found if not request.skip.match(each.path)}
+        kept = [literal(key) for key, each in left.items() if not each.restored]
+        skip = Patterns(request.skip.globs + kept)
+        rename = Renaming(request.rename or {}).key
+        matcher = Matcher(self._reader, request.only, skip, info.kind == "files", rename)
+        self._undo = matcher.undo
+        result = matcher.match(request.like, root, request.in_place)
+
+        report = matcher.report
+        fatal = {key: each.reason for key, each in left.items() if each.fatal}
+        report.changed |= fatal
+        if report and (request.strict or report.unmatched):
+            raise report.mismatch(info, _advice(list(fatal), info.ranks))
+        if request.in_place and not (type(result) is Later and result.in_place):
+            raise Unsupported(
+                f"resume cannot change a {type(request.like).__name__} in place; put it in a dict "
+                "and take it from there afterwards, or use load(like=...)"
+            )
+        report.changed |= {key: each.reason for key, each in left.items()}
+        self.skipped = report.skipped(info) if report else None
+        self.changes = matcher.changes if request.in_place else []
+        if request.in_place and request.ranks == 1 and not request.only:
+            self._warn_of_idle_patterns(root, skip.hits)
+        return result
+
+    def _warn_of_idle_patterns(self, root: Stored, hits: set[str]) -> None:
+        """It is no error: a job that skips an obsolete key must still resume once that is gone."""
+        for glob in self._request.skip.globs:
+            pattern = Patterns(glob)
+            paths = itertools.chain(((key,) for key in hits), (path for path, _ in root.leaves()))
+            if not any(map(pattern.match, paths)):
+                warn(
+                    f"skip={glob!r} matches no key of the state or of {self.info}, so it leaves "
+                    "nothing out; a pattern starts at the top of the state"
+                )
+
+
+def _advice(per_rank: list[str], saved: int) -> str:
+    if not per_rank:
+        return ""
+    option = f"skip={[literal(key) for key in per_rank]}" if len(per_rank) < 5 else "strict=False"
+    return (
+        f"Resume with a world size of {saved}, or pass {option} and set that state yourself; "
+        "load(only=...) gives every rank's."
+    )

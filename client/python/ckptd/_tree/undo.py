@@ -1,0 +1,119 @@
+"""Puts the caller's state back when a load fails after it has begun to write.
+
+Checking the stored bytes first would not do: a `load_state_dict` may raise, and the second read may
+time out. So what is about to be overwritten is copied, to the host and never to a device. Arrays
+that the load makes, such as a fresh optimizer's moments, need no copy."""
+
+import contextlib
+import functools
+import io
+import mmap
+import shutil
+import tempfile
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from .._arrays.base import Arrays, Backup
+from .._warn import warn
+from .classes import walk
+from .forms import Branch, Refusal, Stateful
+from .keys import KeyPath, dotted
+
+_IN_MEMORY_BYTES_MAX = 32 << 20
+
+Step = tuple[KeyPath, Callable[[], object]]
+
+
+class Undo:
+    """Matching tells it what will change. The writing then happens within `on_failure`."""
+
+    def __init__(self) -> None:
+        self._backups: dict[Hashable, list[Backup]] = {}
+        self._put_back: list[Callable[[], object]] = []  # for the arrays that have been copied
+        self._spool: Any = io.BytesIO()  # holds those copies
+        self._steps: list[Step] = []  # for the containers and objects that writing has reached
+
+    def keep_array(self, arrays: Arrays, array: Any) -> None:
+        if arrays.spec(array) and (identity := arrays.identity(array)) is not None:
+            self._backups[identity] = arrays.backups(array)
+
+    def keep_arrays_in(self, value: Any) -> None:
+        """For a part of an object's state that its `load_state_dict` may copy into."""
+        for _, each, form in walk(value):
+            if isinstance(form, Arrays):
+                with contextlib.suppress(Refusal):  # then it has no elements to keep
+                    self.keep_array(form, each)
+
+    def before_assign(self, form: Branch, path: KeyPath) -> None:
+        assign = form.assign
+        assert assign
+        self._steps.append((path, lambda: assign(form.items)))
+
+    def before_set(self, form: Stateful, state: Any, path: KeyPath) -> None:
+        """`state` is what the object handed out. Its containers may be the object's own, which
+        `load_state_dict` is about to change."""
+        before = form.detach(state) if form.detach else state
+        self._steps.append((path, lambda: form.set(before)))
+        for inner_path, _, inner in walk(before, path):
+            if isinstance(inner, Branch) and inner.assign:
+                self.before_assign(inner, inner_path)
+
+    def copy_arrays(self) -> None:
+        backups = [each for some in self._backups.values() for each in some if each.size_bytes]
+        self._backups.clear()
+        if not backups:
+            return
+        total_bytes = sum(each.size_bytes for each in backups)
+        spool = self._spool = _open_spool(total_bytes)
+        room = memoryview(mmap.mmap(-1, max(each.size_bytes for each in backups)))
+
+        def put_back(offset: int, piece: memoryview, from_piece: Callable[[], object]) -> None:
+            spool.seek(offset)
+            spool.readinto(piece)
+            from_piece()
+
+        for each in backups:
+            piece, offset = room[: each.size_bytes], spool.tell()
+            from_piece = each.take(piece)
+            spool.write(piece)
+            self._put_back.append(functools.partial(put_back, offset, piece, from_piece))
+        spool.flush()
+
+    @contextlib.contextmanager
+    def on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._roll_back()
+            raise
+        finally:
+            self._put_back.clear()
+            self._spool.close()
+            self._steps.clear()
+
+    def _roll_back(self) -> None:
+        """Arrays come first, since an object is handed a state that holds them."""
+        for put_back in self._put_back:
+            put_back()
+        failures = []
+        for path, step in reversed(self._steps):
+            try:
+                step()
+            except Exception as error:
+                failures.append(f'"{dotted(path)}" ({error!r})')
+        if failures:
+            warn(
+                f"the load failed, and {', '.join(failures)} would not take back its own earlier "
+                "state; build that anew. All else is as it was.",
+                RuntimeWarning,
+            )
+
+
+def _open_spool(size_bytes: int) -> Any:
+    """A large copy goes to a nameless temporary file where one fits, so that a state which nearly
+    fills memory can still be resumed."""
+    with contextlib.suppress(OSError):
+        has_room = shutil.disk_usage(tempfile.gettempdir()).free > 2 * size_bytes
+        if size_bytes > _IN_MEMORY_BYTES_MAX and has_room:
+            return tempfile.TemporaryFile()
+    return io.BytesIO()
