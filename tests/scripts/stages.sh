@@ -8,9 +8,9 @@ SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame
 LOGS=build/logs
 
 # These start hundreds of processes, each slow under ASan, over code that other tests reach too.
-UNSANITIZED=(--ignore=tests/integration/test_{inspect_samples,cli_usage}.py)
+UNSANITIZED=(--ignore=tests/integration/{inspect/test_samples,cli/test_usage}.py)
 # And these cap memory below what ASan maps.
-UNSANITIZED+=(--ignore=tests/integration/test_{limits,file_budgets}.py)
+UNSANITIZED+=(--ignore=tests/integration/{daemon/test_limits,files/test_file_budgets}.py)
 
 # A sanitizer's usual exit status is 1, which ckpt also gives when it finds something.
 export ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1

@@ -18,7 +18,7 @@ import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_manager as their_manager
 from orbax.checkpoint._src.metadata.tree import build_default_tree_metadata
 
-from . import _orbax_trees as trees
+from ._adapters import orbax_trees as trees
 from ._adapters.base import (
     Keeper,
     as_run,

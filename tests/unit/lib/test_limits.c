@@ -1,5 +1,5 @@
 /* A state stops growing at each limit, in a process that has no room for one far past it. The
- * limits that ckpt and the protocol can reach are in tests/integration/test_limits.py. */
+ * limits that ckpt and the protocol can reach are in tests/integration/daemon/test_limits.py. */
 #include "tests/unit/lib/fixture.h"
 
 #include <sys/mman.h>

@@ -47,7 +47,7 @@ class Launch:
             *(folder, *names),
         ]
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
-        paths = ROOT / "tests", ROOT / "tests" / "python", ROOT / "client" / "python"
+        paths = [ROOT / each for each in ("tests", "tests/python", "client/python")]
         settings = {
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "PATH": f"{BUILD}{os.pathsep}{os.environ['PATH']}",
