@@ -11,7 +11,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/core/chain.c daemon/core/chain.h \
 	daemon/core/chunk.c daemon/core/chunk.h \
 	daemon/core/digest_map.c daemon/core/digest_map.h \
-	daemon/core/errands.c daemon/core/errands.h \
+	daemon/core/thread_cache.c daemon/core/thread_cache.h \
 	daemon/core/health.c daemon/core/health.h \
 	daemon/core/holds.c daemon/core/holds.h \
 	daemon/core/pool.c daemon/core/pool.h \
@@ -36,7 +36,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/index/txn.c daemon/index/txn.h \
 	daemon/read/reader.c \
 	daemon/read/restore.c daemon/read/restore.h \
-	daemon/read/transit.c daemon/read/transit.h \
+	daemon/read/encoded.c daemon/read/encoded.h \
 	daemon/runs/amend.c daemon/runs/amend.h \
 	daemon/runs/describe.c daemon/runs/describe.h \
 	daemon/runs/prune.c daemon/runs/prune.h \
@@ -68,7 +68,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/store/record.c daemon/store/record.h \
 	daemon/store/reserve.c daemon/store/reserve.h \
 	daemon/store/run_file.c daemon/store/run_file.h \
-	daemon/store/shelf.c daemon/store/shelf.h \
+	daemon/store/section.c daemon/store/section.h \
 	daemon/store/stamp.c daemon/store/stamp.h \
 	daemon/store/store.c daemon/store/store.h \
 	daemon/upkeep/compact.c daemon/upkeep/compact.h \

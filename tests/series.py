@@ -49,5 +49,5 @@ def flip(path, offset):
         file.write(bytes([byte ^ 0x10]))
 
 
-def files(store, shelf):
-    return sorted((store.path / shelf).iterdir())
+def files(store, section):
+    return sorted((store.path / section).iterdir())

@@ -11,7 +11,7 @@ ckpt_SOURCES = \
 	client/cli/output.c client/cli/output.h \
 	client/cli/progress_bar.c client/cli/progress_bar.h \
 	client/cli/request.c client/cli/request.h \
-	client/cli/slip.c client/cli/slip.h \
+	client/cli/typo.c client/cli/typo.h \
 	client/cli/table.c client/cli/table.h \
 	client/cli/text.c client/cli/text.h \
 	client/cli/commands/get.c \

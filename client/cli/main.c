@@ -3,7 +3,7 @@
 #include "client/cli/complete.h"
 #include "client/cli/help.h"
 #include "client/cli/output.h"
-#include "client/cli/slip.h"
+#include "client/cli/typo.h"
 #include "client/lib/ckpt.h"
 
 #include <fcntl.h>
@@ -67,7 +67,7 @@ static int command_run(struct invocation *call, struct error *err)
 	if (rc == 0)
 		rc = command->run(call, err);
 	if (rc == ERROR_NOT_FOUND)
-		slip_explain(call, err);
+		typo_explain(call, err);
 	return rc;
 }
 

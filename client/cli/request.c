@@ -33,7 +33,7 @@ static int timeout_parse(const char *text, int64_t *timeout_ms, struct error *er
 	return 0;
 }
 
-/* A slip in --store must not pass for an empty store, nor leave one behind. */
+/* A typo in --store must not pass for an empty store, nor leave one behind. */
 static int check_store_is_there(const char *store, struct error *err)
 {
 	struct buffer path = { 0 };

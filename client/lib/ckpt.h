@@ -202,7 +202,7 @@ struct ckpt_save_options {
 	uint64_t stores; /* stands for the stores that the ranks save to; kept in the origin */
 };
 
-/* Checks policy rules as a save will, so that a slip shows before the training. Needs no daemon. */
+/* Checks policy rules as a save will, so that a typo shows before the training. Needs no daemon. */
 int ckpt_check_policy(const struct ckpt_pair *policy, size_t policy_count);
 
 /* Copies the state to the daemon. On return the arrays may change and the process may die: the

@@ -44,7 +44,7 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/save/state_attach.c \
 	client/lib/save/state_digest.c \
 	client/lib/save/state_save.c \
-	client/lib/save/transfer.c client/lib/save/transfer.h \
+	client/lib/save/submission.c client/lib/save/submission.h \
 	client/files/draft.c client/files/draft.h \
 	client/files/export.c client/files/export.h \
 	client/files/folder.c client/files/folder.h \
@@ -59,7 +59,7 @@ client_lib_libclient_la_SOURCES = \
 	client/files/target.c client/files/target.h \
 	client/files/tensor_stream.c \
 	client/files/tree_json.c client/files/tree_json.h \
-	client/remote/transfer/courier.c client/remote/transfer/courier.h \
+	client/remote/transfer/transfer.c client/remote/transfer/transfer.h \
 	client/remote/transfer/fetch.c client/remote/transfer/fetch.h \
 	client/remote/transfer/lane.c client/remote/transfer/lane.h \
 	client/remote/transfer/parts_remote.c \

@@ -1,10 +1,10 @@
 /* Finds an attempt's parts by their names, and commits them. */
 #include "client/remote/attempt.h"
 
-#include "client/remote/crew.h"
 #include "client/remote/notice.h"
 #include "client/remote/part_object.h"
 #include "client/remote/survey.h"
+#include "client/remote/workers.h"
 #include "proto/field.h"
 
 #include <inttypes.h>
@@ -21,16 +21,16 @@
 static int parts_list(const struct attempt *attempt, bool twice, json_t **parts, struct error *err)
 {
 	json_t *objects = NULL, *doomed = json_object(), *unused;
-	int rc = doomed ? shelf_list(attempt->run, LIST_OBJECTS, SHELF_OF_PARTS, attempt->id,
-				     &objects, err)
+	int rc = doomed ? section_list(attempt->run, LIST_OBJECTS, SECTION_OF_PARTS, attempt->id,
+				       &objects, err)
 			: error_memory(err);
 	if (rc == 0)
 		rc = notices_read(attempt->run, objects, doomed, err);
 	if (rc == 0 && twice) {
 		json_decref(objects);
 		objects = NULL;
-		rc = shelf_list(attempt->run, LIST_OBJECTS, SHELF_OF_PARTS, attempt->id, &objects,
-				err);
+		rc = section_list(attempt->run, LIST_OBJECTS, SECTION_OF_PARTS, attempt->id,
+				  &objects, err);
 	}
 	const char *name;
 	json_object_foreach(doomed, name, unused)
@@ -163,9 +163,9 @@ struct sums {
 	_Atomic uint64_t logical_bytes, nan_count;
 };
 
-static int header_add(void *context, uint32_t lane, size_t rank, struct error *err)
+static int header_add(void *context, uint32_t thread, size_t rank, struct error *err)
 {
-	(void)lane;
+	(void)thread;
 	struct sums *sums = context;
 	const struct attempt *attempt = sums->attempt;
 	struct part_object part = { .name = attempt->arrivals[rank].name };
@@ -238,8 +238,8 @@ static int commit_draft(const struct attempt *attempt, const json_t *checkpoint,
 	} else {
 		struct sums sums = { .attempt = attempt };
 		facts = facts_of(checkpoint);
-		rc = crew_run(REMOTE_SMALL_LANES, attempt->ranks, header_add, &sums,
-			      attempt->run->remote->deadline, err);
+		rc = workers_run(REMOTE_SMALL_THREADS, attempt->ranks, header_add, &sums,
+				 attempt->run->remote->deadline, err);
 		json_t *totals = json_pack(
 			"{s:I,s:I,s:b}", "logical_bytes", (json_int_t)sums.logical_bytes,
 			"nan_count", (json_int_t)sums.nan_count, "healthy", sums.nan_count == 0);
@@ -271,7 +271,7 @@ static int commit_confirm(const struct attempt *attempt, struct error *err)
 int attempt_settle(const struct attempt *attempt, struct error *err)
 {
 	const struct remote_run *run = attempt->run;
-	return remote_settle(run->remote, object_key(run, SHELF_OF_PARTS, "").text, err);
+	return remote_settle(run->remote, object_key(run, SECTION_OF_PARTS, "").text, err);
 }
 
 static int commit_write(const struct attempt *attempt, const json_t *commit, struct error *err)
@@ -301,7 +301,7 @@ int attempt_commit(struct attempt *attempt, const json_t *checkpoint, json_t *po
 	if (rc == 0 && !json_equal(commit, attempt->commit))
 		rc = commit_write(attempt, commit, err);
 	else if (rc == 0)
-		rc = remote_settle(remote, object_key(attempt->run, SHELF_OF_COMMITS, "").text,
+		rc = remote_settle(remote, object_key(attempt->run, SECTION_OF_COMMITS, "").text,
 				   err);
 	if (rc == 0)
 		rc = commit_confirm(attempt, err);

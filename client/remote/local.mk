@@ -3,7 +3,7 @@ noinst_LTLIBRARIES += client/remote/libremote.la
 client_remote_libremote_la_LIBADD = $(CRYPTO_LIBS) $(JANSSON_LIBS) -ldl
 client_remote_libremote_la_SOURCES = \
 	client/remote/attempt.c client/remote/attempt.h \
-	client/remote/crew.c client/remote/crew.h \
+	client/remote/workers.c client/remote/workers.h \
 	client/remote/lookup.c client/remote/lookup.h \
 	client/remote/mount.c client/remote/mount.h \
 	client/remote/notice.c client/remote/notice.h \

@@ -10,7 +10,7 @@ int notice_write(const struct remote_run *run, int64_t id, json_t *parts, struct
 	int rc = remote_nonce(&nonce, err);
 	if (rc < 0)
 		return rc;
-	*key = object_key(run, SHELF_OF_PARTS, notice_name(id, nonce).text);
+	*key = object_key(run, SECTION_OF_PARTS, notice_name(id, nonce).text);
 	json_t *notice = json_pack("{s:O}", "parts", parts);
 	rc = document_write(run->remote, key->text, NOTICE_MAGIC, notice, false, err);
 	json_decref(notice);
@@ -21,7 +21,7 @@ static int notice_read(const struct remote_run *run, const char *name, json_t *d
 		       struct error *err)
 {
 	json_t *notice = NULL;
-	int rc = document_read(run->remote, object_key(run, SHELF_OF_PARTS, name).text,
+	int rc = document_read(run->remote, object_key(run, SECTION_OF_PARTS, name).text,
 			       NOTICE_MAGIC, &notice, err);
 	json_t *parts = json_object_get(notice, "parts");
 	if (doomed && json_is_object(parts) && json_object_update(doomed, parts) < 0)
@@ -49,15 +49,15 @@ static int notice_sweep(const struct remote_run *run, const char *name, struct e
 	json_t *doomed = json_object(), *objects = NULL, *size;
 	int rc = doomed ? notice_read(run, name, doomed, err) : error_memory(err);
 	if (rc == 0)
-		rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_PARTS, object_name_id(name, NULL),
-				&objects, err);
+		rc = section_list(run, LIST_OBJECTS, SECTION_OF_PARTS, object_name_id(name, NULL),
+				  &objects, err);
 	bool needed = false;
 	const char *part;
 	json_object_foreach(doomed, part, size)
 		needed |= json_object_get(objects, part) != NULL;
 	if (rc == 0 && !needed)
 		rc = run->remote->ops->remove(run->remote,
-					      object_key(run, SHELF_OF_PARTS, name).text, err);
+					      object_key(run, SECTION_OF_PARTS, name).text, err);
 	json_decref(doomed);
 	json_decref(objects);
 	return rc == -ENOENT ? 0 : rc;

@@ -1,4 +1,4 @@
-/* A notice names the parts of one id that a sweeper means to delete. It is on the shelf of parts
+/* A notice names the parts of one id that a sweeper means to delete. It is in the section of parts
  * from before the first of them goes until after the last. attempt.h says why that needs no lock.
  */
 #pragma once

@@ -61,10 +61,10 @@ bool remote_run_in_folder(struct remote_run *run, struct remote *remote, const c
 	return true;
 }
 
-struct object_key object_key(const struct remote_run *run, const char *shelf, const char *name)
+struct object_key object_key(const struct remote_run *run, const char *section, const char *name)
 {
 	struct object_key key;
-	snprintf(key.text, sizeof(key.text), "%s/%s/%s", run->folder, shelf, name);
+	snprintf(key.text, sizeof(key.text), "%s/%s/%s", run->folder, section, name);
 	return key;
 }
 
@@ -72,16 +72,16 @@ struct object_key commit_object_key(const struct remote_run *run, int64_t id)
 {
 	struct object_key name;
 	snprintf(name.text, sizeof(name.text), ID_FORMAT "commit", id);
-	return object_key(run, SHELF_OF_COMMITS, name.text);
+	return object_key(run, SECTION_OF_COMMITS, name.text);
 }
 
-int shelf_list(const struct remote_run *run, enum listing_of kind, const char *shelf, int64_t id,
-	       json_t **entries, struct error *err)
+int section_list(const struct remote_run *run, enum listing_of kind, const char *section,
+		 int64_t id, json_t **entries, struct error *err)
 {
 	char prefix[32] = "";
 	if (id)
 		snprintf(prefix, sizeof(prefix), ID_FORMAT, id);
-	return remote_list(run->remote, kind, object_key(run, shelf, "").text, prefix, entries,
+	return remote_list(run->remote, kind, object_key(run, section, "").text, prefix, entries,
 			   err);
 }
 

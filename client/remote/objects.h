@@ -25,16 +25,16 @@ struct object_key {
 	char text[REMOTE_KEY_BYTES];
 };
 
-#define SHELF_OF_COMMITS "commits"
-#define SHELF_OF_PARTS "parts"
+#define SECTION_OF_COMMITS "commits"
+#define SECTION_OF_PARTS "parts"
 
-/* With `name` "", the shelf as a folder. */
-struct object_key object_key(const struct remote_run *run, const char *shelf, const char *name);
+/* With `name` "", the section as a folder. */
+struct object_key object_key(const struct remote_run *run, const char *section, const char *name);
 struct object_key commit_object_key(const struct remote_run *run, int64_t id);
 
 /* Of one checkpoint, or with `id` 0 of all. */
-int shelf_list(const struct remote_run *run, enum listing_of kind, const char *shelf, int64_t id,
-	       json_t **entries, struct error *err);
+int section_list(const struct remote_run *run, enum listing_of kind, const char *section,
+		 int64_t id, json_t **entries, struct error *err);
 
 /* The id that a name begins with, or 0. With a `suffix`, 0 unless the name ends in it. */
 int64_t object_name_id(const char *name, const char *suffix);

@@ -80,7 +80,7 @@ int part_object_seal(struct part_object *part, struct buffer *header, struct err
 
 static struct object_key key_of(const struct remote_run *run, const struct part_object *part)
 {
-	return object_key(run, SHELF_OF_PARTS, part_name_text(&part->name).text);
+	return object_key(run, SECTION_OF_PARTS, part_name_text(&part->name).text);
 }
 
 static int blame(const struct remote_run *run, const struct part_object *part, struct error *err)

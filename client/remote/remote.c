@@ -65,10 +65,10 @@ int remote_list(struct remote *remote, enum listing_of kind, const char *folder,
 	return rc;
 }
 
-static int buffer_view(void *context, uint32_t lane, uint64_t offset, uint64_t most,
+static int buffer_view(void *context, uint32_t thread, uint64_t offset, uint64_t most,
 		       struct span *span, struct error *err)
 {
-	(void)lane, (void)err;
+	(void)thread, (void)err;
 	*span = (struct span){ ((const struct buffer *)context)->data + offset, most };
 	return 0;
 }

@@ -14,8 +14,8 @@
 #define ERROR_NO_REMOTE (-ENXIO)
 #define ERROR_UNREACHABLE (-EHOSTUNREACH)
 
-#define REMOTE_LANES 6	      /* large transfers at once */
-#define REMOTE_SMALL_LANES 16 /* small requests at once */
+#define REMOTE_THREADS 6	/* large transfers at once */
+#define REMOTE_SMALL_THREADS 16 /* small requests at once */
 #define REMOTE_KEY_BYTES 256
 
 /* What a listing is of, and what its JSON object maps. */
@@ -35,11 +35,11 @@ struct upload {
 	uint64_t step_bytes; /* the most to ask for at once, of bytes that are needed only once */
 	bool exclusive;	     /* ERROR_CONFLICT if the key is taken, where the remote can tell */
 
-	/* Gives 1 to `most` bytes from `offset` on, valid until that lane's next call. Each lane
-	 * below REMOTE_LANES is one thread's, and any bytes may be asked for again. */
-	int (*view)(void *context, uint32_t lane, uint64_t offset, uint64_t most, struct span *span,
-		    struct error *err);
-	void (*sent)(void *context, uint64_t size_bytes); /* from any lane; may be NULL */
+	/* Gives 1 to `most` bytes from `offset` on, valid until that thread's next call. Each
+	 * thread below REMOTE_THREADS is one thread's, and any bytes may be asked for again. */
+	int (*view)(void *context, uint32_t thread, uint64_t offset, uint64_t most,
+		    struct span *span, struct error *err);
+	void (*sent)(void *context, uint64_t size_bytes); /* from any thread; may be NULL */
 	void *context;
 };
 

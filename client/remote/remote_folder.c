@@ -1,8 +1,8 @@
 /* A folder as a remote, on any filesystem that renames atomically. An object is written as
  * KEY.NONCE.tmp, synced, and renamed, so a crash leaves at worst such a file. */
-#include "client/remote/crew.h"
 #include "client/remote/mount.h"
 #include "client/remote/remote.h"
+#include "client/remote/workers.h"
 #include "proto/limits.h"
 
 #include <dirent.h>
@@ -235,7 +235,7 @@ static int piece_evict(const struct draft *draft, off_t at, struct error *err)
 	return 0;
 }
 
-static int piece_write(void *context, uint32_t lane, size_t index, struct error *err)
+static int piece_write(void *context, uint32_t thread, size_t index, struct error *err)
 {
 	struct draft *draft = context;
 	const struct upload *upload = draft->upload;
@@ -244,8 +244,8 @@ static int piece_write(void *context, uint32_t lane, size_t index, struct error 
 		if (deadline_passed(draft->remote->deadline))
 			return remote_timeout(draft->remote, err);
 		struct span span;
-		int rc = upload->view(upload->context, lane, at, MIN(end - at, upload->step_bytes),
-				      &span, err);
+		int rc = upload->view(upload->context, thread, at,
+				      MIN(end - at, upload->step_bytes), &span, err);
 		if (rc < 0)
 			return rc;
 		ssize_t put = pwrite(draft->fd, span.bytes, span.size, (off_t)at);
@@ -302,8 +302,8 @@ static int folder_put(struct remote *remote, const char *key, const struct uploa
 	if (geteuid() == 0 && stat(path_parent(path).text, &parent) == 0 && parent.st_uid != 0)
 		(void)!fchown(draft.fd, parent.st_uid, (gid_t)-1);
 
-	rc = crew_run(REMOTE_LANES, howmany(upload->size_bytes, PIECE_BYTES), piece_write, &draft,
-		      remote->deadline, err);
+	rc = workers_run(REMOTE_THREADS, howmany(upload->size_bytes, PIECE_BYTES), piece_write,
+			 &draft, remote->deadline, err);
 	if (rc == 0 && fsync(draft.fd) < 0)
 		rc = fail(-errno, "sync", draft.path.text, err);
 	if (close(draft.fd) < 0 && rc == 0)

@@ -4,10 +4,10 @@
 #include "client/remote/lookup.h"
 #include "client/remote/revise.h"
 #include "client/remote/sweep.h"
-#include "client/remote/transfer/courier.h"
+#include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
 
-static int order_run(ckpt_client *client, struct courier_order order,
+static int order_run(ckpt_client *client, struct transfer_order order,
 		     const struct ckpt_remote_options *options, int64_t *id)
 {
 	struct error *err = api_error();
@@ -16,20 +16,20 @@ static int order_run(ckpt_client *client, struct courier_order order,
 	json_t *result = NULL;
 	int rc = api_options(options, &order.options, sizeof(order.options), err);
 	if (rc == 0)
-		rc = (order.parts || order.commit ? courier_push : courier_pull)(client, &order,
-										 &result, err);
+		rc = (order.parts || order.commit ? push_checkpoint
+						  : pull_checkpoint)(client, &order, &result, err);
 	if (rc == 0 && id)
 		*id = field_integer(result, "id");
 	json_decref(result);
 	return rc;
 }
 
-static struct courier_order order_for(const char *run, const char *which, const char *remote,
-				      bool parts, bool commit)
+static struct transfer_order order_for(const char *run, const char *which, const char *remote,
+				       bool parts, bool commit)
 {
-	return (struct courier_order){ .ref = { .run = run, .which = which, .remote = remote },
-				       .parts = parts,
-				       .commit = commit };
+	return (struct transfer_order){ .ref = { .run = run, .which = which, .remote = remote },
+					.parts = parts,
+					.commit = commit };
 }
 
 int ckpt_push_parts(ckpt_client *client, const char *run, const char *which, const char *remote,

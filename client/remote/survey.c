@@ -1,7 +1,7 @@
 /* Reads a run's commits, and holds them against its parts. */
 #include "client/remote/survey.h"
 
-#include "client/remote/crew.h"
+#include "client/remote/workers.h"
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/limits.h"
@@ -63,9 +63,9 @@ struct reading {
 	} * entries;
 };
 
-static int entry_read(void *context, uint32_t lane, size_t index, struct error *err)
+static int entry_read(void *context, uint32_t thread, size_t index, struct error *err)
 {
-	(void)lane;
+	(void)thread;
 	struct reading *reading = context;
 	struct entry *entry = &reading->entries[index];
 	int rc = commit_object_read(reading->run, entry->id, &entry->commit, err);
@@ -89,7 +89,7 @@ static int commits_read(const struct remote_run *run, json_t *commits, int64_t *
 			struct error *err)
 {
 	json_t *names, *size;
-	int rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_COMMITS, 0, &names, err);
+	int rc = section_list(run, LIST_OBJECTS, SECTION_OF_COMMITS, 0, &names, err);
 	if (rc < 0)
 		return rc;
 	struct reading reading = { run, calloc(json_object_size(names) + 1, sizeof(struct entry)) };
@@ -106,7 +106,8 @@ static int commits_read(const struct remote_run *run, json_t *commits, int64_t *
 
 	qsort(reading.entries, count, sizeof(struct entry), entry_compare);
 	*newest_id = count ? reading.entries[count - 1].id : 0;
-	rc = crew_run(REMOTE_SMALL_LANES, count, entry_read, &reading, run->remote->deadline, err);
+	rc = workers_run(REMOTE_SMALL_THREADS, count, entry_read, &reading, run->remote->deadline,
+			 err);
 	for (size_t i = 0; i < count; i++)
 		if (reading.entries[i].commit &&
 		    json_array_append_new(commits, reading.entries[i].commit) < 0)
@@ -210,8 +211,8 @@ int survey_take(const struct remote_run *run, struct survey *survey, struct erro
 		int rc = survey->commits ? commits_read(run, survey->commits, &newest_id, err)
 					 : error_memory(err);
 		if (rc == 0)
-			rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_PARTS, 0, &survey->objects,
-					err);
+			rc = section_list(run, LIST_OBJECTS, SECTION_OF_PARTS, 0, &survey->objects,
+					  err);
 		if (rc == 0)
 			rc = survey_assess(survey, err);
 		const struct retention_item *newest =
@@ -253,7 +254,7 @@ json_t *survey_policy(const struct survey *survey)
 int survey_check_format(const struct remote_run *run, struct error *err)
 {
 	json_t *names, *size, *commit = NULL;
-	int rc = shelf_list(run, LIST_OBJECTS, SHELF_OF_COMMITS, 0, &names, err);
+	int rc = section_list(run, LIST_OBJECTS, SECTION_OF_COMMITS, 0, &names, err);
 	if (rc < 0)
 		return rc;
 	int64_t newest_id = 0;

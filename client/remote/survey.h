@@ -21,7 +21,7 @@ struct survey {
 	json_t *commits;
 	struct retention_item *items; /* one for each commit */
 	size_t count;
-	json_t *objects; /* on the shelf of parts, listed after the commits were read */
+	json_t *objects; /* in the section of parts, listed after the commits were read */
 };
 
 int survey_take(const struct remote_run *run, struct survey *survey, struct error *err);

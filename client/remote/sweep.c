@@ -1,9 +1,9 @@
 /* Deletes the commits that a policy drops, then whatever no commit names. */
 #include "client/remote/sweep.h"
 
-#include "client/remote/crew.h"
 #include "client/remote/notice.h"
 #include "client/remote/survey.h"
+#include "client/remote/workers.h"
 #include "proto/field.h"
 #include "proto/quantity.h"
 
@@ -162,13 +162,14 @@ struct removal {
 	const char **names;
 };
 
-static int part_remove(void *context, uint32_t lane, size_t index, struct error *err)
+static int part_remove(void *context, uint32_t thread, size_t index, struct error *err)
 {
-	(void)lane;
+	(void)thread;
 	const struct removal *removal = context;
 	struct remote *remote = removal->run->remote;
 	return remote->ops->remove(
-		remote, object_key(removal->run, SHELF_OF_PARTS, removal->names[index]).text, err);
+		remote, object_key(removal->run, SECTION_OF_PARTS, removal->names[index]).text,
+		err);
 }
 
 static int parts_remove(const struct remote_run *run, json_t *parts, struct error *err)
@@ -180,8 +181,8 @@ static int parts_remove(const struct remote_run *run, json_t *parts, struct erro
 		buffer_put(&names, (const void *)&name, sizeof(name));
 	struct removal removal = { run, BUFFER_ITEMS(&names, const char *) };
 	int rc = names.failed ? error_memory(err)
-			      : crew_run(REMOTE_SMALL_LANES, json_object_size(parts), part_remove,
-					 &removal, run->remote->deadline, err);
+			      : workers_run(REMOTE_SMALL_THREADS, json_object_size(parts),
+					    part_remove, &removal, run->remote->deadline, err);
 	buffer_free(&names);
 	return rc;
 }
@@ -254,17 +255,17 @@ static int orphans_sweep(struct sweep *sweep, struct error *err)
 	return rc;
 }
 
-static int uploads_sweep(const struct sweep *sweep, const char *shelf, struct error *err)
+static int uploads_sweep(const struct sweep *sweep, const char *section, struct error *err)
 {
 	const struct remote_run *run = sweep->run;
 	json_t *uploads = NULL, *value;
-	int rc = shelf_list(run, LIST_UNFINISHED, shelf, 0, &uploads, err);
+	int rc = section_list(run, LIST_UNFINISHED, section, 0, &uploads, err);
 	const char *token;
 	json_object_foreach(uploads, token, value) {
 		const char *name = json_string_value(value);
 		if (rc == 0 && is_overtaken(sweep, name))
 			rc = run->remote->ops->abandon(
-				run->remote, object_key(run, shelf, name).text, token, err);
+				run->remote, object_key(run, section, name).text, token, err);
 	}
 	json_decref(uploads);
 	return rc;
@@ -273,8 +274,8 @@ static int uploads_sweep(const struct sweep *sweep, const char *shelf, struct er
 static int leftovers_sweep(const struct sweep *sweep, const char **warning, struct error *err)
 {
 	int rc = notices_sweep(sweep->run, sweep->survey->objects, err);
-	if (rc == 0 && (rc = uploads_sweep(sweep, SHELF_OF_PARTS, err)) == 0)
-		rc = uploads_sweep(sweep, SHELF_OF_COMMITS, err);
+	if (rc == 0 && (rc = uploads_sweep(sweep, SECTION_OF_PARTS, err)) == 0)
+		rc = uploads_sweep(sweep, SECTION_OF_COMMITS, err);
 
 	/* Many buckets grant what checkpoints need, but not the listing of uploads. */
 	if (rc != ERROR_DENIED && rc != ERROR_UNSUPPORTED)
@@ -290,8 +291,8 @@ static int commits_settle(const struct sweep *sweep, struct error *err)
 {
 	if (sweep->plan.dry_run || sweep->survey->count == 0)
 		return 0;
-	return remote_settle(sweep->run->remote, object_key(sweep->run, SHELF_OF_COMMITS, "").text,
-			     err);
+	return remote_settle(sweep->run->remote,
+			     object_key(sweep->run, SECTION_OF_COMMITS, "").text, err);
 }
 
 static int run_sweep(const struct remote_run *run, struct survey *survey, void *context,

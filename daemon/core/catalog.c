@@ -38,7 +38,7 @@ int catalog_mirror_run(struct service *service, uint64_t run, struct error *err)
 {
 	struct fs_status status;
 	struct run read = { 0 };
-	int rc = store_stat(&service->store, STORE_KEY(SHELF_RUNS, run), &status, err);
+	int rc = store_stat(&service->store, STORE_KEY(SECTION_RUNS, run), &status, err);
 	if (rc == 0)
 		rc = run_file_read(&service->store, run, &read, err);
 	if (store_is_unreadable(rc))
@@ -167,7 +167,7 @@ int catalog_settle(struct service *service, struct error *err)
 	/* Only after the commit, or a kill could leave rows that need files which are gone. */
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&removed, uint64_t); i++)
 		rc = store_unlink(&service->store,
-				  STORE_KEY(SHELF_MANIFESTS, BUFFER_ITEMS(&removed, uint64_t)[i]),
+				  STORE_KEY(SECTION_MANIFESTS, BUFFER_ITEMS(&removed, uint64_t)[i]),
 				  err);
 	buffer_free(&removed);
 	return rc;
@@ -218,9 +218,9 @@ int catalog_delete_run(struct service *service, uint64_t run, struct error *err)
 	struct error later;
 	int rc = store_check_writable(&service->store, err);
 	if (rc == 0)
-		rc = store_unlink(&service->store, STORE_KEY(SHELF_RUNS, run), err);
+		rc = store_unlink(&service->store, STORE_KEY(SECTION_RUNS, run), err);
 	if (rc == 0)
-		rc = store_sync(&service->store, SHELF_RUNS, err);
+		rc = store_sync(&service->store, SECTION_RUNS, err);
 	if (is_in_doubt(service, rc))
 		return rc;
 	return conclude(service, rc, catalog_mirror_run(service, run, &later), &later, err);
@@ -233,9 +233,9 @@ int catalog_write_commit(struct service *service, const struct commit *commit,
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < manifest_count; i++)
 		rc = draft_publish(store, &manifests[i],
-				   STORE_KEY(SHELF_MANIFESTS, manifests[i].number), err);
+				   STORE_KEY(SECTION_MANIFESTS, manifests[i].number), err);
 	if (rc == 0 && manifest_count > 0)
-		rc = store_sync(store, SHELF_MANIFESTS, err);
+		rc = store_sync(store, SECTION_MANIFESTS, err);
 	if (rc == 0)
 		rc = commit_write(store, commit, err);
 	if (rc < 0)
@@ -274,7 +274,7 @@ int catalog_delete(struct service *service, uint64_t run, const int64_t *ids, si
 
 	/* No chunk may be freed while a power cut could still bring its commit file back. */
 	struct error later;
-	int index_rc = store_sync(&service->store, SHELF_COMMITS, &later);
+	int index_rc = store_sync(&service->store, SECTION_COMMITS, &later);
 	if (index_rc == 0)
 		index_rc = mirror_commits(service, run, ids, count, &later);
 	if (index_rc == 0)

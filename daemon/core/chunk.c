@@ -60,7 +60,7 @@ static int decode_link(struct worker *worker, const struct indexed_chunk *link,
 	    checksum_of(out, record.plain_bytes) != record.checksum) {
 		error_format(err, ERROR_DAMAGED, "the record at byte %" PRIu64 " fails its check",
 			     link->offset);
-		return store_blame(worker->packs.store, STORE_KEY(SHELF_PACKS, link->pack), err);
+		return store_blame(worker->packs.store, STORE_KEY(SECTION_PACKS, link->pack), err);
 	}
 	input->base = out;
 	input->base_size = record.plain_bytes;

@@ -27,7 +27,7 @@ static void run_upkeep(void *context)
 void service_want_upkeep(struct service *service)
 {
 	if (service->upkeep_wanted++ == 0)
-		errands_start(service->errands, &service->upkeep);
+		thread_cache_run(service->threads, &service->upkeep);
 }
 
 static int fill_index(void *service, struct error *err)
@@ -65,7 +65,7 @@ int service_start(struct service *service, struct error *err)
 	    (rc = pool_new(store, idle_threads, config->background_idle, &service->idle_pool,
 			   err)) < 0 ||
 	    (rc = recovery_start(service, err)) < 0 ||
-	    (rc = errands_new(&service->errands, err)) < 0)
+	    (rc = thread_cache_new(&service->threads, err)) < 0)
 		return rc;
 	service_want_upkeep(service);
 	return 0;
@@ -73,9 +73,9 @@ int service_start(struct service *service, struct error *err)
 
 void service_close(struct service *service)
 {
-	bool started = service->errands;
+	bool started = service->threads;
 	service->self.gone = true;
-	errands_free(service->errands);
+	thread_cache_free(service->threads);
 
 	struct error err;
 	if (started && store_exists(&service->store) && recovery_seal(service, &err) < 0)

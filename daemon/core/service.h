@@ -10,8 +10,8 @@
 
 #include "daemon/config.h"
 #include "daemon/core/caller.h"
-#include "daemon/core/errands.h"
 #include "daemon/core/pool.h"
+#include "daemon/core/thread_cache.h"
 #include "daemon/index/index.h"
 
 #include <pthread.h>
@@ -22,7 +22,7 @@ struct service {
 	struct index *index;
 	struct pool *pool;
 	struct pool *idle_pool;
-	struct errands *errands;
+	struct thread_cache *threads;
 	struct caller self; /* `gone` once the daemon is stopping */
 	int64_t started_ms;
 
@@ -38,11 +38,11 @@ struct service {
 	/* For the event loop, which must not exit while either is above 0. */
 	atomic_uint saves_open;
 	atomic_uint upkeep_wanted;
-	struct errand upkeep;
+	struct blocking_job upkeep;
 
 	/* Background compaction waits for quiet, and makes way for saves, restores and tending. */
 	atomic_bool compaction_wanted, compacting;
-	struct errand compaction;
+	struct blocking_job compaction;
 	atomic_int_fast64_t transfer_ms; /* when a save last ended or a restore last moved */
 	atomic_uint tending;		 /* GCs and compactions that a client waits for */
 

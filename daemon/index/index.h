@@ -68,8 +68,8 @@ struct indexed_file {
 
 /* Here and below, a list that is asked for replaces what its buffer held. */
 
-/* Those of one shelf, in the order of store_list. */
-int index_files(struct index *index, enum shelf shelf, struct buffer *files, struct error *err);
+/* Those of one section, in the order of store_list. */
+int index_files(struct index *index, enum section section, struct buffer *files, struct error *err);
 int index_highest_number(struct index *index, uint64_t *number, struct error *err);
 
 /* ---- Runs ---- */

@@ -17,20 +17,20 @@ int index_set_seal(struct index *index, int64_t seal, struct error *err)
 	return txn.rc;
 }
 
-int index_files(struct index *index, enum shelf shelf, struct buffer *files, struct error *err)
+int index_files(struct index *index, enum section section, struct buffer *files, struct error *err)
 {
-	static const char *const queries[SHELVES] = {
-		[SHELF_PACKS] = "SELECT number, 0, mark FROM pack ORDER BY number",
-		[SHELF_MANIFESTS] = "SELECT number, 0, 0 FROM manifest ORDER BY number",
-		[SHELF_COMMITS] = "SELECT run, id, mark FROM checkpoint ORDER BY run, id",
-		[SHELF_RUNS] = "SELECT number, 0, mark FROM run ORDER BY number",
+	static const char *const queries[SECTIONS] = {
+		[SECTION_PACKS] = "SELECT number, 0, mark FROM pack ORDER BY number",
+		[SECTION_MANIFESTS] = "SELECT number, 0, 0 FROM manifest ORDER BY number",
+		[SECTION_COMMITS] = "SELECT run, id, mark FROM checkpoint ORDER BY run, id",
+		[SECTION_RUNS] = "SELECT number, 0, mark FROM run ORDER BY number",
 	};
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
 		files->size = 0;
-		for (sqlite3_stmt *row = txn_query(&txn, queries[shelf], NULL);
+		for (sqlite3_stmt *row = txn_query(&txn, queries[section], NULL);
 		     txn_row(&txn, row);) {
-			struct indexed_file file = { { shelf,
+			struct indexed_file file = { { section,
 						       (uint64_t)sqlite3_column_int64(row, 0),
 						       sqlite3_column_int64(row, 1) },
 						     sqlite3_column_int64(row, 2) };

@@ -301,7 +301,7 @@ static void narrow(struct pruning *plan, const struct pruning *now)
 	}
 }
 
-/* A pattern is taken for a slip if the newest checkpoint, which is never thinned, lacks it too. */
+/* A pattern is taken for a typo if the newest checkpoint, which is never thinned, lacks it too. */
 static void check_thin_rules(struct pruning *plan)
 {
 	const json_t *rules = json_object_get(plan->policy, "thin");

@@ -132,7 +132,7 @@ static void detach(struct save *save)
 {
 	set_phase(save, SAVE_WRITING);
 	save->references++;
-	errands_start(save->service->errands, &save->errand);
+	thread_cache_run(save->service->threads, &save->job);
 }
 
 static int prepare(struct save *save, struct save_request request, struct error *err)
@@ -239,7 +239,7 @@ int save_begin(struct service *service, const struct caller *caller, struct save
 		return error_memory(err);
 	*made = (struct save){
 		.task.turn = save_turn,
-		.errand = { .run = finish, .context = made },
+		.job = { .run = finish, .context = made },
 		.service = service,
 		.references = 1,
 		.encoded_layout = *request.layout,

@@ -1,5 +1,5 @@
 /* The save of one part, from admission until it is durable. The connection feeds its window
- * (save.c), workers turn the stream into packs (save_chunks.c), and an errand commits
+ * (save.c), workers turn the stream into packs (save_chunks.c), and a job commits
  * (save_commit.c). Until the commit file is in place, a crash leaves only garbage. */
 #pragma once
 
@@ -26,7 +26,7 @@ enum copy_verdict {
 
 struct save {
 	struct task task; /* first, so that a turn can find its save */
-	struct errand errand;
+	struct blocking_job job;
 	struct service *service;
 	atomic_uint references;
 	LIST_ENTRY(save) link; /* on the service's list from admission until it has ended */

@@ -130,7 +130,7 @@ static bool is_untouched(struct turn *turn, const struct cut *cut)
 	struct fs_status status;
 	struct error ignored;
 	if (cut->pack != turn->trusted_pack &&
-	    store_stat(&turn->save->service->store, STORE_KEY(SHELF_PACKS, cut->pack), &status,
+	    store_stat(&turn->save->service->store, STORE_KEY(SECTION_PACKS, cut->pack), &status,
 		       &ignored) == 0 &&
 	    status.mark == cut->pack_mark)
 		turn->trusted_pack = cut->pack;

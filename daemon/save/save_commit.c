@@ -18,8 +18,8 @@ static int index_pack(struct save *save, const struct pack_contents *contents, s
 	struct service *service = save->service;
 	struct fs_status status;
 	service_lock(service);
-	int rc =
-		store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number), &status, err);
+	int rc = store_stat(&service->store, STORE_KEY(SECTION_PACKS, contents->number), &status,
+			    err);
 	if (rc == 0)
 		rc = index_pack_add(service->index, contents, status, NULL, err);
 	if (rc == 0)

@@ -30,7 +30,7 @@ static void watch(struct connection *connection, short what)
 	event_add(connection->event, NULL);
 }
 
-static void run_errand(void *context)
+static void run_job(void *context)
 {
 	struct connection *connection = context;
 	if (connection->state == CONNECTION_CLOSING)
@@ -48,7 +48,7 @@ static void connection_hang_up(struct connection *connection)
 	if (connection->state == CONNECTION_SERVING || connection->state == CONNECTION_CLOSING)
 		return;
 	connection->state = CONNECTION_CLOSING;
-	errands_start(connection->server->service->errands, &connection->errand);
+	thread_cache_run(connection->server->service->threads, &connection->job);
 }
 
 void connection_drain(struct connection *connection)
@@ -206,7 +206,7 @@ static void read_request(struct connection *connection)
 						       connection->header.body_bytes) {
 			connection->state = CONNECTION_SERVING;
 			connection->exchange.connections = connection->server->connection_count;
-			errands_start(connection->server->service->errands, &connection->errand);
+			thread_cache_run(connection->server->service->threads, &connection->job);
 			return;
 		}
 	}
@@ -296,7 +296,7 @@ void connection_open(struct server *server, int fd)
 	connection->server = server;
 	connection->fd = fd;
 	connection->exchange.fd = -1;
-	connection->errand = (struct errand){ .run = run_errand, .context = connection };
+	connection->job = (struct blocking_job){ .run = run_job, .context = connection };
 
 	int rc = check_room(server, &connection->session.caller, &err);
 	LIST_INSERT_HEAD(&server->connections, connection, link);

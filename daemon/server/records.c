@@ -1,16 +1,16 @@
 /* The requests that move encoded chunks, for remotes. Their bytes are in the connection's shared
  * window if the client says so, and else in the bodies of frames. */
-#include "daemon/read/transit.h"
+#include "daemon/read/encoded.h"
 #include "daemon/server/session.h"
 
-static int unpack_batch(struct exchange *exchange, struct transit_batch *batch, bool *in_window,
+static int unpack_batch(struct exchange *exchange, struct encoded_batch *batch, bool *in_window,
 			struct error *err)
 {
 	json_int_t count;
 	int window = 0;
 	int rc = exchange_unpack(exchange, err, "{s:I,s?b}", "count", &count, "window", &window);
 	*in_window = window;
-	return rc < 0 ? rc : transit_batch_open(batch, &exchange->body, (uint64_t)count, err);
+	return rc < 0 ? rc : encoded_batch_open(batch, &exchange->body, (uint64_t)count, err);
 }
 
 /* Memory for `size` bytes: the start of the window, or the reply's body. */
@@ -45,7 +45,7 @@ static int serve_chunks(struct session *session, struct exchange *exchange, stru
 	uint64_t first, total = 0;
 	int rc = unpack_place(session, exchange, &rank, &first, err);
 	if (rc == 0)
-		rc = transit_list(session->reader, rank, first, &exchange->reply_body, &total, err);
+		rc = encoded_list(session->reader, rank, first, &exchange->reply_body, &total, err);
 	exchange->reply = json_pack("{s:I}", "chunks", (json_int_t)total);
 	return rc;
 }
@@ -54,7 +54,7 @@ static int serve_records(struct session *session, struct exchange *exchange, str
 {
 	uint32_t rank;
 	uint64_t first;
-	struct transit_batch batch;
+	struct encoded_batch batch;
 	bool in_window;
 	uint8_t *room;
 	int rc;
@@ -63,12 +63,12 @@ static int serve_records(struct session *session, struct exchange *exchange, str
 	    (rc = find_room(session, exchange, in_window, batch.record_bytes, &room, err)) < 0)
 		return rc;
 	exchange->reply = json_object();
-	return transit_records(session->reader, rank, first, &batch, room, err);
+	return encoded_records(session->reader, rank, first, &batch, room, err);
 }
 
 static int serve_decode(struct session *session, struct exchange *exchange, struct error *err)
 {
-	struct transit_batch batch;
+	struct encoded_batch batch;
 	bool in_window;
 	int rc = unpack_batch(exchange, &batch, &in_window, err);
 	if (rc < 0)
@@ -81,7 +81,7 @@ static int serve_decode(struct session *session, struct exchange *exchange, stru
 	uint64_t skip = in_window ? batch.record_bytes : 0;
 	rc = find_room(session, exchange, in_window, skip + batch.plain_bytes, &room, err);
 	if (rc == 0)
-		rc = transit_decode(session->service, &batch,
+		rc = encoded_decode(session->service, &batch,
 				    in_window ? room : exchange->body.data + list_bytes,
 				    room + skip, &sound_count, err);
 

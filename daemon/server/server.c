@@ -1,4 +1,4 @@
-/* The loop's own events: new connections, signals, errands that return, and time. */
+/* The loop's own events: new connections, signals, jobs that return, and time. */
 #include "daemon/server/server.h"
 
 #include "daemon/log.h"

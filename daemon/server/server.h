@@ -1,4 +1,4 @@
-/* The event loop. It accepts connections and moves frames, and hands each request to an errand, so
+/* The event loop. It accepts connections and moves frames, and hands each request to a job, so
  * it never waits on a disk, a hash or SQL. Only its own thread touches anything here. */
 #pragma once
 
@@ -18,9 +18,9 @@ struct connection {
 	struct event *event;
 	enum {
 		CONNECTION_READING,
-		CONNECTION_SERVING, /* an errand has the session and the exchange */
+		CONNECTION_SERVING, /* a job has the session and the exchange */
 		CONNECTION_WRITING,
-		CONNECTION_CLOSING, /* an errand is closing the session */
+		CONNECTION_CLOSING, /* a job is closing the session */
 	} state;
 	bool hung_up;
 
@@ -32,7 +32,7 @@ struct connection {
 	struct frame_header header;
 	size_t moved_bytes; /* of the frame being read or written */
 
-	struct errand errand;
+	struct blocking_job job;
 	struct session session;
 	struct exchange exchange;
 };
@@ -49,7 +49,7 @@ struct server {
 	struct deadline drain_deadline;
 	struct buffer stoppers; /* the sockets of those who asked it to stop */
 
-	/* Errands hand their connections back here, and wake the loop. */
+	/* Jobs hand their connections back here, and wake the loop. */
 	pthread_mutex_t returned_lock;
 	SLIST_HEAD(, connection) returned;
 	int wake_fd;
@@ -67,11 +67,11 @@ void server_drain(struct server *server);
 /* Takes `fd`. */
 void connection_open(struct server *server, int fd);
 
-/* After an errand has handed it back. */
+/* After a job has handed it back. */
 void connection_resume(struct connection *connection);
 
 /* While draining: hangs up unless a request, a reply or a save is worth waiting for. */
 void connection_drain(struct connection *connection);
 
-/* From an errand's thread. */
+/* From a job's thread. */
 void server_return(struct connection *connection);

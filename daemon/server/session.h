@@ -1,4 +1,4 @@
-/* What one connection holds, and the requests that act on it. A session is used by one errand at a
+/* What one connection holds, and the requests that act on it. A session is used by one job at a
  * time; the event loop only sets caller.gone. */
 #pragma once
 

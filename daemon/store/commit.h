@@ -47,7 +47,7 @@ void commit_free(struct commit *commit);
 
 static inline struct store_key commit_key(uint64_t run, int64_t id)
 {
-	return (struct store_key){ SHELF_COMMITS, run, id };
+	return (struct store_key){ SECTION_COMMITS, run, id };
 }
 
 static inline struct place commit_place(const struct commit *commit)

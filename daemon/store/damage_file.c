@@ -6,7 +6,7 @@
 int damage_file_read(struct store *store, uint64_t pack, struct buffer *offsets, struct error *err)
 {
 	json_t *object;
-	int rc = json_file_read(store, STORE_KEY(SHELF_DAMAGE, pack), &object, err);
+	int rc = json_file_read(store, STORE_KEY(SECTION_DAMAGE, pack), &object, err);
 	if (rc < 0)
 		return rc == -ENOENT ? 0 : rc;
 	const json_t *list = json_object_get(object, "offsets");
@@ -19,7 +19,7 @@ int damage_file_read(struct store *store, uint64_t pack, struct buffer *offsets,
 int damage_file_write(struct store *store, uint64_t pack, const struct buffer *offsets,
 		      struct error *err)
 {
-	struct store_key key = STORE_KEY(SHELF_DAMAGE, pack);
+	struct store_key key = STORE_KEY(SECTION_DAMAGE, pack);
 	if (offsets->size == 0)
 		return store_unlink(store, key, err);
 	json_t *list = json_array();
@@ -31,11 +31,12 @@ int damage_file_write(struct store *store, uint64_t pack, const struct buffer *o
 int damage_files_remove_orphans(struct store *store, struct error *err)
 {
 	struct buffer keys = { 0 };
-	int rc = store_list(store, SHELF_DAMAGE, &keys, err);
+	int rc = store_list(store, SECTION_DAMAGE, &keys, err);
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&keys, struct store_key); i++) {
 		struct store_key key = BUFFER_ITEMS(&keys, struct store_key)[i];
 		struct fs_status status;
-		if (store_stat(store, STORE_KEY(SHELF_PACKS, key.number), &status, err) == -ENOENT)
+		if (store_stat(store, STORE_KEY(SECTION_PACKS, key.number), &status, err) ==
+		    -ENOENT)
 			rc = store_unlink(store, key, err);
 	}
 	buffer_free(&keys);

@@ -9,10 +9,10 @@
 
 #define JSON_FILE_BYTES_MAX (64 * MIB)
 
-static const char *const magics[SHELVES] = {
-	[SHELF_COMMITS] = "CKPTCMIT",
-	[SHELF_RUNS] = "CKPT_RUN",
-	[SHELF_DAMAGE] = "CKPTDMGE",
+static const char *const magics[SECTIONS] = {
+	[SECTION_COMMITS] = "CKPTCMIT",
+	[SECTION_RUNS] = "CKPT_RUN",
+	[SECTION_DAMAGE] = "CKPTDMGE",
 };
 
 static void encode_copy(struct buffer *out, const char *magic, const char *text)
@@ -30,7 +30,7 @@ int json_file_write(struct store *store, struct store_key key, json_t *object, s
 	struct draft draft = { .fd = -1 };
 	char *text = json_dumps(object, JSON_COMPACT);
 	for (int copy = 0; text && copy < 2; copy++)
-		encode_copy(&bytes, magics[key.shelf], text);
+		encode_copy(&bytes, magics[key.section], text);
 
 	int rc = !text || bytes.failed ? error_memory(err) : draft_open(store, &draft, err);
 	if (rc < 0)
@@ -44,7 +44,7 @@ int json_file_write(struct store *store, struct store_key key, json_t *object, s
 	}
 	rc = draft_publish(store, &draft, key, err);
 	if (rc == 0)
-		rc = store_sync(store, key.shelf, err);
+		rc = store_sync(store, key.section, err);
 out:
 	draft_discard(store, &draft);
 	buffer_free(&bytes);
@@ -93,10 +93,10 @@ int json_file_read(struct store *store, struct store_key key, json_t **object, s
 	struct buffer bytes = { 0 };
 	int rc = read_whole(fd, &bytes, err);
 	if (rc == 0)
-		rc = decode_copy(bytes.data, bytes.size, magics[key.shelf], object, err);
+		rc = decode_copy(bytes.data, bytes.size, magics[key.section], object, err);
 	if (rc == ERROR_DAMAGED && bytes.size > 0) {
 		size_t half = bytes.size / 2;
-		rc = decode_copy(bytes.data + half, half, magics[key.shelf], object, err);
+		rc = decode_copy(bytes.data + half, half, magics[key.section], object, err);
 	}
 	buffer_free(&bytes);
 	fs_close(fd);

@@ -79,7 +79,7 @@ int manifest_write(struct store *store, const struct manifest_draft *contents, s
 
 static int blame(struct manifest *manifest, struct error *err)
 {
-	return store_blame(manifest->store, STORE_KEY(SHELF_MANIFESTS, manifest->number), err);
+	return store_blame(manifest->store, STORE_KEY(SECTION_MANIFESTS, manifest->number), err);
 }
 
 /* `size` counts the checksum at the end. */
@@ -132,7 +132,7 @@ int manifest_open(struct store *store, uint64_t number, struct manifest **manife
 	if (!made)
 		return error_memory(err);
 	*made = (struct manifest){ .store = store, .number = number, .block_index = UINT64_MAX };
-	int rc = made->fd = store_open_file(store, STORE_KEY(SHELF_MANIFESTS, number), err);
+	int rc = made->fd = store_open_file(store, STORE_KEY(SECTION_MANIFESTS, number), err);
 	if (rc == -ENOENT)
 		rc = err->code = ERROR_DAMAGED;
 	if (rc >= 0 && read_head(made, err) < 0)

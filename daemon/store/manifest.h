@@ -23,7 +23,7 @@ struct manifest_draft {
 	uint64_t chunk_count;
 };
 
-/* Writes it as a draft, to be published on SHELF_MANIFESTS under the draft's number. */
+/* Writes it as a draft, to be published on SECTION_MANIFESTS under the draft's number. */
 int manifest_write(struct store *store, const struct manifest_draft *contents, struct draft *draft,
 		   struct error *err);
 

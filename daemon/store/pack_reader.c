@@ -115,7 +115,7 @@ static int read_contents(int fd, struct pack_contents *contents, struct error *e
 int pack_read_contents(struct store *store, uint64_t number, struct pack_contents *contents,
 		       struct error *err)
 {
-	struct store_key key = STORE_KEY(SHELF_PACKS, number);
+	struct store_key key = STORE_KEY(SECTION_PACKS, number);
 	*contents = (struct pack_contents){ .number = number };
 	int fd = store_open_file(store, key, err);
 	if (fd < 0)
@@ -139,7 +139,7 @@ static int open_pack(struct pack_reader *reader, uint64_t number, bool direct, s
 {
 	if (reader->number != number) {
 		pack_reader_rest(reader);
-		reader->fd = store_open_file(reader->store, STORE_KEY(SHELF_PACKS, number), err);
+		reader->fd = store_open_file(reader->store, STORE_KEY(SECTION_PACKS, number), err);
 		if (reader->fd < 0)
 			return reader->fd;
 		reader->number = number;
@@ -174,7 +174,7 @@ int pack_read_record(struct pack_reader *reader, uint64_t number, uint64_t offse
 		rc = error_set(err, ERROR_DAMAGED, "the header at byte %" PRIu64 " is wrong",
 			       offset);
 	if (rc < 0)
-		return store_blame(reader->store, STORE_KEY(SHELF_PACKS, number), err);
+		return store_blame(reader->store, STORE_KEY(SECTION_PACKS, number), err);
 	record->offset = offset;
 	*body = in.at;
 	return 0;

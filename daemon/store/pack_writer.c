@@ -117,8 +117,8 @@ int pack_publish(struct pack_writer *const *writers, size_t count, struct error 
 		rc = write_table(writers[i], err);
 	for (size_t i = 0; rc == 0 && i < count; i++)
 		rc = draft_publish(writers[i]->store, &writers[i]->draft,
-				   STORE_KEY(SHELF_PACKS, writers[i]->contents.number), err);
+				   STORE_KEY(SECTION_PACKS, writers[i]->contents.number), err);
 
 	/* A commit may cite these names only once they are durable. */
-	return rc == 0 && count > 0 ? store_sync(writers[0]->store, SHELF_PACKS, err) : rc;
+	return rc == 0 && count > 0 ? store_sync(writers[0]->store, SECTION_PACKS, err) : rc;
 }

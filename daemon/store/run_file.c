@@ -18,12 +18,12 @@ int run_file_write(struct store *store, const struct run *run, struct error *err
 	json_t *object =
 		json_pack("{s:s,s:I,s:I,s:O*}", "run", run->name, "uid", (json_int_t)run->uid,
 			  "last_id", (json_int_t)run->last_id, "policy", run->policy);
-	return json_file_write(store, STORE_KEY(SHELF_RUNS, run->number), object, err);
+	return json_file_write(store, STORE_KEY(SECTION_RUNS, run->number), object, err);
 }
 
 int run_file_read(struct store *store, uint64_t number, struct run *run, struct error *err)
 {
-	struct store_key key = STORE_KEY(SHELF_RUNS, number);
+	struct store_key key = STORE_KEY(SECTION_RUNS, number);
 	json_t *object, *policy = NULL;
 	int rc = json_file_read(store, key, &object, err);
 	if (rc < 0)

@@ -1,7 +1,7 @@
 /* Opens a store: makes its folders, checks its format and takes its lock. An existing store opens
  * without a free byte on its disk. */
 #include "daemon/log.h"
-#include "daemon/store/shelf.h"
+#include "daemon/store/section.h"
 #include "daemon/store/stamp.h"
 #include "proto/address.h"
 #include "proto/deadline.h"
@@ -85,7 +85,7 @@ static int check_names_are_free(struct store *store, struct error *err)
 	struct fs_status status;
 	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++)
 		if (fs_stat(store->fd, names[i], &status) == 0 &&
-		    fs_stat(store->fd, shelf_folder(SHELF_COMMITS), &status) < 0)
+		    fs_stat(store->fd, section_folder(SECTION_COMMITS), &status) < 0)
 			return error_set(
 				err, ERROR_INVALID,
 				"it holds a file \"%s\" that is not ckptd's; use another folder",
@@ -112,7 +112,7 @@ static int read_format(struct store *store, struct error *err)
 
 	/* Every other file has a stamp too, so a store can do without this one. */
 	struct fs_status status;
-	if (fs_stat(store->fd, shelf_folder(SHELF_COMMITS), &status) == 0)
+	if (fs_stat(store->fd, section_folder(SECTION_COMMITS), &status) == 0)
 		return 0;
 	return error_set(err, ERROR_INVALID,
 			 "it holds a file \"" STORE_FORMAT_NAME
@@ -153,12 +153,13 @@ static int take_lock(struct store *store, int64_t patience_ms, struct error *err
 	return 0;
 }
 
-static int open_shelves(struct store *store, struct error *err)
+static int open_sections(struct store *store, struct error *err)
 {
-	for (enum shelf shelf = 0; shelf < SHELVES; shelf++) {
-		int fd = store->shelves[shelf] = fs_open_folder(store->fd, shelf_folder(shelf));
+	for (enum section section = 0; section < SECTIONS; section++) {
+		int fd = store->sections[section] =
+			fs_open_folder(store->fd, section_folder(section));
 		if (fd < 0)
-			return error_errno(err, fd, "open the folder %s", shelf_folder(shelf));
+			return error_errno(err, fd, "open the folder %s", section_folder(section));
 	}
 	int rc = fs_sync(store->fd);
 	return rc < 0 ? error_errno(err, rc, "sync its folder") : 0;
@@ -185,7 +186,7 @@ static int settle_format(struct store *store, bool sound, struct error *err)
 
 static int remove_drafts(struct store *store, struct error *err)
 {
-	int rc = store_list(store, SHELF_DRAFTS, &store->strays, err);
+	int rc = store_list(store, SECTION_DRAFTS, &store->strays, err);
 	return rc < 0 ? rc : store_remove_strays(store, err);
 }
 
@@ -203,9 +204,10 @@ static int open_store(struct store *store, const char *path, struct store_option
 	if ((rc = take_lock(store, options.lock_patience_ms, err)) < 0)
 		return rc;
 
-	/* The stamp comes last. If it is whole, the folders are durable; if it is torn, the shelves
-	 * show that it is ckptd's. */
-	if ((rc = open_shelves(store, err)) == 0 && (sound || (rc = sync_parents(store, err)) == 0))
+	/* The stamp comes last. If it is whole, the folders are durable; if it is torn, the
+	 * sections show that it is ckptd's. */
+	if ((rc = open_sections(store, err)) == 0 &&
+	    (sound || (rc = sync_parents(store, err)) == 0))
 		rc = settle_format(store, sound, err);
 	return rc < 0 ? rc : remove_drafts(store, err);
 }
@@ -215,8 +217,8 @@ int store_open(struct store *store, const char *path, struct store_options optio
 {
 	*store =
 		(struct store){ .fd = -1, .lock_fd = -1, .strays_lock = PTHREAD_MUTEX_INITIALIZER };
-	for (enum shelf shelf = 0; shelf < SHELVES; shelf++)
-		store->shelves[shelf] = -1;
+	for (enum section section = 0; section < SECTIONS; section++)
+		store->sections[section] = -1;
 
 	/* Starting from the clock keeps the numbers of deleted files from coming back. */
 	store->last_number = (uint64_t)(clock_wall_s() * 1e6);
@@ -229,8 +231,8 @@ int store_open(struct store *store, const char *path, struct store_options optio
 
 void store_close(struct store *store)
 {
-	for (enum shelf shelf = 0; shelf < SHELVES; shelf++)
-		fs_close(store->shelves[shelf]);
+	for (enum section section = 0; section < SECTIONS; section++)
+		fs_close(store->sections[section]);
 	fs_close(store->lock_fd);
 	fs_close(store->fd);
 	free(store->path);

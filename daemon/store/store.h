@@ -1,4 +1,4 @@
-/* A store's folder: its lock, its shelves of numbered files, and how a file gets there. Any thread
+/* A store's folder: its lock, its sections of numbered files, and how a file gets there. Any thread
  * may call these. A file is written as a draft and renamed into place, so a crash leaves it whole
  * or not there, and at worst a draft that the next start removes. */
 #pragma once
@@ -10,30 +10,30 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-enum shelf {
-	SHELF_PACKS,
-	SHELF_MANIFESTS,
-	SHELF_COMMITS,
-	SHELF_RUNS,
-	SHELF_DAMAGE,
-	SHELF_DRAFTS,
-	SHELVES
+enum section {
+	SECTION_PACKS,
+	SECTION_MANIFESTS,
+	SECTION_COMMITS,
+	SECTION_RUNS,
+	SECTION_DAMAGE,
+	SECTION_DRAFTS,
+	SECTIONS
 };
 
 /* Names one file. Only a commit has an id; its number is its run's. */
 struct store_key {
-	enum shelf shelf;
+	enum section section;
 	uint64_t number;
 	int64_t id;
 };
 
-#define STORE_KEY(shelf, number) ((struct store_key){ shelf, number, 0 })
+#define STORE_KEY(section, number) ((struct store_key){ section, number, 0 })
 
 struct store {
 	char *path; /* absolute */
 	int fd;
 	int lock_fd;
-	int shelves[SHELVES];
+	int sections[SECTIONS];
 	atomic_uint_fast64_t last_number;
 	_Atomic(char *) halt_reason;
 
@@ -86,11 +86,11 @@ int store_stat(struct store *store, struct store_key key, struct fs_status *stat
 /* A file that is not there is no failure. */
 int store_unlink(struct store *store, struct store_key key, struct error *err);
 
-/* Makes the shelf's renames and unlinks durable. */
-int store_sync(struct store *store, enum shelf shelf, struct error *err);
+/* Makes the section's renames and unlinks durable. */
+int store_sync(struct store *store, enum section section, struct error *err);
 
-/* Appends the shelf's struct store_key in rising order. Other names are left alone. */
-int store_list(struct store *store, enum shelf shelf, struct buffer *keys, struct error *err);
+/* Appends the section's struct store_key in rising order. Other names are left alone. */
+int store_list(struct store *store, enum section section, struct buffer *keys, struct error *err);
 int store_key_compare(const void *left, const void *right);
 
 struct draft {

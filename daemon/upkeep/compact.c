@@ -72,7 +72,7 @@ static int release_with_reserve(struct compaction *self, struct error *err)
 		return rc;
 	io_priority_lock(&service->collecting);
 	reserve_resize(&service->store, 0);
-	rc = store_sync(&service->store, SHELF_PACKS, err);
+	rc = store_sync(&service->store, SECTION_PACKS, err);
 	pthread_mutex_unlock(&service->collecting);
 	if (rc == 0)
 		rc = release_bases(self, err);
@@ -193,8 +193,8 @@ bool compact_poll(struct service *service, bool at_once)
 		service->compaction_wanted = false;
 		service->compacting = true;
 		service->compaction =
-			(struct errand){ .run = run_in_background, .context = service };
-		errands_start(service->errands, &service->compaction);
+			(struct blocking_job){ .run = run_in_background, .context = service };
+		thread_cache_run(service->threads, &service->compaction);
 	}
 	return true;
 }

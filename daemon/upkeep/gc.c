@@ -73,9 +73,9 @@ static int remove_orphan_manifests(struct service *service, const struct caller 
 				   struct error *err)
 {
 	struct buffer listed = { 0 }, indexed = { 0 };
-	int rc = store_list(&service->store, SHELF_MANIFESTS, &listed, err);
+	int rc = store_list(&service->store, SECTION_MANIFESTS, &listed, err);
 	service_lock(service);
-	if (rc == 0 && (rc = index_files(service->index, SHELF_MANIFESTS, &indexed, err)) == 0)
+	if (rc == 0 && (rc = index_files(service->index, SECTION_MANIFESTS, &indexed, err)) == 0)
 		rc = check_possible(service, caller, err);
 	service_unlock(service);
 
@@ -158,7 +158,7 @@ static int remove_pack(struct service *service, const struct indexed_pack *pack,
 {
 	/* The lock keeps a rebuild from adopting the file between the two steps. The slow part of
 	 * an unlink comes at the last close, which the descriptor puts off until after the lock. */
-	struct store_key key = STORE_KEY(SHELF_PACKS, pack->number);
+	struct store_key key = STORE_KEY(SECTION_PACKS, pack->number);
 	int fd = store_open_file(&service->store, key, err);
 	service_lock(service);
 	int rc = store_check_writable(&service->store, err);
@@ -188,7 +188,7 @@ static int rewrite(struct service *service, struct worker *worker, const struct 
 	if (rc == ERROR_FULL && reserve_bytes(&service->store) > 0) {
 		/* Blocks that were just freed may be held until the filesystem's next commit. */
 		reserve_resize(&service->store, 0);
-		if ((rc = store_sync(&service->store, SHELF_PACKS, err)) == 0)
+		if ((rc = store_sync(&service->store, SECTION_PACKS, err)) == 0)
 			rc = gc_rewrite_pack(service, worker, pack->number, &written_bytes, err);
 	}
 	pack_reader_rest(&worker->packs);
@@ -238,7 +238,7 @@ static int reclaim_packs(struct service *service, const struct caller *caller,
 
 	/* Even after a failure, since a clean stop tells the next start not to look for packs. */
 	if (result->packs_removed + result->packs_rewritten > gone_before &&
-	    !service->store.halt_reason && store_sync(&service->store, SHELF_PACKS, err) < 0)
+	    !service->store.halt_reason && store_sync(&service->store, SECTION_PACKS, err) < 0)
 		return error_code(err);
 	return rc;
 }

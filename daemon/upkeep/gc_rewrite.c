@@ -25,7 +25,7 @@ int gc_adopt_moved(struct service *service, const struct pack_contents *contents
 	size_t count = BUFFER_COUNT(origins, struct indexed_chunk);
 	enum adoption *adoptions = calloc(count + 1, sizeof(*adoptions));
 	struct fs_status status = { 0 };
-	int rc = adoptions ? store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number),
+	int rc = adoptions ? store_stat(&service->store, STORE_KEY(SECTION_PACKS, contents->number),
 					&status, err)
 			   : error_memory(err);
 
@@ -80,7 +80,7 @@ static int check_if_touched(struct service *service, struct worker *worker, uid_
 {
 	const struct indexed_chunk *chunks = BUFFER_ITEMS(live, struct indexed_chunk);
 	struct fs_status status;
-	int rc = store_stat(&service->store, STORE_KEY(SHELF_PACKS, chunks->pack), &status, err);
+	int rc = store_stat(&service->store, STORE_KEY(SECTION_PACKS, chunks->pack), &status, err);
 	if (rc < 0 || status.mark == chunks->pack_mark)
 		return rc;
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(live, struct indexed_chunk); i++)

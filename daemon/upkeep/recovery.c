@@ -1,4 +1,4 @@
-/* Compares each shelf with the index. */
+/* Compares each section with the index. */
 #include "daemon/upkeep/recovery.h"
 
 #include "daemon/core/catalog.h"
@@ -11,7 +11,7 @@
  * without its key. */
 #define SEAL_HALF_ADOPTED 2
 
-/* How a shelf differs from the index; both are lists of struct store_key. */
+/* How a section differs from the index; both are lists of struct store_key. */
 struct difference {
 	struct buffer unknown; /* to the index */
 	struct buffer changed; /* written since, or gone */
@@ -28,22 +28,22 @@ static bool has_changed(struct store *store, const struct indexed_file *file)
 	/* A pack never changes, and a save that finds that one has does not trust it. */
 	struct fs_status status;
 	struct error ignored;
-	return file->key.shelf != SHELF_PACKS &&
+	return file->key.section != SECTION_PACKS &&
 	       (store_stat(store, file->key, &status, &ignored) < 0 || status.mark != file->mark);
 }
 
-static int compare_shelf(struct service *service, enum shelf shelf, struct difference *difference,
-			 struct error *err)
+static int compare_section(struct service *service, enum section section,
+			   struct difference *difference, struct error *err)
 {
 	struct buffer listed = { 0 }, indexed = { 0 };
 
 	/* What the last daemon, or another thread, renamed or unlinked may not have reached the
 	 * disk yet. The sync comes second, so that it covers all that the listing shows. */
-	int rc = store_list(&service->store, shelf, &listed, err);
+	int rc = store_list(&service->store, section, &listed, err);
 	if (rc == 0)
-		rc = store_sync(&service->store, shelf, err);
+		rc = store_sync(&service->store, section, err);
 	if (rc == 0)
-		rc = index_files(service->index, shelf, &indexed, err);
+		rc = index_files(service->index, section, &indexed, err);
 
 	const struct store_key *keys = BUFFER_ITEMS(&listed, struct store_key);
 	const struct indexed_file *files = BUFFER_ITEMS(&indexed, struct indexed_file);
@@ -72,7 +72,7 @@ static int mirror_files(struct service *service, const struct buffer *list, stru
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(list, struct store_key); i++) {
 		struct store_key key = BUFFER_ITEMS(list, struct store_key)[i];
-		rc = key.shelf == SHELF_RUNS
+		rc = key.section == SECTION_RUNS
 			     ? catalog_mirror_run(service, key.number, err)
 			     : catalog_mirror_commit(service, key.number, key.id, err);
 	}
@@ -84,10 +84,10 @@ static int add_damaged_packs(struct store *store, struct buffer *packs, struct e
 {
 	struct buffer files = { 0 };
 	size_t unknown_count = BUFFER_COUNT(packs, struct store_key);
-	int rc = store_list(store, SHELF_DAMAGE, &files, err);
+	int rc = store_list(store, SECTION_DAMAGE, &files, err);
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&files, struct store_key); i++) {
 		struct store_key key =
-			STORE_KEY(SHELF_PACKS, BUFFER_ITEMS(&files, struct store_key)[i].number);
+			STORE_KEY(SECTION_PACKS, BUFFER_ITEMS(&files, struct store_key)[i].number);
 		struct fs_status status;
 		if (store_stat(store, key, &status, err) == 0 &&
 		    !(unknown_count > 0 &&
@@ -116,7 +116,7 @@ static int reconcile(struct service *service, struct error *err)
 {
 	struct difference packs = { 0 }, runs = { 0 }, commits = { 0 };
 	service->orphans_possible = true;
-	int rc = compare_shelf(service, SHELF_PACKS, &packs, err);
+	int rc = compare_section(service, SECTION_PACKS, &packs, err);
 	if (rc == 0 && packs.changed.size > 0) {
 		/* Its chunks may have other records, which only reading every pack can tell. */
 		rc = index_rebuild(service->index, "a pack that it lists is gone", err);
@@ -124,8 +124,8 @@ static int reconcile(struct service *service, struct error *err)
 	}
 	if (rc < 0 || (rc = add_damaged_packs(&service->store, &packs.unknown, err)) < 0 ||
 	    (rc = adopt_packs(service, &packs.unknown, err)) < 0 ||
-	    (rc = compare_shelf(service, SHELF_RUNS, &runs, err)) < 0 ||
-	    (rc = compare_shelf(service, SHELF_COMMITS, &commits, err)) < 0 ||
+	    (rc = compare_section(service, SECTION_RUNS, &runs, err)) < 0 ||
+	    (rc = compare_section(service, SECTION_COMMITS, &commits, err)) < 0 ||
 	    (rc = mirror_files(service, &runs.unknown, err)) < 0 ||
 	    (rc = mirror_files(service, &commits.unknown, err)) < 0 ||
 	    (rc = mirror_files(service, &commits.changed, err)) < 0 ||
@@ -147,14 +147,14 @@ int recovery_reconcile(struct service *service, struct error *err)
 	return index_batch_end(service->index, &batch, reconcile(service, err), err);
 }
 
-/* Changes whenever a file is added to a shelf, replaced or removed. Always odd. */
-static int64_t seal_of_shelves(const struct store *store)
+/* Changes whenever a file is added to a section, replaced or removed. Always odd. */
+static int64_t seal_of_sections(const struct store *store)
 {
-	int64_t marks[SHELF_DRAFTS] = { 0 };
-	for (enum shelf shelf = 0; shelf < SHELF_DRAFTS; shelf++) {
+	int64_t marks[SECTION_DRAFTS] = { 0 };
+	for (enum section section = 0; section < SECTION_DRAFTS; section++) {
 		struct fs_status status;
-		if (fs_stat(store->shelves[shelf], "", &status) == 0)
-			marks[shelf] = status.mark;
+		if (fs_stat(store->sections[section], "", &status) == 0)
+			marks[section] = status.mark;
 	}
 	return (int64_t)(checksum_of(marks, sizeof(marks)) | 1);
 }
@@ -164,7 +164,7 @@ int recovery_start(struct service *service, struct error *err)
 	int64_t seal;
 	uint64_t highest;
 	int rc = index_get_seal(service->index, &seal, err);
-	if (rc == 0 && seal != seal_of_shelves(&service->store))
+	if (rc == 0 && seal != seal_of_sections(&service->store))
 		rc = recovery_reconcile(service, err);
 	if (rc == 0)
 		rc = index_set_seal(service->index, 0, err);
@@ -183,7 +183,7 @@ int recovery_seal(struct service *service, struct error *err)
 		return rc == ERROR_NOT_FOUND ? 0 : rc;
 
 	/* The next start will not look for a manifest that a power cut has brought back. */
-	if ((rc = store_sync(&service->store, SHELF_MANIFESTS, err)) < 0)
+	if ((rc = store_sync(&service->store, SECTION_MANIFESTS, err)) < 0)
 		return rc;
-	return index_set_seal(service->index, seal_of_shelves(&service->store), err);
+	return index_set_seal(service->index, seal_of_sections(&service->store), err);
 }

@@ -72,8 +72,8 @@ static int adopt_records(struct adopter *adopter, const struct pack_contents *co
 			  err->message);
 
 	struct fs_status status;
-	int rc =
-		store_stat(&service->store, STORE_KEY(SHELF_PACKS, contents->number), &status, err);
+	int rc = store_stat(&service->store, STORE_KEY(SECTION_PACKS, contents->number), &status,
+			    err);
 	for (size_t i = 0; rc == 0 && i < count; i++)
 		rc = choose(adopter, contents->uid, &records[i],
 			    buffer_has_u64(&marks, records[i].offset), &adoptions[i], undecided,

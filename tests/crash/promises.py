@@ -123,8 +123,8 @@ def check_facts(wire, promises):
     return dataclasses.replace(promises.holding(seen), ids=promises.ids | ids)
 
 
-def files_on(store, shelf):
-    return sorted((store.path / shelf).iterdir())
+def files_on(store, section):
+    return sorted((store.path / section).iterdir())
 
 
 def check_files(store, promises):
@@ -200,5 +200,7 @@ def check_store(store, promises):
     for item in wire.call("runs")["items"]:
         wire.call("remove_run", run=item["run"], force=True)
     collect(wire)
-    left = [file for shelf in ("packs", "manifests", "damage") for file in files_on(store, shelf)]
+    left = [
+        file for section in ("packs", "manifests", "damage") for file in files_on(store, section)
+    ]
     assert not left, f"an empty store keeps {left}"

@@ -4,7 +4,7 @@ tests_fuzz_fuzz_SOURCES = \
 	tests/fuzz/bundle.c \
 	tests/fuzz/bundle.h \
 	tests/fuzz/codec.c \
-	tests/fuzz/crew.c \
+	tests/fuzz/workers.c \
 	tests/fuzz/files.c \
 	tests/fuzz/frame.c \
 	tests/fuzz/main.c \

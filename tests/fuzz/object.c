@@ -1,6 +1,6 @@
 /* The objects of a remote, which is here a list in memory. An input is a part object, or else the
  * JSON of commit objects, a piece for each. What follows the first letter then names a further
- * object on each shelf, which is stamped as a notice. */
+ * object in each section, which is stamped as a notice. */
 #include "client/remote/lookup.h"
 #include "client/remote/notice.h"
 #include "client/remote/part_object.h"
@@ -77,7 +77,7 @@ static struct buffer *part_add(int64_t id)
 {
 	struct part_name name = name_of_part(id);
 
-	return object_add(object_key(&gpt, SHELF_OF_PARTS, part_name_text(&name).text));
+	return object_add(object_key(&gpt, SECTION_OF_PARTS, part_name_text(&name).text));
 }
 
 static void repair_digest(uint8_t *at, const uint8_t *bytes, size_t size)
@@ -173,8 +173,8 @@ static void add_strays(struct cursor piece)
 		name[i] = (char)cursor_u8(&piece);
 	if (!*name || strchr(name, '/'))
 		return;
-	put_document(object_add(object_key(&gpt, SHELF_OF_PARTS, name)), NOTICE_MAGIC, piece);
-	put_document(object_add(object_key(&gpt, SHELF_OF_COMMITS, name)), NOTICE_MAGIC, piece);
+	put_document(object_add(object_key(&gpt, SECTION_OF_PARTS, name)), NOTICE_MAGIC, piece);
+	put_document(object_add(object_key(&gpt, SECTION_OF_COMMITS, name)), NOTICE_MAGIC, piece);
 }
 
 static void run_commits(struct cursor in)

@@ -106,19 +106,19 @@ static void use_only_scratch_files(void)
 }
 
 /* A multipart upload then ends after its first reply, before megabytes are hashed. */
-static int fail_to_view(void *context, uint32_t lane, uint64_t offset, uint64_t most,
+static int fail_to_view(void *context, uint32_t thread, uint64_t offset, uint64_t most,
 			struct span *span, struct error *err)
 {
-	(void)context, (void)lane, (void)offset, (void)most, (void)span;
+	(void)context, (void)thread, (void)offset, (void)most, (void)span;
 	return error_set(err, -EIO, "the source failed");
 }
 
-static int view_zeros(void *context, uint32_t lane, uint64_t offset, uint64_t most,
+static int view_zeros(void *context, uint32_t thread, uint64_t offset, uint64_t most,
 		      struct span *span, struct error *err)
 {
 	static const uint8_t zeros[64 * KIB];
 
-	(void)context, (void)lane, (void)offset, (void)err;
+	(void)context, (void)thread, (void)offset, (void)err;
 	*span = (struct span){ zeros, most < sizeof(zeros) ? most : sizeof(zeros) };
 	return 0;
 }

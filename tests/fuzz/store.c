@@ -104,7 +104,7 @@ static void run_manifest(const uint8_t *bytes, size_t size)
 
 	buffer_put(&file, bytes, size);
 	repair_manifest(&file);
-	scratch_store_put(STORE_KEY(SHELF_MANIFESTS, 1), &file);
+	scratch_store_put(STORE_KEY(SECTION_MANIFESTS, 1), &file);
 	buffer_free(&file);
 	if (described(manifest_open(scratch_store(), 1, &manifest, &err), &err) < 0)
 		return;
@@ -139,8 +139,8 @@ static void seed_manifest(const struct buffer *layout, uint32_t blob_count, size
 	for (size_t i = 0; i < chunk_count; i++)
 		chunks[i].end = 4 * (i + 1);
 	REQUIRE(manifest_write(scratch_store(), &contents, &draft, &err) == 0);
-	REQUIRE(draft_publish(scratch_store(), &draft, STORE_KEY(SHELF_MANIFESTS, 1), &err) == 0);
-	scratch_store_get(STORE_KEY(SHELF_MANIFESTS, 1), &file);
+	REQUIRE(draft_publish(scratch_store(), &draft, STORE_KEY(SECTION_MANIFESTS, 1), &err) == 0);
+	scratch_store_get(STORE_KEY(SECTION_MANIFESTS, 1), &file);
 	seed_take(&file);
 }
 
@@ -228,7 +228,7 @@ static void run_pack(const uint8_t *bytes, size_t size)
 
 	buffer_put(&file, bytes, size);
 	repair_pack(&file);
-	scratch_store_put(STORE_KEY(SHELF_PACKS, 1), &file);
+	scratch_store_put(STORE_KEY(SECTION_PACKS, 1), &file);
 	if (described(pack_read_contents(scratch_store(), 1, &contents, &err), &err) == 0)
 		check_records(&contents, &file);
 	buffer_free(&contents.records);
@@ -252,7 +252,7 @@ static void seed_pack_of(uint32_t count)
 		REQUIRE(pack_add(writer, record, &err) == 0);
 	}
 	REQUIRE(pack_take_back(writer, &err) == 0 && pack_publish(&writer, 1, &err) == 0);
-	scratch_store_get(STORE_KEY(SHELF_PACKS, writer->contents.number), &file);
+	scratch_store_get(STORE_KEY(SECTION_PACKS, writer->contents.number), &file);
 	pack_writer_free(writer);
 	seed_take(&file);
 }
@@ -312,12 +312,12 @@ static void run_commit(const uint8_t *bytes, size_t size)
 	struct error err;
 
 	if (size >= 8 && memcmp(bytes, "CKPT_RUN", 8) == 0) {
-		put_json_file(STORE_KEY(SHELF_RUNS, 1), bytes, size);
+		put_json_file(STORE_KEY(SECTION_RUNS, 1), bytes, size);
 		if (described(run_file_read(scratch_store(), 1, &run, &err), &err) == 0)
 			REQUIRE(run_file_write(scratch_store(), &run, &err) == 0);
 		run_free(&run);
 	} else if (size >= 8 && memcmp(bytes, "CKPTDMGE", 8) == 0) {
-		put_json_file(STORE_KEY(SHELF_DAMAGE, 1), bytes, size);
+		put_json_file(STORE_KEY(SECTION_DAMAGE, 1), bytes, size);
 		described(damage_file_read(scratch_store(), 1, &offsets, &err), &err);
 		buffer_free(&offsets);
 	} else {
@@ -358,8 +358,8 @@ static void seed_commit(void)
 			0);
 	buffer_u64(&offsets, PACK_MARKER_BYTES);
 	seed_json_file(commit_write(store, &commit, &err), commit_key(1, 1));
-	seed_json_file(run_file_write(store, &run, &err), STORE_KEY(SHELF_RUNS, 1));
-	seed_json_file(damage_file_write(store, 1, &offsets, &err), STORE_KEY(SHELF_DAMAGE, 1));
+	seed_json_file(run_file_write(store, &run, &err), STORE_KEY(SECTION_RUNS, 1));
+	seed_json_file(damage_file_write(store, 1, &offsets, &err), STORE_KEY(SECTION_DAMAGE, 1));
 	commit_free(&commit);
 	run_free(&run);
 	buffer_free(&offsets);

@@ -178,5 +178,5 @@ def test_nothing_acknowledged_is_lost_and_nothing_leaks(store, tmp_path, seed):
         stage.stop_daemon()
         stage.check_reports()
         stage.check_daemons()
-    for shelf in ("packs", "manifests", "commits", "runs", "damage", "drafts"):
-        assert files(store, shelf) == []
+    for section in ("packs", "manifests", "commits", "runs", "damage", "drafts"):
+        assert files(store, section) == []

@@ -3,7 +3,7 @@
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/request.h"
-#include "client/remote/transfer/courier.h"
+#include "client/remote/transfer/transfer.h"
 #include "proto/quantity.h"
 
 #include <signal.h>
@@ -56,7 +56,7 @@ static int report(const struct invocation *call, json_t *result, bool pushed, do
 	return 0;
 }
 
-static int order_run(struct invocation *call, struct courier_order *order, struct error *err)
+static int order_run(struct invocation *call, struct transfer_order *order, struct error *err)
 {
 	ckpt_client *client;
 	if (ref_parse(call, call->operands[0], &order->ref, err) < 0 ||
@@ -67,7 +67,7 @@ static int order_run(struct invocation *call, struct courier_order *order, struc
 	struct progress_bar bar;
 	order->progress = progress_bar_start(&bar, call->command->name);
 	json_t *result;
-	int rc = (order->parts ? courier_push : courier_pull)(client, order, &result, err);
+	int rc = (order->parts ? push_checkpoint : pull_checkpoint)(client, order, &result, err);
 	progress_bar_clear(&bar);
 	if (caught_signal)
 		raise(caught_signal);
@@ -81,7 +81,7 @@ static int order_run(struct invocation *call, struct courier_order *order, struc
 
 static int push_run(struct invocation *call, struct error *err)
 {
-	struct courier_order order = {
+	struct transfer_order order = {
 		.parts = true,
 		.commit = !option_given(call, "no-commit"),
 		.force = option_given(call, "force"),
@@ -93,7 +93,7 @@ static int push_run(struct invocation *call, struct error *err)
 static int pull_run(struct invocation *call, struct error *err)
 {
 	call->needs_no_store = true;
-	struct courier_order order = { 0 };
+	struct transfer_order order = { 0 };
 	order.tags = option_values(call, "tag", &order.tag_count);
 	return request_check_own(call, err) < 0 ? error_code(err) : order_run(call, &order, err);
 }

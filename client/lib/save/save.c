@@ -13,8 +13,8 @@ static int save_at_once(ckpt_client *client, ckpt_save *save, const struct save_
 {
 	struct channel channel;
 	channel_open(&channel, client);
-	save->transfer.guest = true;
-	save->transfer.limit_bytes = MIN(ONE_SHOT_RING_BYTES, client_staging_bytes(client));
+	save->submission.guest = true;
+	save->submission.limit_bytes = MIN(ONE_SHOT_RING_BYTES, client_staging_bytes(client));
 	int rc = save_stage(save, &channel, input, deadline, err);
 	channel_close(&channel);
 	if (rc == 0)

@@ -17,12 +17,12 @@ int save_new(const json_t *description, const struct layout *layout, ckpt_save *
 	pthread_mutex_init(&made->mutex, NULL);
 	pthread_cond_init(&made->ended, NULL);
 
-	int rc = transfer_open(&made->transfer, description, layout, err);
+	int rc = submission_open(&made->submission, description, layout, err);
 	if (rc < 0) {
 		ckpt_save_free(made);
 		return rc;
 	}
-	made->run = json_string_value(json_object_get(made->transfer.description, "run"));
+	made->run = json_string_value(json_object_get(made->submission.description, "run"));
 	*save = made;
 	return 0;
 }
@@ -31,7 +31,7 @@ void ckpt_save_free(ckpt_save *save)
 {
 	if (!save || save->generation != process_generation() || --save->references > 0)
 		return;
-	transfer_close(&save->transfer);
+	submission_close(&save->submission);
 	pthread_cond_destroy(&save->ended);
 	pthread_mutex_destroy(&save->mutex);
 	free(save);
@@ -40,17 +40,17 @@ void ckpt_save_free(ckpt_save *save)
 int save_stage(ckpt_save *save, struct channel *channel, const struct save_input *input,
 	       struct deadline deadline, struct error *err)
 {
-	int rc = transfer_stage(&save->transfer, channel, input, deadline, err);
-	save->id = json_integer_value(json_object_get(save->transfer.description, "id"));
-	save->step = json_integer_value(json_object_get(save->transfer.description, "step"));
+	int rc = submission_stage(&save->submission, channel, input, deadline, err);
+	save->id = json_integer_value(json_object_get(save->submission.description, "id"));
+	save->step = json_integer_value(json_object_get(save->submission.description, "step"));
 	save->is_history =
-		field_present(json_object_get(save->transfer.description, "lineage"), "position");
+		field_present(json_object_get(save->submission.description, "lineage"), "position");
 	return rc;
 }
 
 void save_end(ckpt_save *save, const struct error *outcome)
 {
-	buffer_free(&save->transfer.layout);
+	buffer_free(&save->submission.layout);
 	pthread_mutex_lock(&save->mutex);
 	save->outcome = *outcome;
 	save->done = true;
@@ -69,7 +69,7 @@ int save_timeout(const ckpt_save *save, struct error *err)
 
 const json_t *save_result(const ckpt_save *save)
 {
-	return save->done ? save->transfer.result : NULL;
+	return save->done ? save->submission.result : NULL;
 }
 
 int64_t ckpt_save_id(const ckpt_save *save)

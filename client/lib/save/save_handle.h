@@ -1,13 +1,13 @@
 /* One save, as its caller and its watcher share it. Each holds a reference. */
 #pragma once
 
-#include "client/lib/save/transfer.h"
+#include "client/lib/save/submission.h"
 
 struct ckpt_save {
 	atomic_uint references;
 	uint64_t generation;
-	struct transfer transfer;
-	const char *run; /* in the transfer's description */
+	struct submission submission;
+	const char *run; /* in the submission's description */
 	int64_t id, step;
 	bool is_history; /* it was imported, and is not the run's newest */
 
@@ -24,7 +24,7 @@ struct ckpt_save {
 int save_new(const json_t *description, const struct layout *layout, ckpt_save **save,
 	     struct error *err);
 
-/* transfer_stage, which also sets the id and the step. */
+/* submission_stage, which also sets the id and the step. */
 int save_stage(ckpt_save *save, struct channel *channel, const struct save_input *input,
 	       struct deadline deadline, struct error *err);
 

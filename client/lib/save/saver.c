@@ -103,8 +103,8 @@ static void explain_failure(const struct saver *saver, const ckpt_save *save, st
 
 static void note_result(struct saver *saver, const ckpt_save *save)
 {
-	saver->prune.code =
-		frame_error_decode(json_object_get(save->transfer.result, "prune"), &saver->prune);
+	saver->prune.code = frame_error_decode(json_object_get(save->submission.result, "prune"),
+					       &saver->prune);
 }
 
 void saver_note_result(struct saver *saver, const ckpt_save *save)
@@ -157,10 +157,10 @@ static void *watch(void *context)
 			pthread_cond_wait(&saver->changed, &saver->mutex);
 			continue;
 		}
-		struct transfer *transfer = &slot->watched->transfer;
+		struct submission *submission = &slot->watched->submission;
 		pthread_mutex_unlock(&saver->mutex);
 		struct error outcome = { 0 };
-		outcome.code = transfer_await(transfer, &slot->channel, &outcome);
+		outcome.code = submission_await(submission, &slot->channel, &outcome);
 		pthread_mutex_lock(&saver->mutex);
 		conclude(slot, &outcome);
 	}
@@ -293,11 +293,11 @@ static void slot_pass(struct slot *slot, ckpt_save *save)
 int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *input,
 		 struct deadline deadline, struct error *err)
 {
-	struct transfer *transfer = &save->transfer;
+	struct submission *submission = &save->submission;
 	struct claim claim = { .run = save->run,
-			       .stream_bytes = transfer->stream_bytes,
+			       .stream_bytes = submission->stream_bytes,
 			       .reports = true };
-	int64_t after_id = field_integer(transfer->description, "after_id");
+	int64_t after_id = field_integer(submission->description, "after_id");
 	for (;; claim.first_only = true) {
 		int rc = slot_claim(saver, &claim, deadline, err);
 		if (rc < 0)
@@ -306,12 +306,12 @@ int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *
 		/* A ring beside a save in flight would wait for the same disk, and could not be
 		 * sent again; the first slot's window is soon free. */
 		struct channel *channel = &claim.slot->channel;
-		transfer->whole = claim.slot != &saver->slots[0];
-		transfer->limit_bytes = claim.limit_bytes;
-		json_object_set_new(transfer->description, "after_id",
+		submission->whole = claim.slot != &saver->slots[0];
+		submission->limit_bytes = claim.limit_bytes;
+		json_object_set_new(submission->description, "after_id",
 				    json_integer(MAX(claim.after_id, after_id)));
 		rc = save_stage(save, channel, input, deadline, err);
-		bool refused = rc == -EAGAIN && transfer->whole;
+		bool refused = rc == -EAGAIN && submission->whole;
 		if (refused) {
 			channel_disconnect(channel);
 			window_close(&channel->window);

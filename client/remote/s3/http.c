@@ -159,7 +159,7 @@ static size_t body_read(char *out, size_t size, size_t count, void *context)
 	if (left == 0)
 		return 0;
 	if (transfer->span.size == 0)
-		transfer->rc = body->upload->view(body->upload->context, body->lane,
+		transfer->rc = body->upload->view(body->upload->context, body->thread,
 						  body->offset + transfer->sent_bytes, left,
 						  &transfer->span, transfer->err);
 	if (transfer->rc < 0)

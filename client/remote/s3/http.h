@@ -14,7 +14,7 @@ void http_close(struct http *http);
 /* A stretch of an upload's bytes. */
 struct http_body {
 	const struct upload *upload; /* NULL: there is no body */
-	uint32_t lane;
+	uint32_t thread;
 	uint64_t offset, size_bytes;
 };
 

@@ -1,9 +1,9 @@
 /* Uploads an object, in parallel parts if it is large. A part's bytes are viewed twice, to hash
  * them and to send them, and never gathered, so memory does not grow with the size of a part. */
-#include "client/remote/crew.h"
 #include "client/remote/s3/s3.h"
 #include "client/remote/s3/xml.h"
 #include "client/remote/sha256.h"
+#include "client/remote/workers.h"
 #include "proto/limits.h"
 #include "proto/thread.h"
 
@@ -48,7 +48,7 @@ static int body_hash(struct s3_call *call, struct error *err)
 	int rc = md5 || sha ? 0 : error_memory(err);
 	struct span span = { 0 };
 	for (uint64_t done = 0; rc == 0 && done < body->size_bytes; done += span.size) {
-		rc = body->upload->view(body->upload->context, body->lane, body->offset + done,
+		rc = body->upload->view(body->upload->context, body->thread, body->offset + done,
 					body->size_bytes - done, &span, err);
 		if (rc == 0 && md5)
 			EVP_DigestUpdate(md5, span.bytes, span.size);
@@ -108,7 +108,7 @@ static int multipart_create(struct multipart *multipart, struct error *err)
 	return rc;
 }
 
-static int part_send(void *context, uint32_t lane, size_t index, struct error *err)
+static int part_send(void *context, uint32_t thread, size_t index, struct error *err)
 {
 	struct multipart *multipart = context;
 	uint64_t offset = index * multipart->part_bytes;
@@ -118,7 +118,7 @@ static int part_send(void *context, uint32_t lane, size_t index, struct error *e
 		.target = { "PUT",
 			    multipart->key,
 			    { { "partNumber", number }, { "uploadId", multipart->id } } },
-		.body = { multipart->upload, lane, offset,
+		.body = { multipart->upload, thread, offset,
 			  MIN(multipart->part_bytes, multipart->upload->size_bytes - offset) },
 	};
 	int rc = body_send(multipart->s3, &call, err);
@@ -190,8 +190,8 @@ static int multipart_run(struct multipart *multipart, struct error *err)
 	int rc = multipart_create(multipart, err);
 	if (rc < 0)
 		return rc;
-	rc = crew_run(REMOTE_LANES, multipart->count, part_send, multipart,
-		      multipart->s3->remote.deadline, err);
+	rc = workers_run(REMOTE_THREADS, multipart->count, part_send, multipart,
+			 multipart->s3->remote.deadline, err);
 	if (rc == 0)
 		rc = multipart_complete(multipart, err);
 	pthread_t thread;

@@ -17,7 +17,7 @@ void fetch_open(struct fetch *fetch, ckpt_client *client, const struct remote_ru
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 		.changed = PTHREAD_COND_INITIALIZER,
 	};
-	for (size_t i = 0; i < REMOTE_LANES; i++)
+	for (size_t i = 0; i < REMOTE_THREADS; i++)
 		fetch->slots[i].lane =
 			(struct lane){ .client = client, .deadline = run->remote->deadline };
 }
@@ -25,7 +25,7 @@ void fetch_open(struct fetch *fetch, ckpt_client *client, const struct remote_ru
 void fetch_close(struct fetch *fetch)
 {
 	fetch_end(fetch);
-	for (size_t i = 0; i < REMOTE_LANES; i++)
+	for (size_t i = 0; i < REMOTE_THREADS; i++)
 		lane_close(&fetch->slots[i].lane);
 	buffer_free(&fetch->batches);
 }
@@ -65,12 +65,12 @@ static void batches_plan(struct fetch *fetch, const struct stream_read *reads, s
 static int damage_name(const struct fetch *fetch, struct chunk_mark chunk, struct error *err)
 {
 	const struct part_object *part = fetch->part;
-	error_format(err, ERROR_DAMAGED,
-		     "bytes from %" PRIu64
-		     " of %s in %s fail their SHA-256; push it again with --force",
-		     part_object_head_bytes(part) + chunk.record_at,
-		     object_key(fetch->run, SHELF_OF_PARTS, part_name_text(&part->name).text).text,
-		     fetch->run->remote->address);
+	error_format(
+		err, ERROR_DAMAGED,
+		"bytes from %" PRIu64 " of %s in %s fail their SHA-256; push it again with --force",
+		part_object_head_bytes(part) + chunk.record_at,
+		object_key(fetch->run, SECTION_OF_PARTS, part_name_text(&part->name).text).text,
+		fetch->run->remote->address);
 	struct layout layout = { 0 };
 	struct error ignored;
 	if (layout_decode(part->contents.data, part->layout_bytes, false, &layout, &ignored) == 0)
@@ -105,20 +105,20 @@ static int batch_load(struct fetch *fetch, const struct batch *batch, struct fet
 	return damage_name(fetch, chunk, err);
 }
 
-/* A failure goes to the taker, in its turn, so the crew hears of none. */
+/* A failure goes to the taker, in its turn, so the workers hears of none. */
 static int batch_work(void *context, uint32_t lane, size_t index, struct error *err)
 {
 	(void)lane, (void)err;
 	struct fetch *fetch = context;
 	pthread_mutex_lock(&fetch->mutex);
-	while (!fetch->ending && index >= fetch->released + REMOTE_LANES)
+	while (!fetch->ending && index >= fetch->released + REMOTE_THREADS)
 		pthread_cond_wait(&fetch->changed, &fetch->mutex);
 	bool ending = fetch->ending;
 	pthread_mutex_unlock(&fetch->mutex);
 	if (ending)
 		return 0;
 
-	struct fetch_slot *slot = &fetch->slots[index % REMOTE_LANES];
+	struct fetch_slot *slot = &fetch->slots[index % REMOTE_THREADS];
 	if (batch_load(fetch, BUFFER_ITEMS(&fetch->batches, struct batch) + index, slot,
 		       &slot->outcome) == 0)
 		slot->outcome.code = 0;
@@ -140,13 +140,13 @@ int fetch_begin(struct fetch *fetch, struct part_object *part, const struct stre
 	fetch->part = part;
 	fetch->batches.size = fetch->taken = fetch->released = 0;
 	fetch->ending = false;
-	for (size_t i = 0; i < REMOTE_LANES; i++)
+	for (size_t i = 0; i < REMOTE_THREADS; i++)
 		fetch->slots[i].ready = false;
 	batches_plan(fetch, reads, count);
 	if (fetch->batches.failed)
 		return error_memory(err);
-	return crew_start(REMOTE_LANES, BUFFER_COUNT(&fetch->batches, struct batch), batch_work,
-			  fetch, &fetch->crew, err);
+	return workers_start(REMOTE_THREADS, BUFFER_COUNT(&fetch->batches, struct batch),
+			     batch_work, fetch, &fetch->workers, err);
 }
 
 int fetch_next(struct fetch *fetch, uint64_t *offset, struct span *span, struct error *err)
@@ -155,7 +155,7 @@ int fetch_next(struct fetch *fetch, uint64_t *offset, struct span *span, struct 
 	if (fetch->taken == BUFFER_COUNT(&fetch->batches, struct batch))
 		return 0;
 	struct remote *remote = fetch->run->remote;
-	struct fetch_slot *slot = &fetch->slots[fetch->taken % REMOTE_LANES];
+	struct fetch_slot *slot = &fetch->slots[fetch->taken % REMOTE_THREADS];
 	pthread_mutex_lock(&fetch->mutex);
 	fetch->released = fetch->taken;
 	pthread_cond_broadcast(&fetch->changed);
@@ -180,14 +180,14 @@ int fetch_next(struct fetch *fetch, uint64_t *offset, struct span *span, struct 
 
 void fetch_end(struct fetch *fetch)
 {
-	if (!fetch->crew)
+	if (!fetch->workers)
 		return;
 	pthread_mutex_lock(&fetch->mutex);
 	fetch->ending = true;
 	pthread_cond_broadcast(&fetch->changed);
 	pthread_mutex_unlock(&fetch->mutex);
-	crew_stop(fetch->crew);
-	fetch->crew = NULL;
+	workers_stop(fetch->workers);
+	fetch->workers = NULL;
 }
 
 int fetch_layout(const struct remote_run *run, struct part_object *part, struct layout *layout,

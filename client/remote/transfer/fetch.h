@@ -3,9 +3,9 @@
 #pragma once
 
 #include "client/lib/read/parts.h"
-#include "client/remote/crew.h"
 #include "client/remote/part_object.h"
 #include "client/remote/transfer/lane.h"
+#include "client/remote/workers.h"
 
 struct fetch {
 	const struct remote_run *run;
@@ -14,11 +14,11 @@ struct fetch {
 		bool ready;
 		const uint8_t *plain;
 		struct error outcome;
-	} slots[REMOTE_LANES]; /* batch N uses slot N % REMOTE_LANES */
+	} slots[REMOTE_THREADS]; /* batch N uses slot N % REMOTE_THREADS */
 
 	const struct part_object *part;
 	struct buffer batches;
-	struct crew *crew;
+	struct workers *workers;
 	uint64_t downloaded_bytes;
 
 	pthread_mutex_t mutex; /* guards the rest, and each slot's `ready` */

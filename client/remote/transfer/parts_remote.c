@@ -226,7 +226,7 @@ static int afar_open(struct afar *afar, ckpt_client *client, const struct source
 	rc = afar->local ? names_from_listing(afar, ref, err) : names_from_commit(afar, ref, err);
 	if (rc < 0)
 		return rc;
-	return crew_run(REMOTE_SMALL_LANES, afar->parts.count, head_read, afar, deadline, err);
+	return workers_run(REMOTE_SMALL_THREADS, afar->parts.count, head_read, afar, deadline, err);
 }
 
 int parts_open_remote(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,

@@ -1,8 +1,8 @@
 /* Pulls a checkpoint: each part is an ordinary save, under the id and UUID that it had. */
 #include "client/lib/save/save.h"
 #include "client/remote/lookup.h"
-#include "client/remote/transfer/courier.h"
 #include "client/remote/transfer/fetch.h"
+#include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
@@ -12,7 +12,7 @@
 #include <sys/param.h>
 
 struct pull {
-	const struct courier_order *order;
+	const struct transfer_order *order;
 	ckpt_client *client;
 	struct remote_run run;
 	json_t *commit, *checkpoint; /* on the remote */
@@ -183,17 +183,17 @@ static int local_check_whole(const struct pull *pull, struct error *err)
 
 static int checkpoint_pull(struct pull *pull, struct error *err)
 {
-	const struct courier_order *order = pull->order;
+	const struct transfer_order *order = pull->order;
 	int rc;
 	pull->checkpoint = json_object_get(pull->commit, "checkpoint");
-	if ((rc = courier_check(order, pull->checkpoint, err)) < 0 ||
+	if ((rc = transfer_check(order, pull->checkpoint, err)) < 0 ||
 	    (rc = description_make(pull, err)) < 0 || (rc = local_look(pull, err)) < 0)
 		return rc;
 
 	pull->was_local = pull->local;
 	uint32_t ranks = (uint32_t)field_integer(pull->checkpoint, "ranks");
 	for (uint32_t rank = 0; rc == 0 && rank < ranks; rank++)
-		if (courier_wants(order, rank) && !checkpoint_has_part(pull->local, rank) &&
+		if (transfer_wants(order, rank) && !checkpoint_has_part(pull->local, rank) &&
 		    (rc = part_pull(pull, rank, err)) == 0 && (rc = local_look(pull, err)) == 0)
 			rc = local_check_kept(pull, rank, err);
 	if (rc == 0 && (rc = local_amend(pull, err)) == 0 && (rc = local_look(pull, err)) == 0)
@@ -235,7 +235,7 @@ static int pull_go_back(struct pull *pull, struct error *err)
  * their own part would not go back together. */
 static int pull_run(struct pull *pull, struct error *err)
 {
-	const struct courier_order *order = pull->order;
+	const struct transfer_order *order = pull->order;
 	const char *which = order->ref.which;
 	bool may_go_back = which && strcmp(which, "healthy") == 0 && !order->options.one_rank &&
 			   !order->options.uuid;
@@ -245,8 +245,8 @@ static int pull_run(struct pull *pull, struct error *err)
 	return rc;
 }
 
-int courier_pull(ckpt_client *client, const struct courier_order *order, json_t **result,
-		 struct error *err)
+int pull_checkpoint(ckpt_client *client, const struct transfer_order *order, json_t **result,
+		    struct error *err)
 {
 	struct pull pull = { .order = order, .client = client, .passed_over = json_array() };
 	struct remote *remote = NULL;
@@ -257,7 +257,7 @@ int courier_pull(ckpt_client *client, const struct courier_order *order, json_t 
 		fetch_open(&pull.fetch, client, &pull.run);
 		rc = pull_run(&pull, err);
 		if (rc == 0)
-			rc = courier_result(pull.local, pull.fetch.downloaded_bytes, result, err);
+			rc = transfer_result(pull.local, pull.fetch.downloaded_bytes, result, err);
 		if (rc == 0)
 			json_object_set(*result, "passed_over", pull.passed_over);
 		fetch_close(&pull.fetch);

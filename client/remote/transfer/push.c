@@ -5,8 +5,8 @@
 #include "client/remote/part_object.h"
 #include "client/remote/revise.h"
 #include "client/remote/survey.h"
-#include "client/remote/transfer/courier.h"
 #include "client/remote/transfer/lane.h"
+#include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
 
 #include <inttypes.h>
@@ -26,10 +26,10 @@ struct feeder {
 };
 
 struct push {
-	const struct courier_order *order;
+	const struct transfer_order *order;
 	struct lane control; /* holds the pin throughout */
 	struct remote_run run;
-	struct feeder feeders[REMOTE_LANES];
+	struct feeder feeders[REMOTE_THREADS];
 	uint64_t step_bytes;
 	bool makes_folder;
 	json_t *policy;
@@ -155,7 +155,7 @@ static int part_upload(struct push *push, struct attempt *attempt, uint32_t rank
 {
 	struct part_object *part = &push->part;
 	*part = (struct part_object){ .ranks = attempt->ranks };
-	for (size_t i = 0; i < REMOTE_LANES; i++)
+	for (size_t i = 0; i < REMOTE_THREADS; i++)
 		push->feeders[i].to = 0;
 	int rc;
 	if ((rc = attempt_name_part(attempt, rank, &part->name, err)) == 0 &&
@@ -170,7 +170,7 @@ static int part_upload(struct push *push, struct attempt *attempt, uint32_t rank
 		struct object_key name = part_name_text(&part->name);
 		push->expected_bytes = push->sent_bytes + parts_left * upload.size_bytes;
 		rc = push->run.remote->ops->put(
-			push->run.remote, object_key(&push->run, SHELF_OF_PARTS, name.text).text,
+			push->run.remote, object_key(&push->run, SECTION_OF_PARTS, name.text).text,
 			&upload, err);
 		attempt->arrivals[rank].name = part->name;
 		attempt->arrivals[rank].size_bytes = upload.size_bytes;
@@ -184,7 +184,7 @@ static int part_upload(struct push *push, struct attempt *attempt, uint32_t rank
 static bool needs_upload(const struct push *push, const struct attempt *attempt, uint32_t rank)
 {
 	const struct part_name *name = &attempt->arrivals[rank].name;
-	return push->order->parts && courier_wants(push->order, rank) &&
+	return push->order->parts && transfer_wants(push->order, rank) &&
 	       checkpoint_has_part(push->control.checkpoint, rank) &&
 	       (!name->serial || (push->order->force &&
 				  !json_object_get(push->uploaded, part_name_text(name).text)));
@@ -250,11 +250,11 @@ static int policy_fetch(struct push *push, struct error *err)
 
 static int push_begin(struct push *push, struct remote *remote, struct error *err)
 {
-	const struct courier_order *order = push->order;
+	const struct transfer_order *order = push->order;
 	int rc;
 	if ((rc = remote_run_init(&push->run, remote, order->ref.run, err)) < 0 ||
 	    (rc = lane_pin(&push->control, &order->ref, err)) < 0 ||
-	    (rc = courier_check(order, push->control.checkpoint, err)) < 0 ||
+	    (rc = transfer_check(order, push->control.checkpoint, err)) < 0 ||
 	    (rc = survey_check_format(&push->run, err)) < 0)
 		return rc;
 	if (order->parts && order->options.one_rank &&
@@ -263,7 +263,7 @@ static int push_begin(struct push *push, struct remote *remote, struct error *er
 				 "%s@%lld: the part of rank %" PRIu32 " is not on this node",
 				 order->ref.run, field_integer(push->control.checkpoint, "step"),
 				 order->options.rank);
-	for (size_t i = 0; i < REMOTE_LANES; i++)
+	for (size_t i = 0; i < REMOTE_THREADS; i++)
 		push->feeders[i].lane = (struct lane){
 			.client = push->control.client,
 			.deadline = push->control.deadline,
@@ -283,8 +283,8 @@ static int push_run(struct push *push, json_t **result, struct error *err)
 		struct attempt attempt;
 		rc = push_once(push, &attempt, err);
 		if (rc == 0)
-			rc = courier_result(push->control.checkpoint, push->sent_bytes, result,
-					    err);
+			rc = transfer_result(push->control.checkpoint, push->sent_bytes, result,
+					     err);
 		attempt_close(&attempt);
 	}
 	if (rc == 0)
@@ -294,8 +294,8 @@ static int push_run(struct push *push, json_t **result, struct error *err)
 	return rc;
 }
 
-int courier_push(ckpt_client *client, const struct courier_order *order, json_t **result,
-		 struct error *err)
+int push_checkpoint(ckpt_client *client, const struct transfer_order *order, json_t **result,
+		    struct error *err)
 {
 	struct deadline deadline = client_deadline(client, order->options.timeout_ms);
 	struct push push = {
@@ -309,7 +309,7 @@ int courier_push(ckpt_client *client, const struct courier_order *order, json_t 
 	if ((rc = remote_open(order->ref.remote, deadline, &remote, err)) == 0 &&
 	    (rc = push_begin(&push, remote, err)) == 0)
 		rc = push_run(&push, result, err);
-	for (size_t i = 0; i < REMOTE_LANES; i++)
+	for (size_t i = 0; i < REMOTE_THREADS; i++)
 		lane_close(&push.feeders[i].lane);
 	lane_close(&push.control);
 	json_decref(push.policy);

@@ -125,12 +125,12 @@ def test_store_and_socket_options_override_the_environment(store, tmp_path):
     assert not other.path.exists()
 
 
-def test_a_slip_in_the_store_option_makes_no_store(store, tmp_path):
+def test_a_typo_in_the_store_option_makes_no_store(store, tmp_path):
     (notes := tmp_path / "notes").write_text("no store")
     for line in ["ls", "status", "show gpt", "get gpt out", "policy gpt", "prune", "rm gpt@1"]:
-        for slip in (store.path, tmp_path):
-            refusal = store.ckpt(*line.split(), "--store", slip, status=2)
-            assert f"no store in {slip}" in refusal.stderr
+        for typo in (store.path, tmp_path):
+            refusal = store.ckpt(*line.split(), "--store", typo, status=2)
+            assert f"no store in {typo}" in refusal.stderr
     store.ckpt("stop", "--store", store.path)
     assert list(tmp_path.iterdir()) == [notes]
     store.ckpt("put", "gpt", notes, "--store", store.path)
@@ -179,7 +179,7 @@ def test_a_closed_pipe_is_quiet():
     assert (done.returncode, done.stderr) == (-signal.SIGPIPE, b"")
 
 
-def test_a_slip_in_a_name_or_in_the_order_is_pointed_out(store, tmp_path):
+def test_a_typo_in_a_name_or_in_the_order_is_pointed_out(store, tmp_path):
     put(store, "llama", 5)
     (tmp_path / "model.pt").write_text("weights")
     for line, message in [
@@ -200,6 +200,6 @@ def test_a_slip_in_a_name_or_in_the_order_is_pointed_out(store, tmp_path):
     assert "ckpt sql --help" in store.ckpt("sql", "SELECT * FROM run", status=2).stderr
 
 
-def test_a_slip_in_the_store_variable_does_not_verify_as_sound(store):
+def test_a_typo_in_the_store_variable_does_not_verify_as_sound(store):
     assert f"no store in {store.path}" in store.ckpt("verify", status=2).stderr
     assert not store.path.exists()

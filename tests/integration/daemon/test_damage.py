@@ -249,10 +249,10 @@ def test_one_flipped_bit_in_any_small_file_costs_nothing(history, seed):
     assert (history.json("ls", "run"), history.json("policy", "run")) == before
 
 
-@pytest.mark.parametrize("shelf", ["manifests", "commits"])
-def test_an_unreadable_checkpoint_stops_the_sweep_and_not_the_daemon(history, shelf):
+@pytest.mark.parametrize("section", ["manifests", "commits"])
+def test_an_unreadable_checkpoint_stops_the_sweep_and_not_the_daemon(history, section):
     lose_index(history)
-    file = files(history, shelf)[0]
+    file = files(history, section)[0]
     content = file.read_bytes()
     file.write_bytes(bytes(len(content)))
 

@@ -37,8 +37,8 @@ def test_a_kill_leaves_latest_wholly_old_or_wholly_new(store, tmp_path, seed):
     store.ckpt("verify")
     store.ckpt("rm", "--run", "run")
     store.ckpt("gc")
-    for shelf in ("packs", "manifests", "commits", "runs", "drafts"):
-        assert files(store, shelf) == []
+    for section in ("packs", "manifests", "commits", "runs", "drafts"):
+        assert files(store, section) == []
 
 
 def test_an_acknowledged_save_outlives_its_writer_and_a_partial_one_leaves_nothing(store):

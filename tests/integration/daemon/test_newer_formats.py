@@ -14,7 +14,7 @@ from series import files, flip
 from wire import Refused, Wire, frame
 
 OWNER = f"--owner={expected()['uid']}"
-SHELVES = ["packs", "manifests", "commits", "runs", "damage"]
+SECTIONS = ["packs", "manifests", "commits", "runs", "damage"]
 
 
 @pytest.fixture(params=[(2, 0), (1, 1 << 31)], ids=["version", "feature"])
@@ -33,17 +33,17 @@ def test_a_newer_store_is_refused(store, tmp_path, newer):
     assert {path: path.lstat().st_mtime_ns for path in store.path.rglob("*")} == before
 
 
-@pytest.mark.parametrize("shelf", SHELVES)
-def test_a_newer_file_stops_writes_and_gc_but_not_reads(store, tmp_path, shelf, newer):
+@pytest.mark.parametrize("section", SECTIONS)
+def test_a_newer_file_stops_writes_and_gc_but_not_reads(store, tmp_path, section, newer):
     unpack("store", tmp_path)
-    put(store, "last", 1, files={"file": b"the newest file on each shelf"})
-    if shelf == "damage":
+    put(store, "last", 1, files={"file": b"the newest file in each section"})
+    if section == "damage":
         flip(files(store, "packs")[-1], 110)
         store.ckpt("verify", status=1)
     store.stop()
     (store.path / "index.db").unlink()
-    restamp_file(files(store, shelf)[-1], *newer)
-    before = [describe_files(store.path / each) for each in SHELVES]
+    restamp_file(files(store, section)[-1], *newer)
+    before = [describe_files(store.path / each) for each in SECTIONS]
 
     assert store.ckpt("cat", "tree@1", "step", OWNER).stdout == "1\n"
     refused(store, "put", "new", __file__)
@@ -54,7 +54,7 @@ def test_a_newer_file_stops_writes_and_gc_but_not_reads(store, tmp_path, shelf, 
         store.ckpt(*command, OWNER, status=None)
     store.ckpt("verify", status=None)
     store.stop()
-    assert [describe_files(store.path / each) for each in SHELVES] == before
+    assert [describe_files(store.path / each) for each in SECTIONS] == before
 
 
 def test_a_newer_commit_object_stops_all_use_of_its_run(store, tmp_path, newer):

@@ -1,4 +1,4 @@
-"""A common slip is refused or warned of, and the message says what to write instead."""
+"""A common typo is refused or warned of, and the message says what to write instead."""
 
 import warnings
 

@@ -38,11 +38,11 @@ static void remove_store(void)
 	ck_assert_int_eq(nftw(folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS), 0);
 }
 
-static void flip(const char *shelf, uint64_t number, const char *suffix, long offset)
+static void flip(const char *section, uint64_t number, const char *suffix, long offset)
 {
 	char path[128];
-	snprintf(path, sizeof(path), "%s/%s/%016llx.%s", folder, shelf, (unsigned long long)number,
-		 suffix);
+	snprintf(path, sizeof(path), "%s/%s/%016llx.%s", folder, section,
+		 (unsigned long long)number, suffix);
 	FILE *file = fopen(path, "r+");
 	ck_assert_ptr_nonnull(file);
 	fseek(file, offset, offset < 0 ? SEEK_END : SEEK_SET);
@@ -65,7 +65,7 @@ START_TEST(a_manifest_of_any_length_finds_every_byte)
 	struct draft draft;
 	struct manifest *manifest;
 	ck_assert_int_eq(manifest_write(&store, &contents, &draft, &err), 0);
-	ck_assert_int_eq(draft_publish(&store, &draft, STORE_KEY(SHELF_MANIFESTS, 1), &err), 0);
+	ck_assert_int_eq(draft_publish(&store, &draft, STORE_KEY(SECTION_MANIFESTS, 1), &err), 0);
 	ck_assert_int_eq(manifest_open(&store, 1, &manifest, &err), 0);
 
 	struct chunk_place found;

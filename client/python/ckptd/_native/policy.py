@@ -23,8 +23,8 @@ class PolicyWatch:
     def note_metrics(self, names: Iterable[str]) -> None:
         is_first = not self._metrics
         self._metrics.update(names)
-        if is_first and (slip := misspelt_best(self._policy, self._metrics)):
-            warn(slip)
+        if is_first and (typo := misspelt_best(self._policy, self._metrics)):
+            warn(typo)
 
     def look(self, client: int) -> None:
         """At how the last durable save's prune went. An operator's default is no fault of this

@@ -3,7 +3,7 @@
 
 #include "client/lib/read/source.h"
 
-struct courier_order {
+struct transfer_order {
 	struct source_ref ref; /* with its `remote` */
 	struct ckpt_remote_options options;
 	struct progress progress; /* called from any thread, one at a time */
@@ -20,20 +20,20 @@ struct courier_order {
 /* `result` is the checkpoint's description, with the "transferred_bytes" that crossed the wire. A
  * push adds whether it "made_folder". A pull of "healthy" adds "passed_over", the messages about
  * newer ones whose bytes failed their check. */
-int courier_push(ckpt_client *client, const struct courier_order *order, json_t **result,
-		 struct error *err);
-int courier_pull(ckpt_client *client, const struct courier_order *order, json_t **result,
-		 struct error *err);
+int push_checkpoint(ckpt_client *client, const struct transfer_order *order, json_t **result,
+		    struct error *err);
+int pull_checkpoint(ckpt_client *client, const struct transfer_order *order, json_t **result,
+		    struct error *err);
 
 /* ---- Between the two ---- */
 
 /* Holds a checkpoint against the order's UUID and rank. */
-int courier_check(const struct courier_order *order, const json_t *checkpoint, struct error *err);
+int transfer_check(const struct transfer_order *order, const json_t *checkpoint, struct error *err);
 
-static inline bool courier_wants(const struct courier_order *order, uint32_t rank)
+static inline bool transfer_wants(const struct transfer_order *order, uint32_t rank)
 {
 	return !order->options.one_rank || order->options.rank == rank;
 }
 
-int courier_result(json_t *checkpoint, uint64_t transferred_bytes, json_t **result,
-		   struct error *err);
+int transfer_result(json_t *checkpoint, uint64_t transferred_bytes, json_t **result,
+		    struct error *err);

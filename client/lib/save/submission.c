@@ -1,5 +1,5 @@
 /* Sends a stream through a channel's window, and sends it again if the daemon dies. */
-#include "client/lib/save/transfer.h"
+#include "client/lib/save/submission.h"
 
 #include "client/lib/core/process.h"
 #include "proto/limits.h"
@@ -17,48 +17,49 @@
 #define BACKOFF_MS 25
 
 struct attempt {
-	struct transfer *transfer;
+	struct submission *submission;
 	struct channel *channel;
 	const struct save_input *input;
 	struct deadline deadline;
 };
 
-int transfer_open(struct transfer *transfer, const json_t *description, const struct layout *layout,
-		  struct error *err)
+int submission_open(struct submission *submission, const json_t *description,
+		    const struct layout *layout, struct error *err)
 {
-	*transfer = (struct transfer){
+	*submission = (struct submission){
 		.description = json_deep_copy(description),
 		.stream_bytes = layout->stream_bytes,
 	};
-	if (!transfer->description)
+	if (!submission->description)
 		return error_memory(err);
-	return layout_encode(layout, &transfer->layout, err);
+	return layout_encode(layout, &submission->layout, err);
 }
 
-void transfer_close(struct transfer *transfer)
+void submission_close(struct submission *submission)
 {
-	json_decref(transfer->description);
-	json_decref(transfer->result);
-	buffer_free(&transfer->layout);
+	json_decref(submission->description);
+	json_decref(submission->result);
+	buffer_free(&submission->layout);
 }
 
 static int request_save(const struct attempt *attempt, json_t **reply, struct error *err)
 {
-	struct transfer *transfer = attempt->transfer;
+	struct submission *submission = attempt->submission;
 	struct uuid token;
 	int rc = process_token(&token);
 	if (rc < 0)
 		return error_errno(err, rc, "get random bytes");
 
-	const char *shared = json_string_value(json_object_get(transfer->description, "writer"));
+	const char *shared = json_string_value(json_object_get(submission->description, "writer"));
 	const char *writer = shared ? shared : token.text;
 	struct request request = {
 		.json = json_pack("{s:s, s:O, s:s*, s:I, s:b}", "op", "save", "checkpoint",
-				  transfer->description, "writer", transfer->guest ? NULL : writer,
-				  "window", (json_int_t)attempt->channel->window.size_bytes,
-				  "whole", transfer->whole),
-		.body = transfer->layout.data,
-		.body_bytes = transfer->layout.size,
+				  submission->description, "writer",
+				  submission->guest ? NULL : writer, "window",
+				  (json_int_t)attempt->channel->window.size_bytes, "whole",
+				  submission->whole),
+		.body = submission->layout.data,
+		.body_bytes = submission->layout.size,
 	};
 	return connection_call(attempt->channel->connection, request, attempt->deadline, reply,
 			       NULL, err);
@@ -66,23 +67,23 @@ static int request_save(const struct attempt *attempt, json_t **reply, struct er
 
 static int begin(const struct attempt *attempt, json_t **reply, struct error *err)
 {
-	struct transfer *transfer = attempt->transfer;
+	struct submission *submission = attempt->submission;
 	int rc = request_save(attempt, reply, err);
 
 	/* The writer that keeps a guest out may be this very process. */
-	if (rc == ERROR_BUSY && transfer->guest) {
-		transfer->guest = false;
+	if (rc == ERROR_BUSY && submission->guest) {
+		submission->guest = false;
 		rc = request_save(attempt, reply, err);
 	}
 	if (rc < 0)
 		return rc;
-	if (json_object_set(transfer->description, "id", json_object_get(*reply, "id")) < 0 ||
-	    json_object_set(transfer->description, "step", json_object_get(*reply, "step")) < 0)
+	if (json_object_set(submission->description, "id", json_object_get(*reply, "id")) < 0 ||
+	    json_object_set(submission->description, "step", json_object_get(*reply, "step")) < 0)
 		return error_set(err, -EPROTO, "the daemon gave the save no id or step");
 
 	/* A resend must not be judged anew, since later saves may have overtaken it by then. */
 	json_t *lineage = json_object_get(*reply, "lineage");
-	if (lineage && json_object_set(transfer->description, "lineage", lineage) < 0)
+	if (lineage && json_object_set(submission->description, "lineage", lineage) < 0)
 		return error_memory(err);
 	return 0;
 }
@@ -92,7 +93,7 @@ static int begin(const struct attempt *attempt, json_t **reply, struct error *er
 static uint64_t piece_bytes(const struct attempt *attempt)
 {
 	const struct window *window = &attempt->channel->window;
-	uint64_t total = attempt->transfer->stream_bytes;
+	uint64_t total = attempt->submission->stream_bytes;
 	if (total <= WINDOW_BYTES_MIN && total <= window->size_bytes)
 		return total;
 	if (total <= window->size_bytes && window->shared && !attempt->input->one_shot)
@@ -106,7 +107,7 @@ static int send_piece(const struct attempt *attempt, const uint8_t *bytes, uint6
 {
 	struct channel *channel = attempt->channel;
 	uint64_t need = next - MIN(next, channel->window.size_bytes);
-	bool last = filled == attempt->transfer->stream_bytes;
+	bool last = filled == attempt->submission->stream_bytes;
 	struct request request = {
 		.json = json_pack("{s:s, s:I, s:I, s:b}", "op", "data", "filled",
 				  (json_int_t)filled, "need", (json_int_t)(last ? 0 : need), "last",
@@ -122,7 +123,7 @@ static int send_stream(const struct attempt *attempt, struct error *err)
 {
 	const struct save_input *input = attempt->input;
 	struct window *window = &attempt->channel->window;
-	uint64_t total = attempt->transfer->stream_bytes, piece = piece_bytes(attempt), from = 0;
+	uint64_t total = attempt->submission->stream_bytes, piece = piece_bytes(attempt), from = 0;
 	window_pin(window, input->device_pointer);
 
 	do {
@@ -149,19 +150,21 @@ static int send_stream(const struct attempt *attempt, struct error *err)
 
 static int send_part(const struct attempt *attempt, struct error *err)
 {
-	struct transfer *transfer = attempt->transfer;
+	struct submission *submission = attempt->submission;
 	struct channel *channel = attempt->channel;
 	json_t *reply = NULL;
-	int rc = channel_prepare(channel, transfer->stream_bytes, transfer->limit_bytes,
-				 transfer->whole, attempt->deadline, err);
+	int rc = channel_prepare(channel, submission->stream_bytes, submission->limit_bytes,
+				 submission->whole, attempt->deadline, err);
 	if (rc == 0)
 		rc = begin(attempt, &reply, err);
 	if (rc == 0 && !json_is_true(json_object_get(reply, "durable"))) {
-		rc = channel_accept(channel, reply, transfer->stream_bytes, attempt->deadline, err);
+		rc = channel_accept(channel, reply, submission->stream_bytes, attempt->deadline,
+				    err);
 		if (rc == 0)
 			rc = send_stream(attempt, err);
 		if (rc == 0 && !channel->resending)
-			transfer->retained = transfer->stream_bytes <= channel->window.size_bytes;
+			submission->retained =
+				submission->stream_bytes <= channel->window.size_bytes;
 		if (rc < 0)
 			channel_disconnect(channel);
 	}
@@ -174,16 +177,16 @@ static int request_wait(const struct attempt *attempt, struct error *err)
 	struct channel *channel = attempt->channel;
 	struct request request = { .json = json_pack("{s:s}", "op", "wait") };
 	int rc = connection_call(channel->connection, request, attempt->deadline,
-				 &attempt->transfer->result, NULL, err);
+				 &attempt->submission->result, NULL, err);
 	if (rc == 0 || connection_is_usable(channel->connection))
 		channel->lent = false;
 	return rc;
 }
 
-int transfer_stage(struct transfer *transfer, struct channel *channel,
-		   const struct save_input *input, struct deadline deadline, struct error *err)
+int submission_stage(struct submission *submission, struct channel *channel,
+		     const struct save_input *input, struct deadline deadline, struct error *err)
 {
-	struct attempt attempt = { transfer, channel, input, deadline };
+	struct attempt attempt = { submission, channel, input, deadline };
 	for (int tries = 1;; tries++) {
 		int rc = send_part(&attempt, err);
 		if (rc == 0 && input->one_shot)
@@ -203,7 +206,7 @@ int transfer_stage(struct transfer *transfer, struct channel *channel,
 static int refill(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err)
 {
 	const struct attempt *first = context;
-	if (!first->transfer->retained)
+	if (!first->submission->retained)
 		return error_set(
 			err, -EIO,
 			"the daemon ended before it was durable, and a state that is larger "
@@ -216,17 +219,17 @@ static int refill(void *context, uint64_t offset, uint8_t *out, uint64_t size, s
 	return 0;
 }
 
-int transfer_await(struct transfer *transfer, struct channel *channel, struct error *err)
+int submission_await(struct submission *submission, struct channel *channel, struct error *err)
 {
-	struct attempt first = { transfer, channel, NULL, DEADLINE_NEVER };
+	struct attempt first = { submission, channel, NULL, DEADLINE_NEVER };
 	int rc = request_wait(&first, err);
 	if (rc != ERROR_DISCONNECTED)
 		return rc;
 
 	struct save_input resend = { .fill = refill, .context = &first, .one_shot = true };
-	transfer->whole = false;
+	submission->whole = false;
 	channel->resending = true;
-	rc = transfer_stage(transfer, channel, &resend, DEADLINE_NEVER, err);
+	rc = submission_stage(submission, channel, &resend, DEADLINE_NEVER, err);
 	channel->resending = false;
 	window_close(&channel->original);
 	return rc;

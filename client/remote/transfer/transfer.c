@@ -1,5 +1,5 @@
 /* What pushes and pulls share. */
-#include "client/remote/transfer/courier.h"
+#include "client/remote/transfer/transfer.h"
 
 #include "client/remote/remote.h"
 #include "proto/field.h"
@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-int courier_check(const struct courier_order *order, const json_t *checkpoint, struct error *err)
+int transfer_check(const struct transfer_order *order, const json_t *checkpoint, struct error *err)
 {
 	const struct ckpt_remote_options *options = &order->options;
 	if (options->uuid && strcmp(options->uuid, field_text(checkpoint, "uuid")) != 0)
@@ -21,8 +21,8 @@ int courier_check(const struct courier_order *order, const json_t *checkpoint, s
 	return 0;
 }
 
-int courier_result(json_t *checkpoint, uint64_t transferred_bytes, json_t **result,
-		   struct error *err)
+int transfer_result(json_t *checkpoint, uint64_t transferred_bytes, json_t **result,
+		    struct error *err)
 {
 	json_t *made = json_copy(checkpoint);
 	if (json_object_set_new(made, "transferred_bytes",

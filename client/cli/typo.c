@@ -1,4 +1,4 @@
-#include "client/cli/slip.h"
+#include "client/cli/typo.h"
 
 #include "client/cli/field.h"
 #include "client/cli/request.h"
@@ -129,7 +129,7 @@ static void explain_tag(const char *ref, struct error *err)
 			 suggestion.best);
 }
 
-void slip_explain(struct invocation *call, struct error *err)
+void typo_explain(struct invocation *call, struct error *err)
 {
 	for (size_t i = 0; call->client && i < call->operand_count; i++) {
 		explain_run(call, call->operands[i], err);

@@ -1,5 +1,5 @@
-/* The numbered files on a store's shelves: names, listing, drafts. */
-#include "daemon/store/shelf.h"
+/* The numbered files on a store's sections: names, listing, drafts. */
+#include "daemon/store/section.h"
 #include "daemon/log.h"
 
 #include <fcntl.h>
@@ -11,10 +11,13 @@
 static const struct {
 	const char *folder;
 	const char *suffix;
-} shelves[SHELVES] = {
-	[SHELF_PACKS] = { "packs", "pack" },	   [SHELF_MANIFESTS] = { "manifests", "manifest" },
-	[SHELF_COMMITS] = { "commits", "commit" }, [SHELF_RUNS] = { "runs", "run" },
-	[SHELF_DAMAGE] = { "damage", "damage" },   [SHELF_DRAFTS] = { "drafts", "draft" },
+} sections[SECTIONS] = {
+	[SECTION_PACKS] = { "packs", "pack" },
+	[SECTION_MANIFESTS] = { "manifests", "manifest" },
+	[SECTION_COMMITS] = { "commits", "commit" },
+	[SECTION_RUNS] = { "runs", "run" },
+	[SECTION_DAMAGE] = { "damage", "damage" },
+	[SECTION_DRAFTS] = { "drafts", "draft" },
 };
 
 struct file_name {
@@ -25,55 +28,56 @@ static struct file_name name_of(struct store_key key)
 {
 	struct file_name name;
 	char id[24] = "";
-	if (key.shelf == SHELF_COMMITS)
+	if (key.section == SECTION_COMMITS)
 		snprintf(id, sizeof(id), "-%" PRId64, key.id);
 	snprintf(name.text, sizeof(name.text), "%016" PRIx64 "%s.%s", key.number, id,
-		 shelves[key.shelf].suffix);
+		 sections[key.section].suffix);
 	return name;
 }
 
-const char *shelf_folder(enum shelf shelf)
+const char *section_folder(enum section section)
 {
-	return shelves[shelf].folder;
+	return sections[section].folder;
 }
 
 static int fail(struct error *err, int rc, const char *action, struct store_key key)
 {
-	return error_errno(err, rc, "%s %s/%s", action, shelf_folder(key.shelf), name_of(key).text);
+	return error_errno(err, rc, "%s %s/%s", action, section_folder(key.section),
+			   name_of(key).text);
 }
 
 void store_name_file(struct store *store, struct store_key key, struct error *err)
 {
-	if (error_prefix(err, "%s/%s", shelf_folder(key.shelf), name_of(key).text) ==
+	if (error_prefix(err, "%s/%s", section_folder(key.section), name_of(key).text) ==
 	    ERROR_UNSUPPORTED)
 		store_halt(store, err);
 }
 
 int store_open_file(struct store *store, struct store_key key, struct error *err)
 {
-	int fd = fs_open(store->shelves[key.shelf], name_of(key).text, O_RDONLY);
+	int fd = fs_open(store->sections[key.section], name_of(key).text, O_RDONLY);
 	return fd < 0 ? fail(err, fd, "open", key) : fd;
 }
 
 int store_stat(struct store *store, struct store_key key, struct fs_status *status,
 	       struct error *err)
 {
-	int rc = fs_stat(store->shelves[key.shelf], name_of(key).text, status);
+	int rc = fs_stat(store->sections[key.section], name_of(key).text, status);
 	return rc < 0 ? fail(err, rc, "stat", key) : 0;
 }
 
 int store_unlink(struct store *store, struct store_key key, struct error *err)
 {
-	int rc = fs_unlink(store->shelves[key.shelf], name_of(key).text);
+	int rc = fs_unlink(store->sections[key.section], name_of(key).text);
 	return rc < 0 && rc != -ENOENT ? fail(err, rc, "remove", key) : 0;
 }
 
-int store_sync(struct store *store, enum shelf shelf, struct error *err)
+int store_sync(struct store *store, enum section section, struct error *err)
 {
-	int rc = fs_sync(store->shelves[shelf]);
+	int rc = fs_sync(store->sections[section]);
 	if (rc == 0)
 		return 0;
-	rc = error_errno(err, rc, "sync the folder %s", shelf_folder(shelf));
+	rc = error_errno(err, rc, "sync the folder %s", section_folder(section));
 	store_halt(store, err);
 	return rc;
 }
@@ -87,7 +91,7 @@ int store_key_compare(const void *left, const void *right)
 }
 
 struct listing {
-	enum shelf shelf;
+	enum section section;
 	struct buffer *keys;
 };
 
@@ -95,18 +99,18 @@ static void add_key(const char *name, void *context)
 {
 	struct listing *listing = context;
 	char *rest;
-	struct store_key key = STORE_KEY(listing->shelf, strtoull(name, &rest, 16));
+	struct store_key key = STORE_KEY(listing->section, strtoull(name, &rest, 16));
 	if (*rest == '-')
 		key.id = strtoll(rest + 1, NULL, 10);
 	if (key.number < INT64_MAX / 2 && key.id >= 0 && strcmp(name, name_of(key).text) == 0)
 		buffer_put(listing->keys, &key, sizeof(key));
 }
 
-int store_list(struct store *store, enum shelf shelf, struct buffer *keys, struct error *err)
+int store_list(struct store *store, enum section section, struct buffer *keys, struct error *err)
 {
-	int rc = fs_list(store->shelves[shelf], add_key, &(struct listing){ shelf, keys });
+	int rc = fs_list(store->sections[section], add_key, &(struct listing){ section, keys });
 	if (rc < 0)
-		return error_errno(err, rc, "list the folder %s", shelf_folder(shelf));
+		return error_errno(err, rc, "list the folder %s", section_folder(section));
 	if (keys->failed)
 		return error_memory(err);
 	if (keys->size > 0)
@@ -121,8 +125,8 @@ int draft_open(struct store *store, struct draft *draft, struct error *err)
 	int rc = store_check_writable(store, err);
 	if (rc < 0)
 		return rc;
-	struct store_key key = STORE_KEY(SHELF_DRAFTS, draft->number);
-	int fd = fs_open(store->shelves[SHELF_DRAFTS], name_of(key).text,
+	struct store_key key = STORE_KEY(SECTION_DRAFTS, draft->number);
+	int fd = fs_open(store->sections[SECTION_DRAFTS], name_of(key).text,
 			 O_WRONLY | O_CREAT | O_EXCL);
 	if (fd < 0)
 		return fail(err, fd, "create", key);
@@ -136,9 +140,9 @@ int draft_publish(struct store *store, struct draft *draft, struct store_key key
 	if (rc < 0)
 		return fail(err, rc, "sync", key);
 
-	rc = fs_rename(store->shelves[SHELF_DRAFTS],
-		       name_of(STORE_KEY(SHELF_DRAFTS, draft->number)).text,
-		       store->shelves[key.shelf], name_of(key).text);
+	rc = fs_rename(store->sections[SECTION_DRAFTS],
+		       name_of(STORE_KEY(SECTION_DRAFTS, draft->number)).text,
+		       store->sections[key.section], name_of(key).text);
 	if (rc < 0)
 		return fail(err, rc, "rename to", key);
 	fs_close(draft->fd);
@@ -151,7 +155,7 @@ void draft_discard(struct store *store, struct draft *draft)
 	if (draft->fd < 0)
 		return;
 	struct error err;
-	struct store_key key = STORE_KEY(SHELF_DRAFTS, draft->number);
+	struct store_key key = STORE_KEY(SECTION_DRAFTS, draft->number);
 	if (store_unlink(store, key, &err) < 0) {
 		log_write(LOG_WARNING, "%s", err.message);
 		pthread_mutex_lock(&store->strays_lock);

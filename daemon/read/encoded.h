@@ -6,25 +6,25 @@
 #include "proto/chunk_entry.h"
 
 /* Appends the entries of up to CHUNK_ENTRIES_MAX chunks of a part, from number `first` on. */
-int transit_list(struct reader *reader, uint32_t rank, uint64_t first, struct buffer *entries,
+int encoded_list(struct reader *reader, uint32_t rank, uint64_t first, struct buffer *entries,
 		 uint64_t *chunk_count, struct error *err);
 
-struct transit_batch {
+struct encoded_batch {
 	const struct chunk_entry *entries;
 	size_t count;
 	uint64_t plain_bytes, record_bytes; /* of them all */
 };
 
 /* Checks the sizes in `count` entries from a client. */
-int transit_batch_open(struct transit_batch *batch, const struct buffer *body, uint64_t count,
+int encoded_batch_open(struct encoded_batch *batch, const struct buffer *body, uint64_t count,
 		       struct error *err);
 
-/* Writes the checked records of chunks that transit_list gave. -ESTALE if one has since been
+/* Writes the checked records of chunks that encoded_list gave. -ESTALE if one has since been
  * encoded otherwise. */
-int transit_records(struct reader *reader, uint32_t rank, uint64_t first,
-		    const struct transit_batch *batch, uint8_t *records, struct error *err);
+int encoded_records(struct reader *reader, uint32_t rank, uint64_t first,
+		    const struct encoded_batch *batch, uint8_t *records, struct error *err);
 
 /* Gives the index of the first record that does not decode to its entry's digest, or the batch's
  * count. The client may be writing to both `records` and `plain`. */
-int transit_decode(struct service *service, const struct transit_batch *batch,
+int encoded_decode(struct service *service, const struct encoded_batch *batch,
 		   const uint8_t *records, uint8_t *plain, size_t *sound_count, struct error *err);

@@ -5,7 +5,7 @@
 #include "client/lib/save/channel.h"
 #include "client/lib/save/save.h"
 
-struct transfer {
+struct submission {
 	json_t *description; /* gains the id and the step, which a resend must repeat */
 	struct buffer layout;
 	uint64_t stream_bytes;
@@ -18,13 +18,13 @@ struct transfer {
 	json_t *result; /* the reply to "wait" */
 };
 
-int transfer_open(struct transfer *transfer, const json_t *description, const struct layout *layout,
-		  struct error *err);
-void transfer_close(struct transfer *transfer);
+int submission_open(struct submission *submission, const json_t *description,
+		    const struct layout *layout, struct error *err);
+void submission_close(struct submission *submission);
 
 /* Returns once the daemon has acknowledged the part; for a one-shot input, once it is durable. */
-int transfer_stage(struct transfer *transfer, struct channel *channel,
-		   const struct save_input *input, struct deadline deadline, struct error *err);
+int submission_stage(struct submission *submission, struct channel *channel,
+		     const struct save_input *input, struct deadline deadline, struct error *err);
 
 /* Returns once a staged part is durable or lost, however long that takes. */
-int transfer_await(struct transfer *transfer, struct channel *channel, struct error *err);
+int submission_await(struct submission *submission, struct channel *channel, struct error *err);

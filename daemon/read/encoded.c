@@ -1,5 +1,5 @@
 /* A stored record travels as it is, unless it has a base: then the chunk is encoded by itself. */
-#include "daemon/read/transit.h"
+#include "daemon/read/encoded.h"
 
 #include "daemon/core/chunk.h"
 
@@ -172,7 +172,7 @@ static int records_make(struct job *job, struct reader *reader, uint64_t first, 
 	return reader_blame_at(reader, job->failed->stream_offset, err);
 }
 
-int transit_list(struct reader *reader, uint32_t rank, uint64_t first, struct buffer *entries,
+int encoded_list(struct reader *reader, uint32_t rank, uint64_t first, struct buffer *entries,
 		 uint64_t *chunk_count, struct error *err)
 {
 	struct manifest *manifest;
@@ -192,13 +192,13 @@ int transit_list(struct reader *reader, uint32_t rank, uint64_t first, struct bu
 	return rc == 0 && entries->failed ? error_memory(err) : rc;
 }
 
-int transit_batch_open(struct transit_batch *batch, const struct buffer *body, uint64_t count,
+int encoded_batch_open(struct encoded_batch *batch, const struct buffer *body, uint64_t count,
 		       struct error *err)
 {
 	if (count == 0 || count > MIN(CHUNK_ENTRIES_MAX, BUFFER_COUNT(body, struct chunk_entry)))
 		return error_set(err, ERROR_INVALID, "the body must have 1 to %d chunk entries",
 				 CHUNK_ENTRIES_MAX);
-	*batch = (struct transit_batch){ BUFFER_ITEMS(body, struct chunk_entry), count, 0, 0 };
+	*batch = (struct encoded_batch){ BUFFER_ITEMS(body, struct chunk_entry), count, 0, 0 };
 	for (size_t i = 0; i < count; i++) {
 		const struct chunk_entry *entry = &batch->entries[i];
 		batch->plain_bytes += entry->plain_bytes;
@@ -211,8 +211,8 @@ int transit_batch_open(struct transit_batch *batch, const struct buffer *body, u
 	return 0;
 }
 
-int transit_records(struct reader *reader, uint32_t rank, uint64_t first,
-		    const struct transit_batch *batch, uint8_t *records, struct error *err)
+int encoded_records(struct reader *reader, uint32_t rank, uint64_t first,
+		    const struct encoded_batch *batch, uint8_t *records, struct error *err)
 {
 	struct manifest *manifest;
 	int rc = reader_part(reader, rank, &manifest, err);
@@ -252,7 +252,7 @@ static void item_decode(void *context, size_t index, struct worker *worker)
 	job_fail(job, item, &err);
 }
 
-int transit_decode(struct service *service, const struct transit_batch *batch,
+int encoded_decode(struct service *service, const struct encoded_batch *batch,
 		   const uint8_t *records, uint8_t *plain, size_t *sound_count, struct error *err)
 {
 	struct job job;

@@ -4,4 +4,4 @@
 #include "client/cli/command.h"
 
 /* Puts the guess, if there is one, into the message of an ERROR_NOT_FOUND. Starts no daemon. */
-void slip_explain(struct invocation *call, struct error *err);
+void typo_explain(struct invocation *call, struct error *err);
