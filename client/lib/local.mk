@@ -4,6 +4,7 @@ client_lib_libclient_la_CPPFLAGS = $(AM_CPPFLAGS) -DBINDIR='"$(bindir)"'
 client_lib_libclient_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS) -ldl
 client_lib_libclient_la_SOURCES = \
 	client/lib/core/api.c client/lib/core/api.h \
+	client/lib/core/channel.c client/lib/core/channel.h \
 	client/lib/core/client.c client/lib/core/client.h \
 	client/lib/core/connection.c client/lib/core/connection.h \
 	client/lib/core/cuda.c client/lib/core/cuda.h \
@@ -32,7 +33,6 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/read/source_stored.c \
 	client/lib/read/tensor_read.c client/lib/read/tensor_read.h \
 	client/lib/read/ties.c client/lib/read/ties.h \
-	client/lib/save/channel.c client/lib/save/channel.h \
 	client/lib/save/describe.c \
 	client/lib/save/precedence.c client/lib/save/precedence.h \
 	client/lib/save/ranks.c \
@@ -61,7 +61,7 @@ client_lib_libclient_la_SOURCES = \
 	client/files/tree_json.c client/files/tree_json.h \
 	client/remote/transfer/transfer.c client/remote/transfer/transfer.h \
 	client/remote/transfer/fetch.c client/remote/transfer/fetch.h \
-	client/remote/transfer/lane.c client/remote/transfer/lane.h \
+	client/remote/transfer/records.c client/remote/transfer/records.h \
 	client/remote/transfer/parts_remote.c \
 	client/remote/transfer/pull.c \
 	client/remote/transfer/push.c \

@@ -27,8 +27,8 @@ struct ckpt_client {
 	struct settings settings;
 	atomic_bool start_forbidden;
 
-	/* A caller takes it and puts it back. One who finds none makes another, so that a slow
-	 * request delays no other thread. */
+	/* client_call takes this connection and puts it back. A thread that finds none here makes
+	 * another, so that a slow request delays no other thread. */
 	_Atomic(struct connection *) idle;
 
 	_Atomic(struct saver *) saver; /* made at the first use in each process */
@@ -159,38 +159,6 @@ int client_connect(ckpt_client *client, struct deadline deadline, struct connect
 	}
 }
 
-int client_reconnect(ckpt_client *client, struct deadline deadline, struct connection **connection,
-		     struct error *err)
-{
-	struct deadline patience = deadline_in(RESTART_PATIENCE_MS);
-	for (;;) {
-		int rc = client_connect(client, deadline, connection, err);
-		if (rc != -ECONNREFUSED || deadline_passed(patience) || deadline_passed(deadline))
-			return rc;
-		poll(NULL, 0, RESTART_RETRY_MS);
-	}
-}
-
-static int call_once(ckpt_client *client, json_t *request, struct deadline deadline, json_t **reply,
-		     struct error *err)
-{
-	struct connection *connection = atomic_exchange(&client->idle, NULL);
-	if (!connection_is_usable(connection)) {
-		connection_close(connection);
-		int rc = client_connect(client, deadline, &connection, err);
-		if (rc < 0)
-			return rc;
-	}
-	int rc = connection_call(connection, (struct request){ .json = json_incref(request) },
-				 deadline, reply, NULL, err);
-
-	/* Closing is how the daemon learns that nobody waits for the reply. */
-	if (connection_is_usable(connection))
-		connection = atomic_exchange(&client->idle, connection);
-	connection_close(connection);
-	return rc;
-}
-
 /* A request whose reply was lost may have been carried out: "remove latest" must not go twice. */
 static bool is_repeatable(const json_t *request)
 {
@@ -206,10 +174,26 @@ static bool is_repeatable(const json_t *request)
 int client_call(ckpt_client *client, json_t *request, struct deadline deadline, json_t **reply,
 		struct error *err)
 {
+	struct connection *connection = atomic_exchange(&client->idle, NULL);
 	int rc, tries = is_repeatable(request) ? CALL_TRIES_MAX : 1;
-	do
-		rc = call_once(client, request, deadline, reply, err);
-	while (rc == ERROR_DISCONNECTED && --tries);
+	do {
+		rc = 0;
+		if (!connection_is_usable(connection)) {
+			connection_close(connection);
+			connection = NULL;
+			rc = client_connect(client, deadline, &connection, err);
+		}
+		if (rc == 0)
+			rc = connection_call(connection,
+					     (struct request){ .json = json_incref(request) },
+					     deadline, reply, NULL, err);
+	} while (rc == ERROR_DISCONNECTED && --tries);
+
+	/* After a timeout, closing is how the daemon learns that nobody waits for the reply. */
+	if (connection_is_usable(connection))
+		connection = atomic_exchange(&client->idle, connection);
+	connection_close(connection);
+
 	if (rc == ERROR_DISCONNECTED && !is_repeatable(request))
 		error_prefix(err, "the request may be only partly done, so make it again");
 	json_decref(request);

@@ -1,23 +1,17 @@
-/* A client finds its daemon, starts it on demand, and makes requests of it. */
+/* The client handle, as the rest of the library sees it: its settings, a way to connect that
+ * starts the daemon on demand, and short requests. Any thread may call these. Work that must go on
+ * across a restart of the daemon uses a channel (channel.h) instead. */
 #pragma once
 
 #include "client/lib/core/api.h"
 #include "client/lib/core/connection.h"
 
-/* A new connection, past its handshake. */
+/* Makes a new connection, after starting the daemon if there is none and the client may. */
 int client_connect(ckpt_client *client, struct deadline deadline, struct connection **connection,
 		   struct error *err);
 
-/* How long someone else may take to restart a daemon that this client may not start. */
-#define RESTART_PATIENCE_MS 30000
-#define RESTART_RETRY_MS 20
-
-/* As client_connect, after a daemon was lost: waits that long for it to come back. */
-int client_reconnect(ckpt_client *client, struct deadline deadline, struct connection **connection,
-		     struct error *err);
-
-/* One request without a body, on the client's shared connection. Takes `request`; NULL is taken
- * for a failed json_pack. `reply` may be NULL. */
+/* Makes a request that has no body, and does not wait for an absent daemon to come back. Takes
+ * `request`, where NULL stands for a failed json_pack. `reply` may be NULL. */
 int client_call(ckpt_client *client, json_t *request, struct deadline deadline, json_t **reply,
 		struct error *err);
 

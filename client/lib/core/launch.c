@@ -41,7 +41,7 @@ static bool find_near(const char *file, const char *folder, char found[PATH_MAX]
 	       is_program(found);
 }
 
-/* A path, or the bare name, for a search of PATH. */
+/* Gives the path of ckptd, or else its bare name, which makes the spawn search PATH. */
 static const char *find_daemon(char found[PATH_MAX])
 {
 	if (find_near("/proc/self/exe", "", found))
@@ -95,7 +95,7 @@ static void *reap_later(void *pid)
 	return NULL;
 }
 
-/* ckptd forks into the background, so this process ends at once. Gives its wait status, or 0 if
+/* ckptd forks into the background, so the child `pid` ends at once. Gives its wait status, or 0 if
  * that went elsewhere, as it does where SIGCHLD is ignored. */
 static int reap(pid_t pid, struct deadline deadline)
 {

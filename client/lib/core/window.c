@@ -123,23 +123,6 @@ void window_close(struct window *window)
 	*window = (struct window){ .fd = -1 };
 }
 
-int window_attach(struct window *window, struct connection *connection, struct deadline deadline,
-		  struct error *err)
-{
-	struct request request = {
-		.json = json_pack("{s:s, s:I}", "op", "window", "size",
-				  (json_int_t)window->size_bytes),
-		.fd = window->fd >= 0 ? &window->fd : NULL,
-	};
-	json_t *reply;
-	int rc = connection_call(connection, request, deadline, &reply, NULL, err);
-	if (rc < 0)
-		return rc;
-	window->shared = json_is_true(json_object_get(reply, "shared"));
-	json_decref(reply);
-	return 0;
-}
-
 void window_pin(struct window *window, const void *device_pointer)
 {
 	if (window->bytes && device_pointer)

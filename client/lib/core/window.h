@@ -2,8 +2,9 @@
  * sealed memfd where it can be, is faulted in when made, and is not inherited by children. */
 #pragma once
 
-#include "client/lib/core/connection.h"
 #include "client/lib/core/cuda.h"
+
+#include <stdint.h>
 
 struct window {
 	uint8_t *bytes;
@@ -18,10 +19,6 @@ int window_open(struct window *window, uint64_t size_bytes, bool inline_frames, 
 
 /* Accepts a zeroed window. */
 void window_close(struct window *window);
-
-/* Makes it the connection's window and sets `shared`. Its size is one the daemon granted. */
-int window_attach(struct window *window, struct connection *connection, struct deadline deadline,
-		  struct error *err);
 
 /* Speeds up copies between the window and the device that `device_pointer`, if any, is on. */
 void window_pin(struct window *window, const void *device_pointer);

@@ -1,20 +1,26 @@
 /* The "open" request, for readers and for pushes. */
 #include "client/lib/read/pin.h"
 
+#include "client/lib/save/save.h"
 #include "proto/field.h"
 #include "proto/limits.h"
+#include "proto/name.h"
 
-#include <stdio.h>
-
-int pin_open(struct connection *connection, const struct source_ref *ref, struct deadline deadline,
-	     json_t **checkpoint, struct error *err)
+int pin_open(struct channel *channel, const struct source_ref *ref, struct deadline deadline,
+	     struct error *err)
 {
+	struct which which;
+	int rc;
+	if ((rc = run_name_check(ref->run ? ref->run : "", err)) < 0 ||
+	    (ref->which && (rc = which_parse(ref->which, &which, err)) < 0) ||
+	    (rc = save_settle(channel->client, ref->run, deadline, err)) < 0)
+		return rc;
+
 	json_t *request =
 		json_pack("{s:s, s:s, s:s*, s:s*, s:b}", "op", "open", "run", ref->run, "which",
 			  ref->which, "owner", ref->owner, "unthinned", ref->unthinned);
 	json_t *reply;
-	int rc = connection_call(connection, (struct request){ .json = request }, deadline, &reply,
-				 NULL, err);
+	rc = channel_call(channel, request, deadline, &reply, NULL, err);
 	if (rc < 0)
 		return rc;
 	json_t *opened = json_object_get(reply, "checkpoint");
@@ -22,41 +28,8 @@ int pin_open(struct connection *connection, const struct source_ref *ref, struct
 	if (ranks < 1 || ranks > RANKS_MAX)
 		rc = error_set(err, -EPROTO, "the daemon opened no checkpoint");
 	else
-		*checkpoint = json_incref(opened);
+		channel->pinned = json_incref(opened);
 	json_decref(reply);
-	return rc;
-}
-
-static bool agree_on(const json_t *a, const json_t *b, const char *field)
-{
-	return json_equal(json_object_get(a, field), json_object_get(b, field));
-}
-
-/* Thinning keeps a checkpoint's UUID, but moves its blobs. Another rank's part may arrive. */
-static bool is_unchanged(const json_t *old, const json_t *now)
-{
-	return agree_on(old, now, "uuid") && agree_on(old, now, "thinned_by") &&
-	       (agree_on(old, now, "logical_bytes") || !agree_on(old, now, "parts"));
-}
-
-int pin_again(struct connection *connection, const json_t *checkpoint, struct deadline deadline,
-	      struct error *err)
-{
-	char which[32], owner[32];
-	snprintf(which, sizeof(which), "id:%lld", field_integer(checkpoint, "id"));
-	snprintf(owner, sizeof(owner), "%lld", field_integer(checkpoint, "uid"));
-	struct source_ref ref = { .run = field_text(checkpoint, "run"),
-				  .which = which,
-				  .owner = owner };
-
-	json_t *now = NULL;
-	int rc = pin_open(connection, &ref, deadline, &now, err);
-	if (rc == ERROR_NOT_FOUND || (rc == 0 && !is_unchanged(checkpoint, now)))
-		rc = error_set(
-			err, ERROR_NOT_FOUND,
-			"%s@%s was removed or thinned while the daemon restarted; open it again",
-			ref.run, which);
-	json_decref(now);
 	return rc;
 }
 

@@ -1,16 +1,14 @@
-/* A connection pins the checkpoint that it has opened, until it closes. */
+/* Opens a checkpoint in the daemon. That pins it: the daemon neither removes nor thins a checkpoint
+ * while a connection has it open. */
 #pragma once
 
+#include "client/lib/core/channel.h"
 #include "client/lib/read/source.h"
 
-/* Gives the description of the checkpoint, of which the store may lack parts. */
-int pin_open(struct connection *connection, const struct source_ref *ref, struct deadline deadline,
-	     json_t **checkpoint, struct error *err);
+/* Waits for the client's own saves of the run, then opens the checkpoint and sets the channel's
+ * `pinned` to its description. The store may lack some of its parts. */
+int pin_open(struct channel *channel, const struct source_ref *ref, struct deadline deadline,
+	     struct error *err);
 
-/* On a new connection, after the daemon has restarted. ERROR_NOT_FOUND if it was removed or thinned
- * meanwhile. */
-int pin_again(struct connection *connection, const json_t *checkpoint, struct deadline deadline,
-	      struct error *err);
-
-/* Whether a checkpoint's description has the part of `rank` in the store. */
+/* Whether a checkpoint's description says that the store has the part of `rank`. */
 bool checkpoint_has_part(const json_t *checkpoint, uint32_t rank);

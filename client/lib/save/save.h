@@ -1,11 +1,12 @@
-/* Sends one part to the daemon, and watches it until it is durable. */
+/* Saving, as the rest of the library sees it. A caller gives a layout and a function that produces
+ * the bytes. They are copied to the daemon, and a thread watches the save until it is durable. */
 #pragma once
 
 #include "client/lib/core/client.h"
 #include "proto/layout.h"
 
 struct save_input {
-	const struct layout *layout; /* placed */
+	const struct layout *layout; /* whose blobs already have their offsets */
 
 	/* Writes `size` bytes of the stream, from `offset` on. Called in rising order, but starts
 	 * again from 0 if the daemon restarts. */
@@ -18,8 +19,9 @@ struct save_input {
 	/* If `fill` copies from CUDA memory, any pointer into it: the window is then pinned. */
 	const void *device_pointer;
 
-	/* For a caller who waits anyway: a small ring, a claim on the run that ends with the save
-	 * and that other such callers share, and a return only once the part is durable. */
+	/* For a caller who waits anyway, such as `ckpt put`. The save uses a small ring, returns
+	 * only once it is durable, and claims the run only meanwhile, together with other such
+	 * saves. */
 	bool one_shot;
 	struct progress progress;
 	ckpt_lineage *lineage; /* that has described the save, and learns how it began; or NULL */
@@ -42,10 +44,10 @@ int save_warm(ckpt_client *client, const struct save_input *input, struct deadli
 	      struct error *err);
 
 /* Waits for this client's saves of `run`, or of any run if that is NULL, and reports none of their
- * failures. The daemon waits for them too, but one that has just restarted knows of none. */
+ * failures. A reader needs this because a daemon that has just restarted knows of none. */
 int save_settle(ckpt_client *client, const char *run, struct deadline deadline, struct error *err);
 
-/* Of this client's saves of `run` that are not yet durable; 0 if there is none. */
+/* The highest id among this client's saves of `run` that are not yet durable, or 0. */
 int64_t save_highest_open_id(ckpt_client *client, const char *run);
 
 /* The reply to "wait", once the save is durable; else NULL. */

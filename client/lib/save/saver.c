@@ -1,5 +1,6 @@
-/* A slot is a channel and a watcher thread. The caller who claims a slot stages a save through it
- * and hands it to the watcher, who frees it when the save has ended. */
+/* The saver has two slots, each a channel and a watcher thread. A caller claims a free slot, stages
+ * a save through its channel, and hands the slot to the watcher. The watcher waits until the save
+ * is durable or has failed, sends it again if the daemon restarts, and then frees the slot. */
 #include "client/lib/save/saver.h"
 
 #include "client/lib/core/parallel.h"
@@ -26,14 +27,15 @@ struct slot {
 
 struct saver {
 	uint64_t generation;
-	struct saver *inherited; /* never touched: it may have been copied in any state */
+	struct saver
+		*inherited; /* the parent's; never touched, as a fork may copy it in any state */
 	uint64_t staging_bytes;
 
 	pthread_mutex_t mutex;
 	pthread_cond_t changed;
 	struct slot slots[SLOT_COUNT];
 	ckpt_save *failures; /* oldest first */
-	struct error prune;  /* its code is 0 if the last one went well */
+	struct error prune;  /* how the prune after the last save went; code 0 for success */
 	bool closing;
 };
 
@@ -124,7 +126,7 @@ int saver_report_prune(struct saver *saver, struct error *err)
 	return rc;
 }
 
-/* With the lock held, so that whoever hears of the end finds the slot free. */
+/* Ends the watched save. The saver's lock is held, so whoever wakes up finds the slot free. */
 static void conclude(struct slot *slot, struct error *outcome)
 {
 	ckpt_save *save = slot->watched;
@@ -215,7 +217,7 @@ struct claim {
 	const char *run; /* or NULL */
 	uint64_t stream_bytes;
 	bool first_only;
-	bool reports; /* an earlier failure, instead of claiming */
+	bool reports; /* if an earlier save failed, give its error instead of a slot */
 	struct slot *slot;
 	uint64_t limit_bytes;
 	int64_t after_id;
@@ -250,7 +252,7 @@ static int slot_occupy(struct slot *slot, struct claim *claim, struct error *err
 	claim->after_id = highest_open_id(slot->saver, claim->run);
 	claim->limit_bytes = slot_limit(slot->saver, slot);
 	slot->share_bytes = MAX(slot->share_bytes,
-				channel_window_bytes(claim->stream_bytes, claim->limit_bytes));
+				submission_window_bytes(claim->stream_bytes, claim->limit_bytes));
 	return 0;
 }
 
@@ -276,7 +278,7 @@ static int slot_claim(struct saver *saver, struct claim *claim, struct deadline 
 	return rc;
 }
 
-/* Gives the slot to its watcher, or with no save frees it. */
+/* Hands the slot to its watcher, or frees the slot if `save` is NULL. */
 static void slot_pass(struct slot *slot, ckpt_save *save)
 {
 	pthread_mutex_lock(&slot->saver->mutex);
@@ -303,8 +305,9 @@ int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *
 		if (rc < 0)
 			return rc;
 
-		/* A ring beside a save in flight would wait for the same disk, and could not be
-		 * sent again; the first slot's window is soon free. */
+		/* The second slot takes only a stream that fits its window whole. A ring would wait
+		 * for the same disk as the save in flight and could not be sent again, so it is
+		 * better to wait for the first slot. */
 		struct channel *channel = &claim.slot->channel;
 		submission->whole = claim.slot != &saver->slots[0];
 		submission->limit_bytes = claim.limit_bytes;
@@ -330,7 +333,7 @@ int saver_warm(struct saver *saver, const struct save_input *input, struct deadl
 	if (rc < 0)
 		return rc;
 	struct channel *channel = &claim.slot->channel;
-	rc = channel_prepare(channel, claim.stream_bytes, claim.limit_bytes, false, deadline, err);
+	rc = submission_warm(channel, claim.stream_bytes, claim.limit_bytes, deadline, err);
 	if (rc == 0)
 		window_pin(&channel->window, input->device_pointer);
 	else

@@ -26,13 +26,13 @@ int saver_settle(struct saver *saver, const char *run, struct deadline deadline,
 /* As save_highest_open_id. */
 int64_t saver_highest_open_id(struct saver *saver, const char *run);
 
-/* Gives the oldest failure that nobody has heard of, once. */
+/* Gives the oldest failure of a save that no caller has been told of, and then forgets it. */
 int saver_report(struct saver *saver, struct error *err);
 
 /* The client's saver in this process. NULL if memory runs out. */
 struct saver *client_saver(ckpt_client *client);
 
-/* Keeps how the prune went that followed a durable save. The saver does so for those it watches. */
+/* Records how the prune after a durable save went. Only saves made without the saver need this. */
 void saver_note_result(struct saver *saver, const ckpt_save *save);
 
 /* The failure of the last such prune, as often as it is asked for. */

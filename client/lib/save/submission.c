@@ -2,19 +2,18 @@
 #include "client/lib/save/submission.h"
 
 #include "client/lib/core/process.h"
+#include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"
 
-#include <poll.h>
 #include <string.h>
 #include <sys/param.h>
 
 #define PIECE_BYTES_MAX (32 * MIB)
 #define RING_PIECES 4
 
-/* A save that kills every daemon it meets must end somewhere. */
-#define TRIES_MAX 8
-#define BACKOFF_MS 25
+#define WINDOW_GRAIN_BYTES (64 * KIB)
+#define SLACK_DIVISOR 128
 
 struct attempt {
 	struct submission *submission;
@@ -40,6 +39,77 @@ void submission_close(struct submission *submission)
 	json_decref(submission->description);
 	json_decref(submission->result);
 	buffer_free(&submission->layout);
+}
+
+uint64_t submission_window_bytes(uint64_t stream_bytes, uint64_t limit_bytes)
+{
+	uint64_t roomy = stream_bytes + stream_bytes / SLACK_DIVISOR + WINDOW_GRAIN_BYTES;
+	return MIN(roundup(roomy, WINDOW_GRAIN_BYTES), limit_bytes);
+}
+
+/* Attaches a window of the size that the daemon's `reply` grants. */
+static int window_accept(const struct attempt *attempt, const json_t *reply, struct error *err)
+{
+	struct submission *submission = attempt->submission;
+	struct channel *channel = attempt->channel;
+	uint64_t size_bytes = MAX(field_integer(reply, "window"), 0);
+	if (size_bytes < MIN(submission->stream_bytes, WINDOW_BYTES_MIN))
+		return error_set(err, -EPROTO, "the daemon granted too small a window");
+	if (size_bytes > MAX(channel->most_asked_bytes, WINDOW_BYTES_MIN))
+		return error_set(err, -EPROTO, "the daemon granted a larger window than was asked");
+
+	if (size_bytes != channel->window.size_bytes) {
+		/* During a resend, the window that is being replaced has the only copy of the
+		 * stream. */
+		if (submission->resending && !submission->original.bytes) {
+			submission->original = channel->window;
+			channel->window = (struct window){ 0 };
+		}
+		channel->lent = false;
+	}
+	return channel_attach(channel, size_bytes, attempt->deadline, err);
+}
+
+/* Gets a window that holds the whole stream if the daemon and the limit allow, and else a smaller
+ * one, which serves as a ring. The window of the last save is kept if it is large enough. */
+static int window_reserve(const struct attempt *attempt, struct error *err)
+{
+	const struct submission *submission = attempt->submission;
+	struct channel *channel = attempt->channel;
+	if (channel->lent && !submission->resending) {
+		window_close(&channel->window);
+		channel->attached = channel->lent = false;
+	}
+
+	uint64_t wanted = channel->window.size_bytes;
+	if (wanted == 0 || wanted < MIN(submission->stream_bytes, submission->limit_bytes))
+		wanted = submission_window_bytes(submission->stream_bytes, submission->limit_bytes);
+	else if (channel->attached)
+		return 0;
+
+	channel->most_asked_bytes = MAX(channel->most_asked_bytes, wanted);
+	json_t *reply, *json = json_pack("{s:s, s:I}", "op", "reserve", "size", (json_int_t)wanted);
+	int rc = connection_call(channel->connection, (struct request){ .json = json },
+				 attempt->deadline, &reply, NULL, err);
+	if (rc < 0)
+		return rc;
+	if (submission->whole &&
+	    field_integer(reply, "window") < (long long)submission->stream_bytes)
+		rc = error_set(err, -EAGAIN,
+			       "the daemon's staging has no room for the whole state");
+	else
+		rc = window_accept(attempt, reply, err);
+	json_decref(reply);
+	return rc;
+}
+
+int submission_warm(struct channel *channel, uint64_t stream_bytes, uint64_t limit_bytes,
+		    struct deadline deadline, struct error *err)
+{
+	struct submission sizes = { .stream_bytes = stream_bytes, .limit_bytes = limit_bytes };
+	int rc = channel_connect(channel, deadline, err);
+	return rc < 0 ? rc
+		      : window_reserve(&(struct attempt){ &sizes, channel, NULL, deadline }, err);
 }
 
 static int request_save(const struct attempt *attempt, json_t **reply, struct error *err)
@@ -70,7 +140,7 @@ static int begin(const struct attempt *attempt, json_t **reply, struct error *er
 	struct submission *submission = attempt->submission;
 	int rc = request_save(attempt, reply, err);
 
-	/* The writer that keeps a guest out may be this very process. */
+	/* The run has a writer, but that may be this very process, so ask again under its name. */
 	if (rc == ERROR_BUSY && submission->guest) {
 		submission->guest = false;
 		rc = request_save(attempt, reply, err);
@@ -81,15 +151,17 @@ static int begin(const struct attempt *attempt, json_t **reply, struct error *er
 	    json_object_set(submission->description, "step", json_object_get(*reply, "step")) < 0)
 		return error_set(err, -EPROTO, "the daemon gave the save no id or step");
 
-	/* A resend must not be judged anew, since later saves may have overtaken it by then. */
+	/* A resend repeats the lineage given now, since later saves may have overtaken it by then.
+	 */
 	json_t *lineage = json_object_get(*reply, "lineage");
 	if (lineage && json_object_set(submission->description, "lineage", lineage) < 0)
 		return error_memory(err);
 	return 0;
 }
 
-/* While a trainer waits for a copy that needs no help, the daemon is kept off the cores. Otherwise
- * it is handed pieces, to work on while the next is filled. */
+/* A stream that fits a shared window goes as one piece, so that the daemon does not compete for
+ * cores while the trainer waits for the copy. Otherwise the daemon works on one piece while the
+ * next is filled. */
 static uint64_t piece_bytes(const struct attempt *attempt)
 {
 	const struct window *window = &attempt->channel->window;
@@ -148,30 +220,6 @@ static int send_stream(const struct attempt *attempt, struct error *err)
 	return 0;
 }
 
-static int send_part(const struct attempt *attempt, struct error *err)
-{
-	struct submission *submission = attempt->submission;
-	struct channel *channel = attempt->channel;
-	json_t *reply = NULL;
-	int rc = channel_prepare(channel, submission->stream_bytes, submission->limit_bytes,
-				 submission->whole, attempt->deadline, err);
-	if (rc == 0)
-		rc = begin(attempt, &reply, err);
-	if (rc == 0 && !json_is_true(json_object_get(reply, "durable"))) {
-		rc = channel_accept(channel, reply, submission->stream_bytes, attempt->deadline,
-				    err);
-		if (rc == 0)
-			rc = send_stream(attempt, err);
-		if (rc == 0 && !channel->resending)
-			submission->retained =
-				submission->stream_bytes <= channel->window.size_bytes;
-		if (rc < 0)
-			channel_disconnect(channel);
-	}
-	json_decref(reply);
-	return rc;
-}
-
 static int request_wait(const struct attempt *attempt, struct error *err)
 {
 	struct channel *channel = attempt->channel;
@@ -183,37 +231,49 @@ static int request_wait(const struct attempt *attempt, struct error *err)
 	return rc;
 }
 
+static int send_part(void *context, struct error *err)
+{
+	const struct attempt *attempt = context;
+	struct submission *submission = attempt->submission;
+	struct channel *channel = attempt->channel;
+	json_t *reply = NULL;
+	int rc = window_reserve(attempt, err);
+	if (rc == 0)
+		rc = begin(attempt, &reply, err);
+
+	/* A resend may find that the last daemon had committed the part before it died. */
+	if (rc == 0 && !json_is_true(json_object_get(reply, "durable"))) {
+		rc = window_accept(attempt, reply, err);
+		if (rc == 0)
+			rc = send_stream(attempt, err);
+		if (rc == 0 && !submission->resending)
+			submission->retained =
+				submission->stream_bytes <= channel->window.size_bytes;
+		if (rc < 0)
+			channel_disconnect(channel);
+	}
+	json_decref(reply);
+	return rc == 0 && attempt->input->one_shot ? request_wait(attempt, err) : rc;
+}
+
 int submission_stage(struct submission *submission, struct channel *channel,
 		     const struct save_input *input, struct deadline deadline, struct error *err)
 {
 	struct attempt attempt = { submission, channel, input, deadline };
-	for (int tries = 1;; tries++) {
-		int rc = send_part(&attempt, err);
-		if (rc == 0 && input->one_shot)
-			rc = request_wait(&attempt, err);
-		if (rc < 0 && !connection_is_usable(channel->connection))
-			channel_disconnect(channel);
-		if (rc != ERROR_DISCONNECTED)
-			return rc;
-		if (tries == TRIES_MAX)
-			return error_prefix(err, "gave up after %d tries; see the daemon's log",
-					    tries);
-		if (!deadline_passed(deadline))
-			poll(NULL, 0, (tries - 1) * BACKOFF_MS);
-	}
+	return channel_retry(channel, send_part, &attempt, deadline, err);
 }
 
 static int refill(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err)
 {
-	const struct attempt *first = context;
-	if (!first->submission->retained)
+	const struct submission *submission = context;
+	if (!submission->retained)
 		return error_set(
 			err, -EIO,
 			"the daemon ended before it was durable, and a state that is larger "
 			"than its staging cannot be sent again; save again");
 
 	/* With the same window, the bytes are where they belong already. */
-	const struct window *original = &first->channel->original;
+	const struct window *original = &submission->original;
 	if (original->bytes)
 		memcpy(out, original->bytes + offset, size);
 	return 0;
@@ -226,11 +286,11 @@ int submission_await(struct submission *submission, struct channel *channel, str
 	if (rc != ERROR_DISCONNECTED)
 		return rc;
 
-	struct save_input resend = { .fill = refill, .context = &first, .one_shot = true };
+	struct save_input resend = { .fill = refill, .context = submission, .one_shot = true };
 	submission->whole = false;
-	channel->resending = true;
+	submission->resending = channel->background = true;
 	rc = submission_stage(submission, channel, &resend, DEADLINE_NEVER, err);
-	channel->resending = false;
-	window_close(&channel->original);
+	submission->resending = channel->background = false;
+	window_close(&submission->original);
 	return rc;
 }

@@ -1,8 +1,9 @@
-/* The protocol's side of one save: the requests that stage a part, and those that see it through a
- * restart of the daemon. */
+/* A submission is the requests that make up the save of one part. The part is first staged: copied
+ * into the channel's window and acknowledged by the daemon. If the daemon then dies before the part
+ * is durable, the part is sent again from that window. */
 #pragma once
 
-#include "client/lib/save/channel.h"
+#include "client/lib/core/channel.h"
 #include "client/lib/save/save.h"
 
 struct submission {
@@ -10,17 +11,26 @@ struct submission {
 	struct buffer layout;
 	uint64_t stream_bytes;
 
-	uint64_t limit_bytes; /* of the window */
-	bool whole;	      /* -EAGAIN rather than a ring */
-	bool guest;
+	uint64_t limit_bytes; /* the largest window to ask for */
+	bool whole; /* fail with -EAGAIN rather than use a window that is smaller than the stream */
+	bool guest; /* first try to save without claiming the run as its writer */
 
-	bool retained;	/* the window holds the whole stream, so it can be sent again */
-	json_t *result; /* the reply to "wait" */
+	bool retained; /* the window holds the whole stream, so the stream can be sent again */
+	bool resending;
+	struct window original; /* holds the stream, if a resend was granted another window size */
+	json_t *result;		/* the reply to "wait" */
 };
 
 int submission_open(struct submission *submission, const json_t *description,
 		    const struct layout *layout, struct error *err);
 void submission_close(struct submission *submission);
+
+/* The window to ask for, with enough slack that a state that grows a little keeps its window. */
+uint64_t submission_window_bytes(uint64_t stream_bytes, uint64_t limit_bytes);
+
+/* Connects, and makes the window that such a stream would need, ahead of the first save. */
+int submission_warm(struct channel *channel, uint64_t stream_bytes, uint64_t limit_bytes,
+		    struct deadline deadline, struct error *err);
 
 /* Returns once the daemon has acknowledged the part; for a one-shot input, once it is durable. */
 int submission_stage(struct submission *submission, struct channel *channel,

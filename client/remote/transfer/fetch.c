@@ -1,4 +1,4 @@
-/* A batch is one ranged read, and fits a lane's window together with what it decodes to. */
+/* A batch is one ranged read, and fits in one window together with what it decodes to. */
 #include "client/remote/transfer/fetch.h"
 
 #include <inttypes.h>
@@ -18,15 +18,14 @@ void fetch_open(struct fetch *fetch, ckpt_client *client, const struct remote_ru
 		.changed = PTHREAD_COND_INITIALIZER,
 	};
 	for (size_t i = 0; i < REMOTE_THREADS; i++)
-		fetch->slots[i].lane =
-			(struct lane){ .client = client, .deadline = run->remote->deadline };
+		records_open(&fetch->slots[i].records, client, NULL, run->remote->deadline);
 }
 
 void fetch_close(struct fetch *fetch)
 {
 	fetch_end(fetch);
 	for (size_t i = 0; i < REMOTE_THREADS; i++)
-		lane_close(&fetch->slots[i].lane);
+		records_close(&fetch->slots[i].records);
 	buffer_free(&fetch->batches);
 }
 
@@ -37,7 +36,8 @@ static bool batch_can_reach(const struct batch *batch, struct chunk_mark chunk,
 	return batch->end.index > first->index &&
 	       chunk.plain_at - batch->end.plain_at <= GAP_BYTES_MAX &&
 	       end.index - first->index <= CHUNK_ENTRIES_MAX &&
-	       end.plain_at - first->plain_at + end.record_at - first->record_at <= LANE_BYTES;
+	       end.plain_at - first->plain_at + end.record_at - first->record_at <=
+		       RECORDS_WINDOW_BYTES;
 }
 
 static void batches_plan(struct fetch *fetch, const struct stream_read *reads, size_t count)
@@ -92,10 +92,11 @@ static int batch_load(struct fetch *fetch, const struct batch *batch, struct fet
 	for (int tries = 0; tries < FETCH_TRIES; tries++) {
 		uint8_t *room;
 		int rc;
-		if ((rc = lane_room(&slot->lane, &room, err)) < 0 ||
+		if ((rc = records_room(&slot->records, &room, err)) < 0 ||
 		    (rc = part_object_read_records(fetch->run, fetch->part, batch->first.record_at,
 						   run.record_bytes, room, err)) < 0 ||
-		    (rc = lane_decode(&slot->lane, &run, &sound_count, &slot->plain, err)) < 0 ||
+		    (rc = records_decode(&slot->records, &run, &sound_count, &slot->plain, err)) <
+			    0 ||
 		    sound_count == run.count)
 			return rc;
 	}
@@ -106,9 +107,9 @@ static int batch_load(struct fetch *fetch, const struct batch *batch, struct fet
 }
 
 /* A failure goes to the taker, in its turn, so the workers hears of none. */
-static int batch_work(void *context, uint32_t lane, size_t index, struct error *err)
+static int batch_work(void *context, uint32_t thread, size_t index, struct error *err)
 {
-	(void)lane, (void)err;
+	(void)thread, (void)err;
 	struct fetch *fetch = context;
 	pthread_mutex_lock(&fetch->mutex);
 	while (!fetch->ending && index >= fetch->released + REMOTE_THREADS)

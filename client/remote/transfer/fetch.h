@@ -3,14 +3,15 @@
 #pragma once
 
 #include "client/lib/read/parts.h"
+#include "client/lib/read/pin.h"
 #include "client/remote/part_object.h"
-#include "client/remote/transfer/lane.h"
+#include "client/remote/transfer/records.h"
 #include "client/remote/workers.h"
 
 struct fetch {
 	const struct remote_run *run;
 	struct fetch_slot {
-		struct lane lane;
+		struct records records;
 		bool ready;
 		const uint8_t *plain;
 		struct error outcome;

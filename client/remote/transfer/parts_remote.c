@@ -200,9 +200,9 @@ static int names_from_listing(struct afar *afar, const struct source_ref *ref, s
 	return rc;
 }
 
-static int head_read(void *context, uint32_t lane, size_t rank, struct error *err)
+static int head_read(void *context, uint32_t thread, size_t rank, struct error *err)
 {
-	(void)lane;
+	(void)thread;
 	struct afar *afar = context;
 	if (!is_fetched(afar, (uint32_t)rank))
 		return 0;

@@ -81,12 +81,13 @@ static int local_look(struct pull *pull, struct error *err)
 {
 	char which[32];
 	snprintf(which, sizeof(which), "id:%lld", field_integer(pull->checkpoint, "id"));
-	struct lane lane = { .client = pull->client, .deadline = pull->run.remote->deadline };
-	int rc =
-		lane_pin(&lane, &(struct source_ref){ .run = pull->run.name, .which = which }, err);
+	struct source_ref ref = { .run = pull->run.name, .which = which };
+	struct channel channel;
+	channel_open(&channel, pull->client);
+	int rc = pin_open(&channel, &ref, pull->run.remote->deadline, err);
 	json_decref(pull->local);
-	pull->local = json_incref(lane.checkpoint);
-	lane_close(&lane);
+	pull->local = json_incref(channel.pinned);
+	channel_close(&channel);
 	if (rc < 0)
 		return rc == ERROR_NOT_FOUND ? 0 : rc;
 	if (strcmp(field_text(pull->local, "uuid"), field_text(pull->checkpoint, "uuid")) != 0)

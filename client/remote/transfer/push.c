@@ -1,11 +1,13 @@
 /* Pushes a checkpoint. The size of every record is learnt first, so a part's object is an array of
- * bytes that any lane can produce any range of, as often as a backend needs, in constant memory. */
+ * bytes that any thread can produce any range of, as often as a backend needs, in constant memory.
+ */
+#include "client/lib/read/pin.h"
 #include "client/lib/save/precedence.h"
 #include "client/remote/attempt.h"
 #include "client/remote/part_object.h"
 #include "client/remote/revise.h"
 #include "client/remote/survey.h"
-#include "client/remote/transfer/lane.h"
+#include "client/remote/transfer/records.h"
 #include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
 
@@ -15,19 +17,20 @@
 
 #define PUSH_TRIES 5
 
-/* Beside a trainer, the most that a lane does between two chances to pause: about one chunk. */
+/* Beside a trainer, the most that a thread does between two chances to pause: about one chunk. */
 #define STEP_BYTES (512 * KIB)
 
-/* A lane, and the records that it has at hand. */
+/* One uploading thread's source of records, and the range of them that it has at hand. */
 struct feeder {
-	struct lane lane;
-	const uint8_t *records;
+	struct records records;
+	const uint8_t *bytes;
 	uint64_t from, to;
 };
 
 struct push {
 	const struct transfer_order *order;
-	struct lane control; /* holds the pin throughout */
+	struct deadline deadline;
+	struct channel control; /* holds the pin throughout */
 	struct remote_run run;
 	struct feeder feeders[REMOTE_THREADS];
 	uint64_t step_bytes;
@@ -47,11 +50,12 @@ static int chunks_fetch(struct push *push, struct error *err)
 	struct buffer *chunks = &push->part.chunks;
 	for (uint64_t have = 0, total = 1; have < total;) {
 		json_t *reply;
-		precedence_yield(push->control.deadline);
-		int rc = lane_call(&push->control,
-				   json_pack("{s:s,s:i,s:I}", "op", "chunks", "rank",
-					     (int)push->part.name.rank, "first", (json_int_t)have),
-				   &reply, chunks, err);
+		precedence_yield(push->deadline);
+		int rc = channel_call(&push->control,
+				      json_pack("{s:s,s:i,s:I}", "op", "chunks", "rank",
+						(int)push->part.name.rank, "first",
+						(json_int_t)have),
+				      push->deadline, &reply, chunks, err);
 		if (rc < 0)
 			return rc;
 		total = (uint64_t)field_integer(reply, "chunks");
@@ -67,9 +71,9 @@ static int head_make(struct push *push, struct error *err)
 {
 	struct part_object *part = &push->part;
 	json_t *reply;
-	int rc = lane_call(&push->control,
-			   json_pack("{s:s,s:i}", "op", "layout", "rank", (int)part->name.rank),
-			   &reply, &part->contents, err);
+	int rc = channel_call(&push->control,
+			      json_pack("{s:s,s:i}", "op", "layout", "rank", (int)part->name.rank),
+			      push->deadline, &reply, &part->contents, err);
 	if (rc < 0)
 		return rc;
 	part->layout_bytes = (uint64_t)field_integer(reply, "layout_bytes");
@@ -78,13 +82,13 @@ static int head_make(struct push *push, struct error *err)
 	return rc < 0 ? rc : part_object_seal(part, &push->header, err);
 }
 
-/* As many of the records in [from, to) as a lane has room for. */
+/* As many of the records in [from, to) as a window has room for. */
 static int feeder_load(struct feeder *feeder, const struct part_object *part, uint64_t from,
 		       uint64_t to, struct error *err)
 {
 	struct chunk_mark first = part_object_find_record(part, from), end = first;
 	while (end.record_at < to && end.index - first.index < CHUNK_ENTRIES_MAX &&
-	       part_object_next(part, end).record_at - first.record_at <= LANE_BYTES)
+	       part_object_next(part, end).record_at - first.record_at <= RECORDS_WINDOW_BYTES)
 		end = part_object_next(part, end);
 	struct chunk_run run = {
 		.first = first.index,
@@ -92,7 +96,7 @@ static int feeder_load(struct feeder *feeder, const struct part_object *part, ui
 		.count = end.index - first.index,
 		.record_bytes = end.record_at - first.record_at,
 	};
-	int rc = lane_records(&feeder->lane, part->name.rank, &run, &feeder->records, err);
+	int rc = records_get(&feeder->records, part->name.rank, &run, &feeder->bytes, err);
 	feeder->from = first.record_at;
 	feeder->to = rc < 0 ? 0 : end.record_at;
 	return rc;
@@ -101,17 +105,17 @@ static int feeder_load(struct feeder *feeder, const struct part_object *part, ui
 /* One at a time, since faulting a window in cannot be paused. */
 static int feeder_prepare(struct push *push, struct feeder *feeder, struct error *err)
 {
-	if (feeder->lane.window.bytes)
+	if (feeder->records.channel.window.bytes)
 		return 0;
 	uint8_t *room;
 	pthread_mutex_lock(&push->mutex);
-	precedence_yield(push->control.deadline);
-	int rc = lane_room(&feeder->lane, &room, err);
+	precedence_yield(push->deadline);
+	int rc = records_room(&feeder->records, &room, err);
 	pthread_mutex_unlock(&push->mutex);
 	return rc;
 }
 
-static int object_view(void *context, uint32_t lane, uint64_t offset, uint64_t most,
+static int object_view(void *context, uint32_t thread, uint64_t offset, uint64_t most,
 		       struct span *span, struct error *err)
 {
 	struct push *push = context;
@@ -123,17 +127,17 @@ static int object_view(void *context, uint32_t lane, uint64_t offset, uint64_t m
 			return 0;
 		}
 
-	struct feeder *feeder = &push->feeders[lane];
+	struct feeder *feeder = &push->feeders[thread];
 	if (feeder_prepare(push, feeder, err) < 0)
 		return error_code(err);
-	precedence_yield(push->control.deadline);
+	precedence_yield(push->deadline);
 	if (offset < feeder->from || offset >= feeder->to) {
 		if (feeder_load(feeder, &push->part, offset, offset + most, err) < 0)
 			return error_code(err);
-		precedence_yield(push->control.deadline);
+		precedence_yield(push->deadline);
 	}
 	most = MIN(most, push->step_bytes);
-	*span = (struct span){ feeder->records + (offset - feeder->from),
+	*span = (struct span){ feeder->bytes + (offset - feeder->from),
 			       MIN(most, feeder->to - offset) };
 	return 0;
 }
@@ -185,7 +189,7 @@ static bool needs_upload(const struct push *push, const struct attempt *attempt,
 {
 	const struct part_name *name = &attempt->arrivals[rank].name;
 	return push->order->parts && transfer_wants(push->order, rank) &&
-	       checkpoint_has_part(push->control.checkpoint, rank) &&
+	       checkpoint_has_part(push->control.pinned, rank) &&
 	       (!name->serial || (push->order->force &&
 				  !json_object_get(push->uploaded, part_name_text(name).text)));
 }
@@ -209,7 +213,7 @@ static int commit_with_tags(const struct push *push, struct attempt *attempt,
 
 static int push_once(struct push *push, struct attempt *attempt, struct error *err)
 {
-	const json_t *checkpoint = push->control.checkpoint;
+	const json_t *checkpoint = push->control.pinned;
 	int rc = attempt_open(attempt, &push->run, checkpoint, err);
 	uint32_t left = 0, count;
 	for (uint32_t rank = 0; rc == 0 && rank < attempt->ranks; rank++)
@@ -236,10 +240,10 @@ static int policy_fetch(struct push *push, struct error *err)
 {
 	const struct source_ref *ref = &push->order->ref;
 	json_t *reply;
-	int rc = lane_call(
+	int rc = channel_call(
 		&push->control,
 		json_pack("{s:s,s:s,s:s*}", "op", "policy", "run", ref->run, "owner", ref->owner),
-		&reply, NULL, err);
+		push->deadline, &reply, NULL, err);
 	if (rc < 0)
 		return rc;
 	if (strcmp(field_text(reply, "source"), "run") == 0)
@@ -253,22 +257,19 @@ static int push_begin(struct push *push, struct remote *remote, struct error *er
 	const struct transfer_order *order = push->order;
 	int rc;
 	if ((rc = remote_run_init(&push->run, remote, order->ref.run, err)) < 0 ||
-	    (rc = lane_pin(&push->control, &order->ref, err)) < 0 ||
-	    (rc = transfer_check(order, push->control.checkpoint, err)) < 0 ||
+	    (rc = pin_open(&push->control, &order->ref, push->deadline, err)) < 0 ||
+	    (rc = transfer_check(order, push->control.pinned, err)) < 0 ||
 	    (rc = survey_check_format(&push->run, err)) < 0)
 		return rc;
 	if (order->parts && order->options.one_rank &&
-	    !checkpoint_has_part(push->control.checkpoint, order->options.rank))
+	    !checkpoint_has_part(push->control.pinned, order->options.rank))
 		return error_set(err, ERROR_PART_MISSING,
 				 "%s@%lld: the part of rank %" PRIu32 " is not on this node",
-				 order->ref.run, field_integer(push->control.checkpoint, "step"),
+				 order->ref.run, field_integer(push->control.pinned, "step"),
 				 order->options.rank);
 	for (size_t i = 0; i < REMOTE_THREADS; i++)
-		push->feeders[i].lane = (struct lane){
-			.client = push->control.client,
-			.deadline = push->control.deadline,
-			.checkpoint = json_incref(push->control.checkpoint),
-		};
+		records_open(&push->feeders[i].records, push->control.client, push->control.pinned,
+			     push->deadline);
 	push->makes_folder = remote_is_missing(remote);
 	push->uploaded = json_object();
 	if (!push->uploaded)
@@ -283,8 +284,7 @@ static int push_run(struct push *push, json_t **result, struct error *err)
 		struct attempt attempt;
 		rc = push_once(push, &attempt, err);
 		if (rc == 0)
-			rc = transfer_result(push->control.checkpoint, push->sent_bytes, result,
-					     err);
+			rc = transfer_result(push->control.pinned, push->sent_bytes, result, err);
 		attempt_close(&attempt);
 	}
 	if (rc == 0)
@@ -300,18 +300,19 @@ int push_checkpoint(ckpt_client *client, const struct transfer_order *order, jso
 	struct deadline deadline = client_deadline(client, order->options.timeout_ms);
 	struct push push = {
 		.order = order,
-		.control = { .client = client, .deadline = deadline },
-		.step_bytes = precedence_is_used() ? STEP_BYTES : LANE_BYTES,
+		.deadline = deadline,
+		.step_bytes = precedence_is_used() ? STEP_BYTES : RECORDS_WINDOW_BYTES,
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 	};
+	channel_open(&push.control, client);
 	struct remote *remote = NULL;
 	int rc;
 	if ((rc = remote_open(order->ref.remote, deadline, &remote, err)) == 0 &&
 	    (rc = push_begin(&push, remote, err)) == 0)
 		rc = push_run(&push, result, err);
 	for (size_t i = 0; i < REMOTE_THREADS; i++)
-		lane_close(&push.feeders[i].lane);
-	lane_close(&push.control);
+		records_close(&push.feeders[i].records);
+	channel_close(&push.control);
 	json_decref(push.policy);
 	json_decref(push.uploaded);
 	remote_close(remote);
