@@ -30,31 +30,36 @@ ckpt_SOURCES = \
 	client/cli/commands/upkeep.c \
 	client/cli/inspect/array.c client/cli/inspect/array.h \
 	client/cli/inspect/cat.c \
-	client/cli/inspect/catalog.c client/cli/inspect/catalog.h \
 	client/cli/inspect/diff.c \
 	client/cli/inspect/doctor.c \
 	client/cli/inspect/du.c \
 	client/cli/inspect/edit.c \
 	client/cli/inspect/export.c \
-	client/cli/inspect/previous.c client/cli/inspect/previous.h \
+	client/cli/inspect/operand.c client/cli/inspect/operand.h \
 	client/cli/inspect/show.c \
-	client/cli/inspect/stats.c client/cli/inspect/stats.h \
-	client/inspect/check.c client/inspect/check.h \
-	client/inspect/check_elements.c \
-	client/inspect/check_optimizer.c \
-	client/inspect/check_progress.c \
-	client/inspect/check_tree.c \
+	client/inspect/catalog.c client/inspect/catalog.h \
 	client/inspect/comparison.c client/inspect/comparison.h \
 	client/inspect/datum.c client/inspect/datum.h \
 	client/inspect/distance.c client/inspect/distance.h \
+	client/inspect/doctor/doctor.c client/inspect/doctor/doctor.h \
+	client/inspect/doctor/previous.c client/inspect/doctor/previous.h \
+	client/inspect/doctor/check.h \
+	client/inspect/doctor/check_elements.c \
+	client/inspect/doctor/check_optimizer.c \
+	client/inspect/doctor/check_progress.c \
+	client/inspect/doctor/check_tree.c \
+	client/inspect/edit.c client/inspect/edit.h \
 	client/inspect/element.c client/inspect/element.h \
 	client/inspect/fold.c client/inspect/fold.h \
+	client/inspect/lookup.c client/inspect/lookup.h \
 	client/inspect/outline.c client/inspect/outline.h \
 	client/inspect/pairing.c client/inspect/pairing.h \
 	client/inspect/ranking.c client/inspect/ranking.h \
 	client/inspect/rewrite.c client/inspect/rewrite.h \
 	client/inspect/rewrite_rename.c \
+	client/inspect/show.c client/inspect/show.h \
 	client/inspect/slice.c client/inspect/slice.h \
+	client/inspect/stats.c client/inspect/stats.h \
 	client/inspect/usage.c client/inspect/usage.h \
 	client/inspect/view.c client/inspect/view.h
 ckpt_LDADD = client/lib/libclient.la client/formats/libformats.la client/remote/libremote.la \

@@ -87,8 +87,7 @@ int request_client(struct invocation *call, ckpt_client **client, struct error *
 	return 0;
 }
 
-/* Without --owner, an operator who has no run of a name reaches the only one that there is. */
-static const char *owner_sought(const struct invocation *call)
+const char *request_owner(const struct invocation *call)
 {
 	const char *owner = option_value(call, "owner");
 	return owner ? owner : "*";
@@ -100,7 +99,7 @@ static int request_prepare(struct invocation *call, json_t *request, ckpt_client
 {
 	int rc = request ? request_client(call, client, err) : error_memory(err);
 	if (rc == 0 && !json_object_get(request, "owner") &&
-	    json_object_set_new(request, "owner", json_text(owner_sought(call))) < 0)
+	    json_object_set_new(request, "owner", json_text(request_owner(call))) < 0)
 		rc = error_memory(err);
 	if (rc < 0)
 		json_decref(request);
@@ -222,7 +221,7 @@ int ref_parse(struct invocation *call, const char *text, struct source_ref *ref,
 		.which = at ? at + 1 : NULL,
 		.remote = option_value(call, "remote"),
 		.remote_only = option_given(call, "remote"),
-		.owner = owner_sought(call),
+		.owner = request_owner(call),
 	};
 	return 0;
 }

@@ -9,6 +9,10 @@
 /* The command's client, which main closes. Reaches no daemon yet. */
 int request_client(struct invocation *call, ckpt_client **client, struct error *err);
 
+/* The value of --owner, or else "*": the caller's own run of a name or, for an operator who has
+ * none, the only run of that name. */
+const char *request_owner(const struct invocation *call);
+
 /* client_call and client_collect, with the owner added to the request. */
 int request_call(struct invocation *call, json_t *request, json_t **reply, struct error *err);
 int request_collect(struct invocation *call, json_t *request, json_t **items, struct error *err);

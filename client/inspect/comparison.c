@@ -305,10 +305,5 @@ int comparison_make(struct catalog *before, struct catalog *after, json_t **repo
 	datum_json_set(&json, "bytes_read",
 		       json_integer((json_int_t)(source_bytes_read(before->source) +
 						 source_bytes_read(after->source))));
-	if (rc == 0 && !json)
-		rc = error_memory(err);
-	if (rc == 0)
-		*report = json_incref(json);
-	json_decref(json);
-	return rc;
+	return datum_json_finish(rc, json, report, err);
 }

@@ -313,3 +313,13 @@ struct node *datum_from_json(struct arena *arena, json_t *json)
 		node->integer = json_is_true(json);
 	return node;
 }
+
+int datum_json_finish(int rc, json_t *json, json_t **out, struct error *err)
+{
+	if (rc < 0 || !json) {
+		json_decref(json);
+		return rc < 0 ? rc : error_memory(err);
+	}
+	*out = json;
+	return 0;
+}

@@ -30,5 +30,9 @@ void datum_json_append(json_t **array, json_t *item);
 /* Likewise for the members of an object. */
 void datum_json_set(json_t **object, const char *name, json_t *item);
 
+/* Takes the `json` that was built so, and moves it to `out` unless `rc` is a failure or memory ran
+ * out. Returns the result of the whole. */
+int datum_json_finish(int rc, json_t *json, json_t **out, struct error *err);
+
 /* NULL when memory runs out. */
 struct node *datum_from_json(struct arena *arena, json_t *json);

@@ -2,7 +2,7 @@
  * nests, and the shards of a set are one tree. */
 #pragma once
 
-#include "client/cli/inspect/catalog.h"
+#include "client/inspect/catalog.h"
 
 struct row {
 	const char *name;

@@ -1,7 +1,7 @@
 /* Finds, for each leaf of one source, the leaf of another that is the same thing. */
 #pragma once
 
-#include "client/cli/inspect/catalog.h"
+#include "client/inspect/catalog.h"
 
 enum side_index {
 	BEFORE,

@@ -2,25 +2,22 @@
 #include "client/inspect/usage.h"
 
 #include "client/inspect/datum.h"
+#include "client/inspect/outline.h"
 #include "client/inspect/ranking.h"
 #include "proto/field.h"
 #include "proto/quantity.h"
 
-/* A blob is charged to the tensor that views the most of it. */
-static void choose_payers(const struct catalog *catalog, const struct leaf **payers)
-{
-	catalog_foreach(leaf, catalog) {
-		for (uint32_t i = 0; leaf->tensor && i < leaf->tensor->piece_count; i++) {
-			const struct leaf **payer = &payers[leaf->tensor->pieces[i].blob];
-			if (!*payer || tensor_bytes(leaf->tensor) > tensor_bytes((*payer)->tensor))
-				*payer = leaf;
-		}
-	}
-}
+struct usage {
+	struct catalog *catalog;
+	uint64_t *charges;     /* bytes on disk, for each leaf */
+	uint64_t shared_bytes; /* with other checkpoints */
+	int64_t depth_max;
+};
 
+/* Charges each blob to the largest tensor that views it. */
 static int charge_blobs(struct usage *usage, struct error *err)
 {
-	struct catalog *catalog = &usage->catalog;
+	struct catalog *catalog = usage->catalog;
 	uint32_t blob_count = catalog->source->blob_count;
 	const struct blob_facts *facts;
 	int rc = source_blob_facts(catalog->source, &facts, err);
@@ -29,7 +26,13 @@ static int charge_blobs(struct usage *usage, struct error *err)
 	const struct leaf **payers = arena_array(&catalog->arena, blob_count + 1U, sizeof(void *));
 	if (!payers)
 		return error_memory(err);
-	choose_payers(catalog, payers);
+	catalog_foreach(leaf, catalog) {
+		for (uint32_t i = 0; leaf->tensor && i < leaf->tensor->piece_count; i++) {
+			const struct leaf **payer = &payers[leaf->tensor->pieces[i].blob];
+			if (!*payer || tensor_bytes(leaf->tensor) > tensor_bytes((*payer)->tensor))
+				*payer = leaf;
+		}
+	}
 
 	/* A store keeps equal blobs once. */
 	struct ranking contents = { 0 };
@@ -68,30 +71,12 @@ static void charge_rows(const struct usage *usage, struct row *row)
 {
 	if (row->leaf)
 		row->disk_bytes = row->leaf->tensor
-					  ? usage->charges[row->leaf - usage->catalog.leaves]
+					  ? usage->charges[row->leaf - usage->catalog->leaves]
 					  : value_bytes(row->node);
 	row_foreach(child, row) {
 		charge_rows(usage, child);
 		row->disk_bytes = bytes_add(row->disk_bytes, child->disk_bytes);
 	}
-}
-
-int usage_measure(struct usage *usage, struct error *err)
-{
-	struct catalog *catalog = &usage->catalog;
-	usage->charges = arena_array(&catalog->arena, catalog->count + 1, sizeof(uint64_t));
-	int rc = usage->charges ? charge_blobs(usage, err) : error_memory(err);
-	if (rc == 0)
-		rc = outline_build(catalog, &usage->root, err);
-	if (rc != 0)
-		return rc;
-	charge_rows(usage, usage->root);
-	if (catalog->source->info)
-		usage->total_bytes = usage->root->disk_bytes;
-	else
-		for (uint32_t i = 0; i < catalog->source->file_count; i++)
-			usage->total_bytes += catalog->source->files[i].size_bytes;
-	return 0;
 }
 
 static json_t *sizes_json(const char *label, const char *name, uint64_t implied, uint64_t disk)
@@ -146,7 +131,7 @@ static json_t *dtypes_json(const struct usage *usage)
 {
 	struct ranking dtypes = { 0 };
 	struct error ignored;
-	catalog_foreach(leaf, &usage->catalog)
+	catalog_foreach(leaf, usage->catalog)
 		if (leaf->tensor)
 			ranking_add(&dtypes, ranking_hash_text(leaf->tensor->dtype, 0), leaf);
 	json_t *json = ranking_sort(&dtypes, &ignored) == 0 ? json_array() : NULL;
@@ -156,7 +141,7 @@ static json_t *dtypes_json(const struct usage *usage)
 		for (size_t i = 0; i < run.count; i++) {
 			leaf = run.ranks[i].item;
 			implied = bytes_add(implied, tensor_bytes(leaf->tensor));
-			disk = bytes_add(disk, usage->charges[leaf - usage->catalog.leaves]);
+			disk = bytes_add(disk, usage->charges[leaf - usage->catalog->leaves]);
 		}
 		size_t place = 0;
 		while (place < json_array_size(json) &&
@@ -169,16 +154,79 @@ static json_t *dtypes_json(const struct usage *usage)
 	return json;
 }
 
-json_t *usage_json(const struct usage *usage)
+int usage_of_source(struct catalog *catalog, int64_t depth_max, json_t **report,
+		    uint64_t *tree_bytes, struct error *err)
 {
-	const struct source *source = usage->catalog.source;
-	json_t *report =
-		sizes_json("source", source->name, usage->root->implied_bytes, usage->total_bytes);
-	datum_json_set(&report, "subtrees", subtrees_json(usage, usage->root, 1));
-	datum_json_set(&report, "dtypes", dtypes_json(usage));
-	if (source->info)
-		datum_json_set(&report, "shared_bytes",
-			       json_integer((json_int_t)usage->shared_bytes));
+	const struct source *source = catalog->source;
+	struct usage usage = { .catalog = catalog, .depth_max = depth_max };
+	struct row *root;
+	usage.charges = arena_array(&catalog->arena, catalog->count + 1, sizeof(uint64_t));
+	if (!usage.charges)
+		return error_memory(err);
+	if (charge_blobs(&usage, err) < 0 || outline_build(catalog, &root, err) < 0)
+		return error_code(err);
+	charge_rows(&usage, root);
+	*tree_bytes = root->disk_bytes;
 
-	return report;
+	uint64_t total_bytes = source->info ? root->disk_bytes : 0;
+	for (uint32_t i = 0; !source->info && i < source->file_count; i++)
+		total_bytes += source->files[i].size_bytes;
+	json_t *json = sizes_json("source", source->name, root->implied_bytes, total_bytes);
+	datum_json_set(&json, "subtrees", subtrees_json(&usage, root, 1));
+	datum_json_set(&json, "dtypes", dtypes_json(&usage));
+	if (source->info)
+		datum_json_set(&json, "shared_bytes", json_integer((json_int_t)usage.shared_bytes));
+	return datum_json_finish(0, json, report, err);
+}
+
+int usage_add_run(ckpt_client *client, const json_t *info, json_t *report, struct error *err)
+{
+	json_t *name = json_object_get(info, "run"), *runs = NULL, *checkpoints = NULL, *run;
+	char owner[24];
+	snprintf(owner, sizeof owner, "%lld", field_integer(info, "uid"));
+	int rc = client_collect(client, json_pack("{ss ss}", "op", "runs", "owner", owner),
+				client_deadline(client, 0), &runs, err);
+	if (rc == 0)
+		rc = client_collect(client,
+				    json_pack("{ss sO sb ss}", "op", "list", "run", name, "sizes",
+					      true, "owner", owner),
+				    client_deadline(client, 0), &checkpoints, err);
+	size_t index;
+	json_array_foreach(runs, index, run) {
+		if (rc < 0 || !json_equal(json_object_get(run, "run"), name))
+			continue;
+		json_t *totals =
+			json_pack("{sO sI sI sO}", "run", name, "logical_bytes",
+				  field_integer(run, "logical_bytes"), "stored_bytes",
+				  field_integer(run, "stored_bytes"), "checkpoints", checkpoints);
+		rc = json_object_set_new(report, "run", totals) < 0 ? error_memory(err) : 0;
+	}
+	json_decref(runs);
+	json_decref(checkpoints);
+	return rc;
+}
+
+int usage_of_store(ckpt_client *client, const char *owner, json_t **report, struct error *err)
+{
+	json_t *runs = NULL, *status = NULL, *run;
+	int rc = client_collect(client,
+				json_pack("{ss so}", "op", "runs", "owner", json_text(owner)),
+				client_deadline(client, 0), &runs, err);
+	if (rc == 0)
+		rc = client_call(client,
+				 json_pack("{ss so}", "op", "status", "owner", json_text(owner)),
+				 client_deadline(client, 0), &status, err);
+	json_int_t implied = 0, stored = 0;
+	size_t index;
+	json_array_foreach(runs, index, run) {
+		implied += field_integer(run, "logical_bytes");
+		stored += field_integer(run, "stored_bytes");
+	}
+	/* A run's size includes what it shares with other runs, so the sum can exceed the store. */
+	if (field_integer(status, "stored_bytes") < stored)
+		stored = field_integer(status, "stored_bytes");
+	json_decref(status);
+	json_t *json = json_pack("{sI sI so}", "implied_bytes", implied, "disk_bytes", stored,
+				 "runs", runs);
+	return datum_json_finish(rc, json, report, err);
 }

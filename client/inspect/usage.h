@@ -1,19 +1,19 @@
-/* Where a source's bytes go, by subtree and by dtype. Reads no tensor. */
+/* Where the bytes of a checkpoint, a run or a store go. Reads no tensor. An "implied" size is what
+ * the tensors' shapes and dtypes come to, and a "disk" size is what is really stored. */
 #pragma once
 
-#include "client/inspect/outline.h"
+#include "client/inspect/catalog.h"
 
-/* Set `catalog` and `depth_max`, and zero the rest. */
-struct usage {
-	struct catalog catalog;
-	struct row *root;
-	uint64_t *charges; /* bytes on disk, for each leaf */
-	uint64_t total_bytes;
-	uint64_t shared_bytes; /* with other checkpoints */
-	int64_t depth_max;
-};
+/* Gives {source, implied_bytes, disk_bytes, subtrees, dtypes}, and shared_bytes too for a stored
+ * checkpoint. Subtrees nest `depth_max` deep, largest first. `tree_bytes` is the part of disk_bytes
+ * that tensors and values take; the rest is metadata and other files. */
+int usage_of_source(struct catalog *catalog, int64_t depth_max, json_t **report,
+		    uint64_t *tree_bytes, struct error *err);
 
-int usage_measure(struct usage *usage, struct error *err);
+/* Adds "run" to the report on the stored checkpoint that `info` describes: the run's totals, and
+ * what each of its checkpoints alone holds. */
+int usage_add_run(ckpt_client *client, const json_t *info, json_t *report, struct error *err);
 
-/* What `ckpt du --json` says of the source itself. NULL if memory runs out. */
-json_t *usage_json(const struct usage *usage);
+/* Gives {implied_bytes, disk_bytes, runs} for the runs of `owner`, or with "*" all that are
+ * visible. */
+int usage_of_store(ckpt_client *client, const char *owner, json_t **report, struct error *err);

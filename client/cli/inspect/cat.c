@@ -1,140 +1,20 @@
 /* ckpt cat: one value, a slice of a tensor, or its statistics. */
 #include "client/cli/inspect/array.h"
-#include "client/cli/inspect/catalog.h"
-#include "client/cli/inspect/stats.h"
-#include "client/cli/output.h"
-#include "client/cli/request.h"
+#include "client/cli/inspect/operand.h"
+#include "client/cli/table.h"
 #include "client/inspect/datum.h"
+#include "client/inspect/lookup.h"
 #include "client/inspect/slice.h"
+#include "client/inspect/stats.h"
+#include "proto/field.h"
 #include "proto/key.h"
 #include "proto/spelling.h"
-#include "proto/suggest.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define FILES_LISTED 8
-#define KEYS_COMPARED_MAX 100000
-#define GUESS_BYTES_MAX 256
-
-struct lookup {
-	struct source *source;
-	const char *key, *wanted_file;
-	const char *file;
-	struct node *node;
-};
-
-static void list_file(struct buffer *list, size_t *count, const char *name)
-{
-	if (++*count <= FILES_LISTED)
-		buffer_printf(list, "%s%s", list->size ? ", " : "", name);
-	else if (*count == FILES_LISTED + 1)
-		buffer_printf(list, ", ...");
-}
-
-static bool is_wanted(const struct lookup *lookup, const struct document *document)
-{
-	const char *wanted = lookup->wanted_file;
-	return !wanted || strcmp(wanted, document->name) == 0 ||
-	       (document->set && strcmp(wanted, document->set) == 0);
-}
-
-struct key_guess {
-	const char *typed;
-	size_t compared, distance;
-	char key[GUESS_BYTES_MAX]; /* "" while nothing is close */
-};
-
-/* A key that ends with the typed one is it, with its upper levels left out. */
-static int offer_key(const struct key_visit *visit, void *context)
-{
-	struct key_guess *guess = context;
-	if (guess->compared++ > KEYS_COMPARED_MAX)
-		return KEY_SKIP;
-	const char *typed = guess->typed;
-	size_t size = strlen(visit->key), tail = strlen(typed);
-	struct suggestion one = { .typed = typed };
-	if (size > tail && visit->key[size - tail - 1] == '.' &&
-	    strcmp(visit->key + size - tail, typed) == 0)
-		one.best = visit->key;
-	else
-		suggestion_offer(&one, visit->key);
-	if (one.best && size < sizeof guess->key &&
-	    (!guess->key[0] || one.distance < guess->distance)) {
-		memcpy(guess->key, visit->key, size + 1);
-		guess->distance = one.distance;
-	}
-	return datum_is_leaf(visit->node) ? KEY_SKIP : 0;
-}
-
-static int explain_missing_key(const struct lookup *lookup, struct error *err)
-{
-	const struct source *source = lookup->source;
-	char dotted[GUESS_BYTES_MAX];
-	snprintf(dotted, sizeof dotted, "%s", lookup->key);
-	for (char *slash = dotted; (slash = strchr(slash, '/'));)
-		*slash = '.';
-	struct key_guess guess = { .typed = dotted };
-	for (uint32_t i = 0; i < source->document_count; i++)
-		if (is_wanted(lookup, &source->documents[i]) &&
-		    key_walk(source->documents[i].root, offer_key, &guess) < 0)
-			break;
-
-	const char *name = lookup->wanted_file ? lookup->wanted_file : source->name;
-	if (guess.key[0])
-		return error_set(err, ERROR_NOT_FOUND, "%s has no key \"%s\"; did you mean \"%s\"?",
-				 name, lookup->key, guess.key);
-	return error_set(err, ERROR_NOT_FOUND,
-			 "%s has no key \"%s\"; `ckpt show --all` lists its keys", name,
-			 lookup->key);
-}
-
-static int explain_absence(const struct lookup *lookup, bool file_exists, struct error *err)
-{
-	const struct source *source = lookup->source;
-	if (file_exists || !lookup->wanted_file)
-		return explain_missing_key(lookup, err);
-	struct buffer names = { 0 };
-	size_t count = 0;
-	for (uint32_t i = 0; i < source->document_count; i++)
-		if (source->documents[i].name[0])
-			list_file(&names, &count, source->documents[i].name);
-	int rc = error_set(err, ERROR_NOT_FOUND, "%s has no tree in a file \"%s\"; %s%s",
-			   source->name, lookup->wanted_file,
-			   count ? "it has " : "leave out --file", buffer_text(&names));
-	buffer_free(&names);
-	return rc;
-}
-
-static int find_node(struct lookup *lookup, struct error *err)
-{
-	const struct source *source = lookup->source;
-	struct buffer holders = { 0 };
-	size_t count = 0;
-	bool file_exists = false;
-	int rc = 0;
-	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
-		const struct document *document = &source->documents[i];
-		if (!is_wanted(lookup, document))
-			continue;
-		file_exists = true;
-		rc = key_find(document->root, lookup->key, &lookup->node, err);
-		if (rc == 0) {
-			lookup->file = catalog_file_name(source, document);
-			list_file(&holders, &count, document->name);
-		} else if (rc == ERROR_NOT_FOUND) {
-			rc = 0;
-		}
-	}
-	if (rc == 0 && count > 1)
-		rc = error_set(err, ERROR_INVALID,
-			       "\"%s\" is in several files; choose with --file: %s", lookup->key,
-			       buffer_text(&holders));
-	else if (rc == 0 && !count)
-		rc = explain_absence(lookup, file_exists, err);
-	buffer_free(&holders);
-	return rc;
-}
+#define BAR_COLUMNS 30
 
 static json_t *about_json(const struct lookup *lookup, const struct tensor *tensor)
 {
@@ -164,21 +44,63 @@ static int print_tensor_json(struct view view, json_t *about, struct error *err)
 	return rc;
 }
 
+static double metric(const json_t *object, const char *name)
+{
+	return json_metric_value(json_object_get(object, name));
+}
+
+static int print_stats(const json_t *stats, struct error *err)
+{
+	print_line("count %lld  nan %lld  inf %lld  zeros %lld", field_integer(stats, "count"),
+		   field_integer(stats, "nan"), field_integer(stats, "inf"),
+		   field_integer(stats, "zeros"));
+	if (!field_present(stats, "min"))
+		return 0;
+	print_line("min %.6g  max %.6g  mean %.6g  std %.6g", metric(stats, "min"),
+		   metric(stats, "max"), metric(stats, "mean"), metric(stats, "std"));
+	print_newline();
+
+	json_t *bins = json_object_get(stats, "histogram"), *bin;
+	double fullest = 1;
+	size_t index;
+	json_array_foreach(bins, index, bin)
+		fullest = fmax(fullest, field_number(bin, "count"));
+	struct table table = { 0 };
+	struct buffer bar = { 0 };
+	table_columns(&table, ">FROM >TO >COUNT");
+	table_column(&table, "", ALIGN_LEFT);
+	json_array_foreach(bins, index, bin) {
+		bar.size = 0;
+		bar_draw(&bar, field_number(bin, "count") / fullest, BAR_COLUMNS);
+		table_cell(&table, STYLE_PLAIN, "%.4g", metric(bin, "from"));
+		table_cell(&table, STYLE_PLAIN, "%.4g", metric(bin, "to"));
+		table_integer(&table, json_object_get(bin, "count"));
+		table_cell(&table, STYLE_CYAN, "%s", buffer_text(&bar));
+	}
+	buffer_free(&bar);
+	return table_print(&table, err);
+}
+
 static int cat_stats(struct invocation *call, const struct lookup *lookup, struct view view,
 		     struct error *err)
 {
-	int rc = view_check_size(view.tensor, err);
-	if (rc < 0)
-		return rc;
-	if (call->json) {
-		json_t *about = about_json(lookup, view.tensor);
-		return about ? stats_print(view, about, err) : error_memory(err);
+	if (view_check_size(view.tensor, err) < 0)
+		return error_code(err);
+	if (!call->json) {
+		struct buffer shape = { 0 };
+		shape_spell(view.tensor->dims, view.tensor->shape, &shape);
+		print_line("%s %s", view.tensor->dtype, buffer_text(&shape));
+		buffer_free(&shape);
 	}
-	struct buffer shape = { 0 };
-	shape_spell(view.tensor->dims, view.tensor->shape, &shape);
-	print_line("%s %s", view.tensor->dtype, buffer_text(&shape));
-	buffer_free(&shape);
-	return stats_print(view, NULL, err);
+	json_t *stats = NULL, *about = about_json(lookup, view.tensor);
+	int rc = stats_report(view, &stats, err);
+	if (rc == 0 && json_object_update(about, stats) < 0)
+		rc = error_memory(err);
+	if (rc == 0)
+		rc = call->json ? print_json(json_incref(about), err) : print_stats(stats, err);
+	json_decref(about);
+	json_decref(stats);
+	return rc;
 }
 
 static int cat_tensor(struct invocation *call, const struct lookup *lookup, struct error *err)
@@ -280,9 +202,9 @@ static int cat_run(struct invocation *call, struct error *err)
 	if (rc == 0)
 		rc = source_parse(lookup.source, err);
 	if (rc == 0)
-		rc = catalog_check(lookup.source, lookup.wanted_file, err);
+		rc = operand_check(lookup.source, lookup.wanted_file, err);
 	if (rc == 0)
-		rc = find_node(&lookup, err);
+		rc = lookup_find(&lookup, err);
 	if (rc == 0 && lookup.node)
 		rc = lookup.node->kind == NODE_TENSOR ? cat_tensor(call, &lookup, err)
 						      : cat_value(call, &lookup, err);

@@ -1,5 +1,6 @@
 /* ckpt diff: what was added, removed, renamed and changed between two checkpoints. */
 #include "client/cli/field.h"
+#include "client/cli/inspect/operand.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
 #include "client/inspect/comparison.h"
@@ -223,9 +224,9 @@ static int diff_run(struct invocation *call, struct error *err)
 {
 	struct catalog before = { 0 }, after = { 0 };
 	json_t *report = NULL;
-	int rc = catalog_open(call, call->operands[0], true, &before, err);
+	int rc = operand_open(call, call->operands[0], true, &before, err);
 	if (rc == 0)
-		rc = catalog_open(call, call->operands[1], true, &after, err);
+		rc = operand_open(call, call->operands[1], true, &after, err);
 	if (rc == 0)
 		rc = comparison_make(&before, &after, &report, err);
 	catalog_close(&before);

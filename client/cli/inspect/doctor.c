@@ -1,20 +1,13 @@
 /* ckpt doctor: runs the checks of check.h, and prints what they find. */
+#include "client/inspect/doctor/doctor.h"
 #include "client/cli/field.h"
+#include "client/cli/inspect/operand.h"
 #include "client/cli/output.h"
 #include "client/cli/text.h"
-#include "client/inspect/check.h"
-#include "client/inspect/datum.h"
 
 #include <string.h>
 
 #define ALIKE_SHOWN 5
-
-/* The gravest first. */
-static int (*const checks[])(struct checkup *checkup, struct error *err) = {
-	check_files,	check_coverage,	  check_crcs,	  check_nan,
-	check_progress, check_optimizer,  check_wrappers, check_callables,
-	check_views,	check_duplicates, check_devices,
-};
 
 static bool alike(const json_t *a, const json_t *b)
 {
@@ -36,15 +29,15 @@ static void print_cause(const json_t *finding)
 }
 
 /* Findings with the same advice share it. */
-static void print_findings(const struct checkup *checkup)
+static void print_findings(const struct invocation *call, const json_t *findings)
 {
-	size_t count = json_array_size(checkup->findings), in_group = 0;
-	size_t shown = option_given(checkup->call, "all") ? SIZE_MAX : ALIKE_SHOWN;
+	size_t count = json_array_size(findings), in_group = 0;
+	size_t shown = option_given(call, "all") ? SIZE_MAX : ALIKE_SHOWN;
 	for (size_t i = 0; i < count; i++) {
-		const json_t *finding = json_array_get(checkup->findings, i);
+		const json_t *finding = json_array_get(findings, i);
 		if (in_group++ < shown)
 			print_cause(finding);
-		if (alike(finding, json_array_get(checkup->findings, i + 1)))
+		if (alike(finding, json_array_get(findings, i + 1)))
 			continue;
 		if (in_group > shown)
 			print_line("  (%zu more: --all)", in_group - shown);
@@ -53,47 +46,31 @@ static void print_findings(const struct checkup *checkup)
 		in_group = 0;
 	}
 	if (count)
-		print_line("%s: %zu finding%s", checkup->call->operands[0], count, plural(count));
+		print_line("%s: %zu finding%s", call->operands[0], count, plural(count));
 	else
-		print_line("%s: no findings", checkup->call->operands[0]);
-}
-
-/* A stored checkpoint that cannot even be opened is what people bring to a doctor. */
-static int examine(struct checkup *checkup, struct error *err)
-{
-	int rc = catalog_open(checkup->call, checkup->call->operands[0], false, &checkup->catalog,
-			      err);
-	if (rc == -ENODATA || rc == ERROR_DAMAGED) {
-		struct finding unfinished = { "unfinished", "", NULL,
-					      "Gather the other nodes' parts, or resume from a "
-					      "checkpoint that `ckpt ls RUN` shows as complete." };
-		struct finding damaged = { "damaged", "", NULL,
-					   "`ckpt verify RUN` shows which checkpoints are sound." };
-		checkup_add(checkup, rc == -ENODATA ? unfinished : damaged, "%s", err->message);
-		return 0;
-	}
-	if (rc == 0)
-		rc = outline_build(&checkup->catalog, &checkup->root, err);
-	for (size_t i = 0; rc == 0 && i < sizeof checks / sizeof *checks; i++)
-		rc = checks[i](checkup, err);
-	return rc;
+		print_line("%s: no findings", call->operands[0]);
 }
 
 static int doctor_run(struct invocation *call, struct error *err)
 {
-	struct checkup checkup = { .call = call, .findings = json_array() };
-	int rc = examine(&checkup, err);
-	if (rc == 0 && !checkup.findings)
-		rc = error_memory(err);
+	struct catalog catalog = { 0 };
+	json_t *findings = NULL;
+	int rc = operand_open(call, call->operands[0], false, &catalog, err);
+	if (rc < 0)
+		rc = doctor_explain_failure(&findings, err);
+	else if (!catalog.source->problem_count && catalog_holds_state(catalog.source))
+		rc = operand_note_foreign(catalog.source, err);
+	if (rc == 0 && !findings)
+		rc = doctor_examine(&catalog, call->client, &findings, err);
 
 	if (rc == 0 && call->json)
-		rc = print_json(json_incref(checkup.findings), err);
+		rc = print_json(json_incref(findings), err);
 	else if (rc == 0)
-		print_findings(&checkup);
-	if (rc == 0 && json_array_size(checkup.findings))
+		print_findings(call, findings);
+	if (rc == 0 && json_array_size(findings))
 		rc = COMMAND_FOUND;
-	json_decref(checkup.findings);
-	catalog_close(&checkup.catalog);
+	json_decref(findings);
+	catalog_close(&catalog);
 	return rc;
 }
 

@@ -1,8 +1,7 @@
 /* ckpt du: the size that tensors imply against the size on disk, of a source or of runs. */
 #include "client/cli/field.h"
-#include "client/cli/request.h"
+#include "client/cli/inspect/operand.h"
 #include "client/cli/table.h"
-#include "client/inspect/datum.h"
 #include "client/inspect/usage.h"
 #include "proto/quantity.h"
 
@@ -94,28 +93,30 @@ static int print_run(json_t *run, struct error *err)
 	return table_print(&chart.table, err);
 }
 
-static int print_usage(const struct usage *usage, json_t *report, struct error *err)
+static int print_usage(const struct source *source, json_t *report, json_int_t tree_bytes,
+		       struct error *err)
 {
-	uint64_t charged = usage->root->disk_bytes;
-	json_int_t total = (json_int_t)usage->total_bytes;
-	print(STYLE_BOLD, "%s", usage->catalog.source->name);
-	print(STYLE_PLAIN, ": %s implied, %s on disk", size_text(usage->root->implied_bytes).text,
-	      size_text(usage->total_bytes).text);
-	if (usage->catalog.source->info)
-		print(STYLE_PLAIN, ", of which %s is shared", size_text(usage->shared_bytes).text);
+	json_int_t implied = field_integer(report, "implied_bytes");
+	json_int_t total = field_integer(report, "disk_bytes");
+	print(STYLE_BOLD, "%s", source->name);
+	print(STYLE_PLAIN, ": %s implied, %s on disk", size_text(implied).text,
+	      size_text(total).text);
+	if (source->info)
+		print(STYLE_PLAIN, ", of which %s is shared",
+		      size_text(field_integer(report, "shared_bytes")).text);
 	print_newline();
 	print_newline();
 
 	struct chart chart;
 	chart_begin(&chart, "KEY", "IMPLIED", "ON DISK", total);
 	chart_subtrees(&chart, json_object_get(report, "subtrees"), 0);
-	if (!usage->root->first) {
+	if (!json_array_size(json_object_get(report, "subtrees"))) {
 		table_text(&chart.table, "(root)");
-		chart_sizes(&chart, (json_int_t)usage->root->implied_bytes, (json_int_t)charged);
+		chart_sizes(&chart, implied, tree_bytes);
 	}
-	if (usage->total_bytes > charged) {
+	if (total > tree_bytes) {
 		table_cell(&chart.table, STYLE_DIM, "(metadata, other files)");
-		chart_sizes(&chart, 0, total - (json_int_t)charged);
+		chart_sizes(&chart, 0, total - tree_bytes);
 	}
 	int rc = table_print(&chart.table, err);
 	if (rc < 0)
@@ -134,80 +135,11 @@ static int print_usage(const struct usage *usage, json_t *report, struct error *
 	return rc < 0 || !run ? rc : print_run(run, err);
 }
 
-/* The run of a stored checkpoint, with what each of its checkpoints alone holds. */
-static int add_run(struct invocation *call, json_t *info, json_t **report, struct error *err)
+static int print_store(const json_t *report, struct error *err)
 {
-	json_t *name = json_object_get(info, "run"), *runs = NULL, *checkpoints = NULL, *run;
+	json_t *runs = json_object_get(report, "runs"), *run;
+	json_int_t stored = field_integer(report, "disk_bytes");
 	size_t index;
-	int rc = request_runs(call, &runs, err);
-	if (rc == 0)
-		rc = request_listing(call, field_text(info, "run"), true, &checkpoints, err);
-	json_array_foreach(runs, index, run) {
-		if (rc < 0 || !json_equal(json_object_get(run, "run"), name) ||
-		    field_integer(run, "uid") != field_integer(info, "uid"))
-			continue;
-		datum_json_set(report, "run",
-			       json_pack("{sO sI sI sO}", "run", name, "logical_bytes",
-					 field_integer(run, "logical_bytes"), "stored_bytes",
-					 field_integer(run, "stored_bytes"), "checkpoints",
-					 checkpoints));
-	}
-	json_decref(runs);
-	json_decref(checkpoints);
-	return rc;
-}
-
-static int report_usage(struct invocation *call, const struct usage *usage, struct error *err)
-{
-	const struct source *source = usage->catalog.source;
-	json_t *report = usage_json(usage);
-	int rc = 0;
-	if (source->info && !strchr(call->operands[0], '@'))
-		rc = add_run(call, source->info, &report, err);
-	if (rc == 0 && !report)
-		rc = error_memory(err);
-	if (rc == 0)
-		rc = call->json ? print_json(json_incref(report), err)
-				: print_usage(usage, report, err);
-	json_decref(report);
-	return rc;
-}
-
-/* Each run's size includes what it shares with others, so their sum can pass what the store holds.
- */
-static int count_shared_once(struct invocation *call, json_int_t *stored, struct error *err)
-{
-	json_t *status;
-	int rc = request_call(call, json_pack("{ss}", "op", "status"), &status, err);
-	if (rc < 0)
-		return rc;
-	if (field_integer(status, "stored_bytes") < *stored)
-		*stored = field_integer(status, "stored_bytes");
-	json_decref(status);
-	return 0;
-}
-
-static int report_store(struct invocation *call, struct error *err)
-{
-	json_t *runs, *run;
-	int rc = request_runs(call, &runs, err);
-	if (rc < 0)
-		return rc;
-	json_int_t implied = 0, stored = 0;
-	size_t index;
-	json_array_foreach(runs, index, run) {
-		implied += field_integer(run, "logical_bytes");
-		stored += field_integer(run, "stored_bytes");
-	}
-	if (count_shared_once(call, &stored, err) < 0) {
-		json_decref(runs);
-		return error_code(err);
-	}
-	if (call->json)
-		return print_json(json_pack("{sI sI so}", "implied_bytes", implied, "disk_bytes",
-					    stored, "runs", runs),
-				  err);
-
 	struct chart chart;
 	bool with_owner = field_owners_differ(runs);
 	chart_begin(&chart, "RUN", "IMPLIED", "ON DISK", stored);
@@ -218,25 +150,34 @@ static int report_store(struct invocation *call, struct error *err)
 			    field_integer(run, "stored_bytes"));
 	}
 	table_cell(&chart.table, STYLE_BOLD, "(all)");
-	chart_sizes(&chart, implied, stored);
-	json_decref(runs);
+	chart_sizes(&chart, field_integer(report, "implied_bytes"), stored);
 	return table_print(&chart.table, err);
 }
 
 static int du_run(struct invocation *call, struct error *err)
 {
-	struct usage usage = { .depth_max = DEFAULT_DEPTH };
-	int rc = option_count(call, "depth", &usage.depth_max, err);
-	if (rc < 0)
-		return rc;
-	if (!call->operand_count)
-		return report_store(call, err);
-	rc = catalog_open(call, call->operands[0], true, &usage.catalog, err);
-	if (rc == 0)
-		rc = usage_measure(&usage, err);
-	if (rc == 0)
-		rc = report_usage(call, &usage, err);
-	catalog_close(&usage.catalog);
+	int64_t depth_max = DEFAULT_DEPTH;
+	const char *src = call->operand_count ? call->operands[0] : NULL;
+	struct catalog catalog = { 0 };
+	json_t *report = NULL;
+	uint64_t tree_bytes = 0;
+	ckpt_client *client;
+	int rc = option_count(call, "depth", &depth_max, err);
+	if (rc == 0 && !src && (rc = request_client(call, &client, err)) == 0)
+		rc = usage_of_store(client, request_owner(call), &report, err);
+	if (rc == 0 && src && (rc = operand_open(call, src, true, &catalog, err)) == 0) {
+		rc = usage_of_source(&catalog, depth_max, &report, &tree_bytes, err);
+		if (rc == 0 && catalog.source->info && !strchr(src, '@'))
+			rc = usage_add_run(call->client, catalog.source->info, report, err);
+	}
+
+	if (rc == 0 && call->json)
+		rc = print_json(json_incref(report), err);
+	else if (rc == 0)
+		rc = src ? print_usage(catalog.source, report, (json_int_t)tree_bytes, err)
+			 : print_store(report, err);
+	json_decref(report);
+	catalog_close(&catalog);
 	return rc;
 }
 

@@ -1,5 +1,5 @@
 /* ckpt export: any checkpoint as one safetensors file. */
-#include "client/cli/inspect/catalog.h"
+#include "client/cli/inspect/operand.h"
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/text.h"
@@ -36,11 +36,11 @@ static int export_run(struct invocation *call, struct error *err)
 
 	struct catalog catalog = { 0 };
 	struct get_result result = { 0 };
-	int rc = catalog_open(call, call->operands[0], true, &catalog, err);
+	int rc = operand_open(call, call->operands[0], true, &catalog, err);
 	if (rc == 0 && !options.only_count)
 		rc = check_sizes(&catalog, err);
 	if (rc == 0 && !catalog.source->problem_count)
-		rc = catalog_note_foreign(catalog.source, err);
+		rc = operand_note_foreign(catalog.source, err);
 	if (rc == 0) {
 		struct progress_bar bar;
 		rc = get_safetensors(catalog.source, path, &options,

@@ -1,4 +1,6 @@
 /* ckpt show: the tree of a checkpoint, from its metadata and its single numbers. */
+#include "client/inspect/show.h"
+#include "client/cli/inspect/operand.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
 #include "client/inspect/datum.h"
@@ -162,9 +164,7 @@ static int show_text(struct invocation *call, struct catalog *catalog, struct er
 		return rc;
 
 	print_heading(catalog, root);
-	table_column(&listing.table, "KEY", ALIGN_LEFT);
-	table_column(&listing.table, "TYPE", ALIGN_LEFT);
-	table_column(&listing.table, "SIZE", ALIGN_RIGHT);
+	table_columns(&listing.table, "KEY TYPE >SIZE");
 	table_column(&listing.table, "SHAPE OR VALUE", ALIGN_LEFT);
 	if (root->first)
 		add_children(&listing, root, 0);
@@ -174,57 +174,16 @@ static int show_text(struct invocation *call, struct catalog *catalog, struct er
 	return table_print(&listing.table, err);
 }
 
-static json_t *leaf_json(const struct leaf *leaf)
-{
-	json_t *json = json_pack("{so so}", "key", datum_json_text(leaf->key), "file",
-				 datum_json_text(leaf->file));
-	if (!leaf->tensor) {
-		datum_json_set(&json, "kind", json_string(datum_kind(leaf->node)));
-		datum_json_set(&json, "value", datum_json(leaf->node));
-		return json;
-	}
-	const struct node *device = node_child(leaf->node->notes, "device");
-	datum_json_set(&json, "dtype", datum_json_text(leaf->tensor->dtype));
-	datum_json_set(&json, "shape", datum_json_shape(leaf->tensor));
-	datum_json_set(&json, "bytes",
-		       json_integer((json_int_t)bytes_add(0, tensor_bytes(leaf->tensor))));
-	if (leaf->tie)
-		datum_json_set(&json, "tied_to", datum_json_text(leaf->tie->key));
-	if (device)
-		datum_json_set(&json, "device", datum_json(device));
-	return json;
-}
-
-static int show_json(const struct catalog *catalog, struct error *err)
-{
-	const struct source *source = catalog->source;
-	json_t *tensors = json_array(), *values = json_array(), *documents = json_array();
-	catalog_foreach(leaf, catalog)
-		datum_json_append(leaf->tensor ? &tensors : &values, leaf_json(leaf));
-	for (uint32_t i = 0; i < source->document_count; i++) {
-		const struct document *document = &source->documents[i];
-		datum_json_append(&documents,
-				  json_pack("{so ss}", "file",
-					    datum_json_text(catalog_file_name(source, document)),
-					    "format", document->format));
-	}
-	return print_json(json_pack("{so so so so so sO? sI}", "source",
-				    datum_json_text(source->name), "documents", documents,
-				    "versions", catalog_versions(catalog), "tensors", tensors,
-				    "values", values, "checkpoint", source->info, "bytes_read",
-				    (json_int_t)source_bytes_read(source)),
-			  err);
-}
-
 /* What can be read of a folder is shown before the failure of the rest. */
 static int show_run(struct invocation *call, struct error *err)
 {
 	struct catalog catalog = { 0 };
-	int rc = catalog_open(call, call->operands[0], false, &catalog, err);
+	int rc = operand_open(call, call->operands[0], false, &catalog, err);
 	if (rc == 0 && catalog.source->document_count)
-		rc = call->json ? show_json(&catalog, err) : show_text(call, &catalog, err);
+		rc = call->json ? print_json(show_report(&catalog), err)
+				: show_text(call, &catalog, err);
 	if (rc == 0)
-		rc = catalog_check(catalog.source, NULL, err);
+		rc = operand_check(catalog.source, NULL, err);
 	catalog_close(&catalog);
 	return rc;
 }

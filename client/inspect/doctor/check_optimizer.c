@@ -1,7 +1,7 @@
 /* Finds optimizer entries that lack a field. Optimizers differ too much for a schema, so it takes
  * an entry beside it that has the field, or a field that is never used without `step`. */
-#include "client/cli/field.h"
-#include "client/inspect/check.h"
+#include "client/inspect/doctor/check.h"
+#include "proto/field.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -63,7 +63,7 @@ static void spell_step(const struct optimizer *optimizer, struct buffer *out)
 {
 	const struct node *root = optimizer->state->document->root;
 	const struct node *step = node_child(root, "step");
-	json_t *info = optimizer->checkup->catalog.source->info;
+	json_t *info = optimizer->checkup->catalog->source->info;
 	if (!step)
 		step = node_child(root, "global_step");
 	if (step && step->kind == NODE_INT)
@@ -77,7 +77,7 @@ static void spell_step(const struct optimizer *optimizer, struct buffer *out)
 static void spell_step_advice(const struct optimizer *optimizer, const struct row *entry,
 			      struct buffer *out)
 {
-	const struct catalog *catalog = &optimizer->checkup->catalog;
+	const struct catalog *catalog = optimizer->checkup->catalog;
 	const char *tree = catalog_tree_name(catalog, entry->document);
 	/* Entries that have a step keep theirs. */
 	bool none_has_it = !(fields_of(optimizer->fullest) & STEP_BIT);
@@ -105,7 +105,7 @@ static void report_missing(const struct optimizer *optimizer, const struct row *
 	checkup_add(optimizer->checkup,
 		    (struct finding){
 			    "missing-field", buffer_text(&key),
-			    catalog_file_name(optimizer->checkup->catalog.source, entry->document),
+			    catalog_file_name(optimizer->checkup->catalog->source, entry->document),
 			    buffer_text(&advice) },
 		    "this optimizer entry has no \"%s\"", fields[field].name);
 	buffer_free(&key);

@@ -1,8 +1,8 @@
 /* Finds a checkpoint whose weights are all those of the one before. Counters, random states and the
  * optimizer's moments go on changing beside a stale model, so they do not count. */
-#include "client/cli/inspect/previous.h"
-#include "client/inspect/check.h"
 #include "client/inspect/distance.h"
+#include "client/inspect/doctor/check.h"
+#include "client/inspect/doctor/previous.h"
 #include "client/inspect/element.h"
 #include "client/inspect/pairing.h"
 
@@ -69,7 +69,7 @@ static bool selects_any(const struct catalog *catalog, bool (*selects)(const str
 
 static int compare_with(struct checkup *checkup, struct catalog *previous, struct error *err)
 {
-	struct catalog *catalog = &checkup->catalog;
+	struct catalog *catalog = checkup->catalog;
 	bool (*selects)(const struct leaf *) = selects_any(catalog, is_weight) ? is_weight
 					       : selects_any(catalog, is_float_array)
 						       ? is_float_array
@@ -97,7 +97,7 @@ int check_progress(struct checkup *checkup, struct error *err)
 {
 	struct source *source;
 	struct catalog previous = { 0 };
-	int rc = previous_open(checkup->call, checkup->catalog.source, &source, err);
+	int rc = previous_open(checkup->client, checkup->catalog->source, &source, err);
 	if (rc == 0 && source)
 		rc = catalog_read(source, &previous, err);
 	if (rc == 0 && source)

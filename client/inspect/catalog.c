@@ -1,7 +1,5 @@
-#include "client/cli/inspect/catalog.h"
+#include "client/inspect/catalog.h"
 
-#include "client/cli/output.h"
-#include "client/cli/request.h"
 #include "client/inspect/datum.h"
 #include "client/lib/read/ties.h"
 #include "proto/key.h"
@@ -157,7 +155,8 @@ static bool spoils_file(const struct problem *problem)
 	       (problem_loses_data(problem) && strcmp(problem->kind, "inconsistent") != 0);
 }
 
-int catalog_check(const struct source *source, const char *file, struct error *err)
+int catalog_check(const struct source *source, const char *file, struct buffer *warnings,
+		  struct error *err)
 {
 	for (uint32_t i = 0; i < source->problem_count; i++) {
 		const struct problem *problem = &source->problems[i];
@@ -165,7 +164,7 @@ int catalog_check(const struct source *source, const char *file, struct error *e
 			continue;
 		if (spoils_file(problem) || !catalog_holds_state(source))
 			return error_set(err, ERROR_DAMAGED, "%s", problem->message);
-		print_diagnostic("warning: %s", problem->message);
+		buffer_put(warnings, &problem->message, sizeof problem->message);
 	}
 	if (!source->document_count)
 		return error_set(err, ERROR_UNSUPPORTED,
@@ -187,29 +186,6 @@ int catalog_foreign_format(struct source *source, uint32_t file, const char **wh
 	if (rc == 0)
 		*what = format_foreign(head);
 	return rc;
-}
-
-int catalog_note_foreign(struct source *source, struct error *err)
-{
-	for (uint32_t i = 0; i < source->file_count; i++) {
-		const char *what;
-		if (catalog_foreign_format(source, i, &what, err) < 0)
-			return error_code(err);
-		if (what)
-			print_diagnostic("note: %s is %s, and is not read", source->files[i].name,
-					 what);
-	}
-	return 0;
-}
-
-int catalog_open(struct invocation *call, const char *src, bool whole, struct catalog *catalog,
-		 struct error *err)
-{
-	struct source *source;
-	int rc = src_open(call, src, &source, err);
-	if (rc == 0)
-		rc = catalog_read(source, catalog, err);
-	return rc < 0 || !whole ? rc : catalog_check(source, NULL, err);
 }
 
 void catalog_close(struct catalog *catalog)

@@ -1,8 +1,7 @@
 /* The checks that need only a checkpoint's metadata. */
-#include "client/cli/field.h"
-#include "client/cli/text.h"
-#include "client/inspect/check.h"
+#include "client/inspect/doctor/check.h"
 #include "client/inspect/pairing.h"
+#include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"
 
@@ -15,7 +14,7 @@
 /* Beside a checkpoint, such files are no fault. Where there is none, they are the reason. */
 static int report_foreign(struct checkup *checkup, struct error *err)
 {
-	struct source *source = checkup->catalog.source;
+	struct source *source = checkup->catalog->source;
 	struct finding finding = {
 		"unsupported", "", NULL,
 		"Unpack it if it is compressed or an archive. ckpt stores any file, "
@@ -39,16 +38,15 @@ static int report_foreign(struct checkup *checkup, struct error *err)
 
 int check_files(struct checkup *checkup, struct error *err)
 {
-	const struct source *source = checkup->catalog.source;
+	const struct source *source = checkup->catalog->source;
 	for (uint32_t i = 0; i < source->problem_count; i++) {
 		const struct problem *problem = &source->problems[i];
 		checkup_add(checkup,
 			    (struct finding){ problem->kind, problem->key, problem->file, NULL },
 			    "%s", problem->message);
 	}
-	if (!source->problem_count &&
-	    (catalog_holds_state(source) ? catalog_note_foreign(checkup->catalog.source, err)
-					 : report_foreign(checkup, err)) < 0)
+	if (!source->problem_count && !catalog_holds_state(source) &&
+	    report_foreign(checkup, err) < 0)
 		return error_code(err);
 	if (source->info && !field_flag(source->info, "complete"))
 		checkup_add(checkup,
@@ -79,8 +77,8 @@ static bool was_reported(const struct source *source, const struct leaf *leaf)
 
 int check_coverage(struct checkup *checkup, struct error *err)
 {
-	const struct source *source = checkup->catalog.source;
-	catalog_foreach(leaf, &checkup->catalog) {
+	const struct source *source = checkup->catalog->source;
+	catalog_foreach(leaf, checkup->catalog) {
 		if (!leaf->tensor ||
 		    tensor_read_check(source, &(struct tensor_read){ .tensor = leaf->tensor },
 				      err) == 0)
@@ -104,7 +102,7 @@ static void add_row_finding(struct checkup *checkup, const struct row *row, cons
 	row_key(row, &key);
 	checkup_add(checkup,
 		    (struct finding){ kind, buffer_text(&key),
-				      catalog_file_name(checkup->catalog.source, row->document),
+				      catalog_file_name(checkup->catalog->source, row->document),
 				      advice },
 		    "%s", cause);
 	buffer_free(&key);
@@ -146,7 +144,7 @@ static void find_callables(struct checkup *checkup, const struct row *row, bool 
 		      node->type ? node->type : "?");
 	if (row->tensor_count)
 		buffer_printf(&cause, ", and drags in %" PRIu64 " tensor%s of %s",
-			      row->tensor_count, plural(row->tensor_count),
+			      row->tensor_count, row->tensor_count == 1 ? "" : "s",
 			      size_text(row->implied_bytes).text);
 	add_row_finding(
 		checkup, row, "callable",
@@ -184,7 +182,7 @@ static void add_use(const struct leaf *leaf, const struct piece *piece, struct b
 
 int check_views(struct checkup *checkup, struct error *err)
 {
-	struct catalog *catalog = &checkup->catalog;
+	struct catalog *catalog = checkup->catalog;
 	const struct source *source = catalog->source;
 	struct blob_use *uses = arena_array(&catalog->arena, source->blob_count + 1U, sizeof *uses);
 	if (!uses)
@@ -259,7 +257,7 @@ static const char *device_of(const struct leaf *leaf)
 /* Only torch.load acts on a device; in a stored tree it is a note. */
 int check_devices(struct checkup *checkup, struct error *err)
 {
-	const struct catalog *catalog = &checkup->catalog;
+	const struct catalog *catalog = checkup->catalog;
 	(void)err;
 	for (size_t i = 0; i < catalog->count;) {
 		const struct leaf *first = &catalog->leaves[i++];
@@ -274,7 +272,8 @@ int check_devices(struct checkup *checkup, struct error *err)
 					  "torch.load sends every rank to that device, and fails "
 					  "without it: pass map_location=\"cpu\"." },
 			"tagged with the device %s; %" PRIu64 " tensor%s in all %s such a tag",
-			device_of(first), count, plural(count), count == 1 ? "has" : "have");
+			device_of(first), count, count == 1 ? "" : "s",
+			count == 1 ? "has" : "have");
 	}
 	return 0;
 }

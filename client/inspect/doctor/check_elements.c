@@ -1,5 +1,5 @@
 /* The checks that depend on what tensors hold. */
-#include "client/inspect/check.h"
+#include "client/inspect/doctor/check.h"
 #include "client/inspect/element.h"
 #include "client/inspect/ranking.h"
 #include "proto/divergence.h"
@@ -28,7 +28,7 @@ static bool is_about_the_data(int rc)
 /* In a store too, since a file may have been damaged before it was put. */
 int check_crcs(struct checkup *checkup, struct error *err)
 {
-	struct source *source = checkup->catalog.source;
+	struct source *source = checkup->catalog->source;
 	for (uint32_t i = 0; i < source->checksum_count; i++) {
 		const struct checksum *checksum = &source->checksums[i];
 		struct finding finding = { "damaged", "",
@@ -55,11 +55,11 @@ static bool has_overflowed(const struct leaf *leaf, const struct census *census)
 
 int check_nan(struct checkup *checkup, struct error *err)
 {
-	catalog_foreach(leaf, &checkup->catalog) {
+	catalog_foreach(leaf, checkup->catalog) {
 		if (!leaf->tensor || leaf->tie)
 			continue;
 		struct census census = { 0 };
-		int rc = view_take_census((struct view){ checkup->catalog.source, leaf->tensor },
+		int rc = view_take_census((struct view){ checkup->catalog->source, leaf->tensor },
 					  &census, err);
 		if (rc < 0 && !is_about_the_data(rc))
 			return rc;
@@ -108,7 +108,7 @@ static int report_copies(struct checkup *checkup, struct rank_run copies, struct
 {
 	const struct leaf *first = copies.ranks[0].item;
 	struct view_content content;
-	int rc = view_read_content((struct view){ checkup->catalog.source, first->tensor },
+	int rc = view_read_content((struct view){ checkup->catalog->source, first->tensor },
 				   &content, err);
 	for (size_t i = 1; rc == 0 && !content.two_valued && i < copies.count; i++) {
 		const struct leaf *copy = copies.ranks[i].item;
@@ -130,7 +130,7 @@ static int check_alike(struct checkup *checkup, struct rank_run alike, struct er
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < alike.count; i++) {
 		const struct leaf *leaf = alike.ranks[i].item;
-		struct view view = { checkup->catalog.source, leaf->tensor };
+		struct view view = { checkup->catalog->source, leaf->tensor };
 		struct view_content content;
 		bool known = false;
 		rc = view_digest(view, &content.hash, &known, err);
@@ -154,9 +154,9 @@ static int check_alike(struct checkup *checkup, struct rank_run alike, struct er
 int check_duplicates(struct checkup *checkup, struct error *err)
 {
 	struct ranking forms = { 0 };
-	catalog_foreach(leaf, &checkup->catalog)
+	catalog_foreach(leaf, checkup->catalog)
 		if (may_be_duplicate(leaf) &&
-		    tensor_read_check(checkup->catalog.source,
+		    tensor_read_check(checkup->catalog->source,
 				      &(struct tensor_read){ .tensor = leaf->tensor }, err) == 0)
 			ranking_add(&forms, ranking_hash_text(leaf->tree, view_form(leaf->tensor)),
 				    leaf);

@@ -1,7 +1,6 @@
 /* A source's trees as one flat list of leaves, which is what the inspecting commands work on. */
 #pragma once
 
-#include "client/cli/command.h"
 #include "client/inspect/view.h"
 
 /* See datum_is_leaf. A callable is a leaf too, and what it drags in follows it. */
@@ -31,22 +30,16 @@ struct catalog {
 /* Takes `source`, even on failure, and parses it. Accepts files that cannot be read. */
 int catalog_read(struct source *source, struct catalog *catalog, struct error *err);
 
-/* Fails if nothing was found, or if a file is damaged or missing; warns of lesser problems. With
- * `file`, only that file matters. That is enough for looking: to compare or copy a source, see
- * problem_loses_data. */
-int catalog_check(const struct source *source, const char *file, struct error *err);
+/* Fails if the source has no tree, or a file that is damaged or missing. Appends the message of
+ * each lesser problem to `warnings`, as a `const char *` that the source owns. Unless `file` is
+ * NULL, other files are ignored. Comparing or copying needs the stricter source_check_whole too. */
+int catalog_check(const struct source *source, const char *file, struct buffer *warnings,
+		  struct error *err);
 
-/* format_foreign of a file that no reader took; else NULL. */
+/* Sets `what` to a description, as format_foreign does, if no reader took the file; else to NULL.
+ */
 int catalog_foreign_format(struct source *source, uint32_t file, const char **what,
 			   struct error *err);
-
-/* Names the archives, HDF5 and GGUF files beside a checkpoint. They are no part of it, but may hold
- * tensors that the user expects it to have. */
-int catalog_note_foreign(struct source *source, struct error *err);
-
-/* src_open and catalog_read, and with `whole`, catalog_check. */
-int catalog_open(struct invocation *call, const char *src, bool whole, struct catalog *catalog,
-		 struct error *err);
 void catalog_close(struct catalog *catalog);
 
 /* The document's name, or that of its set; "" if the source has one tree. */

@@ -1,8 +1,7 @@
-#include "client/cli/inspect/previous.h"
+#include "client/inspect/doctor/previous.h"
 
-#include "client/cli/field.h"
-#include "client/cli/request.h"
 #include "client/files/step_name.h"
+#include "proto/field.h"
 #include "proto/lineage.h"
 
 #include <dirent.h>
@@ -10,11 +9,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int open_stored(struct invocation *call, json_t *info, struct source **previous,
+static int open_stored(ckpt_client *client, json_t *info, struct source **previous,
 		       struct error *err)
 {
+	char owner[24], which[32];
+	snprintf(owner, sizeof owner, "%lld", field_integer(info, "uid"));
+	struct source_ref ref = { .run = field_text(info, "run"), .which = which, .owner = owner };
 	json_t *checkpoints, *checkpoint;
-	int rc = request_listing(call, field_text(info, "run"), false, &checkpoints, err);
+	int rc = client_collect(
+		client, json_pack("{ss ss ss}", "op", "list", "run", ref.run, "owner", owner),
+		client_deadline(client, 0), &checkpoints, err);
 	if (rc < 0)
 		return rc;
 	long long id = -1;
@@ -26,14 +30,9 @@ static int open_stored(struct invocation *call, json_t *info, struct source **pr
 		    field_flag(checkpoint, "complete"))
 			id = field_integer(checkpoint, "id");
 	json_decref(checkpoints);
-	if (id < 0)
-		return 0;
-
-	struct buffer ref = { 0 };
-	buffer_printf(&ref, "%s@id:%lld", field_text(info, "run"), id);
-	rc = ref.failed ? error_memory(err) : ref_open(call, buffer_text(&ref), previous, err);
-	buffer_free(&ref);
-	return rc;
+	snprintf(which, sizeof which, "id:%lld", id);
+	return id < 0 ? 0
+		      : source_open_stored(client, &ref, client_deadline(client, 0), previous, err);
 }
 
 static bool named_alike(const char *a, const char *b)
@@ -94,10 +93,10 @@ static int open_on_disk(const char *name, struct source **previous, struct error
 	return rc;
 }
 
-int previous_open(struct invocation *call, const struct source *source, struct source **previous,
+int previous_open(ckpt_client *client, const struct source *source, struct source **previous,
 		  struct error *err)
 {
 	*previous = NULL;
-	return source->info ? open_stored(call, source->info, previous, err)
+	return source->info ? open_stored(client, source->info, previous, err)
 			    : open_on_disk(source->name, previous, err);
 }

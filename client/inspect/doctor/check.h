@@ -4,8 +4,8 @@
 #include "client/inspect/outline.h"
 
 struct checkup {
-	struct invocation *call;
-	struct catalog catalog;
+	ckpt_client *client;
+	struct catalog *catalog;
 	struct row *root;
 	json_t *findings; /* NULL once memory has run out */
 };

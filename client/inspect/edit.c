@@ -1,0 +1,181 @@
+#include "client/inspect/edit.h"
+
+#include "client/files/step_name.h"
+#include "client/inspect/datum.h"
+#include "client/lib/save/save.h"
+#include "proto/field.h"
+#include "proto/key.h"
+#include "proto/limits.h"
+#include "proto/name.h"
+
+#include <sys/param.h>
+
+static const struct filled_blob *new_blobs(const struct edit *edit)
+{
+	return BUFFER_ITEMS(&edit->rewrite.new_blobs, struct filled_blob);
+}
+
+/* Names each blob after its first tensor, and refuses a tensor that has holes. */
+static int visit_tensor(const struct key_visit *visit, void *context)
+{
+	struct edit *edit = context;
+	const struct tensor *tensor = visit->node->kind == NODE_TENSOR ? visit->node->tensor : NULL;
+	if (!tensor)
+		return 0;
+	if (tensor_read_check(edit->catalog->source, &(struct tensor_read){ .tensor = tensor },
+			      edit->err) < 0)
+		return error_prefix(edit->err, "%s", visit->key);
+	for (uint32_t i = 0; i < tensor->piece_count; i++) {
+		struct blob *blob = &edit->layout.blobs[tensor->pieces[i].blob];
+		if (!blob->key[0] && !(blob->key = arena_string(&edit->layout.arena, visit->key)))
+			return -ENOMEM;
+	}
+	return 0;
+}
+
+static int make_layout(struct edit *edit, struct error *err)
+{
+	struct layout *layout = &edit->layout;
+	uint32_t old_count = edit->rewrite.first_new_blob;
+	layout->kind = LAYOUT_TREE;
+	layout->root = edit->rewrite.root;
+	layout->blob_count =
+		old_count + (uint32_t)BUFFER_COUNT(&edit->rewrite.new_blobs, struct filled_blob);
+	layout->blobs = arena_array(&layout->arena, layout->blob_count + 1U, sizeof(struct blob));
+	edit->origins = arena_array(&layout->arena, layout->blob_count + 1U, sizeof(uint32_t));
+	if (!layout->blobs || !edit->origins)
+		return error_memory(err);
+	for (uint32_t i = 0; i < layout->blob_count; i++) {
+		const struct filled_blob *new =
+			i < old_count ? NULL : &new_blobs(edit)[i - old_count];
+		layout->blobs[i] = new ? (struct blob){ .dtype = new->dtype,
+							.element_size = new->element_size,
+							.size_bytes = new->size_bytes }
+				       : edit->catalog->source->blobs[i];
+		layout->blobs[i].key = "";
+	}
+	int rc = key_walk(layout->root, visit_tensor, edit);
+	if (rc < 0)
+		return rc == -ENOMEM ? error_memory(err) : rc;
+	return layout_drop_unused(layout, edit->origins, err);
+}
+
+static void fill_repeated(const struct filled_blob *blob, struct blob_read range)
+{
+	for (uint64_t i = 0; i < range.size_bytes; i++)
+		((uint8_t *)range.out)[i] = blob->element[(range.offset + i) % blob->element_size];
+}
+
+static int fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err)
+{
+	struct edit *edit = context;
+	struct buffer reads = { 0 };
+	for (uint64_t done = 0; done < size;) {
+		uint32_t index = layout_blob_at(&edit->layout, offset + done);
+		const struct blob *blob = &edit->layout.blobs[index];
+		struct blob_read range = { .blob = edit->origins[index],
+					   .offset = offset + done - blob->stream_offset };
+		range.out = out + done;
+		range.size_bytes = MIN(size - done, blob->size_bytes - range.offset);
+		if (range.blob < edit->rewrite.first_new_blob)
+			buffer_put(&reads, &range, sizeof range);
+		else
+			fill_repeated(&new_blobs(edit)[range.blob - edit->rewrite.first_new_blob],
+				      range);
+		done += range.size_bytes;
+	}
+	int rc = reads.failed ? error_memory(err)
+			      : source_read_blobs(edit->catalog->source,
+						  BUFFER_ITEMS(&reads, struct blob_read),
+						  BUFFER_COUNT(&reads, struct blob_read), err);
+	buffer_free(&reads);
+	return rc;
+}
+
+/* A file's step is in its name, or else perhaps in its tree. */
+static int64_t source_step(const struct source *source, const struct node *root)
+{
+	if (source->info)
+		return field_integer(source->info, "step");
+	int64_t step = step_from_path(source->name);
+	const struct node *saved = node_child(root, "step");
+	if (!saved)
+		saved = node_child(root, "global_step");
+	if (step < 0 && saved && saved->kind == NODE_INT)
+		step = saved->integer;
+	return step < 0 ? CKPT_NEXT_STEP : step;
+}
+
+/* A file may say anything of its writer; a store takes only short, printable names. */
+static json_t *storable_versions(const struct catalog *catalog)
+{
+	json_t *all = catalog_versions(catalog), *kept = json_object(), *version;
+	const char *name;
+	struct error ignored;
+	json_object_foreach(all, name, version)
+		if (label_check(name, "", &ignored) == 0 &&
+		    json_string_length(version) <= LABEL_BYTES_MAX &&
+		    json_object_size(kept) < TAGS_MAX)
+			json_object_set(kept, name, version);
+	json_decref(all);
+	return kept;
+}
+
+int edit_begin(struct edit *edit, const struct catalog *catalog, struct error *err)
+{
+	struct source *source = catalog->source;
+	edit->catalog = catalog;
+	edit->rewrite.arena = &edit->layout.arena;
+	edit->rewrite.first_new_blob = source->blob_count;
+	if (source_root(source, &edit->rewrite.root, err) < 0 ||
+	    source_check_whole(source, err) < 0 || source_check_crcs(source, NULL, err) < 0)
+		return error_code(err);
+	edit->step = source_step(source, edit->rewrite.root);
+	return 0;
+}
+
+int edit_save(struct edit *edit, ckpt_client *client, const char *run,
+	      const struct ckpt_save_options *options, struct progress progress, json_t **report,
+	      struct error *err)
+{
+	const struct source *source = edit->catalog->source;
+	json_t *description;
+	edit->err = err;
+	if (make_layout(edit, err) < 0 ||
+	    save_describe(run, edit->step, options, &description, err) < 0)
+		return error_code(err);
+	json_t *meta = json_object();
+	json_object_update(meta, json_object_get(source->info, "meta"));
+	datum_json_set(&meta, "edited_from", datum_json_text(source->name));
+	datum_json_set(&description, "meta", meta);
+	datum_json_set(&description, "versions", storable_versions(edit->catalog));
+	if (field_present(source->info, "metrics"))
+		datum_json_set(&description, "metrics",
+			       json_incref(json_object_get(source->info, "metrics")));
+	if (!description)
+		return error_memory(err);
+
+	struct save_input input = { .layout = &edit->layout,
+				    .fill = fill,
+				    .context = edit,
+				    .one_shot = true,
+				    .progress = progress };
+	ckpt_save *save = NULL;
+	int rc = save_start(client, description, &input, client_deadline(client, 0), &save, err);
+	const json_t *result = rc == 0 ? save_result(save) : NULL;
+	json_t *json =
+		json_pack("{sO sI sI sI sI}", "checkpoint", json_object_get(result, "checkpoint"),
+			  "new_bytes", field_integer(result, "new_bytes"), "renamed",
+			  (json_int_t)edit->rewrite.renamed_count, "dropped",
+			  (json_int_t)edit->rewrite.dropped_count, "set",
+			  (json_int_t)edit->rewrite.set_count);
+	ckpt_save_free(save);
+	json_decref(description);
+	return datum_json_finish(rc, json, report, err);
+}
+
+void edit_free(struct edit *edit)
+{
+	buffer_free(&edit->rewrite.new_blobs);
+	layout_free(&edit->layout);
+}
