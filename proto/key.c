@@ -1,10 +1,9 @@
-/* Spells, finds and matches keys. */
+/* Spells the keys of a tree, and finds a node by its key. */
 #include "proto/key.h"
 
 #include "proto/frame.h"
 #include "proto/spelling.h"
 
-#include <fnmatch.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -189,26 +188,4 @@ int key_find(struct node *root, const char *key, struct node **found, struct err
 	json_decref(search.components);
 	buffer_free(&search.choices);
 	return rc;
-}
-
-bool key_matches(const char *glob, const char *key, char separator)
-{
-	/* A name is always allowed to stand for itself, brackets and all. */
-	size_t size = strlen(glob);
-	if (size > 0 && glob[size - 1] == separator)
-		size--;
-	if (strncmp(glob, key, size) == 0 && (!key[size] || key[size] == separator))
-		return true;
-	if (!strpbrk(glob, "*?[\\"))
-		return false;
-
-	char *above = strdup(key);
-	bool match = false;
-	for (char *end = above; end && !match;) {
-		match = fnmatch(glob, above, 0) == 0;
-		if ((end = strrchr(above, separator)))
-			*end = '\0';
-	}
-	free(above);
-	return match;
 }

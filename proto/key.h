@@ -25,8 +25,3 @@ void key_component(const struct node *child, uint32_t index, struct buffer *out)
 /* Finds a dotted key, or one given as a JSON array of components. ERROR_NOT_FOUND if there is
  * none; ERROR_INVALID, naming the arrays to choose from, if there are several. */
 int key_find(struct node *root, const char *key, struct node **found, struct error *err);
-
-/* Whether a shell pattern matches the key or a key above it, so that "optimizer" and
- * "optimizer.*" both select that subtree. `*` crosses dots. File names match likewise, with '/'
- * as the separator. */
-bool key_matches(const char *glob, const char *key, char separator);

@@ -23,6 +23,10 @@ proto_libproto_la_SOURCES = \
 	proto/frame.h \
 	proto/key.c \
 	proto/key.h \
+	proto/key_pattern.c \
+	proto/key_pattern.h \
+	proto/key_rename.c \
+	proto/key_rename.h \
 	proto/layout.c \
 	proto/layout.h \
 	proto/limits.h \

@@ -1,6 +1,7 @@
 /* Parses, checks and prints policies. */
 #include "proto/policy.h"
 
+#include "proto/key_pattern.h"
 #include "proto/limits.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
@@ -88,6 +89,8 @@ static int parse_thin(char *text, json_t **entry, struct error *err)
 				 "GLOB:N, such as 'optimizer*:2'",
 				 text);
 	int rc = label_check(text, "the pattern", err);
+	if (rc == 0)
+		rc = key_pattern_check(text, err);
 	if (rc == 0)
 		*entry = json_pack("{s:s,s:I}", "glob", text, "keep", (json_int_t)keep);
 	return rc;

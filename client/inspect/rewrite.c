@@ -5,8 +5,8 @@
 #include "client/inspect/element.h"
 #include "client/inspect/view.h"
 #include "proto/key.h"
+#include "proto/key_pattern.h"
 
-#include <fnmatch.h>
 #include <string.h>
 
 struct drop {
@@ -14,6 +14,7 @@ struct drop {
 	struct buffer key; /* of the node whose children are looked at */
 	uint32_t depth;
 	uint32_t index;
+	unsigned seen; /* the union of the pattern's matches */
 	uint64_t count;
 };
 
@@ -26,7 +27,9 @@ static bool is_kept(struct node *child, void *context)
 	size_t size = drop->key.size;
 	buffer_printf(&drop->key, "%s", drop->depth > 1 ? "." : "");
 	key_component(child, drop->index++, &drop->key);
-	bool matches = key_matches(drop->glob, buffer_text(&drop->key), '.');
+	unsigned match = key_matches(drop->glob, buffer_text(&drop->key), '.');
+	bool matches = match != 0;
+	drop->seen |= match;
 	if (!matches)
 		drop_below(drop, child);
 	drop->key.size = size;
@@ -48,12 +51,16 @@ static void drop_below(struct drop *drop, struct node *parent)
 
 int rewrite_drop(struct rewrite *rewrite, const char *glob, struct error *err)
 {
+	if (key_pattern_check(glob, err) < 0)
+		return error_code(err);
 	struct drop drop = { .glob = glob };
 	drop_below(&drop, rewrite->root);
 	bool failed = drop.key.failed;
 	buffer_free(&drop.key);
 	if (failed)
 		return error_memory(err);
+	if (key_pattern_check_seen(glob, drop.seen, err) < 0)
+		return error_code(err);
 	rewrite->dropped_count += drop.count;
 	return drop.count ? 0 : error_set(err, ERROR_NOT_FOUND, "no key matches");
 }
@@ -63,6 +70,7 @@ struct assignment {
 	const char *glob;
 	const char *parent_glob, *name; /* both NULL unless the last component is a plain name */
 	json_t *value;
+	unsigned seen; /* the union of the pattern's matches */
 	uint64_t count;
 	struct error *err;
 };
@@ -70,11 +78,6 @@ struct assignment {
 static bool is_pattern(const char *glob)
 {
 	return strpbrk(glob, "*?[") != NULL;
-}
-
-static bool matches_whole(const char *glob, const char *key)
-{
-	return strcmp(glob, key) == 0 || fnmatch(glob, key, 0) == 0;
 }
 
 static bool is_number(const struct node *node)
@@ -161,7 +164,7 @@ static int add(struct assignment *assignment, struct node *dict, const char *nam
  * those with values of their own. */
 static bool takes_name(const struct assignment *assignment, const struct key_visit *visit)
 {
-	if (!matches_whole(assignment->parent_glob, visit->key) ||
+	if (!key_matches_whole(assignment->parent_glob, visit->key) ||
 	    (!visit->depth && assignment->parent_glob[0]))
 		return false;
 	node_foreach(child, visit->node)
@@ -184,7 +187,7 @@ static int add_dotted(struct assignment *assignment, const struct key_visit *vis
 		buffer_printf(&key, "%s%s", visit->key, visit->depth ? "." : "");
 		size_t own = key.size;
 		buffer_put(&key, name, (size_t)(dot - name));
-		if (!matches_whole(assignment->parent_glob, buffer_text(&key)))
+		if (!key_matches_whole(assignment->parent_glob, buffer_text(&key)))
 			continue;
 		buffer_printf(&key, ".%s", assignment->name);
 		if (key.failed)
@@ -199,8 +202,10 @@ static int add_dotted(struct assignment *assignment, const struct key_visit *vis
 static int replace_matches(const struct key_visit *visit, void *context)
 {
 	struct assignment *assignment = context;
-	if (!visit->depth || !matches_whole(assignment->glob, visit->key))
+	unsigned match = visit->depth ? key_matches_whole(assignment->glob, visit->key) : 0;
+	if (!match)
 		return 0;
+	assignment->seen |= match;
 	if (replace(assignment, visit->node) < 0)
 		return error_prefix(assignment->err, "%s", visit->key);
 	return KEY_SKIP;
@@ -209,7 +214,7 @@ static int replace_matches(const struct key_visit *visit, void *context)
 static int add_missing(const struct key_visit *visit, void *context)
 {
 	struct assignment *assignment = context;
-	if (visit->depth && matches_whole(assignment->glob, visit->key))
+	if (visit->depth && key_matches_whole(assignment->glob, visit->key))
 		return KEY_SKIP;
 	if (!node_has_keys(visit->node))
 		return 0;
@@ -226,6 +231,8 @@ static int add_missing(const struct key_visit *visit, void *context)
 
 int rewrite_set(struct rewrite *rewrite, const char *glob, json_t *value, struct error *err)
 {
+	if (key_pattern_check(glob, err) < 0)
+		return error_code(err);
 	struct assignment assignment = {
 		.rewrite = rewrite, .glob = glob, .value = value, .err = err
 	};
@@ -238,6 +245,8 @@ int rewrite_set(struct rewrite *rewrite, const char *glob, json_t *value, struct
 			return error_memory(err);
 	}
 	int rc = key_walk(rewrite->root, replace_matches, &assignment);
+	if (rc == 0)
+		rc = key_pattern_check_seen(glob, assignment.seen, err);
 	if (rc == 0 && assignment.name)
 		rc = key_walk(rewrite->root, add_missing, &assignment);
 	if (rc < 0)

@@ -3,13 +3,15 @@
 #include "client/inspect/ranking.h"
 #include "client/inspect/rewrite.h"
 #include "proto/key.h"
+#include "proto/key_rename.h"
 #include "proto/quantity.h"
 
 #include <string.h>
 
 struct rename {
 	struct rewrite *rewrite;
-	const char *old, *new;
+	struct key_rule rule;
+	const char *old, *new; /* the rule's texts, as C strings */
 	uint64_t count;
 	struct error *err;
 };
@@ -48,22 +50,13 @@ static const char *keep(struct rename *rename, struct buffer *text)
 /* NULL when memory runs out; `name` itself if nothing in it matches. */
 static const char *replace_within(struct rename *rename, const char *name)
 {
-	struct buffer out = { 0 };
-	bool matched = false;
-	for (const char *rest = name, *after; *rest; rest = after) {
-		if ((after = after_components(rest, rename->old))) {
-			join(&out, rename->new, strlen(rename->new));
-			matched = true;
-			continue;
-		}
-		size_t size = strcspn(rest, ".");
-		join(&out, rest, size);
-		after = rest + size + (rest[size] == '.');
-	}
-	if (matched)
-		return keep(rename, &out);
-	buffer_free(&out);
-	return name;
+	struct key_parts parts;
+	key_parts_split(name, &parts);
+	if (name[0] && key_rule_apply(&rename->rule, &parts))
+		name = arena_string(rename->rewrite->arena, buffer_text(&parts.text));
+	bool failed = parts.text.failed || parts.origins.failed;
+	key_parts_free(&parts);
+	return failed ? NULL : name;
 }
 
 static const char *name_of(struct rename *rename, const struct node *child, uint32_t index)
@@ -212,7 +205,7 @@ static int extract(struct rename *rename, struct node *parent, const char *rest,
 static int extract_spanning(struct rename *rename, struct node *child, const char *name,
 			    struct buffer *moves)
 {
-	for (const char *end = name; end; end = strchr(end, '.')) {
+	for (const char *end = name; end; end = rename->rule.anchored ? NULL : strchr(end, '.')) {
 		end += *end == '.';
 		const char *rest = *end ? after_components(rename->old, end) : NULL;
 		if (!rest || !*rest)
@@ -268,8 +261,9 @@ static int rename_below(struct rename *rename, struct node *parent)
 {
 	if (!node_has_children(parent))
 		return 0;
+	/* A rule with "^" matches only from the root, where every key starts. */
 	node_foreach(child, parent)
-		if (rename_below(rename, child) < 0)
+		if (!rename->rule.anchored && rename_below(rename, child) < 0)
 			return error_code(rename->err);
 
 	struct buffer moves = { 0 };
@@ -364,24 +358,15 @@ static int name_collision(const struct census *before, const struct census *afte
 			 first ? (const char *)first->item : "");
 }
 
-/* "module." means "module". */
-static const char *without_end_dots(struct arena *arena, const char *text)
-{
-	text += strspn(text, ".");
-	size_t size = strlen(text);
-	while (size && text[size - 1] == '.')
-		size--;
-	return arena_copy(arena, text, size);
-}
-
 int rewrite_rename(struct rewrite *rewrite, const char *old, const char *new, struct error *err)
 {
-	struct rename rename = { rewrite, without_end_dots(rewrite->arena, old),
-				 without_end_dots(rewrite->arena, new), 0, err };
+	struct rename rename = { .rewrite = rewrite, .err = err };
+	if (key_rule_parse(old, new, &rename.rule, err) < 0)
+		return error_code(err);
+	rename.old = arena_copy(rewrite->arena, rename.rule.old, rename.rule.old_size);
+	rename.new = arena_copy(rewrite->arena, rename.rule.new, rename.rule.new_size);
 	if (!rename.old || !rename.new)
 		return error_memory(err);
-	if (!rename.old[0])
-		return error_set(err, ERROR_INVALID, "OLD is empty");
 
 	/* A tree may have 0 beside "0" from the start; only new repeats are collisions. */
 	struct arena keys = { 0 };
@@ -393,8 +378,7 @@ int rewrite_rename(struct rewrite *rewrite, const char *old, const char *new, st
 	if (rc == 0)
 		rc = rename_below(&rename, rewrite->root);
 	if (rc == 0 && !rename.count)
-		rc = error_set(err, ERROR_NOT_FOUND, "no key has \"%s\" as whole components",
-			       rename.old);
+		rc = error_set(err, ERROR_NOT_FOUND, "no key has \"%s\" as whole components", old);
 	if (rc == 0)
 		rc = take_census(rewrite->root, &after, &repeats_after, err);
 	if (rc == 0 && repeats_after > repeats_before)

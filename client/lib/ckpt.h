@@ -427,6 +427,25 @@ struct ckpt_get_options {
 int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
 	     const struct ckpt_get_options *options);
 
+/* ---- Patterns and renames ----
+ *
+ * For bindings, which walk trees of their own. These need no client and never wait. */
+
+/* CKPT_INVALID, naming the cause, if the pattern is malformed. */
+int ckpt_check_pattern(const char *pattern);
+
+/* 1 if a pattern matches the dotted key or a key above it, and otherwise 0. `seen` has a byte for
+ * each pattern: zero them before a tree's first key. A byte is not 0 once its pattern has matched.
+ * CKPT_INVALID once a pattern proves ambiguous, as "w[0]" does among the keys w[0] and w0. */
+int ckpt_match_key(const char *const *patterns, size_t count, const char *key, uint8_t *seen);
+
+/* Applies the rules {OLD, NEW} to a dotted key, in order, and sets used[i] if rule i matched. Gives
+ * the number of components in `renamed`, which may be 0. origins[n] is the index of the component
+ * of `key` whose place component n takes. `renamed` and `origins` each have room for `capacity`
+ * items: -ERANGE if that is too few. CKPT_INVALID if a rule is malformed. */
+int ckpt_rename_key(const struct ckpt_pair *rules, size_t count, const char *key, bool *used,
+		    char *renamed, uint32_t *origins, size_t capacity);
+
 /* ---- Remotes ----
  *
  * A `remote` is "s3://BUCKET/PREFIX" or a folder, which is made at the first push if its parent

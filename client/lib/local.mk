@@ -9,6 +9,7 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/core/connection.c client/lib/core/connection.h \
 	client/lib/core/cuda.c client/lib/core/cuda.h \
 	client/lib/core/info.c client/lib/core/info.h \
+	client/lib/core/keys.c \
 	client/lib/core/launch.c client/lib/core/launch.h \
 	client/lib/core/lineage.c client/lib/core/lineage.h \
 	client/lib/core/list.c \

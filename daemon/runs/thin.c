@@ -5,6 +5,7 @@
 #include "daemon/core/health.h"
 #include "proto/field.h"
 #include "proto/key.h"
+#include "proto/key_pattern.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -5,6 +5,7 @@
 #include "daemon/config.h"
 #include "proto/frame.h"
 #include "proto/key.h"
+#include "proto/key_pattern.h"
 #include "proto/name.h"
 #include "proto/policy.h"
 #include "proto/quantity.h"

@@ -6,7 +6,7 @@ const Resource = Union{
 }
 
 @kwdef struct Encoder
-    skip::Vector{String} = String[]
+    skip::Patterns = Patterns()
     met::IdDict{Any,Node} = IdDict{Any,Node}()
     ancestors::Vector{Any} = []
     ties::Base.RefValue{Int} = Ref(0)

@@ -19,7 +19,7 @@ end
 
 @kwdef struct Matcher
     reader::Reader
-    skip::Vector{String}
+    skip::Patterns
     missing::Vector{String} = String[]
     unused::Vector{String} = String[]
     changed::Vector{Pair{String,String}} = Pair{String,String}[]

@@ -51,12 +51,35 @@ end
 subkey(path::String, name) = isempty(path) ? string(name) : string(path, '.', name)
 quoted(path::String) = isempty(path) ? "the state" : "\"$path\""
 
-"Whether a shell pattern matches the key. `*` crosses dots."
-function is_skipped(patterns::Vector{String}, path::String)
-    (isempty(path) || '\0' in path) && return false
-    return any(patterns) do pattern
-        0 == @ccall fnmatch(pattern::Cstring, path::Cstring, 0::Cint)::Cint
+"The patterns of `skip=`, for one walk of a state. libckpt has the rules; see docs/keys.md."
+struct Patterns
+    texts::Vector{String}
+    pointers::Vector{Ptr{UInt8}} # into `texts`
+    seen::Vector{UInt8} # libckpt's record of what each pattern has matched
+end
+
+function Patterns(texts::Vector{String}=String[])
+    for text in texts
+        checked(() -> @ccall libckpt.ckpt_check_pattern(text::Cstring)::Cint)
     end
+    return Patterns(texts, Ptr{UInt8}[pointer(text) for text in texts], zeros(UInt8, length(texts)))
+end
+
+Base.convert(::Type{Patterns}, texts::Vector{String}) = Patterns(texts)
+
+"Whether a pattern matches the key or a key above it. Throws if a pattern proves ambiguous."
+function is_skipped(patterns::Patterns, path::String)
+    (isempty(path) || isempty(patterns.texts)) && return false
+    # C would cut the key at a NUL. These bytes stand in, and never occur in UTF-8.
+    key = '\0' in path ? replace(path, '\0' => "\xc0\x80") : path
+    match_key() = GC.@preserve patterns @ccall libckpt.ckpt_match_key(
+        patterns.pointers::Ptr{Ptr{UInt8}}, length(patterns.texts)::Csize_t, key::Cstring,
+        patterns.seen::Ptr{UInt8},
+    )::Cint
+    status = match_key()
+    # `checked` is too slow for every key, so only a failure is repeated under it, to be thrown.
+    status < 0 && checked(match_key)
+    return status > 0
 end
 
 "Whether `===` on this value means that it is shared, rather than merely equal."

@@ -1,5 +1,6 @@
 /* Layouts and their trees, as bytes and by key. */
 #include "proto/key.h"
+#include "proto/key_pattern.h"
 #include "proto/layout.h"
 #include "proto/limits.h"
 #include "tests/unit/suite.h"

@@ -198,6 +198,9 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "list_close": (None, _P),
     "checkpoint_info": (POINTER(Info), _P),
     "describe": (None, _P, _P, _P),
+    "check_pattern": (c_int, _TEXT),
+    "match_key": (c_int, _P, c_size_t, _TEXT, _P),
+    "rename_key": (c_int, _P, c_size_t, _TEXT, _P, _P, _P, c_size_t),
 }
 _BLOCKING: dict[str, tuple[Any, ...]] = {
     "client_open": (c_int, _P, _P),

@@ -1,6 +1,5 @@
 """One load, from an open checkpoint to its result: select, match, check, and only then read."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -99,15 +98,17 @@ class Restoring:
         self.skipped = report.skipped(info) if report else None
         self.changes = matcher.changes if request.in_place else []
         if request.in_place and request.ranks == 1 and not request.only:
-            self._warn_of_idle_patterns(root, skip.hits)
+            self._warn_of_idle_patterns(root, skip)
         return result
 
-    def _warn_of_idle_patterns(self, root: Stored, hits: set[str]) -> None:
-        """It is no error: a job that skips an obsolete key must still resume once that is gone."""
-        for glob in self._request.skip.globs:
-            pattern = Patterns(glob)
-            paths = itertools.chain(((key,) for key in hits), (path for path, _ in root.leaves()))
-            if not any(map(pattern.match, paths)):
+    def _warn_of_idle_patterns(self, root: Stored, skip: Patterns) -> None:
+        """Warns of each `skip` pattern that matches nothing. That is no error, because a job that
+        skips an obsolete key must still resume once the key is gone."""
+        if skip.unmatched():
+            for path, _ in root.leaves():
+                skip.match(path)
+        for glob in skip.unmatched():
+            if glob in self._request.skip.globs:
                 warn(
                     f"skip={glob!r} matches no key of the state or of {self.info}, so it leaves "
                     "nothing out; a pattern starts at the top of the state"

@@ -1,12 +1,16 @@
-"""`only=`, `skip=` and `rename=` each make a new stored tree, before anything is read."""
+"""Applies `only=`, `skip=` and `rename=` to a checkpoint's tree, before any tensor is read.
+
+Each gives a new tree and leaves its argument unchanged. libckpt decides which keys match and what
+they become (see keys.py); this module moves the nodes accordingly."""
 
 import collections
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .._native.library import DICT, NONE
 from ..errors import Invalid, Mismatch, NotFound
-from .keys import KeyPath, Patterns, dotted
+from .keys import KeyPath, Patterns, Rules, dotted
 from .stored import Stored
 
 _ANCHOR = "^"
@@ -16,11 +20,15 @@ _UNCOMPILE = {"_orig_mod": ""}
 
 
 def select(root: Stored, only: Patterns, where: str) -> Stored:
-    for glob in only.globs:
-        pattern = Patterns(glob)
-        if not any(pattern.match(path) for path, _ in root.leaves()):
-            raise NotFound(f"only={glob!r} matches no key of {where}; {_some_keys(root)}")
-    return _selected(root, (), only) or root
+    """The part of the tree that `only` matches. Every pattern must match something."""
+    patterns = Patterns(only.globs)  # a copy, which has not seen another checkpoint's keys
+    selected = _selected(root, (), patterns)
+    if patterns.unmatched():  # a pattern may lie wholly within what another has selected
+        for path, _ in root.leaves():
+            patterns.match(path)
+    for glob in patterns.unmatched():
+        raise NotFound(f"only={glob!r} matches no key of {where}; {_some_keys(root)}")
+    return selected or root
 
 
 def _some_keys(root: Stored) -> str:
@@ -53,105 +61,83 @@ def without(node: Stored, skip: Patterns, path: KeyPath = ()) -> Stored:
     return node.altered(children=children)
 
 
-class _Word(NamedTuple):
-    """A component of a dotted key, and the depth in the tree of the key that it is part of."""
-
-    text: str
-    depth: int
-
-
-def _words(path: Iterable[object]) -> list[_Word]:
-    return [
-        _Word(text, depth)
-        for depth, name in enumerate(path)
-        for text in (name.split(".") if isinstance(name, str) else [str(name)])
-    ]
-
-
-class _Rule:
-    """Replaces a run of whole components wherever it occurs, or after "^" only at the start."""
-
-    def __init__(self, old: str, new: str) -> None:
-        if not isinstance(old, str) or not isinstance(new, str) or not old.strip("."):
-            raise Invalid(f"rename maps part of a key to its replacement, not {old!r} to {new!r}")
-        self.anchored = old.startswith(_ANCHOR)
-        self.old, self.new = (
-            text.split(".") if text else []
-            for text in (old.removeprefix(_ANCHOR).strip("."), new.strip("."))
-        )
-        self.kept = 0  # leading components that stay as and where they are
-        while self.kept < min(len(self.old), len(self.new)):
-            if self.old[self.kept] != self.new[self.kept]:
-                break
-            self.kept += 1
-
-    def matches(self, words: list[_Word], at: int) -> bool:
-        found = [word.text for word in words[at : at + len(self.old)]]
-        return found == self.old and not (self.anchored and at)
-
-    def replace(self, words: list[_Word], at: int) -> list[_Word]:
-        matched, added = words[at : at + len(self.old)], self.new[self.kept :]
-        if len(matched) == len(self.new):
-            return [_Word(text, word.depth) for text, word in zip(self.new, matched, strict=True)]
-        depth = words[min(at + self.kept, len(words) - 1)].depth
-        return matched[: self.kept] + [_Word(text, depth) for text in added]
-
-
 class Renaming:
+    """The rules of one `rename=`, which apply in the order given."""
+
     def __init__(self, rename: Mapping[str, str]) -> None:
         if not isinstance(rename, Mapping):
             raise Invalid(f"rename must be a dict, {{OLD: NEW}}, not {rename!r}")
-        self._rules = sorted((_Rule(*rule) for rule in rename.items()), key=lambda r: -len(r.old))
         self._rename = dict(rename)
-        self._used = False
+        self._rules = Rules(list(rename.items()))
+        self._metadata: list[tuple[Stored, list[Any]]] = []  # state_dicts, and their paths
 
     def key(self, key: str) -> str:
-        return dotted(word.text for word in self._apply(_words([key])))
+        return self._rules.apply(key)[0]
 
     def tree(self, root: Stored, where: str) -> Stored:
+        self._check_swaps(root)
         builder = _Builder(root)
         self._move(root, [], builder)
-        if not self._used and self._rename == _UNCOMPILE:
+        if not any(self._rules.used) and self._rename == _UNCOMPILE:
             return root
-        if not self._used:
+        if not any(self._rules.used):
             raise NotFound(f"rename={self._rename} matches no key of {where}; {_some_keys(root)}")
+        for old, used in zip(self._rename, self._rules.used, strict=True):
+            if not used and _occurs(old, root):
+                raise Invalid(
+                    f'rename applies its rules in order, and earlier ones leave no "{old}" for '
+                    "its own rule; put that rule first"
+                )
+        for node, path in self._metadata:
+            # The entry of a wrapped module comes after its wrapper's, and replaces it.
+            entries = node.notes["_metadata"].items()
+            builder.set_metadata(node, {self._prefix(path, name): entry for name, entry in entries})
         return builder.root
 
-    def _apply(self, words: list[_Word]) -> list[_Word]:
-        renamed, at = [], 0
-        while at < len(words):
-            rule = next((rule for rule in self._rules if rule.matches(words, at)), None)
-            if rule:
-                self._used = True
-                renamed += rule.replace(words, at)
-            if not rule or not rule.old:
-                renamed.append(words[at])
-            at += len(rule.old) if rule and rule.old else 1
-        return renamed
+    def _check_swaps(self, root: Stored) -> None:
+        """Refuses {"a": "b", "b": "a"} and the like, which in order would merge a and b."""
+        written: set[str] = set()
+        for old, new in self._rename.items():
+            if old.lstrip(_ANCHOR).strip(".") in written and _occurs(old, root):
+                raise Mismatch(
+                    f'rename applies its rules in order, so the rule for "{old}" would also take '
+                    "what an earlier rule gave that name; put it first, or swap two names by way "
+                    'of a third: {"a": "tmp", "b": "a", "tmp": "b"}'
+                )
+            if new.strip("."):
+                written.add(new.strip("."))
 
     def _move(self, node: Stored, chain: list[Stored], builder: "_Builder") -> None:
         for child in node.children:
             self._move(child, [*chain, child], builder)
         if not node.children and chain:
             builder.add(chain, self._keys([each.name for each in chain]))
-        elif isinstance(metadata := node.notes.get("_metadata"), dict):
-            path = [each.name for each in chain]
-            # The entry of a wrapped module comes after its wrapper's, and replaces it.
-            renamed = {self._prefix(path, prefix): value for prefix, value in metadata.items()}
-            builder.set_metadata(node, renamed)
+        elif isinstance(node.notes.get("_metadata"), dict):
+            self._metadata.append((node, [each.name for each in chain]))
 
     def _keys(self, path: list[Any]) -> dict[int, str]:
-        """The new key at each depth that still has one."""
-        keys: dict[int, list[str]] = {}
-        for word in self._apply(_words(path)):
-            keys.setdefault(word.depth, []).append(word.text)
-        return {depth: dotted(texts) for depth, texts in keys.items()}
+        """The new name at each depth of the tree that still has one."""
+        names = [str(name) for name in path]
+        depths = [depth for depth, name in enumerate(names) for _ in range(name.count(".") + 1)]
+        renamed, origins = self._rules.apply(".".join(names))
+        keys: dict[int, str] = {}
+        for text, origin in zip(renamed.split("."), origins, strict=False):  # "" may have none
+            depth = depths[origin]
+            keys[depth] = f"{keys[depth]}.{text}" if depth in keys else text
+        return keys
 
     def _prefix(self, path: list[Any], prefix: str) -> str:
-        used = self._used
+        """A module's new name in `_metadata`, found by renaming a made-up parameter of it."""
         key = self._keys([*path, f"{prefix}.\0" if prefix else "\0"]).get(len(path), "")
-        self._used = used
         return key.removesuffix("\0").removesuffix(".")
+
+
+def _occurs(old: str, root: Stored) -> bool:
+    """Whether a rule for `old` would match a key as the checkpoint spells it."""
+    rules = Rules([(old, "new")])
+    for path, _ in root.leaves():
+        rules.apply(dotted(path))
+    return any(rules.used)
 
 
 class _Builder:
@@ -215,20 +201,26 @@ def suggest_rename(missing: Sequence[str], unused: Sequence[str]) -> dict[str, s
         return len(wanted.intersection(map(renaming.key, unused)))
 
     ranked = sorted(candidates, key=lambda rule: (-candidates[rule], dotted(rule).count(".")))
-    best = max(ranked[:6], key=mended, default=None)
+    best = max(itertools.islice(filter(_is_well_formed, ranked), 6), key=mended, default=None)
     if best is None or 2 * mended(best) < min(len(missing), len(unused)):
         return {}
     return dict([best])
 
 
 def _rules_between(old: list[str], new: list[str]) -> list[tuple[str, str]]:
-    """The plainest first."""
+    """The rules that would turn the components `old` into `new`, the plainest first."""
     while old and new and old[-1] == new[-1]:
         old, new = old[:-1], new[:-1]
     same = 0
     while same < min(len(old), len(new)) and old[same] == new[same]:
         same += 1
     anchored = (_ANCHOR + dotted(old), dotted(new))
-    return (
-        [(dotted(old[same:]), dotted(new[same:])), anchored] if dotted(old[same:]) else [anchored]
-    )
+    return [(dotted(old[same:]), dotted(new[same:])), anchored]
+
+
+def _is_well_formed(rule: tuple[str, str]) -> bool:
+    try:
+        Rules([rule])
+    except Invalid:
+        return False
+    return True
