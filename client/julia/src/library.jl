@@ -122,6 +122,9 @@ end
     timeout_ms::Int64
     remote::Ptr{UInt8} = C_NULL
     remote_only::Bool = false
+    partial::Bool = false
+    rank::UInt32 = 0
+    ranks::UInt32 = 0
 end
 
 struct CInfo
