@@ -1,7 +1,7 @@
 # One non-recursive build. Each folder lists its own files in its local.mk.
 ACLOCAL_AMFLAGS = -I m4
 
-AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir) \
+AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir) -include $(top_srcdir)/client/include/ckpt_private.h \
 	$(EVENT_CFLAGS) $(SQLITE_CFLAGS) $(ZSTD_CFLAGS) $(CRYPTO_CFLAGS) $(XXHASH_CFLAGS) \
 	$(JANSSON_CFLAGS) $(ZLIB_CFLAGS) $(CURL_CFLAGS) $(CHECK_CFLAGS)
 AM_CFLAGS = -std=c11 -pthread -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
@@ -14,7 +14,7 @@ noinst_LTLIBRARIES =
 noinst_PROGRAMS =
 dist_man_MANS =
 CLEANFILES =
-EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md pyproject.toml setup docs client/julia client/python \
+EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md pyproject.toml setup docs examples client/julia client/python \
 	$(srcdir)/tests/*.py tests/requirements.txt \
 	tests/bench tests/crash tests/data tests/install tests/integration tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
@@ -22,9 +22,12 @@ TESTS = $(check_PROGRAMS)
 include proto/local.mk
 include daemon/codec/local.mk
 include daemon/local.mk
-include client/formats/local.mk
-include client/remote/local.mk
+include client/tensor/local.mk
 include client/lib/local.mk
+include client/formats/local.mk
+include client/files/local.mk
+include client/remote/local.mk
+include client/extra/local.mk
 include client/cli/local.mk
 include systemd/local.mk
 include tests/model/local.mk

@@ -30,6 +30,11 @@ CKPT_NEED([JANSSON], [jansson >= 2.13], [libjansson-dev])
 CKPT_NEED([CURL], [libcurl >= 7.66], [libcurl4-openssl-dev])
 CKPT_NEED([ZLIB], [zlib], [zlib1g-dev])
 
+# A missing symbol should fail the link, and not the loading of a library. Clang's sanitizers leave
+# their own symbols for the program to define.
+AS_CASE(["$CC $CFLAGS $LDFLAGS"], [*-fsanitize*], [NO_UNDEFINED=], [NO_UNDEFINED=-Wl,-z,defs])
+AC_SUBST([NO_UNDEFINED])
+
 PKG_CHECK_MODULES([CHECK], [check >= 0.15], [have_check=yes], [have_check=no])
 AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from harness import BUILD, ROOT
 
 FORMAT_1 = ROOT / "tests" / "data" / "format-1"
-HEADER = ROOT / "client" / "lib" / "ckpt.h"
+HEADER = ROOT / "client" / "include" / "ckpt.h"
 CODECS = ["raw", "zstd", "planes", "delta", "rounded"]
 
 
@@ -104,7 +104,8 @@ def _symbols():
     yield "soname " + re.search(r"SONAME\s+(\S+)", _output("objdump", "-p", library))[1]
     for line in sorted(_output("nm", "-DP", "--defined-only", library).splitlines()):
         name, kind = line.split()[:2]
-        if kind != "A":  # a version's own name
+        # "A" is a version's own name, and ckpt__ is the prefix of what only libckpt-extra calls.
+        if kind != "A" and not name.startswith("ckpt__"):
             yield f"symbol {name}"
 
 

@@ -62,8 +62,7 @@ ckpt_SOURCES = \
 	client/inspect/stats.c client/inspect/stats.h \
 	client/inspect/usage.c client/inspect/usage.h \
 	client/inspect/view.c client/inspect/view.h
-ckpt_LDADD = client/lib/libclient.la client/formats/libformats.la client/remote/libremote.la \
-	proto/libproto.la $(JANSSON_LIBS) $(XXHASH_LIBS) -lm
+ckpt_LDADD = $(whole_client) $(JANSSON_LIBS) $(XXHASH_LIBS) -lm
 
 bashcompletiondir = $(datadir)/bash-completion/completions
 dist_bashcompletion_DATA = client/cli/completion/ckpt

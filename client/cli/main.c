@@ -4,7 +4,7 @@
 #include "client/cli/help.h"
 #include "client/cli/output.h"
 #include "client/cli/typo.h"
-#include "client/lib/ckpt.h"
+#include "client/include/ckpt.h"
 
 #include <fcntl.h>
 #include <locale.h>

@@ -3,6 +3,7 @@
 #include "client/cli/arguments.h"
 #include "client/cli/field.h"
 #include "client/cli/output.h"
+#include "client/files/source_files.h"
 #include "client/remote/lookup.h"
 #include "proto/address.h"
 #include "proto/name.h"

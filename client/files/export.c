@@ -2,6 +2,7 @@
 #include "client/files/export.h"
 
 #include "client/files/tree_json.h"
+#include "client/formats/formats.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 

@@ -1,6 +1,7 @@
 /* Decides which files a get writes, and supplies their bytes to the target. */
 #include "client/files/get.h"
 
+#include "client/files/source_files.h"
 #include "client/files/target.h"
 #include "client/files/tree_json.h"
 

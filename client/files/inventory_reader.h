@@ -1,9 +1,9 @@
 /* Reads the files of an inventory, with one of them open at a time. */
 #pragma once
 
+#include "client/files/block_cache.h"
 #include "client/files/inventory.h"
 #include "client/formats/formats.h"
-#include "client/lib/read/block_cache.h"
 
 struct inventory_reader {
 	const struct inventory *inventory;

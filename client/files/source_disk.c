@@ -1,6 +1,6 @@
 /* A file or a folder on disk as a source. */
 #include "client/files/inventory_reader.h"
-#include "client/lib/read/source_backend.h"
+#include "client/files/source_backend.h"
 
 struct disk {
 	struct source_backend backend;
@@ -10,7 +10,7 @@ struct disk {
 
 static struct disk *disk_of(const struct source *source)
 {
-	return (struct disk *)source->backend;
+	return (struct disk *)source;
 }
 
 static void disk_close(struct source *source)
@@ -40,7 +40,7 @@ static int disk_read_files(struct source *source, const struct file_read *reads,
 	return rc;
 }
 
-static const struct source_ops disk_ops = {
+static const struct backend_ops disk_ops = {
 	.close = disk_close,
 	.bytes_read = disk_bytes_read,
 	.read_file = disk_read_file,

@@ -2,7 +2,7 @@
 #include "client/files/target.h"
 
 #include "client/files/draft.h"
-#include "client/lib/core/parallel.h"
+#include "client/tensor/parallel.h"
 #include "proto/limits.h"
 
 #include <fcntl.h>

@@ -27,7 +27,7 @@
  *   "OWNER'S CLASS.NAME", notes["bound"] = true, and its owner's fields as children. */
 #pragma once
 
-#include "proto/layout.h"
+#include "client/lib/read/document.h"
 
 /* One file, or the files under a folder. Only each file's name, kind and size are used. */
 struct file_set {
@@ -60,16 +60,6 @@ struct storage {
 	/* If set, the stored bytes are here and not at `offset`: always for STORAGE_MEMORY, and for
 	 * a compressed chunk that lay inside compressed metadata. Never for STORAGE_RAW. */
 	const uint8_t *memory;
-};
-
-/* One tree. A file gives one; so does a whole DCP or Orbax folder. */
-struct document {
-	const char *name;   /* the file or subfolder; "" for a folder that is one document */
-	const char *format; /* "safetensors", "pytorch", "pytorch-legacy", "pickle", "npy", "npz",
-			       "flax-msgpack", "dcp", "orbax", "bson" or "json" */
-	struct node *root;
-	struct node *versions; /* a dict of what the file says about its writer, or NULL */
-	const char *set;       /* for a shard of a safetensors set, the index file; else NULL */
 };
 
 /* Something wrong with the files, or a part of them that is not in the trees. A reader accounts for
@@ -129,12 +119,6 @@ const char *format_foreign(const uint8_t head[FORMAT_HEAD_BYTES]);
 
 /* How a safetensors header names a tensor's dtype ("F32"); NULL if the format has no such type. */
 const char *safetensors_dtype_code(const struct tensor *tensor);
-
-/* Whether a range lies inside `total` bytes. */
-static inline bool range_fits(uint64_t offset, uint64_t size, uint64_t total)
-{
-	return offset <= total && size <= total - offset;
-}
 
 /* Reads ranges of blobs, whatever their encoding, in bounded memory. Ranges of one blob in
  * rising order cost one pass over it. One thread uses a reader at a time. */

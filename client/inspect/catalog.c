@@ -1,7 +1,7 @@
 #include "client/inspect/catalog.h"
 
 #include "client/inspect/datum.h"
-#include "client/lib/read/ties.h"
+#include "client/tensor/ties.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 

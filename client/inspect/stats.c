@@ -1,5 +1,6 @@
 #include "client/inspect/stats.h"
 
+#include "client/files/tensor_stream.h"
 #include "client/inspect/datum.h"
 #include "client/inspect/element.h"
 

@@ -1,6 +1,7 @@
 #define XXH_STATIC_LINKING_ONLY /* for a hash state on the stack */
 #include "client/inspect/view.h"
 
+#include "client/files/tensor_stream.h"
 #include "client/inspect/element.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"

@@ -2,6 +2,7 @@
  * bounded memory. */
 #pragma once
 
+#include "client/files/source_files.h"
 #include "client/lib/read/tensor_read.h"
 
 #include <xxhash.h>

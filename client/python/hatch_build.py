@@ -1,5 +1,5 @@
-"""Builds libckpt, ckptd and ckpt into the wheel, with the project's autotools, in a copy of the
-sources so that the checkout stays as it is."""
+"""Builds both libraries, ckptd and ckpt into the wheel, with the project's autotools, in a copy of
+the sources so that the checkout stays as it is."""
 
 import os
 import shutil
@@ -60,7 +60,7 @@ def build(root: Path, folder: Path) -> None:
     flags = f"CFLAGS={os.environ.get('CFLAGS', '-O2')}"
     run("./configure", "--quiet", "--disable-dependency-tracking", flags, folder=folder)
     jobs = [] if "MAKEFLAGS" in os.environ else [f"-j{len(os.sched_getaffinity(0))}"]
-    run("make", "--silent", *jobs, "libckpt.la", "ckptd", "ckpt", folder=folder)
+    run("make", "--silent", *jobs, "libckpt.la", "libckpt-extra.la", "ckptd", "ckpt", folder=folder)
 
 
 class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
@@ -74,12 +74,10 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
         build_data["pure_python"] = False
         build_data["shared_scripts"] |= {str(folder / name): name for name in ("ckpt", "ckptd")}
         if version != "editable":
-            # libckpt looks for the daemon beside itself, so no environment need be activated.
-            library = (folder / ".libs" / "libckpt.so").resolve()
-            build_data["force_include"] |= {
-                str(library): "ckptd/_native/libckpt.so",
-                str(folder / "ckptd"): "ckptd/_native/ckptd",
-            }
+            # libckpt looks for the rest beside itself, so no environment need be activated.
+            (extra,) = folder.glob(".libs/libckpt-extra-*.so")
+            for file in folder / ".libs/libckpt.so", extra, folder / "ckptd", folder / "ckpt":
+                build_data["force_include"][str(file.resolve())] = f"ckptd/_native/{file.name}"
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self.scratch.cleanup()

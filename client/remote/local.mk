@@ -23,3 +23,14 @@ client_remote_libremote_la_SOURCES = \
 	client/remote/s3/s3_settings.c client/remote/s3/s3_settings.h \
 	client/remote/s3/s3_sign.c client/remote/s3/s3_sign.h \
 	client/remote/s3/xml.c client/remote/s3/xml.h
+
+# Push and pull. They are apart from the rest since only they talk to a daemon.
+noinst_LTLIBRARIES += client/remote/libtransfer.la
+client_remote_libtransfer_la_SOURCES = \
+	client/remote/remotes.c \
+	client/remote/transfer/fetch.c client/remote/transfer/fetch.h \
+	client/remote/transfer/records.c client/remote/transfer/records.h \
+	client/remote/transfer/parts_remote.c \
+	client/remote/transfer/pull.c \
+	client/remote/transfer/push.c \
+	client/remote/transfer/transfer.c client/remote/transfer/transfer.h

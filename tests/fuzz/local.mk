@@ -28,3 +28,4 @@ tests_fuzz_fuzz_LDFLAGS = -fsanitize=fuzzer -no-install
 # The client is linked as the shared library, since it has inner names in common with the daemon.
 tests_fuzz_fuzz_LDADD = tests/unit/formats/libsample.la client/formats/libformats.la \
 	client/remote/libremote.la $(ckptd_LDADD) libckpt.la
+EXTRA_tests_fuzz_fuzz_DEPENDENCIES = libckpt-extra.la

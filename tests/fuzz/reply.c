@@ -4,7 +4,7 @@
  * An input's first piece is a letter for what to call. Each further piece answers one request: it
  * is a line of JSON and a body, and gets its header here. One that begins otherwise is sent as it
  * is, and ends its connection. A handshake is answered soundly, unless the letter is 'h'. */
-#include "client/lib/ckpt.h"
+#include "client/include/ckpt.h"
 #include "proto/field.h"
 #include "proto/layout.h"
 #include "proto/limits.h"

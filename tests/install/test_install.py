@@ -47,6 +47,7 @@ def test_install_gives_programs_library_manuals_and_service(prefix):
         "include/ckpt.h",
         "lib/libckpt.so",
         "lib/libckpt.so.0",
+        "lib/libckpt-extra.so",
         "lib/pkgconfig/ckpt.pc",
         "lib/sysusers.d/ckptd.conf",
         "share/bash-completion/completions/ckpt",
@@ -65,7 +66,7 @@ def test_example_builds_through_pkg_config_and_saves_a_checkpoint(prefix, store,
     }
     flags = run("pkg-config", "--cflags", "--libs", "ckpt", env=env)
     source, program = tmp_path / "example.c", tmp_path / "example"
-    source.write_bytes((ROOT / "client/lib/example.c").read_bytes())
+    source.write_bytes((ROOT / "examples/trainer.c").read_bytes())
     run("cc", "-Wall", "-Wextra", "-Werror", source, "-o", program, *shlex.split(flags))
     run(program, env=env)
 

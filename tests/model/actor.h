@@ -3,7 +3,7 @@
  * they read, and write all else in the journal. */
 #pragma once
 
-#include "client/lib/ckpt.h"
+#include "client/include/ckpt.h"
 
 #include <jansson.h>
 

@@ -3,7 +3,7 @@
  * that are shared, dead or deltas are saved again all the time. */
 #pragma once
 
-#include "client/lib/ckpt.h"
+#include "client/include/ckpt.h"
 
 #define CONTENT_VERSIONS 96
 #define CONTENT_ELEMENTS 8192

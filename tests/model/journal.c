@@ -1,7 +1,7 @@
 /* Each line is one write, and starts with its newline, so that a kill can tear only its own. */
 #include "tests/model/journal.h"
 
-#include "client/lib/ckpt.h"
+#include "client/include/ckpt.h"
 #include "proto/frame.h"
 
 #include <err.h>

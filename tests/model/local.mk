@@ -5,4 +5,4 @@ noinst_PROGRAMS += tests/model/actor
 tests_model_actor_SOURCES = tests/model/actor.c tests/model/actor.h tests/model/content.c \
 	tests/model/content.h tests/model/journal.c tests/model/journal.h tests/model/trainer.c \
 	tests/model/visitor.c
-tests_model_actor_LDADD = $(libckpt_la_LIBADD)
+tests_model_actor_LDADD = $(whole_client)

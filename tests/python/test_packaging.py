@@ -14,6 +14,8 @@ import ckptd
 run = ckptd.Run("r")
 run.save(4, {"n": 2**100})
 assert run.load() == {"n": 2**100} and "site-packages" in ckptd.__file__
+ckptd.Run("files").put("model.json")
+assert ckptd.Run("files").load() == {"n": 3}
 """
 
 
@@ -38,9 +40,11 @@ def test_a_wheel_built_from_the_sdist_works_in_a_venv_that_is_not_activated(tmp_
 
     store = Store(tmp_path / "store")
     elsewhere = {"cwd": tmp_path, "env": {"PATH": "/nowhere", "CKPT_STORE": str(store.path)}}
+    (tmp_path / "model.json").write_text('{"n": 3}')
+    (bundled,) = programs.parent.glob("lib/*/site-packages/ckptd/_native/ckpt")
     try:
         run(programs / "python", "-c", PROGRAM, **elsewhere)
-        run(programs / "ckpt", "stop", **elsewhere)
+        run(bundled, "stop", **elsewhere)
         assert '"step": 4' in run(programs / "ckpt", "ls", "--json", "r", **elsewhere)
         version = wheel.name.split("-")[1]
         assert version in run(programs / "ckptd", "--version", **elsewhere)

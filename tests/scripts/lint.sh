@@ -2,7 +2,7 @@
 # The linters. None needs a build, and none changes a file. Sourced by ./setup.
 
 c_files() {
-	find proto daemon client tests -name "$1" -not -path 'tests/data/*' -print0
+	find proto daemon client examples tests -name "$1" -not -path 'tests/data/*' -print0
 }
 
 lint_format() {
@@ -11,7 +11,7 @@ lint_format() {
 
 lint_tidy() {
 	c_files '*.c' | xargs -0 -P "$(nproc)" -I {} nice -n 19 clang-tidy --quiet {} -- \
-		-std=c11 -D_GNU_SOURCE -DPACKAGE_VERSION='"0"' -DBINDIR='"/bin"' -I. -Iclient/lib 2>&1 | sed '/ warnings\? generated\.$/d'
+		-std=c11 -D_GNU_SOURCE -DPACKAGE_VERSION='"0"' -DBINDIR='"/bin"' -I. -Iclient/include 2>&1 | sed '/ warnings\? generated\.$/d'
 }
 
 lint_shell() {

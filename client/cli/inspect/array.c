@@ -1,6 +1,7 @@
 #include "client/cli/inspect/array.h"
 
 #include "client/cli/output.h"
+#include "client/files/tensor_stream.h"
 #include "client/inspect/element.h"
 #include "proto/limits.h"
 

@@ -1,5 +1,6 @@
 #include "client/inspect/doctor/previous.h"
 
+#include "client/files/source_files.h"
 #include "client/files/step_name.h"
 #include "proto/field.h"
 #include "proto/lineage.h"

@@ -1,7 +1,7 @@
 /* What the exported functions share. A ckpt_node is a struct node under another name. */
 #pragma once
 
-#include "client/lib/ckpt.h"
+#include "client/include/ckpt.h"
 #include "proto/deadline.h"
 #include "proto/error.h"
 

@@ -2,8 +2,8 @@
 #include "client/lib/core/launch.h"
 
 #include "client/lib/core/connection.h"
-#include "client/lib/core/parallel.h"
 #include "client/lib/core/process.h"
+#include "client/tensor/parallel.h"
 #include "proto/address.h"
 
 #include <dlfcn.h>

@@ -1,7 +1,7 @@
 /* Decides which daemon a client uses: an option, then the environment, then the defaults. */
 #include "client/lib/core/settings.h"
 
-#include "client/lib/core/parallel.h"
+#include "client/tensor/parallel.h"
 #include "proto/address.h"
 #include "proto/buffer.h"
 #include "proto/limits.h"

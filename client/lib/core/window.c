@@ -2,8 +2,8 @@
  * touched here, once, and the window is kept. */
 #include "client/lib/core/window.h"
 
-#include "client/lib/core/parallel.h"
 #include "client/lib/core/process.h"
+#include "client/tensor/parallel.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"
 

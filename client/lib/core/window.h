@@ -2,7 +2,7 @@
  * sealed memfd where it can be, is faulted in when made, and is not inherited by children. */
 #pragma once
 
-#include "client/lib/core/cuda.h"
+#include "client/tensor/cuda.h"
 
 #include <stdint.h>
 

@@ -1,10 +1,10 @@
 /* The restoring half of the C API. The trees of stored files are found at the first key that is
  * asked for, so files that no reader understands can still be opened and written out. */
-#include "client/files/get.h"
+#include "client/lib/core/extra.h"
 #include "client/lib/core/info.h"
 #include "client/lib/core/lineage.h"
 #include "client/lib/read/restore.h"
-#include "client/lib/read/ties.h"
+#include "client/tensor/ties.h"
 #include "proto/key.h"
 
 #include <stdlib.h>
@@ -100,19 +100,6 @@ static int root_load(ckpt_checkpoint *checkpoint, struct error *err)
 	return 0;
 }
 
-/* A sound file of a format that no reader knows, such as a scaler beside a model, is no part of
- * any tree, and must not keep the others from being loaded. */
-static int check_trees_whole(const struct source *source, struct error *err)
-{
-	for (uint32_t i = 0; i < source->problem_count; i++) {
-		const struct problem *problem = &source->problems[i];
-		bool is_foreign = problem->unreadable && strcmp(problem->kind, "unsupported") == 0;
-		if (problem_loses_data(problem) && !is_foreign)
-			return problem_error(problem, err);
-	}
-	return 0;
-}
-
 /* Where a damaged file has left tensors out, only a key that is still there can be had. */
 static int node_find(ckpt_checkpoint *checkpoint, const char *key, struct node **node)
 {
@@ -125,7 +112,9 @@ static int node_find(ckpt_checkpoint *checkpoint, const char *key, struct node *
 		rc = key_find(checkpoint->root, key, node, err);
 	if (rc < 0)
 		error_format_prefix(err, "%s", checkpoint->source->name);
-	int whole = *node == checkpoint->root ? check_trees_whole(checkpoint->source, err) : 0;
+	const struct source *source = checkpoint->source;
+	bool checks = *node == checkpoint->root && source->ops->check_root;
+	int whole = checks ? source->ops->check_root(source, err) : 0;
 	return whole < 0 ? whole : rc;
 }
 
@@ -273,6 +262,10 @@ int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
 {
 	if (!checkpoint || !folder)
 		return null_argument(__func__);
-	return get_folder(checkpoint->source, folder, options, (struct progress){ 0 }, NULL,
-			  api_error());
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	if (rc < 0)
+		return rc;
+	return extra->get_folder(checkpoint->source, folder, options, (struct progress){ 0 }, NULL,
+				 api_error());
 }

@@ -10,6 +10,14 @@ struct stream_read {
 	void *out;
 };
 
+struct blob_facts {
+	bool known;	    /* false on disk, and for a blob that is encoded inside a stored file */
+	uint8_t digest[32]; /* equal digests mean equal bytes */
+	uint64_t nan_count;
+	uint64_t stored_bytes; /* what it takes in the store or, known or not, in its file */
+	uint64_t own_bytes;    /* of those, what no other checkpoint shares */
+};
+
 struct parts;
 
 struct parts_ops {

@@ -2,9 +2,9 @@
  * those on a GPU through one buffer. */
 #include "client/lib/read/restore.h"
 
-#include "client/lib/core/cuda.h"
-#include "client/lib/core/strided.h"
 #include "client/lib/read/tensor_read.h"
+#include "client/tensor/cuda.h"
+#include "client/tensor/strided.h"
 #include "proto/dtype.h"
 #include "proto/key.h"
 #include "proto/limits.h"

@@ -2,7 +2,7 @@
  * for, or fail on a damaged one. */
 #include "client/lib/read/scatter.h"
 
-#include "client/lib/core/parallel.h"
+#include "client/tensor/parallel.h"
 #include "proto/limits.h"
 
 #include <stdlib.h>

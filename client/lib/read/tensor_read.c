@@ -3,9 +3,9 @@
  * on from there. All of it is queued, so that many tensors share one transfer. */
 #include "client/lib/read/tensor_read.h"
 
-#include "client/lib/core/parallel.h"
-#include "client/lib/core/strided.h"
-#include "client/lib/read/coverage.h"
+#include "client/tensor/coverage.h"
+#include "client/tensor/parallel.h"
+#include "client/tensor/strided.h"
 #include "proto/dtype.h"
 #include "proto/limits.h"
 

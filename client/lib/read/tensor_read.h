@@ -38,9 +38,3 @@ struct tensor_cursor {
 /* Reads as many whole elements as fit in `capacity` bytes, in one batch. `size` is 0 at the end. */
 int tensor_cursor_read(struct source *source, struct tensor_cursor *cursor, uint8_t *out,
 		       size_t capacity, size_t *size, struct error *err);
-
-/* Hands a box's row-major little-endian elements to `sink`, in order, a few MiB of whole elements
- * at a time. `out` and `strides` are not used. */
-int tensor_stream(struct source *source, const struct tensor_read *read,
-		  int (*sink)(void *context, const uint8_t *bytes, size_t size, struct error *err),
-		  void *context, struct error *err);

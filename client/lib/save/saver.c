@@ -3,8 +3,8 @@
  * is durable or has failed, sends it again if the daemon restarts, and then frees the slot. */
 #include "client/lib/save/saver.h"
 
-#include "client/lib/core/parallel.h"
 #include "client/lib/core/process.h"
+#include "client/tensor/parallel.h"
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/limits.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/lib/core/api.h"
-#include "client/lib/core/strided.h"
+#include "client/tensor/strided.h"
 #include "proto/layout.h"
 
 /* The caller's elements behind a tensor node and its ties. */

@@ -1,8 +1,8 @@
 /* Digests of a state's tensors, by which ranks find out what they hold in common. A digest is of
  * the row-major elements, whatever the strides. */
 #include "client/lib/core/client.h"
-#include "client/lib/core/parallel.h"
 #include "client/lib/save/state.h"
+#include "client/tensor/parallel.h"
 #include "proto/limits.h"
 
 #include <stdlib.h>

@@ -1,11 +1,11 @@
 /* Saves a state: gives each array a blob, and copies them all into the window. This copy is the
  * time that a trainer waits. */
-#include "client/lib/core/cuda.h"
 #include "client/lib/core/lineage.h"
-#include "client/lib/core/parallel.h"
 #include "client/lib/save/precedence.h"
 #include "client/lib/save/save.h"
 #include "client/lib/save/state.h"
+#include "client/tensor/cuda.h"
+#include "client/tensor/parallel.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 

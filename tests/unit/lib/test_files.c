@@ -1,4 +1,5 @@
 /* Puts and gets through a real daemon, with something that happens on the way. */
+#include "client/files/source_files.h"
 #include "tests/unit/lib/fixture.h"
 
 #include "client/files/get.h"

@@ -1,4 +1,5 @@
 /* The trees of several ranks as one, and trees as JSON. */
+#include "client/files/source_files.h"
 #include "client/files/tree_json.h"
 #include "tests/unit/lib/memory_parts.h"
 #include "tests/unit/suite.h"

@@ -1,5 +1,5 @@
 /* Strided copies against a copy of one element at a time, over random views. */
-#include "client/lib/core/strided.h"
+#include "client/tensor/strided.h"
 #include "tests/unit/suite.h"
 
 #include <stdlib.h>

@@ -1,7 +1,8 @@
 /* Boxes of tensors with any strides and pieces, against a model that goes element by element. */
+#include "client/files/source_files.h"
 #include "client/lib/read/tensor_read.h"
 
-#include "client/lib/read/coverage.h"
+#include "client/tensor/coverage.h"
 #include "proto/limits.h"
 #include "tests/unit/lib/memory_parts.h"
 #include "tests/unit/suite.h"

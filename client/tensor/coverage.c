@@ -1,6 +1,6 @@
 /* Sweeps along one dimension at a time. Adding up sizes would not do, since an overlap could hide
  * a hole. */
-#include "client/lib/read/coverage.h"
+#include "client/tensor/coverage.h"
 
 #include "proto/limits.h"
 

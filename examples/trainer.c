@@ -1,8 +1,8 @@
 /* A small trainer that checkpoints through libckpt. Kill it at any moment and run it again: it goes
  * on from its last checkpoint and ends with the same weights. It is both C and C++.
  *
- *   cc example.c $(pkg-config --cflags --libs ckpt) -o example
- *   ./example 300 && ./example 600 && ckpt ls example */
+ *   cc trainer.c $(pkg-config --cflags --libs ckpt) -o trainer
+ *   ./trainer 300 && ./trainer 600 && ckpt ls example */
 #include <ckpt.h>
 
 #include <stdio.h>

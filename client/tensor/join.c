@@ -1,7 +1,7 @@
 /* All ranks are joined at once, by sorting, so that the cost stays near the size of the trees. */
-#include "client/lib/read/join.h"
+#include "client/tensor/join.h"
 
-#include "client/lib/ckpt.h"
+#include "client/include/ckpt.h"
 #include "proto/key.h"
 
 #include <inttypes.h>

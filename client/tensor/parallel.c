@@ -1,6 +1,6 @@
 /* Threads last for one call. Starting them costs microseconds beside a copy of milliseconds, and
  * leaves no pool for a fork to break. */
-#include "client/lib/core/parallel.h"
+#include "client/tensor/parallel.h"
 
 #include <sched.h>
 #include <stdatomic.h>

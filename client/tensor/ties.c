@@ -1,6 +1,6 @@
 /* Tensors are tied if they view the same blobs in the same way. Only those that share a blob are
  * compared, and most trees have few of them. */
-#include "client/lib/read/ties.h"
+#include "client/tensor/ties.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* A copy is first reduced to the fewest axes and the longest contiguous runs. What is left is
  * copied in square tiles, so that a transpose uses each cache line whole on both sides. */
-#include "client/lib/core/strided.h"
+#include "client/tensor/strided.h"
 
 #include "proto/limits.h"
 

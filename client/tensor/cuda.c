@@ -1,7 +1,7 @@
 /* The few calls of CUDA's driver API that copies need, declared here so that building takes no
  * toolkit. Work runs in the primary context of the pointer's device, which is the one that the
  * runtime API, PyTorch and JAX use. The caller's current context is left as it was. */
-#include "client/lib/core/cuda.h"
+#include "client/tensor/cuda.h"
 
 #include "proto/buffer.h"
 

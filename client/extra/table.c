@@ -1,0 +1,28 @@
+/* The table through which libckpt calls libckpt-extra. client/lib/core/extra.h explains it. */
+#include "client/files/get.h"
+#include "client/files/source_backend.h"
+#include "client/lib/core/extra.h"
+
+const struct extra ckpt__extra = {
+	.parts_open_remote = parts_open_remote,
+	.source_open_stored_files = source_open_stored_files,
+	.get_folder = get_folder,
+	.ckpt_put = ckpt_put,
+	.ckpt_push_parts = ckpt_push_parts,
+	.ckpt_push_commit = ckpt_push_commit,
+	.ckpt_push = ckpt_push,
+	.ckpt_pull = ckpt_pull,
+	.ckpt_remote_list = ckpt_remote_list,
+	.ckpt_remote_prune = ckpt_remote_prune,
+	.ckpt_remote_tag = ckpt_remote_tag,
+	.ckpt_remote_untag = ckpt_remote_untag,
+	.ckpt_remote_remove = ckpt_remote_remove,
+};
+
+/* Whatever has this file linked in has nothing to load. */
+int extra_load(const struct extra **extra, struct error *err)
+{
+	(void)err;
+	*extra = &ckpt__extra;
+	return 0;
+}

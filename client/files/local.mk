@@ -1,0 +1,21 @@
+noinst_LTLIBRARIES += client/files/libfiles.la
+client_files_libfiles_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS)
+client_files_libfiles_la_SOURCES = \
+	client/files/block_cache.c client/files/block_cache.h \
+	client/files/draft.c client/files/draft.h \
+	client/files/export.c client/files/export.h \
+	client/files/folder.c client/files/folder.h \
+	client/files/get.c client/files/get.h \
+	client/files/inventory.c client/files/inventory.h \
+	client/files/inventory_reader.c client/files/inventory_reader.h \
+	client/files/put.c client/files/put.h \
+	client/files/recipe.c client/files/recipe.h \
+	client/files/selection.c client/files/selection.h \
+	client/files/source_backend.h \
+	client/files/source_disk.c \
+	client/files/source_files.c client/files/source_files.h \
+	client/files/source_stored_files.c \
+	client/files/step_name.c client/files/step_name.h \
+	client/files/target.c client/files/target.h \
+	client/files/tensor_stream.c client/files/tensor_stream.h \
+	client/files/tree_json.c client/files/tree_json.h
