@@ -1,7 +1,10 @@
-# Any AbstractArray, to host memory and back. Only an Array is ever indexed or pointed at: a GPU
-# array is a DenseArray too, but its elements are not where its pointer says.
+# Copies any AbstractArray to host memory and back. Only a plain Array is ever indexed or pointed
+# at, because a GPU array is a DenseArray too, but its pointer is not a host address.
 
-"These show another array's elements. They are taken off, and put on a copy of that array."
+"""
+Arrays that show the elements of another array, their root. To copy or restore a wrapper, the root
+is copied and the same wrapper is put around the copy.
+"""
 const Wrapper = Union{
     SubArray,Adjoint,Transpose,Symmetric,Hermitian,PermutedDimsArray,
     Base.ReshapedArray,Base.ReinterpretArray,
@@ -9,7 +12,7 @@ const Wrapper = Union{
 
 root_of(@nospecialize(array)) = array isa Wrapper ? root_of(parent(array)) : array
 
-"`array` as it would be over another root."
+"The wrappers of `array`, put around `root` in place of its own root."
 over(@nospecialize(array), @nospecialize(root)) =
     array isa Wrapper ? rewrap(array, over(parent(array), root)) : root
 
@@ -37,13 +40,16 @@ function to_array(@nospecialize(array))
     return copyto!(Array{eltype(array)}(undef, size(array)), array)
 end
 
-"The elements where libckpt can read them, without a copy if they already are."
+"The array in host memory that libckpt can read. Copies only if the array is not there already."
 function to_host(@nospecialize(array))
     array isa SubArray && array isa StridedArray && parent(array) isa Array && return array
     return to_array(array)
 end
 
-"The struct for libckpt, which reorders by the strides so that every element keeps its index."
+"""
+Describes a host array to libckpt. Julia is column-major and checkpoints are row-major; libckpt
+reorders by the strides, so every element keeps its index.
+"""
 function c_tensor(pins::Pins, elements::Elements, @nospecialize(array))
     push!(pins.objects, array)
     return CTensor(;

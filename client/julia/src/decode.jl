@@ -1,11 +1,12 @@
-# Stored nodes as values, without a template. Nothing that a checkpoint names is looked up or run.
+# Turns stored Nodes into values when there is no template: arrays become Arrays, and structs
+# NamedTuples. No type or function that a checkpoint names is looked up or run.
 
 function want_all(reader::Reader, node::Node)
     node.kind == TENSOR && want(reader, node, element_type(node.elements))
     foreach(child -> want_all(reader, child), node.children)
 end
 
-"The node's tensors have been read."
+"The node's value. Its tensors must have been read, by `want_all` and then `read_wanted`."
 function decode(reader::Reader, node::Node)
     node.kind < TENSOR && return scalar_value(node)
     node.kind == TENSOR && return tensor_value(node)
@@ -16,7 +17,7 @@ function decode(reader::Reader, node::Node)
     return value
 end
 
-"Tensors also hold NumPy's and Orbax's scalars, and the long texts of files."
+"A tensor's array; or the scalar or long text that NumPy, Orbax or a file stored as a tensor."
 function tensor_value(node::Node)
     array = node.value
     node.type == "builtins.str" && array isa Vector{UInt8} && return String(copy(array))
@@ -49,7 +50,7 @@ function record(type::String, names::Vector{String}, items::Vector{Any})
     return NamedTuple{Tuple(Symbol.(names))}(Tuple(items))
 end
 
-"With the narrowest element type that needs no conversion."
+"The items in a Vector of the narrowest element type that holds them without conversion."
 function narrowed(items::Vector{Any})
     isempty(items) && return items
     T = Union{}

@@ -1,4 +1,4 @@
-# The element types of arrays, to dtypes and back.
+# Converts between the element types of Julia's arrays and the dtypes that checkpoints name.
 
 """
     Raw{dtype,N}
@@ -32,7 +32,10 @@ function elements_of(T)
     return Elements(bfloat ? "bfloat16" : type_name(T), sizeof(T), nothing)
 end
 
-"A dtype's name, or a tuple or named tuple of layouts: those lie in memory as a struct does."
+"""
+Describes how a struct's fields lie in memory, so that it can be loaded without its type: a dtype's
+name, or a tuple or named tuple of such descriptions.
+"""
 function field_layout(T)
     haskey(DTYPES, T) && return DTYPES[T]
     isprimitivetype(T) && return "uint$(8 * sizeof(T))"

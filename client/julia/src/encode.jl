@@ -1,6 +1,7 @@
-# Turns a state into nodes, or refuses it by the key of what cannot be saved.
+# Turns a caller's state into Nodes, without changing it. A value that cannot be saved throws
+# Unsupported, which names its key. The Nodes may point at the caller's arrays.
 
-"What only means something in this process."
+"The types whose values mean something only in this process, and so cannot be saved."
 const Resource = Union{
     Ptr,Core.LLVMPtr,Task,IO,Module,AbstractChannel,Base.AbstractLock,Timer,WeakRef,Regex,
 }
@@ -54,7 +55,7 @@ function tensor_node(array, earlier, path::String)
     elements = elements_of(eltype(array))
     node = Node(; kind=TENSOR, type="Core.Array", value, elements)
     elements.fields === nothing || (node.notes["fields"] = encode_aside(elements.fields, path))
-    # Its elements do not say how a range of floats rounds.
+    # A range of floats cannot be rebuilt exactly from its elements, so its fields are noted too.
     if array isa AbstractRange
         node.notes["range"] = keyed_node(Encoder(), OBJECT, "Base.range", fields_of(array), path)
     end
@@ -74,7 +75,7 @@ function branch_node(encoder::Encoder, value, path::String)
         keyed_node(encoder, DICT, "", value, path)
     elseif value isa NamedTuple
         keyed_node(encoder, DICT, NAMED_TUPLE, fields_of(value), path)
-    else # a function too: it has no fields but what it captured
+    else # a struct, or a function, whose fields are the variables that it captured
         keyed_node(encoder, OBJECT, type_name(typeof(value)), fields_of(value), path)
     end
     pop!(ancestors)
@@ -95,7 +96,7 @@ function sequence_node(encoder::Encoder, kind::Kind, items, path::String)
     node = Node(; kind)
     for item in items
         key = subkey(path, length(node.children))
-        # Later items keep their places.
+        # A skipped item is saved as `nothing`, so that later items keep their positions.
         push!(node.children, encode(encoder, is_skipped(encoder.skip, key) ? nothing : item, key))
     end
     return node
@@ -117,7 +118,7 @@ function keyed_node(encoder::Encoder, kind::Kind, type::String, pairs, path::Str
     return node
 end
 
-"A key or a note: no part of the state that `skip` could name."
+"The Node for a dict's key or for a note. Neither has a dotted key, so `skip` does not apply."
 encode_aside(value, path::String) =
     is_scalar(value) ? scalar_node(value) : encode(Encoder(), value, path)
 

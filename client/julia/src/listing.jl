@@ -1,4 +1,5 @@
-# What is known of checkpoints without reading them.
+# Lists and opens checkpoints. A Checkpoint is a copy of libckpt's struct ckpt_info, so it stays
+# valid after the list or the checkpoint that it came from is closed.
 
 "One entry of `ckpt ls RUN`."
 struct Checkpoint
@@ -33,7 +34,7 @@ function with_abandoned(c::Checkpoint, abandoned::Bool)
     return Checkpoint(map(field, fieldnames(Checkpoint))...)
 end
 
-"Retention leaves a checkpoint of the store alone while `use` runs."
+"Calls `use` with an open checkpoint, which retention cannot delete until `use` returns."
 function with_opened(
     @nospecialize(use), client::Handle, run::String, which::String, options::COpenOptions
 )
@@ -56,7 +57,7 @@ info_of(opened::Handle) =
 
 Base.show(io::IO, c::Checkpoint) = print(io, "Checkpoint(id=", c.id, ", step=", c.step, ")")
 
-"`open_list` is a library call that makes a ckpt_list. A run that does not exist has none."
+"The entries of the ckpt_list that `open_list` makes; none if the run does not exist."
 function read_list(@nospecialize(open_list))
     list = Ref(C_NULL)
     try

@@ -1,9 +1,10 @@
-# Lays a stored tree over the caller's template. Matching reads no array and changes nothing: it
-# notes every difference, and gives a plan for `rebuild`.
+# Compares a checkpoint's tree with the caller's template. Matching changes nothing of the caller's.
+# It tells the Reader which tensors to read, records every difference, and gives a Plan that
+# rebuild.jl carries out once the tensors are read.
 
 @enum Action begin
     KNOWN  # the value is known already
-    TAKE   # whatever is stored
+    TAKE   # the stored value, decoded without a template
     ARRAY  # a tensor, as the template's kind of array
     BRANCH # a container like the template, of the children's values
 end
@@ -123,7 +124,7 @@ function boxed_plan(matcher::Matcher, like, node::Node, path::String)
     items = Any[isassigned(host, i) ? host[i] : nothing for i in 1:length(host)]
     items = row_major(reshape(items, size(host)))
     if length(items) != length(list.children) && like isa Vector
-        # The length of a log is data, and that of a list of layers is structure.
+        # A vector without arrays, such as a log, may have any length. A list of layers may not.
         is_log = isempty(like) || !is_tensor(like) && !holds_array(items, 0)
         is_log && (items = any_number_of(like, list))
     end
@@ -137,7 +138,10 @@ function holds_array(value, depth::Int)
     return any(item -> holds_array(item, depth + 1), collection ? value : last.(fields_of(value)))
 end
 
-"A template for each stored item: the first of `like`, if all must be of its type."
+"""
+A template for each stored item: a copy of the first item of `like` if its element type is concrete,
+or else `nothing`, which accepts any value.
+"""
 function any_number_of(like, list::Node)
     item = isconcretetype(eltype(like)) && !isempty(like) ? first(like) : nothing
     return Any[deepcopy(item) for _ in list.children] # one object for all would tie them
@@ -161,7 +165,7 @@ function keyed_plan(matcher::Matcher, like, node::Node, path::String)
     pairs = like isa AbstractDict ? Pair{Any,Any}[pair for pair in like] : fields_of(like)
     if !is_keyed(node)
         isempty(pairs) && node.kind != TENSOR && node.value === nothing &&
-            isempty(node.children) && return known(like) # as `()` stands for a function
+            isempty(node.children) && return known(like) # Flux stores a function as `()`
         by_position = node.kind == TUPLE && !isempty(node.type) && !(like isa AbstractDict)
         by_position || return differs(matcher, like, node, path)
         return items_plan(matcher, like, Any[pair.second for pair in pairs], node, node, path)

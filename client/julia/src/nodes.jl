@@ -1,4 +1,8 @@
-# The tree that stands between Julia's values and libckpt's nodes, and the keys of its nodes.
+# Node, the tree that stands between Julia's values and libckpt, and the dotted keys of its nodes.
+#
+# A save goes from values to Nodes (encode.jl) to libckpt (state.jl). A load goes from libckpt to
+# Nodes (stored.jl), and then to values: by decode.jl without a template, and by match.jl and
+# rebuild.jl with one. The template, `like` in the code, is the state whose types the result has.
 
 "What a tensor holds. `fields` describes elements that are structs; see `field_layout`."
 struct Elements
@@ -29,10 +33,10 @@ const BOXED_ARRAY = "numpy.ndarray"
 is_sequence(node::Node) = LIST <= node.kind <= SET
 is_keyed(node::Node) = DICT <= node.kind <= OBJECT
 
-"Without parameters, and the same whatever the caller has imported."
+"A type's full name without its parameters. It does not depend on what the caller has imported."
 type_name(T) = string(join(fullname(parentmodule(T)), '.'), '.', nameof(T))
 
-"A key without its classes, by which a symbol finds a string from Python."
+"A key's value without its type, so that Julia's :a and Python's string a are the same name."
 function plain_name(key::Node)
     key.kind == BYTES && return codeunits(key.value)
     key.kind < LIST && return key.value
@@ -40,7 +44,7 @@ function plain_name(key::Node)
     return key.kind == SET ? Set(names) : Tuple(names)
 end
 
-"Positions count from 0, as in the keys that `ckpt` prints."
+"A child's key, or else its position. Positions count from 0, as in the keys that `ckpt` prints."
 child_name(child::Node, index::Int) = child.key === nothing ? index - 1 : plain_name(child.key)
 
 function child_named(node::Node, name::String)

@@ -31,10 +31,13 @@ function rebuild(matcher::Matcher, plan::Plan)
     return value_of(builder, plan)
 end
 
-"Whether other arrays of the template could show the same elements."
+"Whether other arrays of the template could share this array's elements."
 has_root(plan::Plan) = has_identity(root_of(plan.like)) && !isempty(plan.like)
 
-"A new array for `root`, which the plans show in whole or in part: as itself, transposed, ..."
+"""
+Makes the array that replaces `root`, an array of the template. Each plan's template is `root` or a
+wrapper of it, such as a view or a transpose, and their stored values must agree.
+"""
 function rebuild_root(builder::Builder, root, plans::Vector{Plan})
     lead = plans[1]
     if all(plan -> plan.like === root, plans)
@@ -57,7 +60,10 @@ function rebuild_root(builder::Builder, root, plans::Vector{Plan})
     return something(made, root)
 end
 
-"Arrays that are tied in the checkpoint have one `host`, and so become one array of each type."
+"""
+Identifies a result array. Tensors that are tied in the checkpoint are read into one `host`, so they
+become one array for each type that the template asks for.
+"""
 struct RootKey
     host::Array
     type::Type

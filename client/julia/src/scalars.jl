@@ -1,5 +1,5 @@
-# Values without children, to nodes and back. A type that a checkpoint names is only ever looked
-# up in the tables here.
+# Converts values without children, such as numbers, strings and symbols, to Nodes and back. A type
+# that a checkpoint names is looked up only in the tables here, and never evaluated.
 
 const INTEGERS = Dict{String,DataType}(
     type_name(T) => T for T in (Base.BitInteger_types..., BigInt)
@@ -36,7 +36,7 @@ function scalar_node(value)
     return node
 end
 
-"In the type that it was saved from, if that is one of Julia's own and can hold it."
+"A scalar node's value, in the type that it was saved from if that is one of Julia's own."
 function scalar_value(node::Node)
     kind, type, value = node.kind, node.type, node.value
     kind == NONE && return type == "Base.Missing" ? missing : nothing

@@ -1,4 +1,5 @@
-# Builds a ckpt_state from nodes. libckpt keeps any failure, and reports it at the save.
+# Builds libckpt's ckpt_state from Nodes. The calls here are not checked, because libckpt keeps the
+# first failure in the state and reports it when the save starts.
 
 struct State
     handle::Handle
@@ -6,7 +7,7 @@ struct State
     tensors::Dict{Int,Handle} # by tie
 end
 
-"Calls `use` with a ckpt_state, during which the arrays that it points at stay alive."
+"Calls `use` with a ckpt_state, and keeps the arrays that it points at alive until `use` returns."
 function with_state(use, root::Node)
     handle, pins = @ccall(libckpt.ckpt_state_new()::Handle), Pins()
     handle == C_NULL && throw(OutOfMemoryError())

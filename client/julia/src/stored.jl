@@ -1,5 +1,6 @@
-# An open checkpoint: its tree as nodes, and reads of its tensors. Tensors are asked for one by
-# one, and read together in one parallel pass.
+# Reads an open checkpoint: its tree as Nodes, and its tensors. Callers ask for each tensor with
+# `want`, and `read_wanted` then reads them all in one parallel pass. A Reader and the handles in
+# its Nodes are valid only while the checkpoint is open.
 
 struct Reader
     checkpoint::Handle
@@ -9,7 +10,7 @@ end
 
 Reader(checkpoint::Handle) = Reader(checkpoint, Pair{Node,Array}[], Dict{Any,Any}())
 
-"Reads no tensor."
+"The checkpoint's whole tree, without the elements of its tensors."
 function stored_root(reader::Reader)
     root = Ref(C_NULL)
     checked() do
@@ -34,7 +35,7 @@ function stored_node(reader::Reader, handle::Handle)::Tuple{Node,Handle}
             node.notes[string(child_name(note, 0))] = note
         end
     end
-    next = info.kind < CODE ? info.first : C_NULL # what a callable drags in is not state
+    next = info.kind < CODE ? info.first : C_NULL # a pickled callable's children are not state
     while next != C_NULL
         child, next = stored_node(reader, next)
         push!(node.children, child)

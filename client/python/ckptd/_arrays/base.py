@@ -1,5 +1,7 @@
-"""What saving and reading need from an array framework, and the memory that they exchange.
-Each framework has a module, which is imported only once one of its values is met."""
+"""The interface, Arrays, that NumPy, torch and JAX each implement for saving and loading.
+
+Each framework has a module here, which is imported only when the framework is in use, so that ckptd
+itself imports none of them."""
 
 import ctypes
 import functools
@@ -45,13 +47,15 @@ Source = tuple[Memory, bytes, dict[str, Any] | None]
 
 
 class Boxes(list[Memory]):
-    """In the place of a memory's keeper: all the boxes that this rank holds of a sharded tensor."""
+    """All the boxes (rectangular pieces) that this rank holds of a sharded tensor. It takes the
+    last place in a Memory, where an ordinary tensor has the object that keeps it alive."""
 
     keeper: object = None
 
 
 class Packer:
-    """Makes `struct ckpt_tensor`s, which are valid while this lives."""
+    """Packs a Memory as a `struct ckpt_tensor`. The structs point into the Packer, and are valid
+    only while it lives."""
 
     def __init__(self) -> None:
         self._fields: dict[Layout, tuple[int, ...]] = {}
@@ -82,7 +86,7 @@ class Packer:
 
 
 class Landing(NamedTuple):
-    """Where a stored tensor is read to, and what then makes the array of it."""
+    """The memory that a stored tensor is read into, and the function that then makes the array."""
 
     boxes: list[Memory]
     finish: Callable[[], Any]
@@ -91,10 +95,11 @@ class Landing(NamedTuple):
 
 
 class Backup(NamedTuple):
-    """How to keep the elements of an array that is about to be overwritten."""
+    """A piece of an array that is about to be overwritten. `take` copies the piece into the memory
+    that it is given, and returns a function that copies it back."""
 
     size_bytes: int
-    take: Callable[[memoryview], Callable[[], object]]  # copies them, and gives what puts them back
+    take: Callable[[memoryview], Callable[[], object]]
 
 
 BACKUP_BYTES_MAX = 8 << 20
@@ -111,16 +116,16 @@ def slabs(array: Any) -> Iterator[Any]:
 
 
 class Arrays:
-    """One framework. An instance is also the form of that framework's plain arrays. This is no
-    ABC, for whose instances `isinstance` is several times slower."""
+    """What ckptd needs from one framework. An instance is also the form of the framework's plain
+    arrays. It is not an ABC, because `isinstance` on an ABC is several times slower."""
 
     @abstractmethod
     def form_for(self, value: Any) -> Callable[[Any], Form] | None:
-        """What gives the form of values of this one's class; None if it is not ours."""
+        """A function that gives the form of any value of this class; None for a foreign class."""
 
     @abstractmethod
     def source(self, array: Any) -> Source:
-        """Copies only what libckpt cannot read where it is."""
+        """Describes an array for saving. Copies it only if libckpt cannot read it where it is."""
 
     @abstractmethod
     def spec(self, like: Any) -> tuple[str, Shape] | None:
@@ -128,30 +133,33 @@ class Arrays:
 
     @abstractmethod
     def land(self, node: "Stored", like: Any, in_place: bool) -> Landing:
-        """Writes nothing yet. `like` is None or fits the node."""
+        """Prepares memory to read `node` into, and writes nothing. `like` is None or fits."""
 
     @abstractmethod
     def filled(self, like: Any, number: Any) -> Any:
-        """A number as an array like this one."""
+        """An array of the type, dtype and device of `like` that holds `number`."""
 
     def dress(self, array: Any, node: "Stored", like: Any) -> Any:
-        """Gives a new array the class and flags that names tied to it need not share."""
+        """Gives a newly read array its class and flags. This is apart from `land`, because tied
+        tensors share their elements but may differ in those."""
         return array
 
     def placement(self, like: Any) -> Hashable:
-        """Tied tensors come back as one array where their templates agree in this."""
+        """Where `like` wants its elements. Tied tensors come back as one array only if their
+        templates give equal placements."""
         return None
 
     def identity(self, like: Any) -> Hashable:
-        """Equal for templates that are the same writable elements, and else None."""
+        """A value that is equal for templates which share the same writable elements; None if
+        `like` cannot be written in place."""
         return None
 
     def backups(self, like: Any) -> list[Backup]:
-        """For a template that has an identity."""
+        """The Backups that cover `like`, whose `identity` must not be None."""
         raise NotImplementedError
 
     def revive(self, node: "Stored", content: Any) -> Any:
-        """A value of one of the framework's other classes, from its scalar or its items."""
+        """Makes a value of a framework's class that is not an array, from its scalar or items."""
         raise NotImplementedError(node.type)
 
 

@@ -1,4 +1,4 @@
-"""JAX arrays, wherever they are, and the classes that are registered as pytrees."""
+"""Saves and restores JAX arrays on any device, and the classes that are registered as pytrees."""
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
@@ -37,8 +37,9 @@ def _box(index: tuple[slice, ...], shape: Shape) -> Box:
 
 
 def _on_host(array: Any) -> Array:
-    """For one shard on the CPU, a view of it. JAX keeps any copy that it makes for as long as the
-    array that was asked, so copies are asked of short-lived ones."""
+    """The array's elements as a NumPy array: a view if it is one shard on the CPU, or else a copy.
+    JAX caches a host copy for as long as its array lives, so copies are made from temporary
+    arrays."""
     if array.is_deleted():
         raise Refusal("its buffer was donated or deleted; save what the step returned")
     if array.is_fully_replicated:
@@ -70,7 +71,8 @@ def _one_level(value: Any) -> tuple[Any, Any]:
 
 
 def _pytree(value: Any) -> Branch:
-    """What is static, such as a TrainState's apply_fn, is the template's to give."""
+    """The form of a pytree. Static fields, such as a TrainState's apply_fn, are not saved: a load
+    takes them from the template."""
     children, structure = _one_level(value)
     items: Items = [(_key_name(path[0]), child) for path, child in children]
     form = Branch(OBJECT, class_name(type(value)), items, fixed=True)
@@ -88,13 +90,14 @@ def _pytree(value: Any) -> Branch:
 
 
 def _nnx_object(value: Any) -> Stateful:
-    """As a pytree it would be replaced, and the caller's own reference left unrestored."""
+    """Restores an NNX object in place. Treated as a pytree it would be replaced by a new object,
+    and the caller's own reference would stay unrestored."""
     nnx = sys.modules["flax.nnx"]
     return Stateful(
         lambda: nnx.state(value),
         lambda state: nnx.update(value, state),
         rigid=True,
-        detach=lambda state: jax.tree.map(lambda leaf: leaf, state),  # it has the live Variables
+        detach=lambda state: jax.tree.map(lambda leaf: leaf, state),  # else Variables are shared
     )
 
 
@@ -108,8 +111,8 @@ def _tracer(value: Any) -> Form:
 
 
 def _weakly_typed(array: Any) -> Any:
-    """Else the first step after a resume would compile again, and might promote differently.
-    JAX has no public way to ask for this."""
+    """Restores an array's weak type, without which the first step after a resume would compile
+    again and might promote dtypes differently. JAX has no public function for this."""
     from jax._src.lax.lax import _convert_element_type
 
     return _convert_element_type(array, array.dtype, weak_type=True)
@@ -151,7 +154,7 @@ class _Jax(Arrays):
         return dtype_name(like.dtype), tuple(like.shape)
 
     def placement(self, like: Any) -> Hashable:
-        """One buffer cannot be donated twice, so only a tied template gets a tie."""
+        """Ties arrays only where the template does, because jit cannot donate a buffer twice."""
         return id(like)
 
     def land(self, node: Stored, like: Any, in_place: bool) -> Landing:
@@ -178,7 +181,7 @@ class _Jax(Arrays):
             impl = like.dtype._impl if _is_key(like) else None
 
         def finish() -> Any:
-            # Left uncommitted, it can join a computation on any device, as a new array can.
+            # An array that is not committed to a device can join a computation on any device.
             with jax.default_device(device) if device else nullcontext():
                 array = jax.block_until_ready(jax.device_put(host))
                 if impl is not None:

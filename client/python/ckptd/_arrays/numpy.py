@@ -1,4 +1,4 @@
-"""NumPy arrays, scalars and generators."""
+"""Saves and restores NumPy's arrays, scalars and random generators."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -36,7 +36,7 @@ def _named(name: str) -> DType | None:
 
 
 def stored_dtype(node: Stored) -> DType:
-    """In native byte order. A type that nobody knows gives its elements as bytes."""
+    """The NumPy dtype of a stored tensor, in native byte order. An unknown dtype becomes bytes."""
     if "numpy_dtype" in node.notes:
         dtype = _native(_from_description(node.notes["numpy_dtype"]))
     else:
@@ -62,7 +62,8 @@ def _find_dtype(name: str) -> DType | None:
 
 
 def _native(dtype: DType) -> DType:
-    """Fields keep their byte order: the elements of a structured array are stored as bytes."""
+    """The dtype in native byte order. The fields of a structured dtype keep their order, because
+    its elements are stored as plain bytes."""
     return dtype if dtype.isnative or dtype.names else dtype.newbyteorder("=")
 
 
@@ -101,7 +102,7 @@ def _is_numeric(dtype: DType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _notes(dtype: DType) -> dict[str, Any] | None:
-    """For a dtype that its name does not describe."""
+    """The note that describes a dtype in full, or None if the dtype's name is enough."""
     description = _description(dtype)
     return None if description == dtype.name else {"numpy_dtype": description}
 
@@ -113,7 +114,8 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
 
 
 def _as_named(array: Array, node: Stored) -> Memory:
-    """libckpt checks the dtype's name, which for an unknown one is not NumPy's."""
+    """The array's memory under the stored dtype's name. libckpt checks that name, and NumPy has
+    another for a dtype that it does not know."""
     layout, *rest = memory = memory_of(array)
     if layout.dtype == node.dtype:
         return memory
@@ -133,7 +135,8 @@ def _masked(array: Any) -> Branch:
 
 
 def _generator(value: Any) -> Stateful:
-    """`spawn` draws on the seed sequence, which NumPy leaves out of a generator's `state`."""
+    """The form of a generator, with its seed sequence. `spawn` depends on the sequence, which NumPy
+    leaves out of the generator's `state`."""
     bits = getattr(value, "bit_generator", value)
     sequence = bits._seed_seq  # public only since NumPy 1.25
     spawns = isinstance(sequence, np.random.SeedSequence)
@@ -152,7 +155,7 @@ def _generator(value: Any) -> Stateful:
 
 
 def _set_sequence(sequence: Any, state: Any) -> None:
-    """Its fields are read-only, and only its constructor sets them."""
+    """Restores a seed sequence, whose fields are read-only and set only by its constructor."""
     np.random.SeedSequence.__init__(sequence, **state)
 
 

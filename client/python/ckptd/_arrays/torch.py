@@ -1,4 +1,5 @@
-"""torch tensors, on the CPU and on CUDA devices, and the objects that own them."""
+"""Saves and restores torch tensors, on the CPU and on CUDA devices. Modules and optimizers are in
+torch_objects.py, sharded tensors in torch_shards.py, and sparse ones in torch_packed.py."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -41,7 +42,7 @@ def _layout(dtype: torch.dtype, shape: Shape, strides: Shape | None) -> Layout:
 
 
 def memory_of(tensor: Tensor) -> Memory:
-    """Of a tensor for which `is_direct` holds."""
+    """Describes a tensor's memory without copying it. `is_direct` must hold for the tensor."""
     strides = None if tensor.is_contiguous() else tensor.stride()
     stream = None if tensor.is_cpu else torch.cuda.current_stream(tensor.device).cuda_stream
     return _layout(tensor.dtype, tensor.shape, strides), tensor.data_ptr(), stream, tensor
@@ -86,7 +87,7 @@ def _generator(generator: torch.Generator) -> Stateful:
 
 class _Torch(Arrays):
     def form_for(self, value: Any) -> Callable[[Any], Form] | None:
-        from .torch_shards import SHARDS, is_sharded  # it builds on this module
+        from .torch_shards import SHARDS, is_sharded  # that module imports this one
 
         cls = type(value)
         if is_sharded(cls):

@@ -1,6 +1,7 @@
-"""Digests of tensors that stay on their device, where reading them costs a fraction of a copy to
-the host. A block's is the sum of its 32-bit words times fixed random 64-bit weights, so two that
-differ have the same with a chance of at most 2**-32, and typically 2**-64."""
+"""Digests tensors on their device, so that ranks can compare them without a copy to the host.
+
+The digest of a block is the sum of its 32-bit words times fixed random 64-bit weights. Two
+different blocks have equal digests with a chance of at most 2**-32, and typically 2**-64."""
 
 import functools
 import itertools
@@ -33,7 +34,7 @@ def _sums(tensor: Tensor) -> list[Tensor]:
 
 
 def device_digests(groups: list[list[Any]]) -> list[int]:
-    """One for each list of tensors. Waits for the device once."""
+    """One digest for each list of tensors. Waits for the device only once."""
     sums = [[each for tensor in tensors for each in _sums(tensor)] for tensors in groups]
     device = sums[0][0].device
     numbers = iter(torch.stack([each.to(device) for some in sums for each in some]).tolist())

@@ -1,5 +1,7 @@
-"""What modules and optimizers expect of a checkpoint. An optimizer has no state before its first
-step, so its own state_dict() cannot say, and is not all there is to restore into."""
+"""The forms of torch's modules and optimizers, and the templates that a checkpoint must fit.
+
+An optimizer has no state before its first step, so its own state_dict() cannot serve as the
+template. The template is built here from its parameters and from what the checkpoint holds."""
 
 import copy
 import functools
@@ -27,7 +29,8 @@ _DEEPSPEED_WAY = "use the engine's save_checkpoint and load_checkpoint, with Run
 
 
 def refusal_of_engine(cls: type) -> Callable[[Any], NoReturn] | None:
-    """For a class whose state_dict() is known to be only a part of its state."""
+    """A function that raises Refusal, if `cls` is a DeepSpeed class whose state_dict() is only a
+    part of its state; otherwise None."""
     names = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("deepspeed.")}
     if not names & {"DeepSpeedEngine", "DeepSpeedOptimizer"}:
         return None
@@ -61,7 +64,8 @@ def module_form(module: torch.nn.Module) -> Stateful:
 
 
 def _are_fsdp1_slices(parameters: Iterable[Tensor]) -> bool:
-    """FSDP1's parameters are plain tensors, though each rank has another slice of the weights."""
+    """Whether the parameters are FSDP1's slices. They look like plain tensors, but each rank holds
+    a different part of the weights."""
     if "torch.distributed.fsdp" not in sys.modules or not torch.distributed.is_initialized():
         return False
     return torch.distributed.get_world_size() > 1 and any(
@@ -136,7 +140,8 @@ def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
     optimizer.load_state_dict(state)
     if type(optimizer).load_state_dict is not Optimizer.load_state_dict:
         return
-    # That cast all state to its parameter's dtype, which spoils fp32 moments of bf16 weights.
+    # load_state_dict casts all state to its parameter's dtype, which would spoil the fp32 moments
+    # of bf16 weights, so the saved tensors are put back.
     for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
         for parameter, index in zip(group["params"], saved["params"], strict=True):
             for name, value in state["state"].get(index, {}).items():
@@ -183,8 +188,10 @@ def _optimizer_expects(optimizer: Optimizer, state: Any, stored: Stored) -> Any:
 
 
 def _foreign_options(optimizer: Optimizer, saved: Stored) -> list[str]:
-    """The options that show a group to be of another algorithm. Releases and schedulers add some,
-    so that takes both: one that this optimizer lacks, and none of those that are its own."""
+    """The options of a saved group which show that another kind of optimizer saved it.
+
+    Torch releases and schedulers add options, so an unknown option alone proves nothing. The group
+    must also have none of the options that are particular to this optimizer."""
     if not type(optimizer).__module__.startswith("torch.optim."):
         return []
     own = set(optimizer.defaults) - _COMMON_OPTIONS
@@ -195,7 +202,8 @@ def _foreign_options(optimizer: Optimizer, saved: Stored) -> list[str]:
 
 
 def _group_expects(group: dict[str, Any], saved: Stored) -> dict[str, Any]:
-    """Releases and schedulers add options, so one that the checkpoint lacks keeps its value."""
+    """The template for a param_group. Torch releases and schedulers add options, so an option that
+    the checkpoint lacks keeps its present value."""
     expected: dict[str, Any] = {name: Open(value) for name, value in group.items()}
     for option in saved.children:
         own = group.get(option.name)
@@ -211,8 +219,9 @@ def _sample_shape(dims: int) -> tuple[int, ...]:
 def _sample_state(
     optimizer: Optimizer, group: dict[str, Any], saved: Stored, dims: int, dtype: torch.dtype
 ) -> dict[str, Any] | None:
-    """The state that this version keeps for a parameter, found by stepping a tiny twin. None if
-    that cannot be known: another's optimizer could do anything in its step."""
+    """The state that this torch version keeps for a parameter, found by stepping a new optimizer of
+    the same class on a tiny parameter. None if that fails, or if the class is not torch's own and
+    so could do anything in its step."""
     cls = type(optimizer)
     if not cls.__module__.startswith("torch.optim."):
         return None
@@ -271,7 +280,8 @@ def _fits(tensor: Tensor, field: Stored) -> bool:
 
 
 def _room(parameter: Tensor, own: Any, field: Stored, as_parameter: bool) -> Any:
-    """Where a field is read to: the optimizer's own tensor, or a new one beside the parameter."""
+    """The template for one field of an optimizer's state: the optimizer's own tensor if it fits, a
+    new tensor on the parameter's device if `as_parameter`, or else whatever is stored."""
     if isinstance(own, Tensor) and _fits(own, field):
         return own
     dtype = vars(torch).get(field.dtype)

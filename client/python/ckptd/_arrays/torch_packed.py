@@ -53,7 +53,8 @@ def _fields(tensor: Any, layout: str) -> dict[str, Any]:
 
 
 def unpack(fields: dict[str, Any]) -> Tensor:
-    """Indices are checked: torch would follow bad ones out of bounds."""
+    """Rebuilds the tensor. Indices are checked, because torch would follow bad ones out of
+    bounds."""
     layout, shape, values = fields["layout"], fields["shape"], fields["values"]
     if layout == "sparse_coo":
         return torch.sparse_coo_tensor(

@@ -1,5 +1,7 @@
-"""Tensors of which a rank holds some boxes: DTensor, ShardedTensor, and what a DCP planner hands
-over. Each box keeps its place in the whole. Nothing here is collective."""
+"""Saves and restores sharded tensors: DTensor, ShardedTensor, and the pieces that DCP hands over.
+
+A rank holds some boxes (rectangular pieces) of such a tensor, and each box is stored with its place
+in the whole. Nothing here communicates with other ranks."""
 
 import functools
 import itertools
@@ -45,8 +47,8 @@ class _Span(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def _spans(shape: Shape, mesh: Any, placements: Any) -> list[list[_Span]]:
-    """What this rank holds of each dimension. torch's own offsets take a shard to be one box,
-    which with a strided placement it need not be."""
+    """The ranges of indexes that this rank holds in each dimension. torch's own offsets assume that
+    a shard is one box, which is not so with a strided placement."""
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     kinds = [type(placement).__name__ for placement in placements]
@@ -101,7 +103,7 @@ def _dtensor_boxes(tensor: Any) -> list[tuple[Shape, Tensor]]:
 
 
 def is_scattered(value: Any) -> bool:
-    """Whether it is a DTensor whose shard is several boxes, which DCP's plans take for one."""
+    """Whether the value is a DTensor whose shard is several boxes. DCP's plans assume one box."""
     if not is_sharded(type(value)) or not hasattr(value, "placements"):
         return False
     strided = any(type(each).__name__ == "_StridedShard" for each in value.placements)
@@ -109,7 +111,9 @@ def is_scattered(value: Any) -> bool:
 
 
 def _whole(value: Any) -> tuple[Shape, torch.dtype]:
-    if hasattr(value, "local_shards"):  # whose own attributes warn that the class is deprecated
+    if hasattr(
+        value, "local_shards"
+    ):  # a ShardedTensor, whose other attributes warn of deprecation
         return tuple(value.metadata().size), value.metadata().tensor_properties.dtype
     return tuple(value.shape), value.dtype
 
@@ -162,7 +166,7 @@ class _Shards(Arrays):
     def identity(self, like: Any) -> Hashable:
         boxes = tuple((start, ARRAYS.identity(tensor)) for start, tensor in _pieces(like).boxes)
         if not boxes:
-            return object()  # nothing is written, so it is in place, and tied to no other
+            return object()  # this rank holds no box: restore in place, and tie to no other tensor
         return boxes if all(identity for _, identity in boxes) else None
 
     def backups(self, like: Any) -> list[Backup]:

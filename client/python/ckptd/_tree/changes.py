@@ -1,5 +1,7 @@
-"""Which settings of the program a resume replaces. A learning rate that was edited in the script
-gives way to the saved one, and the user should hear of that."""
+"""Finds the settings, such as a learning rate, that a resume replaces with other values.
+
+A value that the user has edited in the script gives way to the saved one, so the resume reports it.
+Nothing here changes the state."""
 
 import enum
 import math
@@ -20,7 +22,7 @@ _COUNTER = re.compile(
 
 
 def changes(value: Any, node: Stored, path: KeyPath) -> Iterator[str]:
-    """An entry "KEY: OLD -> NEW" for each setting in `value` that `node` has another value for."""
+    """Yields "KEY: OLD -> NEW" for each setting in `value` that differs in the stored `node`."""
     if isinstance(value, dict) and node.kind == DICT:
         for child in node.children:
             yield from changes(value.get(child.name), child, (*path, child.name))
@@ -37,7 +39,8 @@ def changes(value: Any, node: Stored, path: KeyPath) -> Iterator[str]:
 
 
 def _is_setting(value: Any) -> bool:
-    """None, an empty value and the infinity that a best loss starts at only hold a place."""
+    """Whether a user could have chosen the value. None, an empty value and infinity (where a best
+    loss starts) are placeholders, and so are not settings."""
     if isinstance(value, tuple | list):
         return 0 < len(value) <= _ITEMS_MAX and all(map(_is_setting, value))
     if isinstance(value, float):
@@ -52,7 +55,8 @@ def _is_small(node: Stored) -> bool:
 
 
 def _is_progress(old: Any, new: Any, path: KeyPath) -> bool:
-    """A private field such as a scheduler's `_last_lr`, or a counter that is at its start."""
+    """Whether the change is the training's progress, which every resume brings: a private field
+    such as a scheduler's `_last_lr`, or a counter that is still at its start."""
     name = next((key for key in reversed(path) if isinstance(key, str)), "")
     counts = type(old) is type(new) is int and old in (-1, 0, 1) and _COUNTER.fullmatch(name)
     return name.startswith("_") or bool(counts)

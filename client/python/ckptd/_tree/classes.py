@@ -1,5 +1,7 @@
-"""Which form each Python value takes, and how stored nodes become values again. A class that a
-checkpoint names is only ever looked up in the tables here: nothing is imported for it."""
+"""Gives each Python value its form (see forms.py), and turns stored nodes back into values.
+
+A class that a checkpoint names is looked up only in the tables here. Nothing is imported for it, so
+loading a checkpoint cannot run code that the checkpoint chooses."""
 
 import collections
 import copy
@@ -108,13 +110,14 @@ def _own_conversions(cls: Any) -> tuple[Any, Any]:
 
 
 class Classifier:
-    """Remembers each class for one save or load; a later one sees what was registered since."""
+    """Finds the form of values, with a cache by class. Each save or load makes its own Classifier,
+    so that it sees the classes that were registered since the previous one."""
 
     def __init__(self) -> None:
         self.known: dict[type, FormOf] = {}
 
     def form(self, value: Any) -> "Form | None":
-        """None for a value that cannot be saved. May raise Refusal."""
+        """The value's form, or None if its class is unknown. May raise Refusal."""
         form_of = self.known.get(type(value))
         if form_of is None:
             if (form_of := _form_for(value)) is None:
@@ -124,8 +127,8 @@ class Classifier:
 
 
 def walk(root: Any, path: KeyPath = ()) -> "Iterator[tuple[KeyPath, Any, Form]]":
-    """Each container, array and object in a tree, once. It does not ask objects for their state,
-    and passes over what cannot be saved."""
+    """Yields the path, value and form of each container, array and object in a tree, once each. It
+    calls no `state_dict()`, and passes over values that cannot be saved."""
     classifier, seen, pending = Classifier(), dict[int, Any](), [(path, root)]
     while pending:
         path, value = pending.pop()
@@ -144,8 +147,8 @@ def walk(root: Any, path: KeyPath = ()) -> "Iterator[tuple[KeyPath, Any, Form]]"
 
 
 def objects_in(tree: Any) -> dict[str, str]:
-    """The class, by key, of each object of which a save keeps only the state. A load without a
-    template gives plain data in its place."""
+    """Maps the key of each object that is saved through its state to the object's class. A load
+    without a template gives plain data in the place of such an object."""
     found = ((path, value) for path, value, form in walk(tree) if isinstance(form, Stateful))
     return {dotted(path): class_name(type(value)) for path, value in found}
 
@@ -218,7 +221,8 @@ def _mapping(value: Any) -> Branch:
 
 
 def _own_copy(mapping: Any) -> Any:
-    """A shallow copy of a mapping that wraps a dict would share that dict."""
+    """A copy that can be changed without changing `mapping`, and that shares its values.
+    `copy.copy` will not do for a class that wraps a dict, since both would share that dict."""
     if isinstance(mapping, dict | collections.UserDict):
         return copy.copy(mapping)
     return copy.deepcopy(mapping, {id(value): value for value in mapping.values()})
@@ -314,7 +318,7 @@ def _range(value: range) -> Branch:
 
 
 def _path(value: pathlib.PurePath) -> Scalar:
-    """Newer Pythons define these in a private module."""
+    """Names a path's class as pathlib exports it; newer Pythons define it in a private module."""
     name = next(name for name in _PATHS if isinstance(value, getattr(pathlib, name)))
     return Scalar(str(value), f"pathlib.{name}")
 
@@ -411,8 +415,8 @@ _PLAIN: dict[int, Callable[[Items], Any]] = {
 
 
 def revive(node: "Stored", content: Any, learned: Mapping[str, Callable[[Any], Any]]) -> Any:
-    """The value of a node that is no tensor, from its scalar or its items. `learned` has the
-    classes that the caller's template showed."""
+    """Makes the value of a node other than a tensor, from its scalar or its items. `learned` has
+    constructors, by class name, for the classes that were found in the caller's template."""
     name = node.type
     if name is None and node.kind != OBJECT:
         return _PLAIN[node.kind](content) if node.kind >= LIST else content

@@ -1,5 +1,8 @@
-"""Turns a state into a ckpt_state that points at the caller's arrays. The trainer waits for this,
-so the path of a tensor is kept short, and keys are spelled out only to refuse or skip a value."""
+"""Turns the caller's state into a ckpt_state, which points at the caller's arrays.
+
+The state is not changed, and a value that cannot be saved raises Unsupported with its key. The
+trainer is blocked meanwhile, so each tensor takes as few calls as possible, and a dotted key is
+built only to refuse or skip a value."""
 
 import contextlib
 import decimal
@@ -29,13 +32,14 @@ from .keys import KeyPath, Patterns, dotted, literal
 from .pairing import NAMES_NOTE, names_in_order, parameter_names
 
 Node = int | None  # None once building has failed, which libckpt reports at the save
-_LEFT_OUT = -1
+_LEFT_OUT = -1  # in place of a Node, for a value that is not saved
 Kind = TypeVar("Kind", bound="Flattened")
 
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Building a large tree would set off full collections, over the trainer's whole heap."""
+    """Pauses the garbage collector. Building a large tree would otherwise set off full collections,
+    each of which walks the trainer's whole heap."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -46,7 +50,7 @@ def collector_paused() -> Iterator[None]:
 
 
 class Flattened:
-    """A ckpt_state, and everything that it points at. Use it as a context manager."""
+    """Owns a ckpt_state, and keeps alive what it points at. Use it as a context manager."""
 
     _alone = True  # no other rank saves a part of this checkpoint
 
@@ -63,7 +67,7 @@ class Flattened:
         self._kept: list[object] = []
         self._path: list[object] = []
         self._ancestors: set[int] = set()
-        self._owner: object = None  # the object whose state_dict() this is
+        self._owner: object = None  # the object whose state_dict() is being walked
         self._objects: list[tuple[KeyPath, Stateful, Node]] = []
 
     def __enter__(self: Kind) -> Kind:
@@ -187,7 +191,7 @@ class Flattened:
             self._lib.attach_note(self.handle, node, name.encode(), self._aside(value))
 
     def _aside(self, value: Any) -> Node:
-        """A key or a note: no part of the state that `skip` could name."""
+        """The node for a dict's key or for a note. Neither has a key, so `skip` does not apply."""
         skip, self._skip = self._skip, _NO_PATTERNS
         node = self.node(value)
         self._skip = skip
@@ -207,7 +211,8 @@ class Flattened:
         return node
 
     def _name_parameters(self) -> None:
-        """This comes last, since an optimizer may stand before its module."""
+        """Notes on each optimizer the names of its parameters, for pairing.py. This runs after the
+        whole walk, because an optimizer may come before its module in the state."""
         optimizers = [(form.groups, node) for _, form, node in self._objects if form.groups]
         names = parameter_names(each[:2] for each in self._objects) if optimizers else {}
         for groups, node in optimizers if names else ():
@@ -218,7 +223,7 @@ class Flattened:
 
     def _unknown(self, value: object) -> Node:
         if isinstance(value, types.MethodType) and value.__self__ is self._owner:
-            return _LEFT_OUT  # the object that is restored has its own
+            return _LEFT_OUT  # the restored object will have this method already
         if isinstance(value, type) and hasattr(value, "state_dict"):
             raise Refusal(
                 f"it is a class, a callable with no state; put an instance, {value.__name__}(), "

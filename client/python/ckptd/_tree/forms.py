@@ -1,4 +1,8 @@
-"""The four forms that a value of a state takes. Saving and matching both see values this way."""
+"""The forms through which saving and loading see a caller's values.
+
+Every supported value is a Scalar, a Branch (a container), a Stateful (an object such as a module)
+or an array, whose form is its framework's Arrays. Open, Room and Unfit are not forms: they are
+markers that `Stateful.expect` may put in the template that it returns."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,7 +12,7 @@ if TYPE_CHECKING:
     from .._arrays.base import Arrays
     from .stored import Stored
 
-# On the state of an object that another object's state held: the inner object's class.
+# The note that names an object's class, when the object was saved within another object's state.
 OBJECT_NOTE = "state_of"
 
 # Children with their keys; in a sequence, with their indexes.
@@ -31,10 +35,10 @@ class Branch:
     kind: int
     type: str | None
     items: Items
-    rebuild: Callable[[Items], Any] | None = None  # a new value like this one, of other items
-    assign: Callable[[Items], None] | None = None  # makes those this value's own items
+    rebuild: Callable[[Items], Any] | None = None  # makes a new value of this class from items
+    assign: Callable[[Items], None] | None = None  # replaces this value's items in place
     notes: dict[str, Any] | None = None
-    grows: bool = False  # while it holds no arrays, its length is data and not structure
+    grows: bool = False  # a load may change its length, as long as it holds no arrays
     whole: bool = False  # restored as one value, not child by child
     derived: bool = False  # its items may be copies, so filling them does not restore it
     fixed: bool = False  # `rebuild` takes exactly these keys
@@ -46,35 +50,36 @@ class Stateful:
 
     get: Callable[[], Any]
     set: Callable[[Any], object]
-    # Given its state and the stored one, what the stored one has to look like.
+    # Given the object's state and the stored node, makes the template that the node must fit.
     expect: "Callable[[Any, Stored], Any] | None" = None
-    rigid: bool = False  # plain data and None in its state are structure too
+    rigid: bool = False  # even the plain data in its state must match the checkpoint's structure
     random: bool = False  # it is a random generator, so none of its state is a setting
     # Gives a state that `set` will not change, if the object shares more than containers with it.
     detach: Callable[[Any], Any] | None = None
     is_shard: Callable[[], bool] | None = None  # whether other ranks hold the rest of its state
     parameters: Callable[[], Iterable[tuple[str, Any]]] | None = None  # a module's, with names
     groups: list[dict[str, Any]] | None = None  # an optimizer's param_groups
-    ordered: bool = False  # its state runs all its parameters together, so they cannot be reordered
+    ordered: bool = False  # its state concatenates its parameters, so they cannot be reordered
 
 
 @dataclass(slots=True)
 class Open:
-    """In what an object expects: whatever is stored will do, and if nothing is, `value`."""
+    """A marker that accepts any stored value, and keeps `value` if none is stored."""
 
     value: Any = None
 
 
 @dataclass(slots=True)
 class Room:
-    """In what an object expects: a new tensor to read into, which the object does not hold yet."""
+    """A marker for a new tensor to read into, such as a moment that an optimizer has yet to
+    make."""
 
     value: Any
 
 
 @dataclass(slots=True)
 class Unfit:
-    """In what an object expects: the stored value cannot take the place of `value`."""
+    """A marker that reports, with `reason`, that the stored value cannot replace `value`."""
 
     value: Any
     reason: str
@@ -84,7 +89,8 @@ Form: TypeAlias = "Scalar | Branch | Stateful | Arrays"
 
 
 class Refusal(Exception):
-    """Why a value cannot be handled. Whoever knows its key turns this into Unsupported."""
+    """Says why a value cannot be saved or restored. The caller that knows the value's key catches
+    this, and raises Unsupported with the key."""
 
 
 def class_name(cls: type) -> str:

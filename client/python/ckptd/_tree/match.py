@@ -1,5 +1,8 @@
-"""Lays a stored tree over the caller's template. Matching changes nothing: it asks the reader for
-tensors, notes every difference, and gives a value that does the restoring when it is resolved."""
+"""Compares a checkpoint's tree with the caller's template, and plans the restore.
+
+Matching writes nothing of the caller's. It tells the Reader which tensors to read and the Undo what
+will change, and records every difference in a Report. Resolving the value that it returns, once the
+tensors are read, does the restore."""
 
 import collections
 import functools
@@ -53,14 +56,18 @@ _KINDS = (
 
 
 class _Mode(NamedTuple):
+    """How the part of the template that is being matched may be restored."""
+
     arrays_in_place: bool
-    containers_in_place: bool  # not those of a state_dict(), which may be the object's own
-    loose: bool = False  # plain data is the business of the object that it belongs to
+    containers_in_place: bool  # false within a state_dict(), whose containers may be the object's
+    loose: bool = False  # any stored plain data is accepted, and left to load_state_dict to judge
     children_loose: bool = False
-    arrays_new: bool = False  # made for this load, so a failure has nothing to put back in them
+    arrays_new: bool = False  # the arrays were made for this load, so they need no backup
 
 
 class Matcher:
+    """Matches one template. Afterwards `report`, `changes` and `undo` describe the restore."""
+
     def __init__(
         self,
         reader: Reader,
@@ -69,8 +76,8 @@ class Matcher:
         foreign: bool,
         rename: Callable[[str], str] = str,
     ) -> None:
-        """A `foreign` tree came from files, which may spell keys in their own way. `rename` is
-        what has been done to the tree's keys."""
+        """`foreign` says that the tree came from files, whose formats spell keys in their own ways.
+        `rename` maps a key as it was saved to the key that the tree now has."""
         self.undo = Undo()
         self.report = Report()
         self.changes: list[str] = []  # the template's settings that get other values
@@ -146,7 +153,8 @@ class Matcher:
         return self._replaces(like, node, path) or self._reader.value(node, path)
 
     def _replaces(self, like: Any, node: Stored, path: KeyPath) -> Later | None:
-        """Notes that the stored value takes the place of `like`. If it cannot, gives what stays."""
+        """Records that the stored value replaces `like`, and gives None. If it cannot replace
+        `like`, reports the difference and gives the value to keep instead."""
         if self._depth_in_objects:
             if name := _object_in(node):
                 self.report.changed[dotted(path)] = (
@@ -160,6 +168,7 @@ class Matcher:
         return None
 
     def _skips_within(self, like: Any, path: KeyPath) -> bool:
+        """Whether `skip` matches a key below `path` in the template."""
         branches = (each for each in walk(like, path) if isinstance(each[2], Branch))
         return bool(self._skip) and any(
             self._skip.match((*inner, key))
@@ -255,7 +264,8 @@ class Matcher:
         return reordered
 
     def _own_where_skipped(self, expected: Any, own: Any, path: KeyPath) -> Any:
-        """What an object expects has stand-ins, which it must not be handed in place of a value."""
+        """Puts the object's `own` values into `expected` wherever `skip` matches. A skipped part
+        goes to `load_state_dict` as it is, so it must not be a marker such as Open."""
         if expected is own:
             return own
         if own is not None and self._skip.match(path):
@@ -310,8 +320,8 @@ class Matcher:
         return Later(functools.partial(_rebuild, like, form, items, node, same), in_place=same)
 
     def _whole(self, like: Any, form: Branch, node: Stored, path: KeyPath, mode: _Mode) -> Any:
-        """The stored value as it is, whatever the template holds."""
-        self._is_data(like, path)  # learns its classes
+        """Restores a container as one value: the stored items replace the template's items."""
+        self._is_data(like, path)  # called so that the reader learns the template's classes
         if node.kind >= LIST and (node.kind >= DICT) == (form.kind >= DICT):
             if (form.notes or {}).get("spec") != node.notes.get("spec"):
                 return self._differs_in_spec(like, form, node, path)
@@ -349,7 +359,7 @@ class Matcher:
         return _kept(like)
 
     def _pair(self, form: Branch, node: Stored) -> tuple[list[Stored | None], list[Stored]]:
-        """The stored child for each of the template's, and the stored ones left over."""
+        """The stored child (or None) for each item of the template, and the children left over."""
         left = {child.name: child for child in node.children}
         pairs = [left.pop(self._name(key), None) for key, _ in form.items]
         if left and self._foreign:
@@ -360,7 +370,7 @@ class Matcher:
         return pairs, list(left.values())
 
     def _name(self, key: Any) -> Any:
-        """A key as Stored.as_name gives it."""
+        """Converts a key of the template to what `Stored.as_name` gives for the same key."""
         if type(key) is str or type(key) is int:
             return key
         form = self._form(key, ())
@@ -380,6 +390,7 @@ class Matcher:
             yield path, like, form
 
     def _is_data(self, like: Any, path: KeyPath) -> bool:
+        """Whether the template holds only plain data: no array with a shape, and no object."""
         return all(
             isinstance(form, Scalar | Branch) or isinstance(form, Arrays) and not form.spec(leaf)
             for _, leaf, form in self._leaves(like, path)
@@ -430,6 +441,7 @@ def _spell(dtype: str, shape: Shape) -> str:
 
 
 def _kept(like: Any) -> Later:
+    """The result for a part of the template that the load leaves as it is."""
     if type(like) is Room:  # an optimizer's moments start at zero
         return Later(like.value.zero_, in_place=True)
     value = like.value if type(like) in (Open, Unfit) else like
@@ -441,7 +453,8 @@ def _stays(value: Any) -> bool:
 
 
 def _object_in(node: Stored) -> str | None:
-    """The class of an object that was saved here or below, from within another object's state."""
+    """The class of the first object, at `node` or below, that was saved as a part of another
+    object's state; or None."""
     found = node.notes.get(OBJECT_NOTE) or next(filter(None, map(_object_in, node.children)), None)
     return str(found) if found else None
 
@@ -452,7 +465,7 @@ def _rebuild(like: Any, form: Branch, items: Items, node: Stored, same: bool) ->
     if same:
         return like
     made = form.rebuild(items)
-    # Modules convert what older versions of them saved, by the version noted here.
+    # load_state_dict reads each module's version from `_metadata`, to convert older layouts.
     if isinstance(made, collections.OrderedDict) and isinstance(node.notes.get("_metadata"), dict):
         metadata = {**vars(made).get("_metadata", {}), **node.notes["_metadata"]}
         vars(made)["_metadata"] = collections.OrderedDict(metadata)
@@ -460,14 +473,14 @@ def _rebuild(like: Any, form: Branch, items: Items, node: Stored, same: bool) ->
 
 
 def _state_dict_of(module: Stored) -> Stored:
-    """Of a whole module that was pickled."""
+    """The tensors of a module that was pickled whole, under the keys of its state_dict()."""
     leaves = (leaf.altered(name=dotted(path)) for path, leaf in module.leaves())
     return Stored(DICT).altered(children=[leaf for leaf in leaves if leaf.kind == TENSOR])
 
 
 def _respelled(left: dict[Any, Stored], key: str, position: int | None) -> Stored | None:
-    """Takes the child that a file format wrote for `key`: an index as text, a field by its
-    position, or a subtree as dotted keys."""
+    """Removes from `left`, and gives, the child that a file format wrote for `key` under another
+    name: an index as text, a field by its position, or a subtree as dotted keys."""
     for name in key, position, str(position):
         if name in left and (name is key or position is not None):
             return left.pop(name)

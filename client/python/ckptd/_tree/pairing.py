@@ -11,7 +11,7 @@ from .forms import Stateful
 from .keys import KeyPath, dotted
 from .stored import Stored
 
-NAMES_NOTE = "parameter_names"  # one to a line, and an empty line for a parameter without
+NAMES_NOTE = "parameter_names"  # a name on each line, which is empty for a nameless parameter
 
 Groups = list[dict[str, Any]]  # an optimizer's param_groups
 
@@ -21,7 +21,8 @@ class Unpaired(Exception):
 
 
 def parameter_names(objects: Iterable[tuple[KeyPath, Stateful]]) -> dict[int, str]:
-    """By the parameter's id. Of a tied parameter's names the least counts, whichever came first."""
+    """Maps the id of each module's parameter to its dotted key. A tied parameter has several keys,
+    and gets the alphabetically first, so that the order of the modules does not matter."""
     names: dict[int, str] = {}
     for path, form in objects:
         prefix = f"{dotted(path)}." if path else ""
@@ -39,14 +40,14 @@ def names_in_order(groups: Groups, names: dict[int, str]) -> list[str]:
 def paired(
     node: Stored, groups: Groups, names: dict[int, str], rename: Callable[[str], str]
 ) -> Stored:
-    """The stored optimizer, with its parameters in the order of `groups`. It is `node` itself if
-    no name says otherwise. May raise Unpaired."""
+    """The stored optimizer, with its parameters in the order of `groups`. Gives `node` itself if
+    the order is the same or the names are unknown. May raise Unpaired."""
     entries, saved_groups = node.child("state"), node.child("param_groups")
     if not entries or not saved_groups or node.partial:
         return node
     indexes = [_listed(group, "params") for group in saved_groups.children]
     if list(map(len, indexes)) != [len(group["params"]) for group in groups]:
-        return node  # which matching reports
+        return node  # the Matcher reports the different sizes
     group_of = [number for number, some in enumerate(indexes) for _ in some]
     there, here = str(node.notes.get(NAMES_NOTE, "")).split("\n"), names_in_order(groups, names)
     if not any(there) or not any(here):
@@ -94,13 +95,14 @@ def _with_children(node: Stored, name: str, children: list[Stored]) -> Stored:
 
 
 def _unwrapped(name: str) -> str:
-    """Without what torch.compile and activation checkpointing put into a parameter's name."""
+    """A parameter's name without the parts that torch.compile and activation checkpointing add."""
     return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")
 
 
 def _sources(there: list[str], here: list[str], known: set[str]) -> list[int]:
-    """The saved position for each parameter. Those that have no name, or a new one, keep their
-    order. `known` has the names of all the state's parameters, trained or not."""
+    """For each parameter name in `here`, its position among the saved names in `there`. Parameters
+    without a name, or with a new name, keep their order. `known` has the names of all the state's
+    parameters, trained or not."""
     positions: dict[str, list[int]] = {}
     for position, name in enumerate(there):
         positions.setdefault(name, []).append(position)

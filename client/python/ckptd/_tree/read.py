@@ -1,5 +1,7 @@
-"""Reads stored nodes into values, in three steps: ask for everything, `read`, then `resolve`.
-Nothing of the caller's is written before `read`, so asking may still end in an error."""
+"""Turns stored nodes into values, reading all their tensors in one parallel pass.
+
+A caller asks the Reader for every value, calls `read`, and then calls `resolve` on what it was
+given. Nothing of the caller's is written before `read`, so an error while asking is harmless."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +28,7 @@ class Later:
     def __init__(self, make: Callable[[], Any], in_place: bool = False) -> None:
         self._make: Any = make
         self._value = _UNSET
-        self.in_place = in_place  # it will be the template itself
+        self.in_place = in_place  # the value will be the template's own object
 
     def get(self) -> Any:
         if self._value is _UNSET:
@@ -59,7 +61,7 @@ class Reader:
         self._tied: dict[object, Later] = {}
 
     def value(self, node: Stored, path: KeyPath = ()) -> Any:
-        """As it was saved. It is made at once unless it holds a tensor."""
+        """The node's value as it was saved, or a Later of it if the node holds a tensor."""
         try:
             if node.kind == TENSOR:
                 return self.array(self._framework_of(node), node)
@@ -72,7 +74,7 @@ class Reader:
             raise refused(path, refusal) from None
 
     def built(self, node: Stored, path: KeyPath, build: Callable[[Items], Any]) -> Any:
-        """What `build` makes of the node's children as they were saved."""
+        """Calls `build` with the node's items: now, or in a Later if an item holds a tensor."""
         items = self.items(node, path)
         if any(type(value) is Later or type(key) is Later for key, value in items):
             return Later(lambda: build(resolve_items(items)))
@@ -90,7 +92,8 @@ class Reader:
     def array(
         self, arrays: Arrays, node: Stored, like: Any = None, in_place: bool = False
     ) -> Later:
-        """May raise Refusal."""
+        """Plans to read a tensor, into `like` itself if `in_place` and it can be written. Tied
+        tensors are read once. May raise Refusal."""
         if in_place and arrays.identity(like) is not None:
             return self.land(node, arrays.land(node, like, True))
         if not node.tie:
@@ -120,7 +123,7 @@ class Reader:
         return self._opened.bytes_of(one) == self._opened.bytes_of(other)
 
     def check(self) -> None:
-        """Raises what `read` would for elements that no open part holds."""
+        """Raises as `read` would if the open parts lack some elements, and reads nothing."""
         staged = [(node, box) for node, boxes, _ in self._staged for box in boxes]
         self._opened.read(self._direct + staged, check_only=True)
 

@@ -9,7 +9,7 @@ from ..errors import Mismatch, Skipped
 from ..info import Checkpoint
 from .select import suggest_rename
 
-_LISTED = 12  # of each kind; the exception's attributes have them all
+_LISTED = 12  # the most keys that a message lists of each kind; the exception holds them all
 _PARTLY = "To restore only what fits, pass strict=False; or name the parts with only= or skip=."
 
 Kind = TypeVar("Kind", Mismatch, Skipped)
@@ -19,7 +19,7 @@ Kind = TypeVar("Kind", Mismatch, Skipped)
 class Report:
     missing: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
-    changed: dict[str, str] = field(default_factory=dict)  # with what differs
+    changed: dict[str, str] = field(default_factory=dict)  # what differs, by key
     unmatched: list[str] = field(default_factory=list)  # objects of which nothing matched
 
     def __len__(self) -> int:
@@ -63,7 +63,7 @@ def _section(title: str, entries: list[str]) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """A key from a file must not send escape codes to the terminal."""
+    """Escapes control characters, so that a key from a file cannot drive the terminal."""
     return text if text.isprintable() else ascii(text)
 
 

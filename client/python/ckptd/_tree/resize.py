@@ -1,4 +1,5 @@
-"""What becomes of per-rank state when another number of ranks restores it."""
+"""Decides what becomes of per-rank state, such as a data loader's, when the number of ranks that
+restore a checkpoint differs from the number that saved it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,6 +10,9 @@ from .stored import Stored
 
 
 class Stranded(NamedTuple):
+    """Per-rank state that has no exact counterpart at the new world size. With `restored`, every
+    rank gets rank 0's; with `fatal`, a strict load fails."""
+
     path: KeyPath
     reason: str
     restored: bool = False
@@ -16,7 +20,8 @@ class Stranded(NamedTuple):
 
 
 def with_first_ranks(node: Stored) -> Stored:
-    """The joined tree in the shape of one rank's. Changes the tree."""
+    """Replaces each dict by rank with the lowest rank's value, so that the tree has the shape that
+    one rank saved. Changes the tree in place."""
     if node.type == PER_RANK_TYPE and node.children:
         first = node.children[0]
         return first.altered(name=node.name, key=node.key, notes={PER_RANK_NOTE: "own"})
@@ -28,9 +33,11 @@ def with_first_ranks(node: Stored) -> Stored:
 def stranded(
     node: Stored, saved: int, now: int, per_rank: Patterns | None = None, path: KeyPath = ()
 ) -> Iterator[Stranded]:
-    """Generators stay as the program seeded them: it alone knows which ranks should share a
-    stream. Of a module's buffers rank 0's will do, as they do for DDP at every step.
-    `per_rank` adds keys that the save did not mark, as one without a group does not."""
+    """Yields the per-rank state in a tree that `saved` ranks wrote and `now` ranks restore.
+
+    Random generators keep their present state, because only the program knows which ranks should
+    share a stream. A module's buffers come from rank 0, as DDP has them at every step. `per_rank`
+    names further keys, for a checkpoint that was saved without a group and so marks none."""
     sizes = f"saved with a world size of {saved}, and it is {now} now"
     note = node.notes.get(PER_RANK_NOTE)
     if _is_rng(node):
@@ -45,6 +52,6 @@ def stranded(
 
 
 def _is_rng(node: Stored) -> bool:
-    """By its shape, since DCP hands over an object's state and not the object."""
+    """Recognises a ckptd.RNG by its keys, because DCP saves an object's state without its class."""
     python = node.child("python")
     return python is not None and {c.name for c in python.children} == {"version", "words", "gauss"}

@@ -1,4 +1,7 @@
-"""One load, from an open checkpoint to its result: select, match, check, and only then read."""
+"""One load, from an open checkpoint to its result.
+
+Making a Restoring selects keys and checks that they fit, and writes nothing. `finish` then reads
+and writes. The two are separate so that ranks can agree that all fit before any of them writes."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -25,7 +28,7 @@ class Request:
     rename: Mapping[str, str] | None
     strict: bool
     arrays: str | None = None
-    ranks: int = 1  # that restore it together
+    ranks: int = 1  # how many ranks restore the checkpoint together
     per_rank: Patterns | None = None
 
 
@@ -33,9 +36,10 @@ class Restoring:
     """A load that is known to fit, and has written nothing yet."""
 
     def __init__(self, opened: Opened, request: Request, check: bool = False) -> None:
-        """With `check`, it is also known that the open parts hold every element."""
+        """Raises if the checkpoint does not fit the request. With `check`, also raises if the open
+        parts lack some of the elements to be read."""
         self.info = opened.info
-        self.skipped: Skipped | None = None  # what it passes over
+        self.skipped: Skipped | None = None  # the warning to give, if only a part is restored
         self.changes: list[str] = []  # "KEY: OLD -> NEW" for each setting that a resume replaces
         self._request = request
         self._undo = Undo()
@@ -52,8 +56,8 @@ class Restoring:
                 self._reader.check()
 
     def finish(self, everywhere: Callable[[Callable[[], Any]], Any] = lambda work: work()) -> Any:
-        """Writes all of the state or, whatever goes wrong, leaves it as it was. With several ranks,
-        `everywhere` does some work and raises on every rank if that failed on any."""
+        """Restores all of the state or, if anything fails, leaves it as it was. With several ranks,
+        `everywhere` runs a function and raises on every rank if it failed on any."""
 
         def read() -> None:
             self._undo.copy_arrays()

@@ -49,7 +49,7 @@ def _selected(node: Stored, path: KeyPath, only: Patterns) -> Stored | None:
 
 
 def without(node: Stored, skip: Patterns, path: KeyPath = ()) -> Stored:
-    """The tree as a save with `skip` would have left it: in a sequence, None holds the place."""
+    """The tree as a save with `skip` would have left it. In a list, a skipped item becomes None."""
     if not skip or not node.children:
         return node
     children = []
@@ -141,7 +141,7 @@ def _occurs(old: str, root: Stored) -> bool:
 
 
 class _Builder:
-    """Grows the renamed tree leaf by leaf."""
+    """Builds the renamed tree leaf by leaf, and raises Mismatch if two keys collide."""
 
     def __init__(self, root: Stored) -> None:
         self.root = root.altered(children=[])

@@ -1,4 +1,6 @@
-"""An open checkpoint: its tree as Python objects, and reads of its tensors."""
+"""An open checkpoint: its tree as Python objects, and reads of its tensors.
+
+The tree is a copy, but a tensor's `handle` is valid only until the checkpoint is closed."""
 
 import contextlib
 import ctypes
@@ -33,7 +35,7 @@ from .._native.library import (
 from ..info import parse_checkpoint
 from .keys import KeyPath
 
-# How file readers give Orbax's Python scalars, and long texts.
+# The readers of files give Orbax's Python scalars, and long texts, as tensors of these types.
 _HELD_IN_TENSORS = {
     f"builtins.{cls.__name__}": kind
     for cls, kind in zip(
@@ -54,11 +56,12 @@ _STRUCT_CODES = {
 
 
 class Stored:
-    """A node. The class has the value of every attribute that a node does not set."""
+    """A node of a checkpoint's tree. Defaults are class attributes, so that each of a large tree's
+    nodes sets only the attributes that it needs."""
 
     type: str | None = None
     name: Any = None  # its key as a hashable value, or its index
-    key: "Stored | None" = None  # its key, where `name` does not say all of it
+    key: "Stored | None" = None  # its key as a node, if the key has a class or children
     notes: dict[str, Any] = {}
     children: Sequence["Stored"] = ()
     partial = False  # a selection left children out
@@ -92,7 +95,8 @@ class Stored:
         return (frozenset if self.kind == SET else tuple)(c.as_name() for c in self.children)
 
     def as_data(self) -> Any:
-        """Without classes or tensors."""
+        """The node as plain lists, dicts and scalars. Classes and tensors' elements are left
+        out."""
         if self.kind < LIST:
             return self.value
         if self.kind < DICT:
@@ -101,7 +105,7 @@ class Stored:
 
 
 class Opened:
-    """Retention leaves the checkpoint alone until this context manager exits."""
+    """An open checkpoint, as a context manager. Retention cannot delete it while it is open."""
 
     def __init__(
         self, client: Client, run: bytes, which: str, timeout: float | None, options: OpenOptions
@@ -128,7 +132,7 @@ class Opened:
         self._handle.value = None
 
     def root(self) -> Stored:
-        """Reads no tensor."""
+        """The checkpoint's whole tree. The elements of arrays are left for `read`."""
         handle = ctypes.c_void_p()
         call(self._lib.find, self._handle, None, ctypes.byref(handle))
         return self._node(handle.value or 0)[0]
@@ -168,7 +172,7 @@ class Opened:
             node.value = bool(integer) if kind == BOOL else integer
         elif kind in (FLOAT, COMPLEX):
             node.value = real if kind == FLOAT else complex(real, imaginary)
-        elif LIST <= kind < CODE:  # what a callable drags in is not state
+        elif LIST <= kind < CODE:  # the children of a pickled callable are not state
             node.children = self._children(first)
         if type_name:
             node.type = self._name(type_name)
@@ -212,7 +216,7 @@ class Opened:
 
 
 def _type_safetensors(node: Stored) -> None:
-    """Such a file names its framework once, for all its tensors."""
+    """Marks a safetensors file's tensors as torch's, if the file's metadata says so."""
     metadata = node.notes.get("__metadata__")
     if isinstance(metadata, dict) and metadata.get("format") == "pt":
         for child in node.children:

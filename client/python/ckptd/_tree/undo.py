@@ -25,7 +25,8 @@ Step = tuple[KeyPath, Callable[[], object]]
 
 
 class Undo:
-    """Matching tells it what will change. The writing then happens within `on_failure`."""
+    """Records what a load will change, as the Matcher reports it. The load then writes within
+    `on_failure`, which puts everything back if an exception passes through."""
 
     def __init__(self) -> None:
         self._backups: dict[Hashable, list[Backup]] = {}
@@ -38,7 +39,7 @@ class Undo:
             self._backups[identity] = arrays.backups(array)
 
     def keep_arrays_in(self, value: Any) -> None:
-        """For a part of an object's state that its `load_state_dict` may copy into."""
+        """Backs up every array in `value`, since a `load_state_dict` may copy into any of them."""
         for _, each, form in walk(value):
             if isinstance(form, Arrays):
                 with contextlib.suppress(Refusal):  # then it has no elements to keep
@@ -50,8 +51,8 @@ class Undo:
         self._steps.append((path, lambda: assign(form.items)))
 
     def before_set(self, form: Stateful, state: Any, path: KeyPath) -> None:
-        """`state` is what the object handed out. Its containers may be the object's own, which
-        `load_state_dict` is about to change."""
+        """Records how to give an object its present `state` back. The containers in `state` are
+        recorded too: they may be the object's own, which `load_state_dict` is about to change."""
         before = form.detach(state) if form.detach else state
         self._steps.append((path, lambda: form.set(before)))
         for inner_path, _, inner in walk(before, path):
@@ -92,7 +93,7 @@ class Undo:
             self._steps.clear()
 
     def _roll_back(self) -> None:
-        """Arrays come first, since an object is handed a state that holds them."""
+        """Puts arrays back before objects, because the state that an object gets holds arrays."""
         for put_back in self._put_back:
             put_back()
         failures = []
@@ -110,8 +111,8 @@ class Undo:
 
 
 def _open_spool(size_bytes: int) -> Any:
-    """A large copy goes to a nameless temporary file where one fits, so that a state which nearly
-    fills memory can still be resumed."""
+    """Opens the place for the backups. Large backups go to a nameless temporary file if the disk
+    has room, so that a state which nearly fills memory can still be resumed."""
     with contextlib.suppress(OSError):
         has_room = shutil.disk_usage(tempfile.gettempdir()).free > 2 * size_bytes
         if size_bytes > _IN_MEMORY_BYTES_MAX and has_room:
