@@ -33,9 +33,13 @@ static bool wildcards_match(const char *glob, const char *key)
 
 	/* In UTF-8, fnmatch first converts both strings, which ASCII does not need. */
 	locale_t previous = uselocale(is_ascii(key) && is_ascii(glob) ? ascii_locale : utf8_locale);
-	bool matches = fnmatch(glob, key, 0) == 0;
+	int result = fnmatch(glob, key, 0);
+	if (result < 0) { /* an older glibc fails on a name that is not UTF-8, so match its bytes */
+		uselocale(ascii_locale);
+		result = fnmatch(glob, key, 0);
+	}
 	uselocale(previous);
-	return matches;
+	return result == 0;
 }
 
 static unsigned match(const char *glob, const char *key, char separator, bool or_above)

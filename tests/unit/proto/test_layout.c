@@ -120,6 +120,7 @@ START_TEST(a_pattern_selects_whole_components_and_what_is_below)
 	ck_assert(key_matches("*.state", "optimizer.state.0", '.'));
 	ck_assert(key_matches("logs/", "logs/a[1].txt", '/'));
 	ck_assert(key_matches("a[1].txt", "a[1].txt", '/'));
+	ck_assert(key_matches("*.pt", "caf\xe9.pt", '/'));
 	ck_assert(!key_matches("optim", "optimizer.state", '.'));
 	ck_assert(!key_matches("model", "model.safetensors", '/'));
 }
