@@ -1,6 +1,5 @@
-# libcurl is loaded when S3 is first used, so only its headers are needed here.
 noinst_LTLIBRARIES += client/remote/libremote.la
-client_remote_libremote_la_LIBADD = $(CRYPTO_LIBS) $(JANSSON_LIBS) -ldl
+client_remote_libremote_la_LIBADD = $(CRYPTO_LIBS) $(CURL_LIBS) $(JANSSON_LIBS)
 client_remote_libremote_la_SOURCES = \
 	client/remote/attempt.c client/remote/attempt.h \
 	client/remote/workers.c client/remote/workers.h \

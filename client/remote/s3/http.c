@@ -1,10 +1,9 @@
-/* Each connection has a multi handle of its own, which lets a wait end at a deadline or an
- * interrupt. Redirects are never followed, so a signed request goes only where it was meant to. */
+/* HTTP through libcurl. Each connection has a multi handle of its own, which lets a wait end at a
+ * deadline or an interrupt. Redirects are never followed, so a signed request goes only to the host
+ * that it was meant for. */
 #include "client/remote/s3/http.h"
 
-#define CURL_DISABLE_TYPECHECK
 #include <curl/curl.h>
-#include <dlfcn.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,38 +14,11 @@
 #define CONNECT_PATIENCE_S 10L
 #define POLL_MS 1000
 
-static struct {
-	__typeof__(curl_global_init) *global_init;
-	__typeof__(curl_easy_init) *easy_init;
-	__typeof__(curl_easy_setopt) *easy_setopt;
-	__typeof__(curl_easy_reset) *easy_reset;
-	__typeof__(curl_easy_strerror) *easy_strerror;
-	__typeof__(curl_easy_cleanup) *easy_cleanup;
-	__typeof__(curl_multi_init) *multi_init;
-	__typeof__(curl_multi_add_handle) *multi_add_handle;
-	__typeof__(curl_multi_perform) *multi_perform;
-	__typeof__(curl_multi_poll) *multi_poll;
-	__typeof__(curl_multi_info_read) *multi_info_read;
-	__typeof__(curl_multi_remove_handle) *multi_remove_handle;
-	__typeof__(curl_multi_cleanup) *multi_cleanup;
-	__typeof__(curl_slist_append) *slist_append;
-	__typeof__(curl_slist_free_all) *slist_free_all;
-	bool loaded;
-} curl;
+static CURLcode start_result;
 
-#define LOAD(name) (curl.name = (__typeof__(curl.name))dlsym(library, "curl_" #name))
-
-static void library_load(void)
+static void curl_start(void)
 {
-	void *library = dlopen("libcurl.so.4", RTLD_NOW | RTLD_LOCAL);
-	if (!library)
-		library = dlopen("libcurl-gnutls.so.4", RTLD_NOW | RTLD_LOCAL);
-	curl.loaded = library && LOAD(global_init) && LOAD(easy_init) && LOAD(easy_setopt) &&
-		      LOAD(easy_reset) && LOAD(easy_strerror) && LOAD(easy_cleanup) &&
-		      LOAD(multi_init) && LOAD(multi_add_handle) && LOAD(multi_perform) &&
-		      LOAD(multi_poll) && LOAD(multi_info_read) && LOAD(multi_remove_handle) &&
-		      LOAD(multi_cleanup) && LOAD(slist_append) && LOAD(slist_free_all) &&
-		      curl.global_init(CURL_GLOBAL_DEFAULT) == CURLE_OK;
+	start_result = curl_global_init(CURL_GLOBAL_DEFAULT);
 }
 
 struct handle {
@@ -64,11 +36,10 @@ struct http {
 int http_open(const char *ca_bundle, struct http **http, struct error *err)
 {
 	static pthread_once_t once = PTHREAD_ONCE_INIT;
-	pthread_once(&once, library_load);
-	if (!curl.loaded)
-		return error_set(err, ERROR_UNSUPPORTED,
-				 "S3 needs libcurl 7.66 or later; on Debian or Ubuntu: apt install "
-				 "libcurl4");
+	pthread_once(&once, curl_start);
+	if (start_result != CURLE_OK)
+		return error_set(err, -EIO, "cannot start libcurl: %s",
+				 curl_easy_strerror(start_result));
 	struct http *made = malloc(sizeof(*made));
 	if (!made)
 		return error_memory(err);
@@ -100,8 +71,8 @@ static void pipe_signal_drop(const sigset_t *before)
 
 static void handle_free(struct handle *handle)
 {
-	curl.easy_cleanup(handle->easy);
-	curl.multi_cleanup(handle->multi);
+	curl_easy_cleanup(handle->easy);
+	curl_multi_cleanup(handle->multi);
 	free(handle);
 }
 
@@ -125,7 +96,7 @@ static struct handle *handle_take(struct http *http)
 	pthread_mutex_unlock(&http->mutex);
 	if (handle || !(handle = malloc(sizeof(*handle))))
 		return handle;
-	*handle = (struct handle){ NULL, curl.multi_init(), curl.easy_init() };
+	*handle = (struct handle){ NULL, curl_multi_init(), curl_easy_init() };
 	if (handle->multi && handle->easy)
 		return handle;
 	handle_free(handle);
@@ -134,7 +105,7 @@ static struct handle *handle_take(struct http *http)
 
 static void handle_return(struct http *http, struct handle *handle)
 {
-	curl.easy_reset(handle->easy);
+	curl_easy_reset(handle->easy);
 	pthread_mutex_lock(&http->mutex);
 	handle->next = http->idle;
 	http->idle = handle;
@@ -145,8 +116,8 @@ struct transfer {
 	const struct http_request *request;
 	struct http_reply *reply;
 	uint64_t sent_bytes;
-	struct span span; /* of the body, viewed and not yet sent */
-	int rc;		  /* of the body's source */
+	struct span span; /* bytes of the body that are at hand and not yet sent */
+	int rc;		  /* the failure, if the body could not be produced */
 	struct error *err;
 	char cause[CURL_ERROR_SIZE];
 };
@@ -197,10 +168,10 @@ static size_t header_write(char *bytes, size_t size, size_t count, void *context
 static struct curl_slist *headers_list(const char *headers)
 {
 	char *copy = strdup(headers), *rest = copy;
-	struct curl_slist *list = copy ? curl.slist_append(NULL, "Expect:") : NULL;
+	struct curl_slist *list = copy ? curl_slist_append(NULL, "Expect:") : NULL;
 	for (const char *line; list && (line = strsep(&rest, "\n")) && *line;)
-		if (!curl.slist_append(list, line)) {
-			curl.slist_free_all(list);
+		if (!curl_slist_append(list, line)) {
+			curl_slist_free_all(list);
 			list = NULL;
 		}
 	free(copy);
@@ -211,37 +182,37 @@ static bool options_set(const struct http *http, CURL *easy, struct transfer *tr
 			struct curl_slist *headers)
 {
 	const struct http_request *request = transfer->request;
-	curl.easy_setopt(easy, CURLOPT_HTTPHEADER, headers);
-	curl.easy_setopt(easy, CURLOPT_USERAGENT, "ckptd/" PACKAGE_VERSION);
-	curl.easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
-	curl.easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
-	curl.easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
-	curl.easy_setopt(easy, CURLOPT_CONNECTTIMEOUT, CONNECT_PATIENCE_S);
-	curl.easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, 1L);
-	curl.easy_setopt(easy, CURLOPT_LOW_SPEED_TIME, request->patience_s);
-	curl.easy_setopt(easy, CURLOPT_ERRORBUFFER, transfer->cause);
-	curl.easy_setopt(easy, CURLOPT_HEADERFUNCTION, header_write);
-	curl.easy_setopt(easy, CURLOPT_HEADERDATA, transfer->reply);
-	curl.easy_setopt(easy, CURLOPT_WRITEFUNCTION, reply_write);
-	curl.easy_setopt(easy, CURLOPT_WRITEDATA, transfer);
+	curl_easy_setopt(easy, CURLOPT_HTTPHEADER, headers);
+	curl_easy_setopt(easy, CURLOPT_USERAGENT, "ckptd/" PACKAGE_VERSION);
+	curl_easy_setopt(easy, CURLOPT_HTTP_VERSION, (long)CURL_HTTP_VERSION_1_1);
+	curl_easy_setopt(easy, CURLOPT_PATH_AS_IS, 1L);
+	curl_easy_setopt(easy, CURLOPT_NOSIGNAL, 1L);
+	curl_easy_setopt(easy, CURLOPT_CONNECTTIMEOUT, CONNECT_PATIENCE_S);
+	curl_easy_setopt(easy, CURLOPT_LOW_SPEED_LIMIT, 1L);
+	curl_easy_setopt(easy, CURLOPT_LOW_SPEED_TIME, request->patience_s);
+	curl_easy_setopt(easy, CURLOPT_ERRORBUFFER, transfer->cause);
+	curl_easy_setopt(easy, CURLOPT_HEADERFUNCTION, header_write);
+	curl_easy_setopt(easy, CURLOPT_HEADERDATA, transfer->reply);
+	curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, reply_write);
+	curl_easy_setopt(easy, CURLOPT_WRITEDATA, transfer);
 	if (request->download)
-		curl.easy_setopt(easy, CURLOPT_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
+		curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
 	if (request->method[0] == 'P') {
-		curl.easy_setopt(easy, CURLOPT_UPLOAD, 1L);
-		curl.easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
-		curl.easy_setopt(easy, CURLOPT_INFILESIZE_LARGE,
+		curl_easy_setopt(easy, CURLOPT_UPLOAD, 1L);
+		curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
+		curl_easy_setopt(easy, CURLOPT_INFILESIZE_LARGE,
 				 (curl_off_t)request->body.size_bytes);
-		curl.easy_setopt(easy, CURLOPT_READFUNCTION, body_read);
-		curl.easy_setopt(easy, CURLOPT_READDATA, transfer);
-		curl.easy_setopt(easy, CURLOPT_SEEKFUNCTION, body_seek);
-		curl.easy_setopt(easy, CURLOPT_SEEKDATA, transfer);
+		curl_easy_setopt(easy, CURLOPT_READFUNCTION, body_read);
+		curl_easy_setopt(easy, CURLOPT_READDATA, transfer);
+		curl_easy_setopt(easy, CURLOPT_SEEKFUNCTION, body_seek);
+		curl_easy_setopt(easy, CURLOPT_SEEKDATA, transfer);
 	}
 	if (http->ca_bundle)
-		curl.easy_setopt(easy, CURLOPT_CAPATH, NULL);
-	return headers && curl.easy_setopt(easy, CURLOPT_URL, request->url) == CURLE_OK &&
-	       curl.easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method) == CURLE_OK &&
+		curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
+	return headers && curl_easy_setopt(easy, CURLOPT_URL, request->url) == CURLE_OK &&
+	       curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method) == CURLE_OK &&
 	       (!http->ca_bundle ||
-		curl.easy_setopt(easy, CURLOPT_CAINFO, http->ca_bundle) == CURLE_OK);
+		curl_easy_setopt(easy, CURLOPT_CAINFO, http->ca_bundle) == CURLE_OK);
 }
 
 /* libcurl has one code for a connection that is never made and for one that falls silent. */
@@ -273,17 +244,17 @@ static int transfer_drive(struct handle *handle, struct transfer *transfer, stru
 	for (int running, left_ms; !done;) {
 		if ((left_ms = deadline_left_ms(transfer->request->deadline)) == 0)
 			return error_set(err, ERROR_TIMEOUT, "timed out");
-		if (curl.multi_perform(handle->multi, &running) != CURLM_OK)
+		if (curl_multi_perform(handle->multi, &running) != CURLM_OK)
 			return error_memory(err);
-		done = curl.multi_info_read(handle->multi, &running);
+		done = curl_multi_info_read(handle->multi, &running);
 		if (!done)
-			curl.multi_poll(handle->multi, NULL, 0,
+			curl_multi_poll(handle->multi, NULL, 0,
 					left_ms < 0 ? POLL_MS : MIN(left_ms, POLL_MS), NULL);
 	}
 	struct http_reply *reply = transfer->reply;
 	reply->fault = fault_of(done->data.result, clock_monotonic_ms() >= patient_until_ms);
 	snprintf(reply->cause, sizeof(reply->cause), "%s",
-		 transfer->cause[0] ? transfer->cause : curl.easy_strerror(done->data.result));
+		 transfer->cause[0] ? transfer->cause : curl_easy_strerror(done->data.result));
 	return transfer->rc;
 }
 
@@ -299,12 +270,12 @@ int http_perform(struct http *http, const struct http_request *request, struct h
 	struct curl_slist *headers = headers_list(request->headers);
 	sigset_t before = pipe_signal_hold();
 	int rc = options_set(http, handle->easy, &transfer, headers) &&
-				 curl.multi_add_handle(handle->multi, handle->easy) == CURLM_OK
+				 curl_multi_add_handle(handle->multi, handle->easy) == CURLM_OK
 			 ? transfer_drive(handle, &transfer, err)
 			 : error_memory(err);
-	curl.multi_remove_handle(handle->multi, handle->easy);
+	curl_multi_remove_handle(handle->multi, handle->easy);
 	pipe_signal_drop(&before);
 	handle_return(http, handle);
-	curl.slist_free_all(headers);
+	curl_slist_free_all(headers);
 	return rc;
 }

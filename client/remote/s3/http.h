@@ -1,5 +1,5 @@
-/* One HTTP request at a time on each of many threads, over connections that are kept. libcurl is
- * loaded at first use: with its own libraries it would add 8 ms to the start of every command. */
+/* HTTP requests for the S3 backend. Many threads may share one `struct http`, each with one request
+ * at a time, and connections are kept for later requests. Nothing here signs or tries again. */
 #pragma once
 
 #include "client/remote/remote.h"
@@ -7,7 +7,7 @@
 
 struct http;
 
-/* `ca_bundle` may be NULL, and must outlive it. */
+/* `ca_bundle` may be NULL, and must outlive `http`. */
 int http_open(const char *ca_bundle, struct http **http, struct error *err);
 void http_close(struct http *http);
 
@@ -23,7 +23,7 @@ struct http_request {
 	const char *headers; /* "name:value" lines */
 	struct http_body body;
 	struct download *download; /* takes a successful reply's body; may be NULL */
-	long patience_s;	   /* with nothing moving */
+	long patience_s;	   /* how long to wait while no byte moves */
 	struct deadline deadline;
 };
 
@@ -48,10 +48,10 @@ struct http_reply {
 int http_perform(struct http *http, const struct http_request *request, struct http_reply *reply,
 		 struct error *err);
 
-/* For http_perform: http_reply.c. `download` is the request's. */
+/* The rest is http_reply.c, which only http_perform calls. `download` is the request's. */
 void http_reply_clear(struct http_reply *reply, struct download *download);
 
-/* One line, which may be the status line. */
+/* Takes one line, which may be the status line. */
 void http_reply_take_header(struct http_reply *reply, const char *bytes, size_t size);
 
 /* Gives how much it took; less than `size` ends the transfer. */
