@@ -35,6 +35,7 @@ def test_a_cut_at_any_call_breaks_no_promise(sweeper, recorded):
     sweeper.counts["crash points"] += len(points if EVERYTHING else {id(s.point) for s in states})
     for state in states:
         sweeper.check(state)
+    assert sweeper.counts["crash states"]
 
 
 def test_a_fault_at_any_call_breaks_no_promise(sweeper, recorded):
@@ -43,6 +44,7 @@ def test_a_fault_at_any_call_breaks_no_promise(sweeper, recorded):
         life = sweeper.fail(recorded, fault)
         assert life.has_met_fault()
         check_sequel(sweeper, after_fault(life.points()))
+    assert sweeper.counts["crash states"]
 
 
 def test_no_command_relies_on_what_a_killed_one_left_unsynced(sweeper, recorded):
@@ -51,15 +53,19 @@ def test_no_command_relies_on_what_a_killed_one_left_unsynced(sweeper, recorded)
         following = steps[steps.index(point.step) + 1 :]
         for sequel in [None, following] if following else [None]:
             check_sequel(sweeper, list(sweeper.restart(point, sequel).points()))
+    assert sweeper.counts["crash states"]
 
 
 def test_a_get_that_fails_at_any_call_leaves_nothing(sweeper):
     scenario = CLIENT_SCENARIOS["get"](sweeper.source)
+    failures = 0
     for _, number, event in calls_of(sweeper.record(scenario)):
         with sweeper.prepare(scenario.setup) as life:
             life.machine.set_fault(errno.EIO, ONCE, number)
             if not life.do(*scenario.steps):
                 assert contents(read_image(life.machine.root)) == contents(BLANK), event
+                failures += 1
+    assert failures
 
 
 @pytest.mark.parametrize("error", [errno.EINVAL, errno.ENOTSUP])

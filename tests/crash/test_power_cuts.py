@@ -18,6 +18,7 @@ def test_a_cut_at_any_call_breaks_no_promise(sweeper, name):
         sweeper.check(state)
     for state in sweeper.sample(states, len(states) // 10):
         sweeper.check(sweeper.without_index(state))
+    assert sweeper.counts["crash states"]
 
 
 def test_a_cut_during_the_recovery_from_a_cut_breaks_no_promise(sweeper, name):
@@ -28,6 +29,7 @@ def test_a_cut_during_the_recovery_from_a_cut_breaks_no_promise(sweeper, name):
         later = sweeper.some(telling(later), 4) + sweeper.sample(later, 4)
         for second in sweeper.some(sweeper.states(later), 4):
             sweeper.check(second)
+    assert sweeper.counts["crash states"]
 
 
 def test_what_a_restarted_daemon_shows_or_acknowledges_is_durable(sweeper, name):
@@ -36,3 +38,4 @@ def test_what_a_restarted_daemon_shows_or_acknowledges_is_durable(sweeper, name)
         later = telling(sweeper.restart(point).points())
         for state in sweeper.sample(sweeper.states(later), 3):
             sweeper.check(state)
+    assert sweeper.counts["crash states"]
