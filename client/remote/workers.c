@@ -1,4 +1,5 @@
-/* A workers stops its threads through the interrupt check that every wait already honours. */
+/* Each worker thread installs an interrupt check that reads `stopping`. Every wait with a deadline
+ * honours that check, so setting the flag ends the waits of all the threads. */
 #include "client/remote/workers.h"
 
 #include "proto/thread.h"
@@ -26,7 +27,7 @@ struct workers {
 
 static _Thread_local const struct workers *own_workers;
 
-static bool own_workers_is_stopping(void)
+static bool is_stopping(void)
 {
 	return own_workers->stopping;
 }
@@ -35,7 +36,7 @@ static void *workers_thread(void *context)
 {
 	struct workers *workers = context;
 	own_workers = workers;
-	deadline_set_interrupt(own_workers_is_stopping);
+	deadline_set_interrupt(is_stopping);
 	uint32_t thread = workers->next_thread++;
 	struct error err;
 	int rc = 0;

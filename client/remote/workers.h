@@ -1,5 +1,6 @@
-/* Threads that share out numbered pieces of work which wait on a network. The first failure, or the
- * starter's deadline or interrupt, makes every deadline pass for all of them. */
+/* A group of threads that share out numbered pieces of work, such as the parts of an upload. After
+ * the first failure, or the caller's deadline or interrupt, every thread's waits time out at once.
+ */
 #pragma once
 
 #include "proto/deadline.h"
@@ -7,7 +8,7 @@
 
 #include <stddef.h>
 
-/* `thread` numbers the thread. Indexes are taken in rising order. */
+/* Does piece `index`. `thread` counts the threads from 0. Indexes are taken in rising order. */
 typedef int workers_work(void *context, uint32_t thread, size_t index, struct error *err);
 
 struct workers;

@@ -184,7 +184,8 @@ static int copy_all(const struct cuda_copy *copies, size_t count, bool to_host, 
 	if (entered >= 0)
 		context_leave(entered);
 
-	/* After a failure too: the caller is about to reuse or unmap the host memory. */
+	/* Wait even after a failure, since the caller is about to reuse or unmap the host memory.
+	 */
 	for (size_t i = 0; i < BUFFER_COUNT(&queues, struct queue); i++) {
 		struct error later;
 		int drained =

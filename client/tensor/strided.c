@@ -47,7 +47,7 @@ void strided_row_major(struct strided array, int64_t *strides)
 		strides[d] = (int64_t)stride;
 }
 
-/* In the destination's order, without the axes of one element. */
+/* Lists the axes by their stride in the destination, and leaves out axes of one element. */
 static void plan_sort(struct plan *plan, struct strided array, const int64_t *to,
 		      const int64_t *from)
 {
@@ -62,6 +62,7 @@ static void plan_sort(struct plan *plan, struct strided array, const int64_t *to
 	}
 }
 
+/* Joins neighbouring axes that are contiguous in both arrays. */
 static void plan_merge(struct plan *plan)
 {
 	uint32_t kept = 0;

@@ -1,4 +1,5 @@
-/* What the exported functions share. A ckpt_node is a struct node under another name. */
+/* What the exported ckpt_* functions share: the last error of each thread, and the reading of
+ * option structs. The public ckpt_node is the internal struct node under another name. */
 #pragma once
 
 #include "client/include/ckpt.h"
@@ -12,7 +13,7 @@ struct error *api_error(void);
  * `given` may be NULL. A field that this version lacks must be zero. */
 int api_options(const void *given, void *own, size_t own_size, struct error *err);
 
-/* Told how far a long transfer is. `report` may be NULL. */
+/* A callback that is told how far a long copy has come. `report` may be NULL. */
 struct progress {
 	void (*report)(void *context, uint64_t done_bytes, uint64_t total_bytes);
 	void *context;

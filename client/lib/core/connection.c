@@ -44,7 +44,7 @@ static int transport_error(int code, struct error *err)
 	return error_errno(err, code, "talk to the daemon");
 }
 
-/* After a call that failed with `errno`: 0 when it is worth repeating. */
+/* Waits after a send or receive that set `errno`. Gives 0 if the call should be repeated. */
 static int await_retry(int fd, short events, struct deadline deadline)
 {
 	if (errno == EINTR)
@@ -93,11 +93,13 @@ static int send_frame(int fd, char *json, const struct request *request, struct 
 	int rc = 0;
 	while (rc == 0 && message.msg_iovlen) {
 		ssize_t sent = sendmsg(fd, &message, MSG_NOSIGNAL);
+
+		/* A sandbox may forbid passing a descriptor, so a failure is tried again without
+		 * it. */
 		if (sent >= 0)
 			message_advance(&message, sent);
 		else if (message.msg_control && errno != EINTR && errno != EAGAIN)
-			message_advance(&message,
-					0); /* a sandbox may refuse the descriptor alone */
+			message_advance(&message, 0);
 		else
 			rc = await_retry(fd, POLLOUT, deadline);
 	}
@@ -151,25 +153,6 @@ static int receive_frame(int fd, struct deadline deadline, json_t **reply, struc
 	return rc;
 }
 
-static int exchange(struct connection *connection, char *json, const struct request *request,
-		    struct deadline deadline, json_t **reply, struct buffer *body,
-		    struct error *err)
-{
-	connection->broken = true;
-	int sent = send_frame(connection->fd, json, request, deadline);
-
-	/* A daemon that turns us away says why before it hangs up. */
-	if (sent < 0 && sent != -EPIPE)
-		return transport_error(sent, err);
-	int rc = receive_frame(connection->fd, deadline, reply, body, err);
-	if (rc < 0)
-		return rc;
-
-	rc = frame_error_decode(*reply, err);
-	connection->broken = sent < 0 || rc == ERROR_DISCONNECTED || rc == ERROR_TIMEOUT;
-	return rc;
-}
-
 static int request_check(const struct connection *connection, const char *json, size_t body_bytes,
 			 struct error *err)
 {
@@ -202,16 +185,31 @@ int connection_call(struct connection *connection, struct request request, struc
 
 	json_t *answer = NULL;
 	int rc = request_check(connection, json, request.body_bytes, err);
-	if (rc == 0)
-		rc = exchange(connection, json, &request, deadline, &answer, body, err);
+	if (rc < 0)
+		goto out;
+
+	/* Until a whole reply has come, a failure leaves the socket in the middle of a frame. */
+	connection->broken = true;
+	int sent = send_frame(connection->fd, json, &request, deadline);
+
+	/* A daemon that turns a client away says why before it hangs up, so read on after EPIPE. */
+	rc = sent < 0 && sent != -EPIPE
+		     ? transport_error(sent, err)
+		     : receive_frame(connection->fd, deadline, &answer, body, err);
+	if (rc < 0)
+		goto out;
+
+	rc = frame_error_decode(answer, err);
+	connection->broken = sent < 0 || rc == ERROR_DISCONNECTED || rc == ERROR_TIMEOUT;
 	if (rc == 0 && reply)
 		*reply = json_incref(answer);
+out:
 	json_decref(answer);
 	free(json);
 	return rc;
 }
 
-/* A full backlog is EAGAIN, and there is no event for its end. */
+/* A full backlog gives EAGAIN, and no event tells when there is room, so this polls. */
 static int connect_address(int fd, const struct address *address, struct deadline deadline)
 {
 	const struct sockaddr *to = (const struct sockaddr *)&address->sockaddr;
@@ -291,7 +289,7 @@ bool connection_is_usable(const struct connection *connection)
 	if (!connection || connection->broken || connection->generation != process_generation())
 		return false;
 
-	/* A daemon never speaks first, so anything to read is its goodbye. */
+	/* A daemon never speaks first, so a readable socket means that it has hung up. */
 	struct pollfd idle = { .fd = connection->fd, .events = POLLIN };
 	return poll(&idle, 1, 0) <= 0;
 }
@@ -307,7 +305,8 @@ void connection_close(struct connection *connection)
 	if (!connection)
 		return;
 
-	/* A child that has not yet run its fork handler, or its exec, still has a copy. */
+	/* A child that was just forked may still have the descriptor, so close alone would not
+	 * end the connection. */
 	connection_interrupt(connection);
 	if (connection->generation == process_generation())
 		process_close(connection->fd);

@@ -1,5 +1,5 @@
-/* One socket to the daemon: a request, then its reply. One thread uses it at a time. In a forked
- * child it is closed, and every call fails. */
+/* One socket to the daemon, on which each request is followed by its reply. One thread uses it at a
+ * time. It never reconnects; a channel does that. In a forked child every call fails. */
 #pragma once
 
 #include "proto/buffer.h"
@@ -9,7 +9,7 @@
 struct connection;
 
 struct request {
-	json_t *json; /* taken; NULL is taken for a failed json_pack */
+	json_t *json; /* the call frees it; NULL stands for a failed json_pack */
 	const void *body;
 	size_t body_bytes;
 	const int *fd; /* a descriptor to pass, or NULL */

@@ -10,5 +10,5 @@
 int info_from_json(const json_t *json, struct arena *arena, struct ckpt_info *info,
 		   struct error *err);
 
-/* Of an array of descriptions. */
+/* Makes the C API's list from an array of descriptions. */
 int list_from_json(const json_t *items, ckpt_list **list, struct error *err);

@@ -1,5 +1,5 @@
-/* Windows. The first touch of a page costs several times the copy into it, so every page is
- * touched here, once, and the window is kept. */
+/* The first touch of a page costs several times as much as a copy into it. So window_open touches
+ * every page, and callers keep a window for as long as they can. */
 #include "client/lib/core/window.h"
 
 #include "client/lib/core/process.h"
@@ -26,7 +26,7 @@ struct faulting {
 	atomic_bool failed;
 };
 
-/* Negative where there can be none, and private memory has to do. */
+/* Gives -1 if no memfd can be made, in which case the window is private memory. */
 static int memfd_open(uint64_t size_bytes)
 {
 	/* A memfd counts as a file, and one past the limit raises SIGXFSZ. */
@@ -72,16 +72,10 @@ static void fault_slice(void *context, size_t index)
 		faulting->failed = true; /* touching it would be SIGBUS */
 		return;
 	}
+
+	/* An older kernel lacks that advice, so each page is touched by hand. */
 	for (uint64_t at = 0; at < size; at += PAGE_BYTES_MIN)
 		((volatile uint8_t *)slice)[at] = 0;
-}
-
-static int fault_in(const struct window *window)
-{
-	struct faulting faulting = { .window = window };
-	parallel_for(parallel_default_threads(), howmany(window->size_bytes, FAULT_SLICE_BYTES),
-		     fault_slice, &faulting);
-	return faulting.failed ? -ENOMEM : 0;
 }
 
 int window_open(struct window *window, uint64_t size_bytes, bool inline_frames, struct error *err)
@@ -99,10 +93,14 @@ int window_open(struct window *window, uint64_t size_bytes, bool inline_frames, 
 		made.fd = memfd_open(size_bytes);
 
 	int rc = map(&made);
-	if (rc < 0)
+	if (rc < 0) {
 		process_close(made.fd);
-	else
-		rc = fault_in(&made);
+	} else {
+		struct faulting faulting = { .window = &made };
+		parallel_for(parallel_default_threads(), howmany(size_bytes, FAULT_SLICE_BYTES),
+			     fault_slice, &faulting);
+		rc = faulting.failed ? -ENOMEM : 0;
+	}
 	if (rc < 0) {
 		window_close(&made);
 		return error_errno(err, rc, "get %s of staging memory (CKPT_STAGING sets a limit)",

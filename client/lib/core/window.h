@@ -1,5 +1,6 @@
-/* The memory through which a stream passes: byte N of the stream is at N % size_bytes. It is a
- * sealed memfd where it can be, is faulted in when made, and is not inherited by children. */
+/* A window is the memory through which a part's bytes pass between the client and the daemon. Byte
+ * N of the stream is at N % size_bytes, so a small window works as a ring. Where possible it is a
+ * sealed memfd that the daemon maps too. Forked children do not inherit it. */
 #pragma once
 
 #include "client/tensor/cuda.h"
@@ -15,6 +16,7 @@ struct window {
 	struct cuda_pin pin;
 };
 
+/* With `inline_frames` the memory is private, and its bytes will travel over the socket. */
 int window_open(struct window *window, uint64_t size_bytes, bool inline_frames, struct error *err);
 
 /* Accepts a zeroed window. */

@@ -1,4 +1,5 @@
-/* Takes in what a server says, as libcurl hands it over. It touches no network. */
+/* Parses a reply's headers and collects its body, as libcurl hands them over. It does no I/O, so
+ * the fuzzer can drive it. */
 #include "client/remote/s3/http.h"
 
 #include "proto/limits.h"

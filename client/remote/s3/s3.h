@@ -1,4 +1,5 @@
-/* Between the files of the S3 backend. */
+/* What the files of the S3 backend share. The rest of the client sees only remote.h. Many threads
+ * may make calls on one `struct s3`. */
 #pragma once
 
 #include "client/remote/s3/http.h"
@@ -7,8 +8,8 @@
 
 #include <stdatomic.h>
 
-/* How long nothing may move. A request without a body is sent again sooner the first time, since a
- * kept connection may have died unseen. */
+/* How long a request may go with no byte moving. A request without a body is sent again sooner the
+ * first time, since a kept connection may have died unseen. */
 #define S3_FIRST_PATIENCE_S 15
 #define S3_PATIENCE_S 60
 
@@ -16,12 +17,12 @@ struct s3 {
 	struct remote remote;
 	struct http *http;
 	long first_patience_s, patience_s;
-	atomic_bool answered;	   /* the endpoint, at least once */
-	atomic_bool unconditional; /* it has refused If-None-Match */
+	atomic_bool answered;	   /* the endpoint has answered at least once */
+	atomic_bool unconditional; /* the endpoint has refused If-None-Match */
 
 	pthread_mutex_t mutex; /* guards the rest: the region and the credentials can change */
 	struct s3_settings settings;
-	unsigned changes;
+	unsigned changes; /* how often `settings` has changed */
 };
 
 struct s3_call {
@@ -36,8 +37,8 @@ struct s3_call {
 	struct cursor contents;	 /* of the result */
 };
 
-/* Signs and sends, and tries again what may pass. A missing key is -ENOENT, a missing upload
- * -ESTALE, and a key that is taken ERROR_CONFLICT. */
+/* Signs and sends a request, and sends it again after a transient failure. A missing key is
+ * -ENOENT, a missing upload -ESTALE, and a key that is taken ERROR_CONFLICT. */
 int s3_call(struct s3 *s3, struct s3_call *call, struct error *err);
 
 int s3_put(struct remote *remote, const char *key, const struct upload *upload, struct error *err);

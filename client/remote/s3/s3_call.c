@@ -12,7 +12,7 @@
 #define BACKOFF_MOST_MS 20000
 #define SLOW_PATIENCE_S 900
 
-/* For an endpoint that has never answered, which is more likely wrong than down for a moment. */
+/* An endpoint that has never answered is more likely wrong than down, so it gets fewer tries. */
 #define COLD_ATTEMPTS 3
 #define COLD_SILENCES 2
 /* A try that meets silence takes far longer than one that is refused, so there are fewer of them.
@@ -32,7 +32,7 @@ static bool is_among(const char *code, const char *words)
 	return *code && strstr(words, word);
 }
 
-/* Some servers repeat the request in their message. */
+/* Some servers repeat the request in their error message, credentials and all. */
 static void secrets_hide(const struct s3_credentials *credentials, struct buffer *text)
 {
 	const char *secrets[] = { credentials->secret, credentials->token, credentials->key_id };
@@ -82,7 +82,7 @@ static bool has_succeeded(struct s3_call *call, const struct verdict *verdict)
 	       (!call->result || xml_next(&in, call->result, &call->contents));
 }
 
-static bool may_pass(const struct http_reply *reply, const struct verdict *verdict)
+static bool is_transient(const struct http_reply *reply, const struct verdict *verdict)
 {
 	if (!verdict->code[0] && (reply->fault != HTTP_ANSWERED || reply->status / 100 == 2))
 		return reply->fault != HTTP_UNTRUSTED;
@@ -93,8 +93,9 @@ static bool may_pass(const struct http_reply *reply, const struct verdict *verdi
 				       "OperationAborted ConditionalRequestConflict ");
 }
 
-/* Whether the settings are no longer those that were signed with, or can be put right now. */
-static bool settings_mend(struct s3 *s3, unsigned changes, const struct verdict *verdict)
+/* Follows a redirect to another region, or rereads expired credentials. True if this thread or
+ * another has changed the settings since the request was signed, so that a new try may succeed. */
+static bool settings_refresh(struct s3 *s3, unsigned changes, const struct verdict *verdict)
 {
 	struct s3_settings *settings = &s3->settings;
 	pthread_mutex_lock(&s3->mutex);
@@ -184,7 +185,7 @@ static int failure_explain(struct s3 *s3, const struct s3_call *call, const stru
 			"the S3 endpoint %s stays silent: gave up on a %s for %s after %d tries; "
 			"check AWS_ENDPOINT_URL and the network",
 			buffer_text(&host), call->target.method, s3->remote.address, attempts);
-	else if (may_pass(&call->reply, verdict))
+	else if (is_transient(&call->reply, verdict))
 		error_format(err, ERROR_UNREACHABLE,
 			     "%s keeps failing: gave up on a %s for %s after %d tries (%s)",
 			     buffer_text(&host), call->target.method, s3->remote.address, attempts,
@@ -239,7 +240,8 @@ static int call_send(struct s3 *s3, struct s3_call *call, long patience_s, unsig
 	return rc == ERROR_TIMEOUT ? remote_timeout(&s3->remote, err) : rc;
 }
 
-/* At a random point of the second half, so that ranks which failed together do not return so. */
+/* Sleeps for between half and all of a doubling delay. The time is random so that ranks that
+ * failed together do not all try again together. */
 static void back_off(int attempts, struct deadline deadline)
 {
 	uint64_t most_ms =
@@ -267,10 +269,10 @@ int s3_call(struct s3 *s3, struct s3_call *call, struct error *err)
 		if (has_succeeded(call, &verdict))
 			return 0;
 		silences += call->reply.fault == HTTP_SILENT;
-		if (attempts <= s3->settings.attempts && settings_mend(s3, changes, &verdict))
+		if (attempts <= s3->settings.attempts && settings_refresh(s3, changes, &verdict))
 			continue;
 		if (!has_tries_left(s3, call, attempts, silences) ||
-		    !may_pass(&call->reply, &verdict))
+		    !is_transient(&call->reply, &verdict))
 			return failure_explain(s3, call, &verdict, attempts, err);
 		back_off(attempts, call->deadline);
 	}

@@ -1,5 +1,6 @@
-/* Uploads an object, in parallel parts if it is large. A part's bytes are viewed twice, to hash
- * them and to send them, and never gathered, so memory does not grow with the size of a part. */
+/* Uploads an object, in parallel parts if it is large. A part's bytes are read twice, to hash
+ * them and to send them, and never copied whole, so memory does not grow with the size of a part.
+ */
 #include "client/remote/s3/s3.h"
 #include "client/remote/s3/xml.h"
 #include "client/remote/sha256.h"
@@ -15,7 +16,8 @@
 
 #define PARTS_MAX 10000
 
-/* Above S3's least of 5 MiB, and small enough that a source can keep one between the two views. */
+/* This is above S3's minimum of 5 MiB, and small enough that the source can keep a part in memory
+ * between hashing and sending. */
 #define PART_BYTES_MIN (6 * MIB)
 
 /* Above this the signature covers the body through its MD5, and it is hashed only once. */
@@ -174,8 +176,8 @@ int s3_abandon(struct remote *remote, const char *key, const char *upload_id, st
 	return upload_abort((struct s3 *)remote, key, upload_id, remote->deadline, err);
 }
 
-/* On a thread of its own, where the caller's interrupt does not cut it short. A prune takes what
- * this leaves. */
+/* Runs on a thread of its own, so that the caller's interrupt does not cut it short. If the abort
+ * fails, a later prune removes the unfinished upload. */
 static void *multipart_abort(void *context)
 {
 	struct multipart *multipart = context;
@@ -183,21 +185,6 @@ static void *multipart_abort(void *context)
 	upload_abort(multipart->s3, multipart->key, multipart->id, deadline_in(ABORT_PATIENCE_MS),
 		     &ignored);
 	return NULL;
-}
-
-static int multipart_run(struct multipart *multipart, struct error *err)
-{
-	int rc = multipart_create(multipart, err);
-	if (rc < 0)
-		return rc;
-	rc = workers_run(REMOTE_THREADS, multipart->count, part_send, multipart,
-			 multipart->s3->remote.deadline, err);
-	if (rc == 0)
-		rc = multipart_complete(multipart, err);
-	pthread_t thread;
-	if (rc < 0 && thread_start(&thread, multipart_abort, multipart) == 0)
-		pthread_join(thread, NULL);
-	return rc;
 }
 
 int s3_put(struct remote *remote, const char *key, const struct upload *upload, struct error *err)
@@ -217,7 +204,17 @@ int s3_put(struct remote *remote, const char *key, const struct upload *upload, 
 	multipart.etags = calloc(multipart.count, sizeof(char *));
 	if (!multipart.etags)
 		return error_memory(err);
-	int rc = multipart_run(&multipart, err);
+	int rc = multipart_create(&multipart, err);
+	if (rc < 0)
+		goto out;
+	rc = workers_run(REMOTE_THREADS, multipart.count, part_send, &multipart, remote->deadline,
+			 err);
+	if (rc == 0)
+		rc = multipart_complete(&multipart, err);
+	pthread_t thread;
+	if (rc < 0 && thread_start(&thread, multipart_abort, &multipart) == 0)
+		pthread_join(thread, NULL);
+out:
 	for (size_t i = 0; i < multipart.count; i++)
 		free(multipart.etags[i]);
 	free(multipart.etags);

@@ -103,7 +103,7 @@ static void path_expand(char path[PATH_MAX], const char *given)
 	snprintf(path, PATH_MAX, "%s%s", in_home && home ? home : "", given + (in_home && home));
 }
 
-/* A file that is missing is empty; one that cannot be read is not passed over in silence. */
+/* A missing file counts as empty, but a file that cannot be read is an error. */
 static int file_parse(const char *path, json_t **file, struct error *err)
 {
 	struct parser parser = { .file = *file = json_object() };
@@ -178,7 +178,7 @@ static bool fits_a_header(const char *text)
 	return !text || !*text;
 }
 
-/* The three come from one place, and are never mixed. */
+/* The key id, the secret and the token all come from one source, and are never mixed. */
 static int credentials_load(struct s3_settings *settings, const struct profile *profile,
 			    struct error *err)
 {

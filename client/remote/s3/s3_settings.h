@@ -1,5 +1,5 @@
-/* Where a bucket is and who asks, from the environment and AWS's shared files. Nothing else is
- * consulted: no metadata service, and no program. */
+/* A bucket's endpoint, region and credentials, from the environment and AWS's shared files. No
+ * metadata service is asked, and no credential program is run. */
 #pragma once
 
 #include "proto/arena.h"

@@ -1,4 +1,5 @@
-/* libcurl can sign too, but the versions that distributions ship get paths and queries wrong. */
+/* Signs requests with AWS Signature Version 4. libcurl can sign too, but the versions that
+ * distributions ship get paths and queries wrong. */
 #include "client/remote/s3/s3_sign.h"
 
 #include "client/remote/sha256.h"

@@ -1,4 +1,5 @@
-/* A batch is one ranged read, and fits in one window together with what it decodes to. */
+/* The wanted chunks are grouped into batches. A batch is one ranged read of the remote, and its
+ * records fit in one window together with the bytes that they decode to. */
 #include "client/remote/transfer/fetch.h"
 
 #include <inttypes.h>
@@ -106,7 +107,7 @@ static int batch_load(struct fetch *fetch, const struct batch *batch, struct fet
 	return damage_name(fetch, chunk, err);
 }
 
-/* A failure goes to the taker, in its turn, so the workers hears of none. */
+/* A failure is left in the slot, so that fetch_next reports it in the order of the batches. */
 static int batch_work(void *context, uint32_t thread, size_t index, struct error *err)
 {
 	(void)thread, (void)err;

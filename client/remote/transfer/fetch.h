@@ -32,7 +32,7 @@ void fetch_open(struct fetch *fetch, ckpt_client *client, const struct remote_ru
 void fetch_close(struct fetch *fetch);
 
 /* Starts on the chunks that `reads` touch, which are sorted by offset and inside the stream. The
- * part's header has been read. Ends any earlier ones. */
+ * part's header must have been read. Any earlier reads are ended first. */
 int fetch_begin(struct fetch *fetch, struct part_object *part, const struct stream_read *reads,
 		size_t count, struct error *err);
 

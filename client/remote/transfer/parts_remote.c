@@ -1,4 +1,5 @@
-/* Parts on a remote: all of a checkpoint's, or those that the store lacks. */
+/* Reads a checkpoint's parts straight from a remote, without storing them. If the local store has
+ * some of the parts, those are read from the daemon and only the rest from the remote. */
 #include "client/lib/core/process.h"
 #include "client/remote/attempt.h"
 #include "client/remote/lookup.h"
@@ -10,10 +11,10 @@
 #include <string.h>
 #include <sys/param.h>
 
-struct afar {
+struct remote_parts {
 	struct parts parts;
 	struct parts *local; /* or NULL */
-	ckpt_client *client; /* its own, since the caller may close theirs first */
+	ckpt_client *client; /* the reader's own, since the caller may close theirs first */
 	uint64_t generation;
 	char run_name[RUN_NAME_BYTES_MAX + 1];
 	struct remote_run run;
@@ -21,34 +22,35 @@ struct afar {
 	struct fetch fetch;
 };
 
-static bool is_local(const struct afar *afar, uint32_t rank)
+static bool is_local(const struct remote_parts *reader, uint32_t rank)
 {
-	return afar->local && checkpoint_has_part(afar->local->info, rank);
+	return reader->local && checkpoint_has_part(reader->local->info, rank);
 }
 
-static bool is_fetched(const struct afar *afar, uint32_t rank)
+static bool is_fetched(const struct remote_parts *reader, uint32_t rank)
 {
-	return parts_include(&afar->parts, rank) && !is_local(afar, rank);
+	return parts_include(&reader->parts, rank) && !is_local(reader, rank);
 }
 
-static int generation_check(const struct afar *afar, struct error *err)
+static int generation_check(const struct remote_parts *reader, struct error *err)
 {
-	if (afar->generation == process_generation())
+	if (reader->generation == process_generation())
 		return 0;
 	return error_set(err, ERROR_INVALID,
 			 "this checkpoint was opened before a fork; open it again here");
 }
 
-static int afar_layout(struct parts *parts, uint32_t rank, struct layout *layout,
-		       struct buffer *nan_counts, struct error *err)
+static int remote_parts_layout(struct parts *parts, uint32_t rank, struct layout *layout,
+			       struct buffer *nan_counts, struct error *err)
 {
-	struct afar *afar = (struct afar *)parts;
-	if (is_local(afar, rank))
-		return afar->local->ops->layout(afar->local, rank, layout, nan_counts, err);
-	return fetch_layout(&afar->run, &afar->objects[rank], layout, nan_counts, err);
+	struct remote_parts *reader = (struct remote_parts *)parts;
+	if (is_local(reader, rank))
+		return reader->local->ops->layout(reader->local, rank, layout, nan_counts, err);
+	return fetch_layout(&reader->run, &reader->objects[rank], layout, nan_counts, err);
 }
 
-/* A blob's digest is that of its chunks' digests, as in a store. Objects share nothing. */
+/* A blob's digest is the digest of its chunks' digests, as in a store. Objects on a remote share no
+ * chunks, so all of a blob's stored bytes are its own. */
 static int facts_sum(const struct part_object *part, const struct layout *layout,
 		     struct blob_facts *facts, struct error *err)
 {
@@ -70,24 +72,24 @@ static int facts_sum(const struct part_object *part, const struct layout *layout
 	return rc;
 }
 
-static int afar_usage(struct parts *parts, uint32_t rank, struct blob_facts *facts, uint32_t count,
-		      struct error *err)
+static int remote_parts_usage(struct parts *parts, uint32_t rank, struct blob_facts *facts,
+			      uint32_t count, struct error *err)
 {
-	struct afar *afar = (struct afar *)parts;
-	if (is_local(afar, rank))
-		return afar->local->ops->usage(afar->local, rank, facts, count, err);
-	struct part_object *part = &afar->objects[rank];
+	struct remote_parts *reader = (struct remote_parts *)parts;
+	if (is_local(reader, rank))
+		return reader->local->ops->usage(reader->local, rank, facts, count, err);
+	struct part_object *part = &reader->objects[rank];
 	struct layout layout = { 0 };
 	int rc;
-	if ((rc = generation_check(afar, err)) == 0 &&
-	    (rc = fetch_layout(&afar->run, part, &layout, NULL, err)) == 0 &&
-	    (rc = part_object_read_chunks(&afar->run, part, err)) == 0)
+	if ((rc = generation_check(reader, err)) == 0 &&
+	    (rc = fetch_layout(&reader->run, part, &layout, NULL, err)) == 0 &&
+	    (rc = part_object_read_chunks(&reader->run, part, err)) == 0)
 		rc = facts_sum(part, &layout, facts, err);
 	layout_free(&layout);
 	return rc;
 }
 
-/* Gives how many of the first reads are now done. */
+/* Copies the span into the reads that overlap it, and gives how many leading reads are now done. */
 static size_t span_deliver(struct span span, uint64_t offset, const struct stream_read *reads,
 			   size_t count)
 {
@@ -104,97 +106,99 @@ static size_t span_deliver(struct span span, uint64_t offset, const struct strea
 	return done;
 }
 
-static int afar_read(struct parts *parts, uint32_t rank, const struct stream_read *reads,
-		     size_t count, struct error *err)
+static int remote_parts_read(struct parts *parts, uint32_t rank, const struct stream_read *reads,
+			     size_t count, struct error *err)
 {
-	struct afar *afar = (struct afar *)parts;
-	if (is_local(afar, rank)) {
-		uint64_t before = afar->local->bytes_read;
-		int rc = afar->local->ops->read(afar->local, rank, reads, count, err);
-		parts->bytes_read += afar->local->bytes_read - before;
+	struct remote_parts *reader = (struct remote_parts *)parts;
+	if (is_local(reader, rank)) {
+		uint64_t before = reader->local->bytes_read;
+		int rc = reader->local->ops->read(reader->local, rank, reads, count, err);
+		parts->bytes_read += reader->local->bytes_read - before;
 		return rc;
 	}
-	int rc = generation_check(afar, err);
+	int rc = generation_check(reader, err);
 	if (rc < 0)
 		return rc;
-	rc = fetch_begin(&afar->fetch, &afar->objects[rank], reads, count, err);
+	rc = fetch_begin(&reader->fetch, &reader->objects[rank], reads, count, err);
 	struct span span;
 	uint64_t offset;
 	for (size_t done = 0;
-	     rc == 0 && (rc = fetch_next(&afar->fetch, &offset, &span, err)) == 0 && span.size;) {
+	     rc == 0 && (rc = fetch_next(&reader->fetch, &offset, &span, err)) == 0 && span.size;) {
 		done += span_deliver(span, offset, reads + done, count - done);
 		parts->bytes_read += span.size;
 	}
-	fetch_end(&afar->fetch);
+	fetch_end(&reader->fetch);
 	return rc;
 }
 
-static void afar_close(struct parts *parts)
+static void remote_parts_close(struct parts *parts)
 {
-	struct afar *afar = (struct afar *)parts;
-	if (afar->local)
-		afar->local->ops->close(afar->local);
+	struct remote_parts *reader = (struct remote_parts *)parts;
+	if (reader->local)
+		reader->local->ops->close(reader->local);
 
 	/* A child that closed its parent's TLS connections would end them for the parent too. */
-	if (afar->generation == process_generation()) {
-		fetch_close(&afar->fetch);
-		remote_close(afar->run.remote);
+	if (reader->generation == process_generation()) {
+		fetch_close(&reader->fetch);
+		remote_close(reader->run.remote);
 	}
-	for (uint32_t rank = 0; afar->objects && rank < parts->count; rank++)
-		part_object_free(&afar->objects[rank]);
-	free(afar->objects);
-	ckpt_client_close(afar->client);
+	for (uint32_t rank = 0; reader->objects && rank < parts->count; rank++)
+		part_object_free(&reader->objects[rank]);
+	free(reader->objects);
+	ckpt_client_close(reader->client);
 	json_decref(parts->info);
-	free(afar);
+	free(reader);
 }
 
-static const struct parts_ops afar_ops = {
-	.layout = afar_layout,
-	.usage = afar_usage,
-	.read = afar_read,
-	.close = afar_close,
+static const struct parts_ops remote_parts_ops = {
+	.layout = remote_parts_layout,
+	.usage = remote_parts_usage,
+	.read = remote_parts_read,
+	.close = remote_parts_close,
 };
 
-static int objects_make(struct afar *afar, const struct source_ref *ref, json_t *info,
+static int objects_make(struct remote_parts *reader, const struct source_ref *ref, json_t *info,
 			struct error *err)
 {
-	afar->parts.info = json_incref(info);
-	afar->parts.count = (uint32_t)field_integer(info, "ranks");
-	parts_choose(&afar->parts, ref);
-	afar->objects = calloc(afar->parts.count, sizeof(*afar->objects));
-	return afar->objects ? 0 : error_memory(err);
+	reader->parts.info = json_incref(info);
+	reader->parts.count = (uint32_t)field_integer(info, "ranks");
+	parts_choose(&reader->parts, ref);
+	reader->objects = calloc(reader->parts.count, sizeof(*reader->objects));
+	return reader->objects ? 0 : error_memory(err);
 }
 
-static int names_from_commit(struct afar *afar, const struct source_ref *ref, struct error *err)
+static int names_from_commit(struct remote_parts *reader, const struct source_ref *ref,
+			     struct error *err)
 {
 	json_t *commit;
-	int rc = lookup_commit(&afar->run, ref->which, ref->unthinned, &commit, err);
+	int rc = lookup_commit(&reader->run, ref->which, ref->unthinned, &commit, err);
 	if (rc < 0)
 		return rc;
-	rc = objects_make(afar, ref, json_object_get(commit, "checkpoint"), err);
+	rc = objects_make(reader, ref, json_object_get(commit, "checkpoint"), err);
 	const json_t *named = json_object_get(commit, "parts");
-	for (uint32_t rank = 0; rc == 0 && rank < afar->parts.count; rank++)
+	for (uint32_t rank = 0; rc == 0 && rank < reader->parts.count; rank++)
 		part_name_parse(field_text(json_array_get(named, rank), "name"),
-				&afar->objects[rank].name);
+				&reader->objects[rank].name);
 	json_decref(commit);
 	return rc;
 }
 
-static int names_from_listing(struct afar *afar, const struct source_ref *ref, struct error *err)
+static int names_from_listing(struct remote_parts *reader, const struct source_ref *ref,
+			      struct error *err)
 {
-	json_t *info = afar->local->info;
+	json_t *info = reader->local->info;
 	struct attempt attempt;
-	int rc = attempt_open(&attempt, &afar->run, info, err);
+	int rc = attempt_open(&attempt, &reader->run, info, err);
 	if (rc == 0)
-		rc = objects_make(afar, ref, info, err);
-	for (uint32_t rank = 0; rc == 0 && rank < afar->parts.count; rank++) {
-		afar->objects[rank].name = attempt.arrivals[rank].name;
-		if (is_fetched(afar, rank) && !attempt.arrivals[rank].name.serial)
+		rc = objects_make(reader, ref, info, err);
+	for (uint32_t rank = 0; rc == 0 && rank < reader->parts.count; rank++) {
+		reader->objects[rank].name = attempt.arrivals[rank].name;
+		if (is_fetched(reader, rank) && !attempt.arrivals[rank].name.serial)
 			rc = error_set(err, ERROR_PART_MISSING,
 				       "%s@%lld lacks the part of rank %" PRIu32 ", of %" PRIu32
 				       ": it is neither on this node nor in %s",
-				       afar->run.name, field_integer(info, "step"), rank,
-				       afar->parts.count, afar->run.remote->address);
+				       reader->run.name, field_integer(info, "step"), rank,
+				       reader->parts.count, reader->run.remote->address);
 	}
 	attempt_close(&attempt);
 	return rc;
@@ -203,30 +207,33 @@ static int names_from_listing(struct afar *afar, const struct source_ref *ref, s
 static int head_read(void *context, uint32_t thread, size_t rank, struct error *err)
 {
 	(void)thread;
-	struct afar *afar = context;
-	if (!is_fetched(afar, (uint32_t)rank))
+	struct remote_parts *reader = context;
+	if (!is_fetched(reader, (uint32_t)rank))
 		return 0;
-	int rc = part_object_read_header(&afar->run, &afar->objects[rank], err);
-	return rc < 0 ? rc : part_object_read_contents(&afar->run, &afar->objects[rank], err);
+	int rc = part_object_read_header(&reader->run, &reader->objects[rank], err);
+	return rc < 0 ? rc : part_object_read_contents(&reader->run, &reader->objects[rank], err);
 }
 
-static int afar_open(struct afar *afar, ckpt_client *client, const struct source_ref *ref,
-		     struct deadline deadline, struct error *err)
+static int remote_parts_open(struct remote_parts *reader, ckpt_client *client,
+			     const struct source_ref *ref, struct deadline deadline,
+			     struct error *err)
 {
 	struct remote *remote;
 	int rc;
-	if ((rc = remote_run_init(&afar->run, NULL, ref->run, err)) < 0 ||
+	if ((rc = remote_run_init(&reader->run, NULL, ref->run, err)) < 0 ||
 	    (rc = remote_open(ref->remote, deadline, &remote, err)) < 0)
 		return rc;
-	afar->run.remote = remote;
-	afar->run.name = memcpy(afar->run_name, ref->run, strlen(ref->run));
-	if (ckpt_client_open(client_options(client), &afar->client) < 0)
+	reader->run.remote = remote;
+	reader->run.name = memcpy(reader->run_name, ref->run, strlen(ref->run));
+	if (ckpt_client_open(client_options(client), &reader->client) < 0)
 		return error_memory(err);
-	fetch_open(&afar->fetch, afar->client, &afar->run);
-	rc = afar->local ? names_from_listing(afar, ref, err) : names_from_commit(afar, ref, err);
+	fetch_open(&reader->fetch, reader->client, &reader->run);
+	rc = reader->local ? names_from_listing(reader, ref, err)
+			   : names_from_commit(reader, ref, err);
 	if (rc < 0)
 		return rc;
-	return workers_run(REMOTE_SMALL_THREADS, afar->parts.count, head_read, afar, deadline, err);
+	return workers_run(REMOTE_SMALL_THREADS, reader->parts.count, head_read, reader, deadline,
+			   err);
 }
 
 int parts_open_remote(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
@@ -240,19 +247,19 @@ int parts_open_remote(ckpt_client *client, const struct source_ref *ref, struct 
 		*parts = local;
 		return 0;
 	}
-	struct afar *afar = calloc(1, sizeof(*afar));
-	if (!afar) {
+	struct remote_parts *reader = calloc(1, sizeof(*reader));
+	if (!reader) {
 		if (local)
 			local->ops->close(local);
 		return error_memory(err);
 	}
-	afar->parts.ops = &afar_ops;
-	afar->local = local;
-	afar->generation = process_generation();
-	rc = afar_open(afar, client, ref, deadline, err);
+	reader->parts.ops = &remote_parts_ops;
+	reader->local = local;
+	reader->generation = process_generation();
+	rc = remote_parts_open(reader, client, ref, deadline, err);
 	if (rc < 0)
-		afar_close(&afar->parts);
+		remote_parts_close(&reader->parts);
 	else
-		*parts = &afar->parts;
+		*parts = &reader->parts;
 	return rc;
 }
