@@ -49,10 +49,15 @@ def test_a_fault_at_any_call_breaks_no_promise(sweeper, recorded):
 
 def test_no_command_relies_on_what_a_killed_one_left_unsynced(sweeper, recorded):
     steps = [step for step, _ in recorded.steps]
-    for point in sweeper.some(telling(recorded.points()), 1):
+    points = telling(recorded.points())
+    for point in sweeper.sample(points, len(points)):
         following = steps[steps.index(point.step) + 1 :]
         for sequel in [None, following] if following else [None]:
             check_sequel(sweeper, list(sweeper.restart(point, sequel).points()))
+
+        # After some kills nothing is left to do, so a quick run goes on to a kill that leaves work.
+        if sweeper.counts["crash states"] and not EVERYTHING:
+            break
     assert sweeper.counts["crash states"]
 
 
