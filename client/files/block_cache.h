@@ -1,4 +1,5 @@
-/* Makes small reads cheap: keeps the blocks of a few objects that were used last. */
+/* Makes the many small reads of a parser cheap, by keeping the blocks that were used last. An
+ * object is whatever the owner reads from by number: a file, or a blob. */
 #pragma once
 
 #include "proto/error.h"
@@ -26,6 +27,6 @@ struct block_cache {
 
 void block_cache_free(struct block_cache *cache);
 
-/* The range lies inside the object. One of a block or more is loaded directly. */
+/* Reads a range that lies inside the object. A range of a block or more bypasses the cache. */
 int block_cache_read(struct block_cache *cache, uint32_t object, uint64_t object_bytes,
 		     uint64_t offset, void *out, size_t size, struct error *err);

@@ -1,4 +1,4 @@
-/* Drafts use O_TMPFILE and renames that never replace, and fall back on what NFS and FUSE have. */
+/* Drafts use O_TMPFILE and RENAME_NOREPLACE. NFS and FUSE may lack both, so there are fallbacks. */
 #include "client/files/draft.h"
 
 #include <fcntl.h>
@@ -14,7 +14,8 @@ struct short_name {
 	char text[48];
 };
 
-/* Not made from the file's own name, which may be as long as a name can be. */
+/* The hidden name does not contain the file's name, which may already be as long as a name can
+ * be. */
 static struct short_name hidden_name(const struct draft *draft)
 {
 	struct short_name name;
@@ -66,7 +67,7 @@ int draft_write(struct draft *draft, const struct folder *folder, uint64_t offse
 		else if (errno != EINTR)
 			return draft_error(draft, folder, -errno, err);
 	}
-	/* The disk starts now, and not at the final sync. That sync reports any failure. */
+	/* Starts the writeback now, to shorten the final fsync, which reports any failure. */
 	sync_file_range(draft->fd, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
 	return 0;
 }
@@ -116,20 +117,11 @@ static int rename_if_free(int parent, const char *from, const char *to)
 		unlinkat(parent, from, 0);
 		return 0;
 	}
-	/* With neither, looking first is the best that can be done. */
+	/* The filesystem has neither call, so the best that can be done is to look first. */
 	struct stat status;
 	if (errno == EEXIST || fstatat(parent, to, &status, AT_SYMLINK_NOFOLLOW) == 0)
 		return -EEXIST;
 	return renameat(parent, from, parent, to) < 0 ? -errno : 0;
-}
-
-static int draft_replace(struct draft *draft, int parent, const char *leaf)
-{
-	int rc = draft->hidden ? 0 : nameless_link(draft, parent, hidden_name(draft).text);
-	if (rc < 0)
-		return rc;
-	draft->hidden = true;
-	return renameat(parent, hidden_name(draft).text, parent, leaf) < 0 ? -errno : 0;
 }
 
 int draft_publish(struct draft *draft, struct folder *folder, bool overwrite, struct error *err)
@@ -143,8 +135,13 @@ int draft_publish(struct draft *draft, struct folder *folder, bool overwrite, st
 	draft->published = rc == 0;
 	if (rc == -EEXIST && !overwrite)
 		return draft_collision(folder, draft->file->name, err);
-	if (rc == -EEXIST)
-		rc = draft_replace(draft, parent, leaf);
+	if (rc == -EEXIST) {
+		/* Only a rename can replace a file, and for that the draft needs a name. */
+		rc = draft->hidden ? 0 : nameless_link(draft, parent, hidden_name(draft).text);
+		draft->hidden = rc == 0;
+		if (rc == 0 && renameat(parent, hidden_name(draft).text, parent, leaf) < 0)
+			rc = -errno;
+	}
 	if (rc < 0)
 		return draft_error(draft, folder, rc, err);
 	draft->hidden = false;

@@ -3,6 +3,7 @@
 
 #include "client/files/tree_json.h"
 #include "client/formats/formats.h"
+#include "proto/frame.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 
@@ -21,7 +22,7 @@ struct gathering {
 	struct buffer text;
 };
 
-/* A key as it is in the tree of all documents. */
+/* Puts the document's name in front of a key, as the tree of all documents has it. */
 static const char *key_qualify(struct buffer *text, const struct document *document,
 			       const char *key)
 {
@@ -60,20 +61,8 @@ static int entry_gather(const struct key_visit *visit, void *context)
 	return entry.name && !plan->entries.failed ? 0 : -ENOMEM;
 }
 
-static int entries_gather(const struct source *source, struct selection *selection,
-			  struct export_plan *plan, struct error *err)
-{
-	struct gathering gathering = { plan, selection, .several = source->document_count > 1 };
-	int rc = 0;
-	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
-		gathering.document = &source->documents[i];
-		rc = key_walk(gathering.document->root, entry_gather, &gathering);
-	}
-	buffer_free(&gathering.text);
-	return rc < 0 ? error_memory(err) : selection_check(selection, "key", source->name, err);
-}
-
-/* `owners` gets, for each name, the one document that has it, or -1. */
+/* Where several documents have a tensor of one name, puts each document's name in front.
+ * `owners` is an empty table, in which each name gets the index of its only document, or -1. */
 static bool names_qualify(const struct source *source, struct export_plan *plan, json_t *owners)
 {
 	struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
@@ -99,7 +88,8 @@ static bool names_qualify(const struct source *source, struct export_plan *plan,
 	return ok;
 }
 
-/* `uses` gets, for each name, how many have asked for it. */
+/* Adds "#2", "#3" and so on to names that are still taken. `uses` is an empty table, in which
+ * each name gets the number of tensors that have asked for it. */
 static bool names_number(struct export_plan *plan, json_t *uses)
 {
 	struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
@@ -126,16 +116,7 @@ static bool names_number(struct export_plan *plan, json_t *uses)
 	return ok;
 }
 
-static int names_choose(const struct source *source, struct export_plan *plan, struct error *err)
-{
-	json_t *table = json_object();
-	bool ok = table && (source->document_count == 1 || names_qualify(source, plan, table)) &&
-		  json_object_clear(table) == 0 && names_number(plan, table);
-	json_decref(table);
-	return ok ? 0 : error_memory(err);
-}
-
-/* "pt" is what transformers looks for. */
+/* Writes the header's metadata. transformers looks there for the format "pt". */
 static void metadata_write(struct export_plan *plan)
 {
 	const struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
@@ -176,8 +157,8 @@ static void entry_write(struct export_plan *plan, const struct export_entry *ent
 		      plan->data_bytes);
 }
 
-/* The format allows no padding between tensors, so the widest elements go first, and each tensor
- * starts at a multiple of its own. */
+/* Writes the header and decides the order of the tensors. The format allows no padding between
+ * them, so the widest elements go first, which keeps every tensor aligned to its element size. */
 static int header_write(const struct source *source, struct export_plan *plan, struct error *err)
 {
 	const struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
@@ -217,11 +198,24 @@ static int header_write(const struct source *source, struct export_plan *plan, s
 int export_plan_make(const struct source *source, struct selection *selection,
 		     struct export_plan *plan, struct error *err)
 {
-	int rc = entries_gather(source, selection, plan, err);
-	if (rc == 0)
-		rc = names_choose(source, plan, err);
+	struct gathering gathering = { plan, selection, .several = source->document_count > 1 };
+	int rc = 0;
+	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
+		gathering.document = &source->documents[i];
+		rc = key_walk(gathering.document->root, entry_gather, &gathering);
+	}
+	buffer_free(&gathering.text);
+	rc = rc < 0 ? error_memory(err) : selection_check(selection, "key", source->name, err);
 	if (rc < 0)
 		return rc;
+
+	json_t *table = json_object();
+	bool named = table && (source->document_count == 1 || names_qualify(source, plan, table)) &&
+		     json_object_clear(table) == 0 && names_number(plan, table);
+	json_decref(table);
+	if (!named)
+		return error_memory(err);
+
 	plan->reads = arena_array(&plan->arena, plan->count, sizeof(*plan->reads));
 	return plan->reads ? header_write(source, plan, err) : error_memory(err);
 }

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "client/files/selection.h"
-#include "client/lib/read/tensor_read.h"
+#include "client/tensor/tensor_read.h"
 
 struct export_entry {
 	const struct node *node;

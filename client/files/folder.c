@@ -1,4 +1,5 @@
-/* Names are opened one component at a time, so that a link cannot lead out of the folder. */
+/* Makes, syncs and removes the folders of a get. Names are opened one component at a time, so
+ * that a symbolic link cannot lead out of the folder. */
 #include "client/files/folder.h"
 
 #include <fcntl.h>
@@ -112,7 +113,8 @@ int folder_make_below(struct folder *folder, const struct file *file, struct err
 	int parent = folder_parent(folder, file->name, err);
 	if (parent < 0)
 		return parent;
-	/* One that its owner may not write to gets that mode when it is full. */
+	/* A read-only folder must be writable while it is filled. folder_finish sets its real
+	 * mode. */
 	if (mkdirat(parent, basename(file->name), file->mode | S_IRWXU) == 0)
 		buffer_put(&folder->made, file, sizeof(*file));
 	else if (errno == EEXIST) /* whoever made it may not have synced it */
@@ -123,7 +125,8 @@ int folder_make_below(struct folder *folder, const struct file *file, struct err
 	return folder->made.failed ? error_memory(err) : 0;
 }
 
-/* Some filesystems cannot sync a folder, and a drop box cannot be opened to try. */
+/* Syncs a folder. It is no failure if the filesystem cannot, or if the folder may be written to
+ * but not read. */
 static int entries_sync(int at)
 {
 	int fd = openat(at, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -154,8 +157,8 @@ static int made_finish(struct folder *folder, const struct file *file, struct er
 	if (fd < 0)
 		return error_errno(err, -errno, "cannot open %s/%s", folder->path, file->name);
 
-	/* A shared project's setgid bit, which it inherited, stays. A filesystem without modes
-	 * refuses, which is no reason to fail. */
+	/* The folder keeps the setgid bit that it inherited in a shared project. A filesystem
+	 * without modes refuses fchmod, which is no reason to fail. */
 	struct stat status;
 	if (fstat(fd, &status) == 0)
 		fchmod(fd, file->mode | (status.st_mode & S_ISGID));
@@ -169,7 +172,8 @@ static int parent_open(int at)
 	return fd < 0 ? -errno : fd;
 }
 
-/* Any of them may be new, made by a user or by a get that did not live to sync it. */
+/* Syncs every folder above this one on its filesystem. Any of them may be new and not yet
+ * durable, made by the user or by a get that was killed. */
 static int ancestors_sync(const struct folder *folder, struct error *err)
 {
 	struct stat below, above;

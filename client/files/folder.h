@@ -21,7 +21,7 @@ void folder_close(struct folder *folder);
 /* Makes the folder, and those that lead to it. */
 int folder_make(struct folder *folder, struct error *err);
 
-/* Makes a folder below it unless it is there. `file` must outlive `folder`. */
+/* Makes the subfolder `file`, unless it exists. `file` must outlive `folder`. */
 int folder_make_below(struct folder *folder, const struct file *file, struct error *err);
 
 /* A descriptor of the folder that holds `name`, valid until the next call. -ENOENT if there is

@@ -65,7 +65,8 @@ static int parent_compare(const void *child, const void *item)
 	return order ? order : -(name[size] != '\0');
 }
 
-/* The selected files, and the folders that lead to them, which sort before them. */
+/* Marks the selected files, and the folders that lead to them. A folder sorts before its
+ * contents. */
 static void files_choose(struct get *get, bool *chosen)
 {
 	const struct source *source = get->source;
@@ -114,7 +115,8 @@ static int files_write(struct get *get, struct error *err)
 
 /* ---- Trees, as safetensors ---- */
 
-/* All the text comes first, so that there is one run of it and one of tensors. */
+/* The bytes of an export: first all the text (tree.json and the safetensors header), then the
+ * tensors. */
 struct export_cursor {
 	struct source *source;
 	struct cursor text;
@@ -173,8 +175,9 @@ static int export_write(struct get *get, const struct export_plan *plan, const c
 	return rc;
 }
 
-/* A selection passes over the problems of other keys, and what no reader opens, which has no keys.
- * So what is sound can be had from a source that is not. */
+/* Fails if a problem in the files affects what is to be written. With a selection, problems of
+ * other keys and files of unknown formats do not count, so the sound tensors of a damaged
+ * checkpoint can be rescued. */
 static int check_selected(struct get *get, struct error *err)
 {
 	const struct source *source = get->source;
@@ -191,7 +194,8 @@ static int check_selected(struct get *get, struct error *err)
 	return 0;
 }
 
-/* The new file has no CRCs, so damage that is copied into it could never be found. */
+/* Checks the CRCs of what is to be exported. Safetensors has none, so damage that is copied into
+ * it could never be found. */
 static int check_crcs(struct get *get, const struct export_plan *plan, struct error *err)
 {
 	if (get->selection.count == 0)
@@ -227,7 +231,8 @@ static int tensors_write(struct get *get, const char *name, bool with_tree, stru
 	return rc;
 }
 
-/* With `name`, one safetensors file; else whatever the source holds. */
+/* With `name`, writes one safetensors file of that name. Without, writes the files that were
+ * put, or a tree as safetensors and JSON. */
 static int get_run(struct source *source, const char *folder, const char *name,
 		   const struct ckpt_get_options *given, struct progress progress,
 		   struct get_result *result, struct error *err)

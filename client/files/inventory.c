@@ -1,5 +1,5 @@
-/* The walk goes breadth first, with one folder open at a time, so depth costs neither stack nor
- * descriptors. */
+/* Walks a folder to make its inventory. The walk goes breadth first, with one folder open at a
+ * time, so depth costs neither stack nor descriptors. */
 #include "client/files/inventory.h"
 
 #include "proto/limits.h"
@@ -110,7 +110,8 @@ static int entry_add(struct walk *walk, const char *name, const struct stat *sta
 	return entry.file.name && !walk->entries.failed ? 0 : error_memory(err);
 }
 
-/* Without these, a link to "/" would be found to loop only after a walk of the whole machine. */
+/* Notes the folders above the one being listed. Otherwise a link to "/" would be found to loop
+ * only after a walk of the whole machine. */
 static void note_folders_above(struct walk *walk)
 {
 	struct stamp below = { 0 };
@@ -311,26 +312,6 @@ int inventory_check_open(const struct inventory *inventory, uint32_t file, int f
 	return inventory_changed(inventory, inventory->files[file].name, "changed", err);
 }
 
-static int inventories_compare(const struct inventory *old, const struct inventory *new,
-			       struct error *err)
-{
-	for (uint32_t i = 0; i < old->count || i < new->count; i++) {
-		int order = i == old->count ? 1 : -1;
-		if (i < old->count && i < new->count)
-			order = strcmp(old->files[i].name, new->files[i].name);
-		if (order < 0)
-			return inventory_changed(old, old->files[i].name, "vanished", err);
-		if (order > 0)
-			return inventory_changed(old, new->files[i].name, "appeared", err);
-
-		bool folders =
-			old->files[i].kind == FILE_FOLDER && new->files[i].kind == FILE_FOLDER;
-		if (!folders && !stamp_equal(&old->stamps[i], &new->stamps[i]))
-			return inventory_changed(old, old->files[i].name, "changed", err);
-	}
-	return 0;
-}
-
 int inventory_confirm(const struct inventory *inventory, struct inventory_options options,
 		      struct error *err)
 {
@@ -338,7 +319,21 @@ int inventory_confirm(const struct inventory *inventory, struct inventory_option
 	int rc = inventory_open(&again, inventory->path, options, err);
 	if (rc < 0)
 		return error_prefix(err, "%s changed while it was being read", inventory->path);
-	rc = inventories_compare(inventory, &again, err);
+
+	/* Both lists are sorted by name, so the first difference shows what happened. */
+	const struct file *old = inventory->files, *new = again.files;
+	for (uint32_t i = 0; rc == 0 && (i < inventory->count || i < again.count); i++) {
+		int order = i == inventory->count ? 1 : -1;
+		if (i < inventory->count && i < again.count)
+			order = strcmp(old[i].name, new[i].name);
+		if (order < 0)
+			rc = inventory_changed(inventory, old[i].name, "vanished", err);
+		else if (order > 0)
+			rc = inventory_changed(inventory, new[i].name, "appeared", err);
+		else if ((old[i].kind != FILE_FOLDER || new[i].kind != FILE_FOLDER) &&
+			 !stamp_equal(&inventory->stamps[i], &again.stamps[i]))
+			rc = inventory_changed(inventory, old[i].name, "changed", err);
+	}
 	inventory_close(&again);
 	return rc;
 }

@@ -1,12 +1,13 @@
-/* Lists a file, or everything under a folder, as put and the readers see it: links are followed,
- * so there are only files and folders. Opens no file, and so never blocks on a FIFO. */
+/* An inventory lists a file, or everything under a folder, and can tell later whether any of it
+ * has changed. Links are followed, so it has only files and folders. Listing opens no file, and
+ * so never blocks on a FIFO. */
 #pragma once
 
 #include "proto/layout.h"
 
 #include <sys/stat.h>
 
-/* What tells that a file has changed. */
+/* The fields of a file's status that change when the file does. */
 struct stamp {
 	dev_t device;
 	ino_t inode;
@@ -49,8 +50,8 @@ struct inventory_path inventory_path(const struct inventory *inventory, const ch
 /* A descriptor to read one of the files. Fails if the file has changed since the inventory. */
 int inventory_open_file(const struct inventory *inventory, uint32_t file, struct error *err);
 
-/* Fails if the file that `fd` has open was written to since the inventory. Its name may have gone.
- */
+/* Fails if the open file was written to since it was listed. It may have been renamed or
+ * removed. */
 int inventory_check_open(const struct inventory *inventory, uint32_t file, int fd,
 			 struct error *err);
 

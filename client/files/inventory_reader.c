@@ -5,7 +5,8 @@
 
 #include <unistd.h>
 
-/* Dozens of tiny tensors share a system call, and a header drags in little of a large one. */
+/* Large enough that dozens of tiny tensors share a system call, and small enough that reading a
+ * header reads little of the tensor after it. */
 #define BLOCK_BYTES (16 * KIB)
 
 static void file_close(struct inventory_reader *reader)

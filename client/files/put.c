@@ -1,5 +1,6 @@
-/* A put scans the files, cuts them, and reads them straight into the daemon's window. It scans
- * them again before the last byte is acknowledged, so a change on the way stores nothing. */
+/* A put lists the files, parses them to find their tensors, and reads them straight into the
+ * memory that it shares with the daemon. It lists them again before the save is confirmed, so if
+ * a file changes meanwhile, nothing is stored. */
 #include "client/files/put.h"
 
 #include "client/files/inventory_reader.h"
@@ -65,8 +66,8 @@ static int store_leave_out(struct put *put, ckpt_client *client, const char *pat
 	return 0;
 }
 
-/* A write in the same tick as the last would leave a file's stamp as it is. Once that tick is
- * over, every write shows. */
+/* Waits until the kernel's clock has ticked since the files last changed. A further write within
+ * the same tick would leave a file's timestamps as they are, and so go unnoticed. */
 static void stamps_settle(const struct inventory *inventory)
 {
 	double now_s = clock_wall_s(), wait_s = 0;
@@ -78,18 +79,6 @@ static void stamps_settle(const struct inventory *inventory)
 	}
 	if (wait_s > 0)
 		poll(NULL, 0, (int)(wait_s * 1000) + 1);
-}
-
-static void put_warn_all(const struct put *put, const struct reading *reading)
-{
-	const struct inventory *inventory = &put->inventory;
-	if (inventory->left_out)
-		put_warn(put, "%s is the store, and is left out",
-			 inventory_path(inventory, inventory->left_out).text);
-	if (inventory->count == 0)
-		put_warn(put, "%s is empty, so this checkpoint holds nothing", inventory->path);
-	for (uint32_t i = 0; i < reading->problem_count; i++)
-		put_warn(put, "%s", reading->problems[i].message);
 }
 
 static int put_plan(struct put *put, const char *path, struct error *err)
@@ -105,14 +94,23 @@ static int put_plan(struct put *put, const char *path, struct error *err)
 	rc = formats_read(&put->files, &reading, err);
 	if (rc == 0)
 		rc = recipes_make(&put->files, &reading, &put->recipes, err);
-	if (rc == 0)
-		put_warn_all(put, &reading);
+	if (rc == 0) {
+		const struct inventory *inventory = &put->inventory;
+		if (inventory->left_out)
+			put_warn(put, "%s is the store, and is left out",
+				 inventory_path(inventory, inventory->left_out).text);
+		if (inventory->count == 0)
+			put_warn(put, "%s is empty, so this checkpoint holds nothing",
+				 inventory->path);
+		for (uint32_t i = 0; i < reading.problem_count; i++)
+			put_warn(put, "%s", reading.problems[i].message);
+	}
 	reading_free(&reading);
 	return rc;
 }
 
-/* The age of the files tells an import of history from a rollback. Only a caller who gives a
- * lineage is a trainer; to any other the run's origin does not matter. */
+/* Adds the age of the files, by which the daemon tells an import of old checkpoints from a
+ * rollback. Only a trainer gives a lineage, and only then is the run's origin checked. */
 static int put_describe_lineage(const struct put *put, ckpt_client *client,
 				const struct ckpt_save_options *options, json_t *description,
 				struct error *err)

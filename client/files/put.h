@@ -1,4 +1,5 @@
-/* Stores a file or a folder, cut at its tensors where a reader finds them. */
+/* Stores a file or a folder as a checkpoint. Each tensor that a parser finds in a file is stored
+ * as a blob of its own, so that it shares chunks with the same tensor in other checkpoints. */
 #pragma once
 
 #include "client/lib/core/client.h"
@@ -9,7 +10,7 @@ struct put_hooks {
 	void *context;
 };
 
-/* `result` is the reply to "wait". */
+/* As ckpt_put. `hooks` may be NULL. `result` gets the daemon's reply to the "wait" request. */
 int put_path(ckpt_client *client, const char *run, int64_t step, const char *path,
 	     const struct ckpt_save_options *options, const struct put_hooks *hooks,
 	     json_t **result, struct error *err);

@@ -6,13 +6,14 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+/* Where in a file the bytes of a tensor lie. */
 struct cut {
 	uint32_t file;
 	uint64_t offset;
 	const struct blob *blob;
 };
 
-/* Of those that start together, the longest comes first. */
+/* Orders cuts by file and offset. Of cuts that start together, the longest comes first. */
 static int cut_compare(const void *left, const void *right)
 {
 	const struct cut *a = left, *b = right;
@@ -25,7 +26,8 @@ static int cut_compare(const void *left, const void *right)
 	return (a->blob > b->blob) - (a->blob < b->blob);
 }
 
-/* In order, inside their files, and without overlap. What is passed over stays plain bytes. */
+/* Fills `cuts` with the tensors that get blobs of their own: sorted, inside their files, and
+ * without overlap. Any other tensor stays among the plain bytes. Gives their number. */
 static size_t cuts_choose(const struct file_set *files, const struct reading *reading,
 			  struct cut *cuts)
 {
@@ -66,22 +68,6 @@ static void segment_add(struct recipes *recipes, uint32_t file, uint64_t offset,
 	buffer_put(&recipes->segments, &segment, sizeof(segment));
 }
 
-static int typed_blobs_add(struct recipes *recipes, const struct cut *cuts, size_t count,
-			   struct error *err)
-{
-	struct layout *layout = &recipes->layout;
-	for (const struct cut *cut = cuts; cut < cuts + count; cut++) {
-		struct blob blob = *cut->blob;
-		blob.dtype = arena_string(&layout->arena, blob.dtype);
-		blob.key = arena_string(&layout->arena, blob.key);
-		if (!blob.dtype || !blob.key)
-			return error_memory(err);
-		layout->blobs[layout->blob_count++] = blob;
-		segment_add(recipes, cut->file, cut->offset, blob.size_bytes);
-	}
-	return 0;
-}
-
 static int file_cut(struct recipes *recipes, uint32_t index, const struct cut *cuts, size_t count,
 		    struct error *err)
 {
@@ -92,9 +78,15 @@ static int file_cut(struct recipes *recipes, uint32_t index, const struct cut *c
 	if (!file->extents)
 		return error_memory(err);
 	uint32_t typed = layout->blob_count;
-	int rc = typed_blobs_add(recipes, cuts, count, err);
-	if (rc < 0)
-		return rc;
+	for (const struct cut *cut = cuts; cut < cuts + count; cut++) {
+		struct blob blob = *cut->blob;
+		blob.dtype = arena_string(&layout->arena, blob.dtype);
+		blob.key = arena_string(&layout->arena, blob.key);
+		if (!blob.dtype || !blob.key)
+			return error_memory(err);
+		layout->blobs[layout->blob_count++] = blob;
+		segment_add(recipes, cut->file, cut->offset, blob.size_bytes);
+	}
 
 	struct blob plain = { .dtype = "", .element_size = 1, .key = "" };
 	uint64_t at = 0;

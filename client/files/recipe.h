@@ -1,6 +1,8 @@
-/* Cuts files into blobs. Each tensor that lies raw in a file is one typed blob, so that it is the
- * same chunks in any format. All the other bytes of a file are one plain blob, after its typed
- * ones. Every byte of every file is in exactly one extent, whatever the readers claim. */
+/* A file's recipe is the list of extents, ranges of blobs, from which the file can be put
+ * together again. Each tensor that lies uncompressed in a file becomes one typed blob, so that
+ * it is the same chunks in any format. All the other bytes of the file become one plain blob,
+ * after its typed ones. Every byte of every file is in exactly one extent, whatever the parsers
+ * claim. */
 #pragma once
 
 #include "client/formats/formats.h"

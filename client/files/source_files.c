@@ -239,7 +239,8 @@ int source_read_files(struct source *source, const struct file_read *reads, size
 	return count ? backend_of(source)->ops->read_files(source, reads, count, err) : 0;
 }
 
-/* Raw storages go out as one batch; the others are decoded here, in rising order. */
+/* Reads ranges of blobs. Uncompressed blobs are read from the files in one batch, and the others
+ * are decoded here, in rising order. */
 static int storages_read(struct source *source, const struct blob_read *reads, size_t count,
 			 struct error *err)
 {

@@ -146,7 +146,8 @@ static const struct backend_ops stored_ops = {
 	.blob_at = stored_blob_at,
 };
 
-/* Blobs are numbered in order of rank, so of one name the lowest rank's contents come first. */
+/* Orders files by name. Blobs are numbered in order of rank, so where several ranks saved a
+ * name, the lowest rank's file comes first. */
 static int file_compare(const void *left, const void *right)
 {
 	const struct file *a = left, *b = right;

@@ -26,7 +26,8 @@ static bool is_joint(char c)
 	return c == '-' || c == '_' || c == '=' || c == '.';
 }
 
-/* 20240131, 2024-01-31, a Unix time, or the first of several numbers ("1-of-3"). */
+/* Whether the number looks like a date (20240131, 2024-01-31), a Unix time, or the first of
+ * several numbers ("1-of-3"). */
 static bool is_something_else(const char *number, size_t digits)
 {
 	const char *after = number + digits;

@@ -1,4 +1,4 @@
-/* The step that a checkpoint's name tells. */
+/* Reads the training step out of a name such as "checkpoint-500". */
 #pragma once
 
 #include <stdint.h>

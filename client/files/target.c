@@ -1,4 +1,5 @@
-/* Two buffers take turns: while the caller's thread fills one, another writes the other. */
+/* Writes the files of a get as drafts, and then publishes them together. Two buffers take turns:
+ * while the caller's thread fills one, a second thread writes out the other. */
 #include "client/files/target.h"
 
 #include "client/files/draft.h"
@@ -15,8 +16,8 @@
 
 #define BUFFER_BYTES (16 * MIB)
 
-/* A nameless draft holds a descriptor to the end. Most of them are kept for large files, whose
- * leftovers would hurt. */
+/* A nameless draft keeps its descriptor until it is published, so their number is limited. Most
+ * are kept for large files, since a crash would otherwise leave those taking up space. */
 #define NAMELESS_MAX 256
 #define LARGE_FILE_BYTES MIB
 
@@ -28,7 +29,7 @@ struct target {
 	uint64_t total_bytes;
 	size_t nameless_count, nameless_max;
 
-	/* The writing thread's. */
+	/* The writing thread uses these. */
 	const uint8_t *bytes;
 	size_t size;
 	size_t current;
@@ -96,7 +97,8 @@ static int target_prepare(struct target *target, struct error *err)
 	return rc;
 }
 
-/* A file that replaces another is open to nobody to whom the old file was closed. */
+/* The mode for a new file. If it replaces a file, it grants others no more than the old file
+ * did. */
 static mode_t new_file_mode(struct target *target, const struct file *file)
 {
 	struct error ignored;
@@ -118,7 +120,7 @@ static int draft_begin(struct target *target, struct draft *draft, struct error 
 	return draft_create(draft, &target->folder, mode, nameless, err);
 }
 
-/* Also makes the empty files that follow the bytes. */
+/* Writes the next bytes of the files, end to end, and makes any empty files that follow them. */
 static int bytes_write(struct target *target, const uint8_t *bytes, size_t size, struct error *err)
 {
 	for (; target->current < target->draft_count; target->current++, target->offset = 0) {
@@ -139,7 +141,8 @@ static int bytes_write(struct target *target, const uint8_t *bytes, size_t size,
 	return 0;
 }
 
-/* With every signal blocked, a file size limit is EFBIG and not the end of the process. */
+/* The writing thread. Its signals are blocked, so passing the limit on a file's size is EFBIG,
+ * and not a SIGXFSZ that ends the process. */
 static void *writer_run(void *context)
 {
 	struct target *target = context;

@@ -1,7 +1,7 @@
 /* Reads a tensor of any size from start to end, in bounded memory. */
 #pragma once
 
-#include "client/lib/read/tensor_read.h"
+#include "client/tensor/tensor_read.h"
 
 /* Hands a box's row-major little-endian elements to `sink`, in order, a few MiB of whole elements
  * at a time. `out` and `strides` are not used. */

@@ -1,7 +1,9 @@
-/* What JSON has is written as itself, and the rest as an object with a "$kind". The text is written
- * directly: jansson would hold a kilobyte for each tensor, and spell 0.1 with 17 digits. */
+/* Writes a tree as JSON. A value that JSON can express is written as itself, and any other as an
+ * object with a "$kind". The text is written directly, since jansson would hold a kilobyte for
+ * each tensor, and spell 0.1 with 17 digits. */
 #include "client/files/tree_json.h"
 
+#include "proto/frame.h"
 #include "proto/key.h"
 
 #include <inttypes.h>

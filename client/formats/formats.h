@@ -27,7 +27,7 @@
  *   "OWNER'S CLASS.NAME", notes["bound"] = true, and its owner's fields as children. */
 #pragma once
 
-#include "client/lib/read/document.h"
+#include "client/tensor/document.h"
 
 /* One file, or the files under a folder. Only each file's name, kind and size are used. */
 struct file_set {

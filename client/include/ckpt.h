@@ -1,5 +1,8 @@
 /* libckpt: save and restore checkpoints through ckptd.
  *
+ * Link with `pkg-config --libs ckpt`. Saving and restoring trees needs libckpt alone. For files and
+ * remotes it loads libckpt-extra from beside itself, and gives CKPT_UNSUPPORTED if it cannot.
+ *
  * Functions that return int give 0 or a negative errno, and ckpt_last_error() says what failed.
  * The library never prints, exits or installs a signal handler. A client and its saves may be
  * used from many threads; a state or an open checkpoint, from one at a time. After fork(), a

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "client/files/source_files.h"
-#include "client/lib/read/tensor_read.h"
+#include "client/tensor/tensor_read.h"
 
 #include <xxhash.h>
 

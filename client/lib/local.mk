@@ -19,7 +19,6 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/core/start.c client/lib/core/start.h \
 	client/lib/core/window.c client/lib/core/window.h \
 	client/lib/read/checkpoint.c \
-	client/lib/read/document.h \
 	client/lib/read/parts.c client/lib/read/parts.h \
 	client/lib/read/parts_daemon.c \
 	client/lib/read/pin.c client/lib/read/pin.h \
@@ -27,8 +26,6 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/read/scatter.c client/lib/read/scatter.h \
 	client/lib/read/source.c client/lib/read/source.h \
 	client/lib/read/source_stored.c client/lib/read/source_stored.h \
-	client/lib/read/tensor_cursor.c \
-	client/lib/read/tensor_read.c client/lib/read/tensor_read.h \
 	client/lib/save/describe.c \
 	client/lib/save/precedence.c client/lib/save/precedence.h \
 	client/lib/save/ranks.c \

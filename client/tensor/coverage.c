@@ -1,5 +1,5 @@
-/* Sweeps along one dimension at a time. Adding up sizes would not do, since an overlap could hide
- * a hole. */
+/* Checks that pieces cover a box by sweeping along one dimension at a time. Adding up their
+ * sizes would not do, since an overlap could hide a hole. */
 #include "client/tensor/coverage.h"
 
 #include "proto/limits.h"
@@ -8,8 +8,8 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* A grid of shards takes a visit to each in each dimension. Pieces that overlap in many dimensions
- * could take one for every element. */
+/* Limits on the work. For a grid of shards, the sweep visits each shard once in each dimension.
+ * Pieces that overlap in many dimensions could cost a visit for every element. */
 #define VISITS_FREE (1U << 22)
 #define VISITS_PER_PIECE 1024
 

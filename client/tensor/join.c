@@ -1,4 +1,5 @@
-/* All ranks are joined at once, by sorting, so that the cost stays near the size of the trees. */
+/* Joins the trees of all ranks in one pass, by sorting their keys, so that the cost stays near
+ * the size of the trees however many ranks there are. */
 #include "client/tensor/join.h"
 
 #include "client/include/ckpt.h"
@@ -113,7 +114,8 @@ static bool tensor_has_blob(const struct tensor *tensor, uint32_t blob)
 	return false;
 }
 
-/* Of a shard that several ranks hold, one copy is kept: the first version's if it has one. */
+/* Joins the pieces of every version of a tensor. Where several ranks hold the same shard, one
+ * copy is kept, and that of the first version is preferred. */
 static int pieces_join(struct join *join, const struct version *versions, size_t count,
 		       size_t piece_count)
 {

@@ -1,4 +1,5 @@
-/* Which tensors of a tree are the very same elements. */
+/* Finds tied tensors: keys of a tree that name the very same elements, as the input and output
+ * embeddings of a language model often do. */
 #pragma once
 
 #include "proto/tree.h"
@@ -7,8 +8,8 @@ struct ties {
 	struct buffer tied; /* struct tie, by address */
 };
 
-/* Zeroed ties are given the tensors at and below some nodes, and then find those that are tied.
- * Their pieces index `blob_count` blobs. */
+/* Start with a zeroed struct, call ties_add for each tree, and then ties_find once. `blob_count`
+ * is the number of blobs that the tensors' pieces index. */
 void ties_add(struct ties *ties, const struct node *node);
 int ties_find(struct ties *ties, uint32_t blob_count, struct error *err);
 void ties_free(struct ties *ties);

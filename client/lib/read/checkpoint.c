@@ -1,5 +1,6 @@
-/* The restoring half of the C API. The trees of stored files are found at the first key that is
- * asked for, so files that no reader understands can still be opened and written out. */
+/* The restoring half of the C API: opens a checkpoint, finds its nodes and reads them. Stored
+ * files are parsed only when the first key is asked for, so files that no parser understands can
+ * still be opened and written out with ckpt_get. */
 #include "client/lib/core/extra.h"
 #include "client/lib/core/info.h"
 #include "client/lib/core/lineage.h"
@@ -100,7 +101,9 @@ static int root_load(ckpt_checkpoint *checkpoint, struct error *err)
 	return 0;
 }
 
-/* Where a damaged file has left tensors out, only a key that is still there can be had. */
+/* Finds the node of `key`, or the root for NULL. If a damaged file has left tensors out, a key
+ * that is still there can be read. Asking for the root, or for a missing key, reports the
+ * damage. */
 static int node_find(ckpt_checkpoint *checkpoint, const char *key, struct node **node)
 {
 	struct error *err = api_error();
@@ -129,20 +132,6 @@ int ckpt_find(ckpt_checkpoint *checkpoint, const char *key, const ckpt_node **no
 	return rc;
 }
 
-static void tensor_describe(const ckpt_checkpoint *checkpoint, const struct tensor *tensor,
-			    struct ckpt_node_info *info)
-{
-	info->dtype = tensor->dtype;
-	info->element_size = tensor->element_size;
-	info->dims = tensor->dims;
-	info->shape = (const int64_t *)tensor->shape;
-	info->tie = ties_get(&checkpoint->ties, tensor);
-	for (uint32_t i = 0; i < tensor->piece_count; i++)
-		if (i == 0 || tensor->pieces[i].blob != tensor->pieces[i - 1].blob)
-			info->nan_count +=
-				source_nan_count(checkpoint->source, tensor->pieces[i].blob);
-}
-
 static void node_describe(const ckpt_checkpoint *checkpoint, const struct node *node,
 			  struct ckpt_node_info *info)
 {
@@ -163,7 +152,16 @@ static void node_describe(const ckpt_checkpoint *checkpoint, const struct node *
 		info->text = node->text.bytes;
 		info->text_size = node->text.size;
 	} else if (node->kind == NODE_TENSOR) {
-		tensor_describe(checkpoint, node->tensor, info);
+		const struct tensor *tensor = node->tensor;
+		info->dtype = tensor->dtype;
+		info->element_size = tensor->element_size;
+		info->dims = tensor->dims;
+		info->shape = (const int64_t *)tensor->shape;
+		info->tie = ties_get(&checkpoint->ties, tensor);
+		for (uint32_t i = 0; i < tensor->piece_count; i++)
+			if (i == 0 || tensor->pieces[i].blob != tensor->pieces[i - 1].blob)
+				info->nan_count += source_nan_count(checkpoint->source,
+								    tensor->pieces[i].blob);
 	}
 }
 

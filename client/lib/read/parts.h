@@ -1,5 +1,6 @@
-/* Where the parts of one stored checkpoint are read from. A source needs no more of a store than
- * this. One thread uses it at a time. */
+/* A checkpoint has one part for each rank that saved it. This is the interface through which a
+ * source reads them, whether from the daemon (parts_daemon.c) or from a remote. One thread uses
+ * it at a time. */
 #pragma once
 
 #include "client/lib/read/source.h"
@@ -46,7 +47,7 @@ struct parts {
 	uint32_t rank;
 };
 
-/* Call it once `info` and `count` are set. */
+/* Decides from `ref` which parts the reader uses. Call it once `info` and `count` are set. */
 void parts_choose(struct parts *parts, const struct source_ref *ref);
 bool parts_include(const struct parts *parts, uint32_t rank);
 
@@ -58,9 +59,9 @@ uint32_t parts_first_absent(const struct parts *parts);
 int parts_open_daemon(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
 		      struct parts **parts, struct error *err);
 
-/* For a `ref` with a remote. */
+/* For a `ref` with a remote. It is in libckpt-extra, so libckpt calls it through extra.h. */
 int parts_open_remote(ckpt_client *client, const struct source_ref *ref, struct deadline deadline,
 		      struct parts **parts, struct error *err);
 
-/* Takes `parts`, also on failure. */
+/* Makes a source of the parts. The source owns `parts`, which a failure closes. */
 int source_open_parts(struct parts *parts, struct source **source, struct error *err);

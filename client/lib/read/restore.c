@@ -1,10 +1,11 @@
-/* Every array is checked before any is written. Those in host memory are read into directly, and
- * those on a GPU through one buffer. */
+/* Restores tensors into the caller's arrays. Every array is checked before any is written.
+ * Arrays in host memory are read into directly, and arrays on a GPU through one buffer on the
+ * host. */
 #include "client/lib/read/restore.h"
 
-#include "client/lib/read/tensor_read.h"
 #include "client/tensor/cuda.h"
 #include "client/tensor/strided.h"
+#include "client/tensor/tensor_read.h"
 #include "proto/dtype.h"
 #include "proto/key.h"
 #include "proto/limits.h"
@@ -120,7 +121,7 @@ static int array_add(struct restore *restore, struct node *root, const struct no
 	return 0;
 }
 
-/* A fresh destination then takes one fault for each 2 MiB, and not 512. */
+/* Asks for huge pages, so that fresh memory takes one page fault for each 2 MiB instead of 512. */
 static void huge_pages_advise(const struct tensor_read *read)
 {
 	uint64_t size = tensor_read_bytes(read);
@@ -130,16 +131,7 @@ static void huge_pages_advise(const struct tensor_read *read)
 			(size - before) / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES, MADV_HUGEPAGE);
 }
 
-static int host_restore(struct restore *restore, struct error *err)
-{
-	const struct tensor_read *reads = BUFFER_ITEMS(&restore->host, struct tensor_read);
-	size_t count = BUFFER_COUNT(&restore->host, struct tensor_read);
-	for (size_t i = 0; i < count; i++)
-		huge_pages_advise(&reads[i]);
-	return tensor_read_many(restore->source, reads, count, err);
-}
-
-/* `bytes` are what followed `cursor`. */
+/* Copies to the GPU the `size` bytes that were read from `cursor` on. */
 static int device_copy(const struct restore *restore, struct tensor_cursor cursor, uint8_t *bytes,
 		       size_t size, struct error *err)
 {
@@ -199,8 +191,13 @@ int restore_arrays(struct source *source, struct node *root, const ckpt_node *co
 		rc = error_memory(err);
 	if (rc == 0 && !check_only)
 		rc = device_restore(&restore, err);
-	if (rc == 0 && !check_only)
-		rc = host_restore(&restore, err);
+	if (rc == 0 && !check_only) {
+		const struct tensor_read *reads = BUFFER_ITEMS(&restore.host, struct tensor_read);
+		size_t read_count = BUFFER_COUNT(&restore.host, struct tensor_read);
+		for (size_t i = 0; i < read_count; i++)
+			huge_pages_advise(&reads[i]);
+		rc = tensor_read_many(source, reads, read_count, err);
+	}
 	buffer_free(&restore.host);
 	buffer_free(&restore.device);
 	buffer_free(&restore.streams);

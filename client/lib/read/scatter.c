@@ -1,5 +1,5 @@
-/* Ranges are merged only where they touch: bridging a gap could decode chunks that nobody asked
- * for, or fail on a damaged one. */
+/* Plans a transfer and delivers its bytes. Ranges are merged only where they touch: bridging a
+ * gap could decode chunks that nobody asked for, or fail on a damaged chunk. */
 #include "client/lib/read/scatter.h"
 
 #include "client/tensor/parallel.h"
@@ -50,7 +50,8 @@ static uint64_t read_end(const struct scatter *scatter, size_t index)
 	return scatter->places[index] + scatter->reads[index].size_bytes;
 }
 
-/* Reads lie in one range exactly if this is the same for them. */
+/* How far a read's offset in the stream is past its place in the transfer. Two reads lie in the
+ * same range exactly if they have the same shift. */
 static uint64_t read_shift(const struct scatter *scatter, size_t index)
 {
 	return scatter->reads[index].offset - scatter->places[index];

@@ -1,5 +1,6 @@
-/* Many reads of one stream as one transfer: the ranges that they cover, each once and end to end,
- * and the copies from there to each read's destination. Does no I/O. */
+/* Serves many reads of a part's stream with one transfer. The transfer has each range that the
+ * reads cover once, end to end, and its bytes are copied to every read that wants them. Nothing
+ * here does I/O. */
 #pragma once
 
 #include "client/lib/read/parts.h"

@@ -84,6 +84,8 @@ static void node_renumber(struct node *node, uint32_t first_blob)
 		node_renumber(child, first_blob);
 }
 
+/* Loads a rank's layout, and numbers its blobs on from those of the ranks before it. `first` is
+ * the lowest rank that the reader uses. */
 static int part_load(struct stored *stored, uint32_t rank, uint32_t first, struct error *err)
 {
 	struct stored_part *part = &stored->by_rank[rank];
@@ -108,25 +110,6 @@ static int part_load(struct stored *stored, uint32_t rank, uint32_t first, struc
 	for (uint32_t f = 0; f < layout->file_count; f++)
 		for (uint32_t e = 0; e < layout->files[f].extent_count; e++)
 			layout->files[f].extents[e].blob += part->first_blob;
-	return 0;
-}
-
-static int blobs_join(struct stored *stored, struct error *err)
-{
-	if (stored->parts->count == 1) {
-		stored->source.blobs = stored->by_rank[0].layout.blobs;
-		return 0;
-	}
-	struct blob *blobs =
-		arena_array(&stored->arena, stored->source.blob_count, sizeof(struct blob));
-	if (!blobs)
-		return error_memory(err);
-	for (uint32_t rank = 0; rank < stored->parts->count; rank++) {
-		const struct stored_part *part = &stored->by_rank[rank];
-		for (uint32_t i = 0; i < part->layout.blob_count; i++)
-			blobs[part->first_blob + i] = part->layout.blobs[i];
-	}
-	stored->source.blobs = blobs;
 	return 0;
 }
 
@@ -163,15 +146,26 @@ static int stored_load(struct stored *stored, struct error *err)
 	uint32_t first = 0;
 	while (first + 1 < stored->parts->count && !parts_include(stored->parts, first))
 		first++;
-	int rc = 0;
-	for (uint32_t rank = first; rc == 0 && rank < stored->parts->count; rank++)
-		rc = part_load(stored, rank, first, err);
-	if (rc == 0)
-		rc = blobs_join(stored, err);
+	for (uint32_t rank = first; rank < stored->parts->count; rank++)
+		if (part_load(stored, rank, first, err) < 0)
+			return error_prefix(err, "cannot open %s", source->name);
 	source->kind = stored->by_rank[first].layout.kind;
-	if (rc == 0 && source->kind == LAYOUT_TREE)
-		rc = tree_join(stored, err);
-	return rc < 0 ? error_prefix(err, "cannot open %s", source->name) : 0;
+
+	source->blobs = stored->by_rank[0].layout.blobs;
+	if (stored->parts->count > 1) {
+		struct blob *blobs = arena_array(arena, source->blob_count, sizeof(*blobs));
+		if (!blobs)
+			return error_memory(err);
+		for (uint32_t rank = 0; rank < stored->parts->count; rank++) {
+			const struct stored_part *part = &stored->by_rank[rank];
+			for (uint32_t i = 0; i < part->layout.blob_count; i++)
+				blobs[part->first_blob + i] = part->layout.blobs[i];
+		}
+		source->blobs = blobs;
+	}
+	if (source->kind == LAYOUT_TREE && tree_join(stored, err) < 0)
+		return error_prefix(err, "cannot open %s", source->name);
+	return 0;
 }
 
 int source_open_parts(struct parts *parts, struct source **source, struct error *err)

@@ -1,4 +1,5 @@
-/* Checks what a caller says about a checkpoint, and puts it as a save request has it. */
+/* Checks a caller's metrics, tags, policy and other options, and turns them into the JSON that
+ * describes the checkpoint in a save request. */
 #include "client/lib/core/api.h"
 #include "client/lib/core/process.h"
 #include "client/lib/save/save.h"
@@ -161,7 +162,8 @@ int save_describe(const char *run, int64_t step, const struct ckpt_save_options 
 	char host[HOST_NAME_MAX + 1] = "";
 	gethostname(host, HOST_NAME_MAX);
 
-	/* Until a lineage says what the save continues, its step has to tell. */
+	/* What the save continues is unknown until lineage_describe fills it in. If nothing
+	 * does, the daemon goes by the step. */
 	json_t *made = json_pack("{s:s, s:s, s:o, s:{s:b}}", "run", run, "uuid", uuid.text, "host",
 				 json_text(host), "continues", "unknown", true);
 	if (!made || (step >= 0 && json_object_set_new(made, "step", json_integer(step)) < 0))

@@ -1,4 +1,6 @@
-/* What ranks need of their daemons to agree on a checkpoint. They exchange it themselves. */
+/* The calls by which the ranks of a job agree on one checkpoint. Each rank asks its own daemon
+ * for a proposal, the ranks exchange the proposals by their own means, and once every part is
+ * durable they tell the daemons so. */
 #include "client/lib/core/process.h"
 #include "client/lib/save/save.h"
 #include "proto/field.h"
@@ -13,7 +15,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-/* The socket's inode, on this boot of this host. Paths would not do: containers share them. */
+/* Gives a number that is equal for ranks that use the same daemon: a hash of the socket's inode,
+ * on this boot of this host. The socket's path would not do, since containers reuse paths. */
 static int daemon_number(const ckpt_client *client, uint64_t *number, struct error *err)
 {
 	struct {
@@ -47,17 +50,6 @@ static uint64_t store_number(const ckpt_client *client)
 	return XXH3_64bits_withSeed(path, strlen(path), XXH3_64bits(host, strlen(host)));
 }
 
-static int names_draw(struct ckpt_proposal *proposal, struct error *err)
-{
-	struct uuid uuid, writer;
-	int rc;
-	if ((rc = uuid_random(&uuid)) < 0 || (rc = process_token(&writer)) < 0)
-		return error_errno(err, rc, "get random bytes");
-	memcpy(proposal->uuid, uuid.text, sizeof(uuid.text));
-	memcpy(proposal->writer, writer.text, sizeof(writer.text));
-	return 0;
-}
-
 static int call_check(const ckpt_client *client, const char *run, struct error *err)
 {
 	if (!client)
@@ -71,21 +63,34 @@ int ckpt_propose(ckpt_client *client, const char *run, int64_t timeout_ms,
 	struct error *err = api_error();
 	if (!proposal || proposal->size < offsetof(struct ckpt_proposal, store))
 		return error_set(err, ERROR_INVALID, "ckpt_propose: set the proposal's `size`");
-	struct ckpt_proposal own = { .size = proposal->size };
-	json_t *reply = NULL;
-	int rc;
-	if ((rc = call_check(client, run, err)) == 0 &&
-	    (rc = client_call(client, json_pack("{s:s, s:s}", "op", "next_id", "run", run),
-			      deadline_in(timeout_ms), &reply, err)) == 0 &&
-	    (rc = daemon_number(client, &own.daemon, err)) == 0 &&
-	    (rc = names_draw(&own, err)) == 0) {
-		own.id = MAX(field_integer(reply, "id"), save_highest_open_id(client, run) + 1);
-		own.store = store_number(client);
-		memset(proposal, 0, own.size);
-		memcpy(proposal, &own, MIN(own.size, sizeof(own)));
-	}
+	int rc = call_check(client, run, err);
+	if (rc < 0)
+		return rc;
+
+	json_t *reply;
+	rc = client_call(client, json_pack("{s:s, s:s}", "op", "next_id", "run", run),
+			 deadline_in(timeout_ms), &reply, err);
+	if (rc < 0)
+		return rc;
+	struct ckpt_proposal own = {
+		.size = proposal->size,
+		.id = MAX(field_integer(reply, "id"), save_highest_open_id(client, run) + 1),
+		.store = store_number(client),
+	};
 	json_decref(reply);
-	return rc;
+	rc = daemon_number(client, &own.daemon, err);
+	if (rc < 0)
+		return rc;
+
+	struct uuid uuid, writer;
+	if ((rc = uuid_random(&uuid)) < 0 || (rc = process_token(&writer)) < 0)
+		return error_errno(err, rc, "get random bytes");
+	memcpy(own.uuid, uuid.text, sizeof(uuid.text));
+	memcpy(own.writer, writer.text, sizeof(writer.text));
+
+	memset(proposal, 0, own.size);
+	memcpy(proposal, &own, MIN(own.size, sizeof(own)));
+	return 0;
 }
 
 int ckpt_complete(ckpt_client *client, const char *run, int64_t id, const char *uuid, bool nan,

@@ -19,7 +19,8 @@ ckpt_state *ckpt_state_new(void)
 	}
 	state->layout.root = &root->node;
 	state->edition = 1;
-	precedence_take(); /* a state is built to be saved, and its maker waits for that too */
+	/* The trainer also waits while the state is built, so pushes pause from now on. */
+	precedence_take();
 	return state;
 }
 
@@ -35,7 +36,7 @@ void ckpt_state_free(ckpt_state *state)
 	precedence_drop();
 }
 
-/* From the topmost node that it is attached to so far. */
+/* Appends the node's dotted key, starting at the topmost node that it is attached to so far. */
 static void path_append(const struct state_node *node, struct buffer *path)
 {
 	if (!node || !node->parent)

@@ -1,22 +1,25 @@
-/* A state as its builder and its saves see it. The builder keeps it a tree of bounded depth. */
+/* A state is the tree that a caller builds in order to save it. Its tensors point at the
+ * caller's arrays. state.c makes the nodes, state_array.c checks the arrays, state_attach.c
+ * joins the nodes into a tree of bounded depth, and state_save.c copies the arrays to the
+ * daemon. One thread uses a state at a time. */
 #pragma once
 
 #include "client/lib/core/api.h"
 #include "client/tensor/strided.h"
 #include "proto/layout.h"
 
-/* The caller's elements behind a tensor node and its ties. */
+/* One of the caller's arrays, which is one piece of a tensor. Tied nodes share it. */
 struct state_array {
 	struct tensor *tensor;
 	uint32_t piece;
-	struct state_array *next; /* of another piece of the tensor */
+	struct state_array *next; /* the tensor's next piece, or NULL */
 	const uint8_t *data;
 	const int64_t *strides; /* NULL: row-major */
 	uint64_t size_bytes;
 	bool cuda;
 	void *cuda_stream;
 	const char *key;  /* of the node that last gave it a blob */
-	uint64_t edition; /* of the state at that time */
+	uint64_t edition; /* the state's edition at that time */
 };
 
 /* What a ckpt_node of a state points at. */
@@ -36,7 +39,7 @@ struct ckpt_state {
 	uint64_t edition; /* counts changes to the tree */
 	const char *last_type, *last_dtype;
 
-	/* All that was made, so that building stops at a limit and not when memory runs out. */
+	/* Running totals, so that building stops at a limit and not when memory runs out. */
 	uint64_t node_count, array_count, text_bytes;
 
 	/* The children with plain string keys, hashed by parent and name. */
@@ -56,11 +59,13 @@ static inline struct strided state_array_form(const struct state_array *array)
 				 tensor->pieces[array->piece].shape };
 }
 
-/* Keeps the first failure, with the place of `name` under `parent` where either is known. */
+/* Records `cause` as the state's failure, unless it has one. The message names the key of `name`
+ * under `parent`; either may be NULL. */
 void state_fail(ckpt_state *state, const struct state_node *parent, const char *name,
 		const struct error *cause);
 
-/* A copy in the arena, shared with `*last` if that is the same text. NULL if memory runs out. */
+/* Copies `text` into the state's arena, or gives `*last` if that is the same text. Gives NULL if
+ * memory runs out. */
 const char *state_intern(ckpt_state *state, const char *text, const char **last);
 
 /* Checks a caller's array and copies its description. */
@@ -77,7 +82,7 @@ static inline bool state_is_sound(const ckpt_state *state)
 	return state && state->failure.code == 0;
 }
 
-/* NULL, with the failure kept, if memory runs out; also if the state is not sound. */
+/* Gives NULL if the state is not sound, or if memory runs out, which fails the state. */
 struct state_node *state_node_new(ckpt_state *state, enum node_kind kind, const char *type);
 
 /* ckpt_new_tensor, for a tensor whose place a failure can name. */

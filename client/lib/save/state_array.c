@@ -166,7 +166,8 @@ int state_array_extend(ckpt_state *state, struct state_array *first,
 				 "a further shard needs the dtype and global_shape of the first, "
 				 "which must not be omitted");
 
-	/* The array doubles, so it is full whenever the count is a power of two. */
+	/* The list of pieces grows by doubling, so it is full whenever the count is a power of
+	 * two. */
 	uint32_t count = tensor->piece_count;
 	if ((count & (count - 1)) == 0) {
 		struct piece *grown =

@@ -1,4 +1,4 @@
-/* Joins a state's nodes into a tree, and refuses whatever would not be one. */
+/* Attaches a state's nodes to their parents, and refuses whatever would not leave a tree. */
 #include "client/lib/save/state.h"
 
 #include "proto/limits.h"
@@ -13,7 +13,8 @@ static bool has_name(const struct node *key)
 	return key && key->kind == NODE_STRING && !key->type;
 }
 
-/* FNV-1a, seeded with the parent. Gives the entry with this name, or the free one for it. */
+/* Gives the hash table's slot for this parent and name: the one in use, or else a free one. The
+ * hash is FNV-1a, seeded with the parent's address. */
 static struct state_node **named_entry(const ckpt_state *state, const struct state_node *parent,
 				       const struct node *key)
 {
@@ -126,7 +127,7 @@ static int attach(ckpt_state *state, struct state_node *parent, struct state_nod
 	return 0;
 }
 
-/* NULL if the state is not sound, or is no longer. */
+/* Gives the parent to add to, where NULL means the root. Gives NULL if the state has failed. */
 static struct state_node *parent_or_root(ckpt_state *state, ckpt_node *given)
 {
 	if (!state_is_sound(state))
@@ -150,7 +151,7 @@ void ckpt_attach(ckpt_state *state, ckpt_node *parent, ckpt_node *key, ckpt_node
 
 static ckpt_node *text_new(ckpt_state *state, const char *text)
 {
-	/* A size with no bytes is how a NULL string gets refused. */
+	/* For a NULL string, a size of 1 makes ckpt_new_text report the mistake. */
 	return ckpt_new_text(state, CKPT_STRING, NULL, text, text ? strlen(text) : 1);
 }
 

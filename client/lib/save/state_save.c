@@ -1,5 +1,5 @@
-/* Saves a state: gives each array a blob, and copies them all into the window. This copy is the
- * time that a trainer waits. */
+/* Saves a state: gives each array a blob, and copies them all into the window, which is the
+ * memory shared with the daemon. This copy is the time that a trainer waits. */
 #include "client/lib/core/lineage.h"
 #include "client/lib/save/precedence.h"
 #include "client/lib/save/save.h"
@@ -31,23 +31,6 @@ struct filling {
 	uint8_t *out;
 };
 
-static int place_piece(ckpt_state *state, struct state_array *array, const char *key)
-{
-	array->edition = state->edition;
-	array->tensor->pieces[array->piece].blob = BUFFER_COUNT(&state->blobs, struct blob);
-	struct blob blob = {
-		.dtype = array->tensor->dtype,
-		.element_size = array->tensor->element_size,
-		.size_bytes = array->size_bytes,
-		.key = state_intern(state, key, &array->key),
-	};
-	buffer_put(&state->blobs, &blob, sizeof(blob));
-	buffer_put(&state->arrays, &array, sizeof(struct state_array *));
-	if (array->cuda && array->size_bytes && !state->device_pointer)
-		state->device_pointer = array->data;
-	return blob.key && !state->blobs.failed && !state->arrays.failed ? 0 : -ENOMEM;
-}
-
 static int place_array(const struct key_visit *visit, void *context)
 {
 	ckpt_state *state = context;
@@ -57,13 +40,27 @@ static int place_array(const struct key_visit *visit, void *context)
 		return KEY_SKIP;
 	if (!array || array->edition == state->edition || array->tensor->piece_count == 0)
 		return 0;
-	int rc = 0;
-	for (; rc == 0 && array; array = array->next)
-		rc = place_piece(state, array, visit->key);
-	return rc;
+	for (; array; array = array->next) {
+		array->edition = state->edition;
+		array->tensor->pieces[array->piece].blob = BUFFER_COUNT(&state->blobs, struct blob);
+		struct blob blob = {
+			.dtype = array->tensor->dtype,
+			.element_size = array->tensor->element_size,
+			.size_bytes = array->size_bytes,
+			.key = state_intern(state, visit->key, &array->key),
+		};
+		buffer_put(&state->blobs, &blob, sizeof(blob));
+		buffer_put(&state->arrays, &array, sizeof(struct state_array *));
+		if (!blob.key || state->blobs.failed || state->arrays.failed)
+			return -ENOMEM;
+		if (array->cuda && array->size_bytes && !state->device_pointer)
+			state->device_pointer = array->data;
+	}
+	return 0;
 }
 
-/* In the tree's order, so that a tensor that was never attached is not stored. */
+/* Gives each array a blob and a place in the stream, unless the tree is unchanged since the last
+ * save. It walks the tree, so a tensor that was never attached is not stored. */
 static int state_place(ckpt_state *state, struct error *err)
 {
 	if (state->failure.code < 0) {
@@ -90,8 +87,9 @@ static int state_place(ckpt_state *state, struct error *err)
 	return rc;
 }
 
-/* Stores that bypass the cache do not read the window first, which is a third of the traffic.
- * memcpy makes them only for runs far longer than a slice. */
+/* Copies with stores that bypass the CPU's cache. Ordinary stores would first read the
+ * destination, which is a third of the memory traffic. memcpy bypasses the cache only for copies
+ * far longer than a slice. */
 static void copy_uncached(uint8_t *to, const uint8_t *from, size_t size)
 {
 #ifdef __SSE2__
@@ -154,7 +152,8 @@ static void fill_slice(void *context, size_t index)
 	}
 }
 
-/* On the caller's thread, since a stream's handle may mean "this thread's own". */
+/* Copies the arrays that are on a GPU. This runs on the caller's thread, since a CUDA stream's
+ * handle may mean "the calling thread's own stream". */
 static int fill_from_devices(const struct filling *filling, struct error *err)
 {
 	struct buffer copies = { 0 };

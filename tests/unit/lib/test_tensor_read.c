@@ -1,6 +1,6 @@
 /* Boxes of tensors with any strides and pieces, against a model that goes element by element. */
 #include "client/files/source_files.h"
-#include "client/lib/read/tensor_read.h"
+#include "client/tensor/tensor_read.h"
 
 #include "client/tensor/coverage.h"
 #include "proto/limits.h"

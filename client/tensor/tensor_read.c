@@ -1,7 +1,11 @@
-/* Each piece that meets a box gives a block: a strided copy from one blob. A block's long runs are
- * read straight into the destination. The rest is read in spans into a bounce buffer, and copied
- * on from there. All of it is queued, so that many tensors share one transfer. */
-#include "client/lib/read/tensor_read.h"
+/* Turns reads of boxes into reads of blobs.
+ *
+ * A tensor is stored as pieces. Where a piece overlaps the box, the overlap is a block: one
+ * strided copy from a blob to the destination. A long run of bytes that is contiguous on both
+ * sides is read straight into the destination. For the rest, a span of the blob that holds many
+ * short runs is read into a bounce buffer, and copied on from there. The reads are queued in a
+ * batch, so that many tensors share one transfer. */
+#include "client/tensor/tensor_read.h"
 
 #include "client/tensor/coverage.h"
 #include "client/tensor/parallel.h"
@@ -20,10 +24,12 @@
 #define DIRECT_RUN_BYTES_MIN (4 * KIB)
 #define BATCH_READS_MAX (1U << 17)
 
-/* A span has no wider hole. This is less than any chunk, so no chunk is read for a hole alone. */
+/* The most unwanted bytes in a row that a span may have. It is less than any chunk, so no chunk
+ * is read for unwanted bytes alone. */
 #define GAP_BYTES_MAX (32 * KIB)
 
-/* It also keeps a block's dimensions, which all have two indexes or more, within the limit. */
+/* The largest box. Every dimension of a block has at least two indexes, so this limit also keeps
+ * their number within TENSOR_DIMS_MAX. */
 #define BOX_BYTES_MAX ((uint64_t)1 << 60)
 
 /* Dimensions are in falling order of their stride in the blob, which is never negative. */
@@ -90,7 +96,8 @@ static int bounce_reserve(struct batch *batch, uint64_t size)
 	if (size <= batch->bounce_capacity - batch->bounce_used)
 		return 0;
 	int rc = batch->bounce_used ? batch_flush(batch) : 0;
-	/* It starts small, since most reads are. Only one huge element takes it past its limit. */
+	/* The buffer starts small, as most reads are. Only a huge element takes it past its
+	 * limit. */
 	size_t wanted = MIN(MAX(size, batch->bounce_capacity) * BOUNCE_GROWTH, BOUNCE_BYTES_MAX);
 	wanted = MAX(wanted, MAX(size, BOUNCE_BYTES_MIN));
 	if (rc < 0 || wanted <= batch->bounce_capacity)
@@ -101,7 +108,7 @@ static int bounce_reserve(struct batch *batch, uint64_t size)
 	return batch->bounce ? 0 : error_memory(batch->err);
 }
 
-/* Queues the block's dimensions from `dim` on. */
+/* Queues a read of the block's dimensions from `dim` on, through the bounce buffer. */
 static int batch_add_span(struct batch *batch, const struct block *block, uint32_t dim,
 			  uint64_t span_bytes)
 {
@@ -137,7 +144,8 @@ static uint64_t run_bytes(const struct block *block)
 	return block->element_size;
 }
 
-/* Of the dimensions from `dim` on. */
+/* Gives the bytes of the blob that the block's dimensions from `dim` on reach over. Sets
+ * `sparse` if that range has a gap of more than GAP_BYTES_MAX. */
 static uint64_t span_measure(const struct block *block, uint32_t dim, bool *sparse)
 {
 	uint64_t span = block->element_size;
@@ -150,7 +158,8 @@ static uint64_t span_measure(const struct block *block, uint32_t dim, bool *spar
 	return span;
 }
 
-/* Halves the block until each half is one run or a modest span. Leaves it as it was. */
+/* Queues the block, halving it until each half is one run or a span that is small and dense. The
+ * block is changed on the way, and is as it was on return. */
 static int block_queue(struct batch *batch, struct block *block, uint32_t dim)
 {
 	while (dim < block->dims && block->shape[dim] == 1)
@@ -288,7 +297,7 @@ struct tensor_read tensor_read_boxed(const struct tensor_read *read)
 	return boxed;
 }
 
-/* With its box and strides spelled out. `row_major` is room for the strides. */
+/* Gives the read with its box and strides filled in. `row_major` is room for the strides. */
 static struct tensor_read read_complete(const struct tensor_read *given, int64_t *row_major)
 {
 	struct tensor_read read = tensor_read_boxed(given);
@@ -314,7 +323,7 @@ static int read_queue(struct batch *batch, const struct tensor_read *given)
 	return rc;
 }
 
-/* Of one byte in each element of the box, from dimension `dim` on. */
+/* Flips the top bit of one byte in each element of the box, from dimension `dim` on. */
 static void top_bits_flip(const struct tensor_read *read, uint32_t dim, uint8_t *byte)
 {
 	if (dim == read->tensor->dims) {

@@ -1,8 +1,9 @@
-/* Reads boxes of tensors out of a source: pieces are joined, strides followed, big-endian
- * elements swapped and signs flipped, in bounded memory beside the destination. */
+/* Reads tensors out of a source. A read names a box, which is a rectangular region of a tensor,
+ * and gets its elements however they were stored: in shards, with any strides, big-endian, or
+ * with a sign still to be flipped. Apart from the destination, it uses bounded memory. */
 #pragma once
 
-#include "client/lib/read/source.h"
+#include "client/tensor/source.h"
 
 struct tensor_read {
 	const struct tensor *tensor;
@@ -20,14 +21,14 @@ int tensor_read_many(struct source *source, const struct tensor_read *reads, siz
 int tensor_read_check(const struct source *source, const struct tensor_read *read,
 		      struct error *err);
 
-/* The same read, with `start` and `shape` spelled out. */
+/* Gives the same read with `start` and `shape` filled in where they were NULL. */
 struct tensor_read tensor_read_boxed(const struct tensor_read *read);
 
-/* Of the box; UINT64_MAX on overflow. */
+/* The size of the box in bytes, or UINT64_MAX on overflow. */
 uint64_t tensor_read_bytes(const struct tensor_read *read);
 
-/* A place in the row-major elements of many boxes, end to end. Their `out` and `strides` are not
- * used. Set the first two fields and zero the rest. */
+/* A position in a list of boxes, whose row-major elements count as one sequence. The `out` and
+ * `strides` of the reads are not used. Set the first two fields and zero the rest. */
 struct tensor_cursor {
 	const struct tensor_read *reads;
 	size_t count;

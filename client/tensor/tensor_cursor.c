@@ -1,6 +1,6 @@
 /* Reads tensors in row-major order through a buffer of any size, by cutting them into slabs: boxes
  * that follow one another in that order. */
-#include "client/lib/read/tensor_read.h"
+#include "client/tensor/tensor_read.h"
 
 #include <inttypes.h>
 #include <sys/param.h>
@@ -42,7 +42,7 @@ static int cursor_advance(struct source *source, struct tensor_cursor *cursor, s
 		return 1;
 
 	if (cursor->done_elements || total > room) {
-		/* A hole must show before any of the tensor is handed out. */
+		/* Missing elements must fail the read before any of the tensor is handed out. */
 		int rc = cursor->done_elements ? 0 : tensor_read_check(source, &slab, err);
 		if (rc < 0)
 			return rc;
