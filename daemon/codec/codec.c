@@ -1,4 +1,5 @@
-/* Whole chunks: picks a kind, and hands each to its decoder. */
+/* Chooses how to encode a chunk that has no base, and sends each record to the decoder of its
+ * kind. */
 #include "daemon/codec/codec.h"
 
 #include "daemon/codec/delta.h"

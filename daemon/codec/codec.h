@@ -62,7 +62,7 @@ struct codec_input {
 	size_t base_size;
 };
 
-/* A type to encode the chunk of a CODEC_DELTA or CODEC_ROUNDED with again: its own, or one that
+/* The dtype with which to encode a CODEC_DELTA or CODEC_ROUNDED chunk again: its own, or one that
  * encodes alike. NULL if the input does not tell. Needs no base. */
 const struct dtype *codec_dtype_of(const struct codec_input *input);
 

@@ -109,8 +109,8 @@ static size_t choose_scale(struct codec *codec, struct trial *trial, const struc
 	return cost;
 }
 
-/* Settles how to scale, or returns false if the limit is out of reach. Errs towards hope, since a
- * wrong refusal costs space for good. */
+/* Decides from a sample how to scale the delta. Returns false if it clearly cannot fit the limit.
+ * In doubt it returns true, since a chunk that is wrongly refused is not tried again. */
 static bool plan(struct codec *codec, const struct dtype *dtype, const uint8_t *plain,
 		 const uint8_t *base, size_t limit_bytes, struct split *split)
 {

@@ -1,4 +1,4 @@
-/* The frame, its blocks and their literals sections. Each block has a code of its own. */
+/* Writes the zstd frame, its blocks and their literals sections. Each block has its own code. */
 #include "daemon/codec/huffman.h"
 
 #include "daemon/codec/huffman_table.h"

@@ -22,7 +22,7 @@ static inline uint64_t mark_64(const uint8_t *bytes, uint8_t common)
 	return marks;
 }
 
-/* Unshaves some of the first lanes, and says how many: here, none. */
+/* The portable kernels have no vector form of unshave, so this does no lanes. */
 #define unshave_by_vector(...) 0
 
 #include "daemon/codec/kernels_body.h"

@@ -79,7 +79,7 @@ KERNEL inline size_t unshave_vector_32(uint8_t *lanes, const uint8_t *widths, co
 	return middle + (high * ones >> 24);
 }
 
-/* Unshaves some of the first lanes, and says how many. */
+/* Puts the low bits back into as many leading lanes as vectors can do, and returns how many. */
 KERNEL inline size_t unshave_by_vector(uint8_t *lanes, unsigned lane_bits, const uint8_t *widths,
 				       size_t count, const uint8_t *bits, size_t *at)
 {

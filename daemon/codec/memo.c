@@ -1,4 +1,5 @@
-/* A set-associative table of fixed size. Whatever fails here only costs the full hash. */
+/* A set-associative table of fixed size, from GMAC to SHA-256. Any failure here only means that the
+ * SHA-256 is computed. */
 #include "daemon/codec/memo.h"
 
 #include <openssl/evp.h>

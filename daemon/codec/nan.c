@@ -1,4 +1,5 @@
-/* A vector pass clears the usual chunk, which is finite; only tiles that are not are counted. */
+/* A vectorised pass finds that most chunks are all finite. Only the tiles that fail it are counted
+ * element by element. */
 #include "daemon/codec/nan.h"
 
 #include "daemon/codec/kernels.h"

@@ -1,4 +1,4 @@
-/* The header and the order of what follows it. */
+/* Writes and reads a split chunk: a header, the bytes outside any lane, then each plane. */
 #include "daemon/codec/split.h"
 
 #include <string.h>

@@ -12,8 +12,8 @@
 /* Bounds how long one transaction keeps others from the index. */
 #define COUNT_BATCH 8192
 
-/* Stands in for the commit's run file, if that is lost. Its policy is unknown, so it keeps
- * everything. It is nameless until a commit file can be read. */
+/* Invents the commit's run in the index if the run's file is lost. The policy is unknown, so the
+ * run keeps everything. Its name is "lost-NUMBER" until one of its commit files can be read. */
 static int mirror_lost_run(struct service *service, const struct commit *commit, struct error *err)
 {
 	char nameless[32];
@@ -127,7 +127,8 @@ static int settle_uncited(struct service *service, struct indexed_manifest *mani
 {
 	int rc = manifest->counted ? count_references(service, manifest, err) : 0;
 	if (store_is_unreadable(rc)) {
-		/* Which references it held can now be learnt only from all the others. */
+		/* The references that it held can now be found only by recounting every
+		 * manifest. */
 		struct error cause = *err;
 		rc = index_rebuild(service->index, cause.message, err);
 		return rc < 0 ? rc : ERROR_NOT_FOUND;
@@ -164,7 +165,8 @@ int catalog_settle(struct service *service, struct error *err)
 	index_batch_begin(service->index, &batch);
 	int rc = index_batch_end(service->index, &batch, settle_rows(service, &removed, err), err);
 
-	/* Only after the commit, or a kill could leave rows that need files which are gone. */
+	/* Unlink only after the index's transaction, or a kill could leave rows that need files
+	 * which are gone. */
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&removed, uint64_t); i++)
 		rc = store_unlink(&service->store,
 				  STORE_KEY(SECTION_MANIFESTS, BUFFER_ITEMS(&removed, uint64_t)[i]),
@@ -173,8 +175,8 @@ int catalog_settle(struct service *service, struct error *err)
 	return rc;
 }
 
-/* The first failure is the one reported. If the index could not follow the files, GC may not trust
- * it until it has been reconciled. */
+/* Combines the results of changing a file and of updating the index, and reports the first failure.
+ * If the index could not follow the files, GC may not trust it until it has been reconciled. */
 static int conclude(struct service *service, int file_rc, int index_rc,
 		    const struct error *index_err, struct error *err)
 {
@@ -206,6 +208,7 @@ int catalog_find_or_make_run(struct service *service, uid_t uid, const char *nam
 
 int catalog_write_run(struct service *service, const struct run *run, struct error *err)
 {
+	ASSERT(mutex_is_held(&service->changing));
 	struct error later;
 	int rc = run_file_write(&service->store, run, err);
 	if (is_in_doubt(service, rc))
@@ -215,6 +218,7 @@ int catalog_write_run(struct service *service, const struct run *run, struct err
 
 int catalog_delete_run(struct service *service, uint64_t run, struct error *err)
 {
+	ASSERT(mutex_is_held(&service->changing));
 	struct error later;
 	int rc = store_check_writable(&service->store, err);
 	if (rc == 0)
@@ -226,14 +230,25 @@ int catalog_delete_run(struct service *service, uint64_t run, struct error *err)
 	return conclude(service, rc, catalog_mirror_run(service, run, &later), &later, err);
 }
 
+static bool commit_cites(const struct commit *commit, uint64_t manifest)
+{
+	for (size_t i = 0; i < commit_part_count(commit); i++)
+		if (commit_part_at(commit, i)->manifest == manifest)
+			return true;
+	return false;
+}
+
 int catalog_write_commit(struct service *service, const struct commit *commit,
 			 struct draft *manifests, size_t manifest_count, struct error *err)
 {
+	ASSERT(mutex_is_held(&service->changing));
 	struct store *store = &service->store;
 	int rc = 0;
-	for (size_t i = 0; rc == 0 && i < manifest_count; i++)
+	for (size_t i = 0; rc == 0 && i < manifest_count; i++) {
+		ASSERT(commit_cites(commit, manifests[i].number));
 		rc = draft_publish(store, &manifests[i],
 				   STORE_KEY(SECTION_MANIFESTS, manifests[i].number), err);
+	}
 	if (rc == 0 && manifest_count > 0)
 		rc = store_sync(store, SECTION_MANIFESTS, err);
 	if (rc == 0)
@@ -264,6 +279,7 @@ static int mirror_commits(struct service *service, uint64_t run, const int64_t *
 int catalog_delete(struct service *service, uint64_t run, const int64_t *ids, size_t count,
 		   struct error *err)
 {
+	ASSERT(mutex_is_held(&service->changing));
 	if (count == 0)
 		return 0;
 	int rc = store_check_writable(&service->store, err);

@@ -4,6 +4,12 @@
 
 #include "daemon/core/service.h"
 
+/* Only for ASSERT, since a free mutex is left locked. Another thread's hold passes too. */
+static inline bool mutex_is_held(pthread_mutex_t *mutex)
+{
+	return pthread_mutex_trylock(mutex) == EBUSY;
+}
+
 /* The run of that name, or else a new one that is not written yet. */
 int catalog_find_or_make_run(struct service *service, uid_t uid, const char *name, struct run *run,
 			     struct error *err);

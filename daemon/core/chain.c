@@ -1,4 +1,4 @@
-/* Walks up from a chunk through what rests on it, a level at a time. */
+/* Finds the chunks that depend on a given chunk as their base, directly or not, breadth first. */
 #include "daemon/core/chain.h"
 
 #include <sys/param.h>
@@ -17,8 +17,8 @@ struct step {
 	unsigned weight;
 };
 
-/* Goes on above each dependant for which `meet` is true. The limit on weight ends a loop, which
- * only lost packs can leave. */
+/* Calls `meet` for each dependant of a chunk, and goes on to that dependant's own if it returns
+ * true. The limit on weight ends a loop of bases, which only lost packs can leave. */
 static int walk(struct service *service, uid_t uid, const struct digest *digest,
 		bool (*meet)(const struct step *step, void *context), void *context,
 		struct error *err)

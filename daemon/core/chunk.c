@@ -42,7 +42,8 @@ int chunk_is_damaged(struct service *service, uid_t uid, const struct digest *di
 	return 0;
 }
 
-/* `input` brings the base, and leaves with this link's plain bytes as the next one's. */
+/* Decodes one record of a chain into `out`. `input` holds the plain bytes of its base, and is left
+ * holding `out` as the base of the next link. */
 static int decode_link(struct worker *worker, const struct indexed_chunk *link,
 		       struct codec_input *input, uint8_t *out, size_t wanted_size,
 		       struct error *err)
@@ -70,6 +71,7 @@ static int decode_link(struct worker *worker, const struct indexed_chunk *link,
 int chunk_decode(struct worker *worker, struct chain *chain, bool rehash, uint8_t *out, size_t size,
 		 struct error *err)
 {
+	ASSERT(chain->count > 0 && !chain->links[chain->count - 1].has_base);
 	struct codec_input input = { 0 };
 	for (size_t i = chain->count; i-- > 0;) {
 		chain->culprit = i;

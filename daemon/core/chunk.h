@@ -22,9 +22,9 @@ int chunk_locate(struct service *service, uid_t uid, const struct digest *digest
 int chunk_is_damaged(struct service *service, uid_t uid, const struct digest *digest, bool *damaged,
 		     struct error *err);
 
-/* Decodes `size` bytes (0: however many it has) into `out`, which is not a spare. Takes no lock.
- * Every link's checksum is checked; with `rehash`, the SHA-256 too. -ENOENT if GC has moved a
- * record. */
+/* Decodes a located chain into `out`, which must not be one of the worker's spare buffers. `size`
+ * is the expected size, or 0 for any. Checks every link's checksum, and with `rehash` the SHA-256
+ * too. Takes no lock, so it gives -ENOENT if GC has moved a record. */
 int chunk_decode(struct worker *worker, struct chain *chain, bool rehash, uint8_t *out, size_t size,
 		 struct error *err);
 
@@ -34,6 +34,6 @@ int chunk_read(struct service *service, struct worker *worker, uid_t uid,
 	       const struct digest *digest, bool rehash, uint8_t *out, size_t size,
 	       struct error *err);
 
-/* Sets or clears the mark of one record. */
+/* Marks one record as damaged or as sound, in the index and in its pack's damage file. */
 void chunk_mark(struct service *service, uid_t uid, const struct indexed_chunk *chunk,
 		bool damaged);

@@ -1,4 +1,5 @@
-/* No row says which manifests use a chunk, so this reads them. Damage is rare. */
+/* The index does not record which manifests use a chunk, so this reads the manifests. That is slow,
+ * but damage is rare. */
 #include "daemon/core/health.h"
 
 #include "daemon/core/chunk.h"

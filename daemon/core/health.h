@@ -8,8 +8,8 @@ enum health_scope {
 	HEALTH_DAMAGED, /* after a save, which can only have healed */
 };
 
-/* Of one owner or of UID_ANY. Reads manifests, and no chunk. */
+/* Recomputes which checkpoints of one owner, or of UID_ANY, are damaged. Reads only manifests. */
 int health_review(struct service *service, uid_t uid, enum health_scope scope, struct error *err);
 
-/* Of one manifest. */
+/* Does the same for one manifest. */
 int health_review_manifest(struct service *service, uid_t uid, uint64_t number, struct error *err);

@@ -1,5 +1,5 @@
-/* Claims and pins. One counts for nothing from the moment that its connection closes, even while
- * that connection's last request is still running. */
+/* A claim or a pin stops counting as soon as its connection closes, even while that connection's
+ * last request is still running. */
 #include "daemon/core/holds.h"
 
 #include <stdlib.h>

@@ -11,8 +11,8 @@ struct claim {
 	char *writer;
 };
 
-/* ERROR_BUSY, naming the holder, if a writer other than `writer` holds the run. A guest has NULL.
- */
+/* ERROR_BUSY, naming the holder, if a writer other than `writer` has claimed the run. With a NULL
+ * `writer`, any claim is in the way. */
 int claim_check(struct service *service, uid_t uid, const char *run, const char *writer,
 		struct error *err);
 int claim_take(struct service *service, const struct caller *caller, const char *run,

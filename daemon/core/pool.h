@@ -22,7 +22,7 @@ struct task {
 	 * task again if there is more. */
 	void (*turn)(struct task *task, struct worker *worker);
 
-	/* The pool's own. */
+	/* Only the pool uses these. */
 	TAILQ_ENTRY(task) link;
 	bool queued;
 	unsigned running;

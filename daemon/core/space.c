@@ -93,8 +93,8 @@ void space_restore_reserve(struct service *service)
 	    index_stored_bytes(service->index, UID_ANY, &stored, &err) < 0)
 		return;
 
-	/* One pack's worth, but no more than there is to rewrite. A small store on a roomy disk
-	 * holds back only a sliver, and grows into the whole. */
+	/* The reserve is one pack's size, or less if there is less to rewrite. A small store on a
+	 * roomy disk holds back only a fraction of its own size. */
 	uint64_t pack_bytes = space_pack_bytes(service) + 2 * MIB;
 	uint64_t size = MIN(pack_bytes, disk.free_bytes < TIGHT_FREE_BYTES ? stored : stored / 256);
 

@@ -1,4 +1,4 @@
-/* A set of threads that grows with demand and shrinks to one. */
+/* Starts a thread when a job finds none idle, and lets all but one end once they have been idle. */
 #include "daemon/core/thread_cache.h"
 
 #include "daemon/io_priority.h"

@@ -1,5 +1,5 @@
-/* Threads for work that waits: a request, a commit, a GC. Each job has a thread to itself, so
- * none queues behind another. Threads are kept a while for the next one. */
+/* Threads for jobs that block, such as a request, a commit or a GC. Each job has a thread to
+ * itself, so none queues behind another. An idle thread is kept a while for the next job. */
 #pragma once
 
 #include "proto/error.h"
@@ -16,7 +16,7 @@ struct thread_cache;
 
 int thread_cache_new(struct thread_cache **threads, struct error *err);
 
-/* Waits for every job, and for those that they start. */
+/* Waits for every job, including the jobs that those start, and frees the cache. */
 void thread_cache_free(struct thread_cache *threads);
 
 /* Never waits. If no thread can be made, the job takes the next one that comes free. */

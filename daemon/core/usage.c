@@ -1,4 +1,4 @@
-/* Counts bytes against the index's reference counts. */
+/* Simulates deleting checkpoints against the index's reference counts, and changes nothing. */
 #include "daemon/core/usage.h"
 
 #include "daemon/core/chain.h"
@@ -20,8 +20,9 @@ static void add_freed(struct tally *tally, uint64_t bytes)
 	tally->freed_bytes += bytes - spent;
 }
 
-/* A chunk would be about as large whole as the one at the end of its chain is; a rounding of it
- * is two fifths of that in bfloat16, and a half in float16. */
+/* Estimates the size of a chunk if it were stored whole, from the whole chunk that ends its chain:
+ * its `root`. A rounding is a root of its own, of 45% of that size (40% in bfloat16, 50% in
+ * float16). */
 static int estimate_whole(struct tally *tally, const struct digest *digest, struct digest *root,
 			  uint32_t *bytes, struct error *err)
 {
@@ -39,7 +40,8 @@ static int estimate_whole(struct tally *tally, const struct digest *digest, stru
 	return 0;
 }
 
-/* The first chunk that is met of those with one root would be the whole one. */
+/* Counts a chunk as if no other checkpoint existed. Of the chunks that share a root, the first that
+ * is met would then be whole, and the others deltas. */
 static int hold_alone(struct tally *tally, const struct indexed_chunk *chunk, struct error *err)
 {
 	struct digest root = chunk->digest;
@@ -69,8 +71,8 @@ static int tally_chunk(const struct chunk_place *place, void *context, struct er
 	if (rc < 0)
 		return rc == ERROR_NOT_FOUND ? 0 : rc;
 
-	/* max-size deletes by TALLY_ALONE, which so must not trust counts that a commit is
-	 * changing. */
+	/* The max-size rule deletes by TALLY_ALONE, so that view must not rely on reference counts,
+	 * which a commit may be changing. */
 	bool first = true, deleting = tally->view == TALLY_DELETING;
 	uint32_t only = 0, *dropped = &only;
 	if ((chunk.references > 1 || tally->view == TALLY_ALONE || (deleting && chunk.has_base)) &&
@@ -88,7 +90,8 @@ static int tally_chunk(const struct chunk_place *place, void *context, struct er
 	return tally->unused.failed ? error_memory(err) : 0;
 }
 
-/* If chunks in use rest on it, the nearest grows to its size, and what goes is that one's delta. */
+/* Counts what freeing an unreferenced chunk gives back. If it is a base, its nearest dependant
+ * grows to its size, so only that dependant's delta is gained. */
 static int free_unused_chunk(struct tally *tally, const struct indexed_chunk *chunk,
 			     struct buffer *family, uint64_t *freed_bytes, struct error *err)
 {
@@ -107,7 +110,8 @@ static int free_unused_chunk(struct tally *tally, const struct indexed_chunk *ch
 	return rc;
 }
 
-/* Left until a checkpoint has been seen to its end, as a base may come before its dependant. */
+/* Counts the chunks that have lost their last reference. This waits for the end of a checkpoint,
+ * because a base may come before its dependant. */
 static int free_unused(struct tally *tally, uint64_t freed_bytes, struct error *err)
 {
 	struct buffer family = { 0 };

@@ -5,7 +5,8 @@
 #include "daemon/core/digest_map.h"
 #include "daemon/core/service.h"
 
-/* Pretends to drop references, one part after another. Zero all but the first three to begin. */
+/* A running total, which pretends to drop the references of one part after another. Set `service`,
+ * `uid` and `view`, and zero the rest. */
 struct tally {
 	struct service *service;
 	uid_t uid;
@@ -24,14 +25,15 @@ struct tally {
 
 void tally_free(struct tally *tally);
 
-/* A checkpoint's manifests and all their chunks. One that cannot be read counts for nothing. */
+/* Adds a checkpoint's manifests and all their chunks. An unreadable manifest counts for nothing. */
 int tally_checkpoint(struct tally *tally, uint64_t run, int64_t id, struct error *err);
 
-/* Before checkpoints are tallied (u64 ids, in the run's order): allows for those that their
- * deletion would bring among the run's newest, which become whole. */
+/* Call this before tallying the checkpoints `ids` (u64, in the run's order). Their deletion may
+ * bring older checkpoints among the run's newest, which are then made whole; this counts that
+ * growth. */
 int tally_exposure(struct tally *tally, uint64_t run, const struct buffer *ids, struct error *err);
 
-/* Both of these, for one checkpoint. */
+/* Runs tally_exposure and tally_checkpoint for one checkpoint. */
 int tally_deletion_alone(struct tally *tally, uint64_t run, int64_t id, struct error *err);
 
 /* Visits the chunks of every part that can be read. Adds to `manifest_bytes` unless it is NULL. */
@@ -39,7 +41,7 @@ int checkpoint_each_chunk(struct service *service, uint64_t run, int64_t id,
 			  int (*visit)(const struct chunk_place *, void *, struct error *),
 			  void *context, uint64_t *manifest_bytes, struct error *err);
 
-/* The chunks that lie in bytes [from, to) of a part's stream. */
+/* Adds the chunks in bytes [from, to) of a part's stream. */
 int tally_range(struct tally *tally, struct manifest *manifest, uint64_t from, uint64_t to,
 		struct error *err);
 

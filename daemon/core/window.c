@@ -1,4 +1,4 @@
-/* Grants and maps windows. */
+/* Sizes windows within the staging budget, and maps the memory that a client sends for them. */
 #include "daemon/core/window.h"
 
 #include "proto/quantity.h"
@@ -48,7 +48,8 @@ static uint64_t choose_size(struct service *service, uid_t uid, struct window_wi
 	uint64_t wanted = MAX(least, MIN(wish.transfer_bytes, wish.most_bytes));
 	uint64_t size = MAX(least, MIN(wanted, available_bytes(service, uid, own_bytes)));
 
-	/* New pages cost several copies, so a ring is not replaced for a small gain. */
+	/* First touching a page costs as much as several copies, so a ring is not replaced for a
+	 * small gain. */
 	bool is_ring = size < wish.transfer_bytes;
 	if (own_bytes >= size || (is_ring && own_bytes >= MAX(least, size - size / 4)))
 		size = own_bytes;

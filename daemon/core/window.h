@@ -12,7 +12,7 @@ struct window {
 	uint64_t size_bytes;
 	uint8_t *bytes; /* NULL until attached */
 	bool shared;
-	atomic_uint dense_saves; /* the last saves through it in which nearly all had changed */
+	atomic_uint dense_saves; /* saves in a row that shared almost no chunk */
 };
 
 struct window_wish {
@@ -31,7 +31,7 @@ int window_attach(struct window *window, int fd, struct error *err);
 struct window *window_keep(struct window *window);
 void window_release(struct window *window);
 
-/* Of one user or of UID_ANY. */
+/* The total size of the windows of one user, or of UID_ANY. */
 uint64_t windows_bytes(struct service *service, uid_t uid);
 
 /* The memory of a stream's byte, and how many of `size` bytes follow it before the ring wraps. */
@@ -39,7 +39,8 @@ uint8_t *window_at(const struct window *window, uint64_t offset, size_t size, si
 void window_read(const struct window *window, uint64_t offset, uint8_t *out, size_t size);
 void window_write(const struct window *window, uint64_t offset, const uint8_t *bytes, size_t size);
 
-/* Stretches of a stream that workers have taken, in order. Below the first, all is done. */
+/* A stretch is the range of a stream that one worker is busy with. They are listed in order, so
+ * everything before the first is done. */
 struct stretch {
 	TAILQ_ENTRY(stretch) link;
 	uint64_t from;

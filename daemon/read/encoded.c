@@ -1,4 +1,5 @@
-/* A stored record travels as it is, unless it has a base: then the chunk is encoded by itself. */
+/* Makes and checks the records that travel to and from a remote. A whole record is sent as it is
+ * stored. A chunk that has a base is encoded again without it, since the remote lacks the base. */
 #include "daemon/read/encoded.h"
 
 #include "daemon/core/chunk.h"
@@ -85,7 +86,8 @@ static void item_deliver(struct job *job, struct item *item, const struct codec_
 	}
 }
 
-/* Leaves whatever is not plain sailing to item_encode, which knows moves and damage. */
+/* Copies a record that is whole and sound. Anything else is left to item_encode, which follows
+ * records that have moved and marks damage. */
 static void item_copy(void *context, size_t index, struct worker *worker)
 {
 	struct job *job = context;
@@ -230,7 +232,8 @@ int encoded_records(struct reader *reader, uint32_t rank, uint64_t first,
 	return rc;
 }
 
-/* In the worker's own memory, where no client can change a byte between two looks at it. */
+/* Checks one record against its digest. The record is copied first, so that the client cannot
+ * change it between the check and its use. */
 static void item_decode(void *context, size_t index, struct worker *worker)
 {
 	struct job *job = context;

@@ -24,7 +24,7 @@ int encoded_batch_open(struct encoded_batch *batch, const struct buffer *body, u
 int encoded_records(struct reader *reader, uint32_t rank, uint64_t first,
 		    const struct encoded_batch *batch, uint8_t *records, struct error *err);
 
-/* Gives the index of the first record that does not decode to its entry's digest, or the batch's
- * count. The client may be writing to both `records` and `plain`. */
+/* Decodes `records` into `plain`. `sound_count` is the number of records before the first that does
+ * not match its entry's digest. The client may be writing to both buffers. */
 int encoded_decode(struct service *service, const struct encoded_batch *batch,
 		   const uint8_t *records, uint8_t *plain, size_t *sound_count, struct error *err);

@@ -20,7 +20,7 @@ int reader_open(struct service *service, const struct caller *caller, const stru
 	made->run = *run;
 	json_incref(run->policy);
 
-	/* Retention chooses and deletes under this lock, so it cannot come between the two. */
+	/* Retention deletes under this lock, so it cannot come between finding and pinning. */
 	pthread_mutex_lock(&service->changing);
 	int rc = resolve_checkpoint(service, run, which, unthinned, &made->commit, err);
 	if (rc == 0) {

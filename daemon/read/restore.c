@@ -1,4 +1,5 @@
-/* One transfer of ranges. Workers take the next chunk or so for which the ring has room. */
+/* Decodes the ranges that a reader asks for into its window. Workers take about a chunk at a time,
+ * as far ahead of the client as the window has room. */
 #include "daemon/read/restore.h"
 
 #include "daemon/core/chunk.h"
@@ -54,7 +55,7 @@ static void fail(struct restore *restore, uint64_t offset, const struct error *e
 	restore->failed_offset = offset;
 }
 
-/* False if there is none, or no room for it yet. */
+/* Finds the next slice to decode. False if none is left, or the window has no room for it yet. */
 static bool next_slice(struct restore *restore, struct slice *slice)
 {
 	if (restore->rc < 0 || restore->taken == restore->total)
@@ -100,7 +101,8 @@ static void take_turn(struct restore *restore, struct turn *turn)
 	pthread_mutex_unlock(&restore->lock);
 }
 
-/* The client can write over the bytes while they are checked, so a failure here proves nothing. */
+/* Decodes a whole chunk straight into the window. The client can write there during the check, so a
+ * failure proves no damage, and the caller tries again in the worker's own memory. */
 static bool decode_in_place(struct restore *restore, struct worker *worker,
 			    const struct slice *slice, uint64_t at)
 {
@@ -194,14 +196,6 @@ int restore_begin(struct reader *reader, const struct caller *caller, uint32_t r
 	return 0;
 }
 
-static int name_failure(struct restore *restore, struct error *err)
-{
-	struct reader *reader = restore->reader;
-	pool_drain(reader->service->pool, &restore->task);
-	*err = restore->err;
-	return reader_blame_at(reader, restore->failed_offset, err);
-}
-
 int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, struct buffer *body,
 		 struct error *err)
 {
@@ -225,8 +219,11 @@ int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, str
 		pthread_cond_wait(&restore->progress, &restore->lock);
 	int rc = restore->rc;
 	pthread_mutex_unlock(&restore->lock);
-	if (rc < 0)
-		return name_failure(restore, err);
+	if (rc < 0) {
+		pool_drain(reader->service->pool, &restore->task);
+		*err = restore->err;
+		return reader_blame_at(reader, restore->failed_offset, err);
+	}
 
 	if (!restore->window->shared) {
 		done = MIN(done, restore->reported + INLINE_BYTES_MAX);

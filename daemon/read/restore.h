@@ -14,7 +14,7 @@ struct reader {
 	struct restore *restore;
 };
 
-/* Gives the checkpoint's description. */
+/* Finds and pins the checkpoint that `which` names, and gives its description. */
 int reader_open(struct service *service, const struct caller *caller, const struct run *run,
 		const char *which, bool unthinned, struct reader **reader, json_t **description,
 		struct error *err);
@@ -35,7 +35,8 @@ int restore_begin(struct reader *reader, const struct caller *caller, uint32_t r
 		  struct buffer *ranges, uint64_t most_window_bytes, struct window **window,
 		  struct error *err);
 
-/* Waits for more than was last reported. Without a shared window, appends it to `body`. */
+/* Takes back the window up to byte `consumed` of the transfer, and waits until more is `filled`
+ * than was last reported. If the window is not shared, appends the new bytes to `body`. */
 int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, struct buffer *body,
 		 struct error *err);
 void restore_end(struct restore *restore);

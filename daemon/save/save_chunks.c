@@ -6,6 +6,7 @@
 #include "daemon/codec/memo.h"
 #include "daemon/codec/nan.h"
 #include "daemon/core/chunk.h"
+#include "daemon/log.h"
 #include "daemon/save/save.h"
 
 #include <sys/param.h>
@@ -20,12 +21,13 @@
 /* A stored chunk that a run goes on saving is read back once in so many saves. */
 #define SAVES_PER_CHECK 8
 
+/* One chunk of the stream, as a turn works on it. */
 struct cut {
 	uint32_t blob;
 	uint32_t size;
 	struct nonfinite nonfinite;
 	struct digest digest;
-	bool is_first; /* of its digest in the save */
+	bool is_first; /* no earlier chunk of this save has its digest */
 	uint64_t pack; /* that holds it whole and undamaged, or 0 */
 	int64_t pack_mark;
 };
@@ -64,8 +66,8 @@ static bool can_cut(struct save *save)
 	return save->rc == 0 && need > 0 && need <= save->filled - save->taken;
 }
 
-/* Boundaries are sought in the window itself: a client that writes there meanwhile only moves
- * them. */
+/* The size of the next chunk. Content-defined boundaries are found in the window itself, which is
+ * safe: a client that writes there meanwhile can only move a boundary. */
 static uint32_t cut_size(struct save *save)
 {
 	size_t need = next_need(save), first;
@@ -89,6 +91,7 @@ static int take_turn(struct turn *turn, struct error *err)
 		turn->cuts[turn->count++] = (struct cut){ .blob = save->blob, .size = size };
 		save->taken += size;
 	}
+	ASSERT(save->taken <= save->filled);
 	bool failed = !buffer_extend(&save->chunks, turn->count * sizeof(struct manifest_chunk));
 	if (can_cut(save))
 		pool_wake(save->service->pool, &save->task);
@@ -118,8 +121,9 @@ static void end_turn(struct turn *turn)
 	save->unindexed_bytes += turn->new_bytes;
 }
 
-/* Rot shows only on reading, and the trainer still has the good bytes. Chunks take turns by their
- * digests, so that each save reads the same small share of what it would otherwise skip. */
+/* Whether to read back a chunk that is already stored. Bit rot shows only on reading, and during a
+ * save the trainer still has the good bytes. Each save checks a different share, chosen by
+ * digest. */
 static bool is_due_for_check(const struct save *save, const struct cut *cut)
 {
 	return cut->digest.bytes[0] % SAVES_PER_CHECK == save->commit.id % SAVES_PER_CHECK;
@@ -137,7 +141,8 @@ static bool is_untouched(struct turn *turn, const struct cut *cut)
 	return cut->pack == turn->trusted_pack;
 }
 
-/* A pack that has been touched since it was indexed is believed only as far as it decodes. */
+/* Whether the stored copy of a chunk can be shared. It is decoded first if its turn for a check has
+ * come, or if its pack has changed since it was indexed. */
 static bool is_intact(struct turn *turn, const struct cut *cut)
 {
 	struct save *save = turn->save;
@@ -145,22 +150,12 @@ static bool is_intact(struct turn *turn, const struct cut *cut)
 	if (!is_due_for_check(save, cut) && is_untouched(turn, cut))
 		return true;
 
-	/* It has no base, so the spares are free. */
+	/* The chunk has no base, so chunk_read leaves the spare buffers free for its output. */
 	if (chunk_read(save->service, turn->worker, save->commit.uid, &cut->digest, false,
 		       turn->worker->spare[0], cut->size, &ignored) == 0)
 		return true;
 	save->found_damage = true;
 	return false;
-}
-
-static int pin(struct save *save, struct cut *cuts, size_t count, struct error *err)
-{
-	bool pinned = true;
-	pthread_mutex_lock(&save->lock);
-	for (size_t i = 0; pinned && i < count; i++)
-		pinned = digest_map_add(&save->pinned, &cuts[i].digest, &cuts[i].is_first);
-	pthread_mutex_unlock(&save->lock);
-	return pinned ? 0 : error_memory(err);
 }
 
 static int look_up(struct save *save, struct cut *cuts, size_t count, struct error *err)
@@ -174,8 +169,8 @@ static int look_up(struct save *save, struct cut *cuts, size_t count, struct err
 		rc = index_chunk_get(save->service->index, save->commit.uid, &cut->digest, &chunk,
 				     err);
 
-		/* Storing it whole again heals damage, and keeps the newest checkpoint free of
-		 * bases. */
+		/* A damaged chunk or a delta counts as absent. Storing it whole again heals the
+		 * damage, and keeps the newest checkpoint free of deltas. */
 		if (rc == 0 && !chunk.damaged && !chunk.has_base) {
 			cut->pack = chunk.pack;
 			cut->pack_mark = chunk.pack_mark;
@@ -229,14 +224,6 @@ static const struct dtype *cut_dtype(const struct save *save, const struct cut *
 	return blob_dtype(&save->layout.blobs[cut->blob]);
 }
 
-static void examine_chunk(struct save *save, struct cut *cut, const uint8_t *plain)
-{
-	cut->nonfinite = nonfinite_count(cut_dtype(save, cut), plain, cut->size);
-	cut->digest = save->window->dense_saves < DENSE_SAVES
-			      ? memo_digest_of(save->commit.uid, plain, cut->size)
-			      : digest_of(plain, cut->size);
-}
-
 static int store_chunk(struct turn *turn, const struct cut *cut, const uint8_t *plain,
 		       struct error *err)
 {
@@ -262,30 +249,26 @@ static int store_chunk(struct turn *turn, const struct cut *cut, const uint8_t *
 static int store_group(struct turn *turn, struct cut *cuts, size_t count, const uint8_t *plain,
 		       struct error *err)
 {
-	for (size_t i = 0, at = 0; i < count; at += cuts[i++].size)
-		examine_chunk(turn->save, &cuts[i], plain + at);
+	struct save *save = turn->save;
+	for (size_t i = 0, at = 0; i < count; at += cuts[i++].size) {
+		struct cut *cut = &cuts[i];
+		cut->nonfinite = nonfinite_count(cut_dtype(save, cut), plain + at, cut->size);
+		cut->digest = save->window->dense_saves < DENSE_SAVES
+				      ? memo_digest_of(save->commit.uid, plain + at, cut->size)
+				      : digest_of(plain + at, cut->size);
+	}
 
-	/* Pinned before it is looked up, so that GC either sees the pin or has already taken it. */
-	int rc = pin(turn->save, cuts, count, err);
-	if (rc == 0)
-		rc = look_up(turn->save, cuts, count, err);
+	/* A chunk is pinned before it is looked up, so GC either sees the pin or has already taken
+	 * the chunk. */
+	bool pinned = true;
+	pthread_mutex_lock(&save->lock);
+	for (size_t i = 0; pinned && i < count; i++)
+		pinned = digest_map_add(&save->pinned, &cuts[i].digest, &cuts[i].is_first);
+	pthread_mutex_unlock(&save->lock);
+
+	int rc = pinned ? look_up(save, cuts, count, err) : error_memory(err);
 	for (size_t i = 0, at = 0; rc == 0 && i < count; at += cuts[i++].size)
 		rc = store_chunk(turn, &cuts[i], plain + at, err);
-	return rc;
-}
-
-static int store_turn(struct turn *turn, struct error *err)
-{
-	int rc = 0;
-	uint64_t offset = turn->stretch.from;
-	for (size_t first = 0, end = 0; rc == 0 && first < turn->count; first = end) {
-		size_t size = turn->cuts[end++].size;
-		while (end < turn->count && size + turn->cuts[end].size <= GROUP_BYTES)
-			size += turn->cuts[end++].size;
-		window_read(turn->save->window, offset, turn->worker->plain, size);
-		offset += size;
-		rc = store_group(turn, &turn->cuts[first], end - first, turn->worker->plain, err);
-	}
 	return rc;
 }
 
@@ -294,12 +277,20 @@ void save_turn(struct task *task, struct worker *worker)
 	struct turn turn = { .save = (struct save *)task, .worker = worker };
 	struct error err;
 	int rc = take_turn(&turn, &err);
-	if (rc == 0)
-		rc = store_turn(&turn, &err);
+	uint64_t offset = turn.stretch.from;
+	for (size_t first = 0, end = 0; rc == 0 && first < turn.count; first = end) {
+		size_t size = turn.cuts[end++].size;
+		while (end < turn.count && size + turn.cuts[end].size <= GROUP_BYTES)
+			size += turn.cuts[end++].size;
+		window_read(turn.save->window, offset, worker->plain, size);
+		offset += size;
+		rc = store_group(&turn, &turn.cuts[first], end - first, worker->plain, &err);
+	}
 	if (rc < 0)
 		save_fail(turn.save, &err);
 
-	/* Before the write, so that the client refills the window while the disk works. */
+	/* The window is released before the pack is written, so that the client refills it while
+	 * the disk works. */
 	end_turn(&turn);
 	if (rc < 0)
 		pack_writer_free(turn.writer);

@@ -1,5 +1,6 @@
-/* The end of a save, in the order that makes it safe: packs, the manifest, the run's file, and last
- * the commit file. */
+/* Ends a save, making its files durable in this order: the packs, then the run's file and the
+ * manifest, and last the commit file. A crash before the commit file is in place leaves only
+ * garbage. */
 #include "daemon/core/catalog.h"
 #include "daemon/core/health.h"
 #include "daemon/core/space.h"
@@ -60,7 +61,8 @@ static int set_result(struct save *save, const struct run *run, int64_t id, stru
 	return rc;
 }
 
-/* In a halted store, the commit that is found may be the one whose sync failed. */
+/* A halted store gives an error, because the commit that is found may be the one whose sync
+ * failed. */
 int save_find_stored(struct save *save, struct error *err)
 {
 	struct index *index = save->service->index;
@@ -77,19 +79,6 @@ int save_find_stored(struct save *save, struct error *err)
 	}
 	run_free(&run);
 	return rc;
-}
-
-static int write_manifest(struct save *save, struct draft *draft, struct error *err)
-{
-	struct manifest_draft contents = {
-		.layout = save->encoded_layout.data,
-		.layout_bytes = save->encoded_layout.size,
-		.nan_counts = save->nan_counts,
-		.blob_count = save->layout.blob_count,
-		.chunks = BUFFER_ITEMS(&save->chunks, struct manifest_chunk),
-		.chunk_count = BUFFER_COUNT(&save->chunks, struct manifest_chunk),
-	};
-	return manifest_write(&save->service->store, &contents, draft, err);
 }
 
 /* Every rank may bring metrics and metadata; where they differ, rank 0's stand. */
@@ -201,7 +190,8 @@ static int publish(struct save *save, struct draft *manifest, uint64_t *run_numb
 	if (rc < 0)
 		return rc;
 
-	/* The id is noted now, as deleting the checkpoint may have to do without a free byte. */
+	/* The run's file records the id now, so that it is never reused. Deleting the checkpoint
+	 * cannot do that, since it must work on a full disk. */
 	run.last_id = MAX(run.last_id, save->commit.id);
 	if (save->policy) {
 		json_decref(run.policy);
@@ -219,7 +209,23 @@ static int publish(struct save *save, struct draft *manifest, uint64_t *run_numb
 int save_commit(struct save *save, struct error *err)
 {
 	struct service *service = save->service;
-	ASSERT(save->taken == save->layout.stream_bytes);
+	struct manifest_draft contents = {
+		.layout = save->encoded_layout.data,
+		.layout_bytes = save->encoded_layout.size,
+		.nan_counts = save->nan_counts,
+		.blob_count = save->layout.blob_count,
+		.chunks = BUFFER_ITEMS(&save->chunks, struct manifest_chunk),
+		.chunk_count = BUFFER_COUNT(&save->chunks, struct manifest_chunk),
+	};
+
+	/* The chunks tile the stream, and their pins keep GC away until the commit counts them. */
+	uint64_t end = 0;
+	for (size_t i = 0; i < contents.chunk_count; end = contents.chunks[i++].end) {
+		ASSERT(contents.chunks[i].end > end);
+		ASSERT(digest_map_find(&save->pinned, &contents.chunks[i].digest));
+	}
+	ASSERT(end == save->layout.stream_bytes && TAILQ_EMPTY(&save->in_window));
+
 	size_t writer_count = BUFFER_COUNT(&save->idle_writers, struct pack_writer *);
 	save->idle_writers.size = 0;
 	int rc = save_seal(save, BUFFER_ITEMS(&save->idle_writers, struct pack_writer *),
@@ -228,7 +234,7 @@ int save_commit(struct save *save, struct error *err)
 	struct draft manifest = { .fd = -1 };
 	uint64_t run = 0;
 	if (rc == 0 && (rc = save_judge_health(save, err)) == 0 &&
-	    (rc = write_manifest(save, &manifest, err)) == 0) {
+	    (rc = manifest_write(&service->store, &contents, &manifest, err)) == 0) {
 		pthread_mutex_lock(&service->changing);
 		rc = publish(save, &manifest, &run, err);
 		pthread_mutex_unlock(&service->changing);

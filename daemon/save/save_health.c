@@ -22,8 +22,8 @@ struct baseline {
 	json_t *counts; /* by key, of the values that meant divergence */
 };
 
-/* The key without the digits of its parents, so that one entry serves every layer. Those of its
- * last name stay, since the items of a list need not be alike. */
+/* Strips the digits from all but the last component of a key, so that one entry serves every layer.
+ * The last component keeps its digits, since the items of a list need not be alike. */
 static const char *key_pattern(const char *key, char pattern[LABEL_BYTES_MAX])
 {
 	const char *name = strrchr(key, '.');
@@ -35,8 +35,8 @@ static const char *key_pattern(const char *key, char pattern[LABEL_BYTES_MAX])
 	return pattern;
 }
 
-/* A parent that is gone or cannot be read says nothing, and so does one whose commit has no list,
- * since its counts do not tell placeholders from divergence. */
+/* Reads the parent's counts of diverged values. There are none if the parent is gone or unreadable,
+ * or if its commit has no BY_DESIGN list, since its counts then include placeholders. */
 static void baseline_load(struct baseline *baseline, const struct save *save)
 {
 	const struct commit *commit = &baseline->commit;
@@ -60,8 +60,8 @@ static void baseline_load(struct baseline *baseline, const struct save *save)
 	manifest_close(manifest);
 }
 
-/* The newest stands in for a parent that is still on its way to the disk, and for that of imported
- * history, which has none. */
+/* Finds the parent's commit. The run's newest checkpoint stands in if the parent is not durable
+ * yet, or if the save is imported history, which has no parent. */
 static void baseline_open(struct baseline *baseline, const struct save *save)
 {
 	struct index *index = save->service->index;
@@ -89,7 +89,8 @@ static bool has_finite_tensor(const struct save *save)
 	return false;
 }
 
-/* `is_listed` says that the tensor was found to hold such values by design before. */
+/* Whether the NaNs and infinities of blob `index` are meant, and so no sign of divergence.
+ * `is_listed` says that an earlier checkpoint found so for this tensor. */
 static bool is_by_design(const struct save *save, uint32_t index, struct baseline *baseline,
 			 bool is_listed, bool others_finite)
 {
@@ -105,7 +106,8 @@ static bool is_by_design(const struct save *save, uint32_t index, struct baselin
 	if (is_mask && !is_weight)
 		return true;
 
-	/* What passes among the weights is a mask called "bias", or an optimizer's best loss. */
+	/* Among weights and optimizer state, only a mask (attention's "bias") or a single infinity
+	 * (a best loss so far) can be meant. */
 	if (is_weight && !is_mask && (found.nan > 0 || elements > 1))
 		return false;
 	if (is_listed)

@@ -33,7 +33,7 @@ struct commit {
 	struct buffer parts; /* struct commit_part, by rank */
 
 	/* Known to the index, and not in the file. */
-	bool unreadable; /* the file is; only run and id mean anything */
+	bool unreadable; /* the file cannot be read; only run and id are set */
 	bool damaged;
 	bool superseded;
 	bool abandoned;
@@ -68,10 +68,10 @@ static inline struct commit_part *commit_part_at(const struct commit *commit, si
 /* NULL if that rank's part is not on this node. */
 struct commit_part *commit_find_part(const struct commit *commit, uint32_t rank);
 
-/* With the last of the ranks, the checkpoint is complete. */
+/* Adds a part whose rank is not there yet. The last rank's part makes the checkpoint complete. */
 int commit_add_part(struct commit *commit, struct commit_part part, struct error *err);
 
-/* Of tags, metrics and metadata, which ranks and later requests add to. */
+/* Checks the limits on tags, metrics and metadata, which other ranks and later requests add to. */
 int commit_check_limits(const struct commit *commit, struct error *err);
 
 uint64_t commit_logical_bytes(const struct commit *commit);

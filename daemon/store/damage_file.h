@@ -10,5 +10,5 @@ int damage_file_read(struct store *store, uint64_t pack, struct buffer *offsets,
 int damage_file_write(struct store *store, uint64_t pack, const struct buffer *offsets,
 		      struct error *err);
 
-/* Removes those whose pack is gone, which must be durably so. */
+/* Removes the damage files whose pack is gone. Sync the removal of the packs first. */
 int damage_files_remove_orphans(struct store *store, struct error *err);

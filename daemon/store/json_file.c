@@ -1,4 +1,4 @@
-/* Each copy is a stamp, a u32 length, the JSON and a checksum. */
+/* The file holds two copies, each a stamp, a u32 length, the JSON and a checksum. */
 #include "daemon/store/json_file.h"
 
 #include "daemon/store/stamp.h"

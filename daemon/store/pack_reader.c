@@ -73,8 +73,8 @@ static bool find_record(int fd, uint64_t file_bytes, uint8_t *scratch, struct re
 	return false;
 }
 
-/* Walks from header to header, searching on past any that is damaged. It may take an entry of the
- * table for a record; such a one fails its checks like any damaged record. */
+/* Salvages records by walking from header to header, searching past any that is damaged. It may
+ * mistake an entry of the table of contents for a record, which then fails its checks when read. */
 static void scan_records(int fd, uint64_t file_bytes, struct buffer *records)
 {
 	struct buffer scratch = { 0 };

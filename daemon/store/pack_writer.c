@@ -46,12 +46,14 @@ void pack_writer_free(struct pack_writer *writer)
 
 void pack_lend(struct pack_writer *writer, uint8_t *block)
 {
+	ASSERT(!writer->block && writer->pending_bytes <= sizeof(writer->tail));
 	writer->block = memcpy(block, writer->tail, writer->pending_bytes);
 }
 
 /* Writes the whole blocks, and moves what is left over to `rest`. */
 static int flush(struct pack_writer *writer, uint8_t *rest, struct error *err)
 {
+	ASSERT(writer->block && writer->pending_bytes <= PACK_BLOCK_BYTES);
 	size_t size = writer->pending_bytes - writer->pending_bytes % FS_BLOCK_BYTES;
 	int rc = fs_write(writer->draft.fd, writer->block, size, writer->written_bytes);
 	writer->written_bytes += size;
@@ -74,6 +76,7 @@ uint8_t *pack_next_body(const struct pack_writer *writer, bool has_base)
 
 int pack_add(struct pack_writer *writer, struct record record, struct error *err)
 {
+	ASSERT(writer->block && writer->draft.fd >= 0);
 	record.offset = writer->written_bytes + writer->pending_bytes;
 	buffer_put(&writer->contents.records, &record, sizeof(record));
 	if (writer->contents.records.failed)

@@ -1,4 +1,4 @@
-/* The numbered files on a store's sections: names, listing, drafts. */
+/* Names, lists and removes the numbered files in a store's sections, and publishes drafts there. */
 #include "daemon/store/section.h"
 #include "daemon/log.h"
 
@@ -136,6 +136,7 @@ int draft_open(struct store *store, struct draft *draft, struct error *err)
 
 int draft_publish(struct store *store, struct draft *draft, struct store_key key, struct error *err)
 {
+	ASSERT(draft->fd >= 0 && key.section != SECTION_DRAFTS);
 	int rc = fs_sync(draft->fd);
 	if (rc < 0)
 		return fail(err, rc, "sync", key);

@@ -33,8 +33,8 @@ static int make_path(char *path, mode_t mode)
 	return rc == -EEXIST ? 0 : rc;
 }
 
-/* Any of them may be new, made by a user or by a daemon that did not live to sync it. One that this
- * user cannot read, or on a filesystem that has nothing to sync, is not. */
+/* Syncs every folder above the store, since any may have just been made, by a user or by a daemon
+ * that died before syncing it. Skips those that this user cannot read or that cannot be synced. */
 static int sync_parents(const struct store *store, struct error *err)
 {
 	char *path = strdup(store->path);
@@ -176,7 +176,8 @@ static int settle_format(struct store *store, bool sound, struct error *err)
 	if (rc == 0)
 		rc = fs_sync(fd);
 
-	/* Or the next start would read it from the cache, and take it for durable. */
+	/* Empty the file, or the next start would read it from the cache and take it for
+	 * durable. */
 	if (rc < 0 && fd >= 0 && !sound)
 		fs_truncate(fd, 0);
 	fs_close(fd);

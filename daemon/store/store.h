@@ -1,6 +1,6 @@
-/* A store's folder: its lock, its sections of numbered files, and how a file gets there. Any thread
- * may call these. A file is written as a draft and renamed into place, so a crash leaves it whole
- * or not there, and at worst a draft that the next start removes. */
+/* A store's folder: its lock, and its sections, the subfolders that each hold one kind of numbered
+ * file. Any thread may call these functions. A file is written as a draft and renamed into place,
+ * so a crash leaves it whole or absent, and at worst a draft that the next start removes. */
 #pragma once
 
 #include "daemon/store/fs.h"
@@ -54,7 +54,8 @@ void store_close(struct store *store);
 /* False once someone has removed the store from under the daemon. */
 bool store_exists(const struct store *store);
 
-/* A number that no file has had. */
+/* store_next_number gives a number that no file has had. store_pass_number tells it of one in
+ * use. */
 uint64_t store_next_number(struct store *store);
 void store_pass_number(struct store *store, uint64_t number);
 

@@ -1,4 +1,5 @@
-/* When compaction runs, and in what order it does things. */
+/* Decides when compaction runs, and orders its steps: undo the deltas that deletions have made
+ * unwanted, make new deltas run by run, then collect the old records. */
 #include "daemon/io_priority.h"
 #include "daemon/log.h"
 #include "daemon/store/reserve.h"
@@ -25,7 +26,7 @@ void compaction_for(struct compaction *self, size_t count,
 	pool_for(self->background ? service->idle_pool : service->pool, count, work, context);
 }
 
-/* Gives `rc`, or else the failure that was passed over. */
+/* Frees the compaction. Returns `rc`, or else the first failure that was put off until now. */
 static int compaction_end(struct compaction *self, int rc, struct error *err)
 {
 	digest_map_free(&self->guarded);
@@ -36,7 +37,7 @@ static int compaction_end(struct compaction *self, int rc, struct error *err)
 	return error_code(err);
 }
 
-/* The lack of room for one step does not keep another from making some. */
+/* Turns a full disk into a warning, because a later step may still make room. */
 static int forgive_full(struct compaction *self, int rc, const char *what, const struct error *err)
 {
 	if (rc != ERROR_FULL)
@@ -63,7 +64,8 @@ int compaction_pass_over(struct compaction *self, uint64_t number, int rc, struc
 	return 0;
 }
 
-/* On a full disk, deleting a base must make room as deleting anything else does. */
+/* Releases bases, and on a full disk gives up the reserve to do so. Deleting a checkpoint must make
+ * room even if older checkpoints are deltas on it. */
 static int release_with_reserve(struct compaction *self, struct error *err)
 {
 	struct service *service = self->service;
@@ -92,17 +94,6 @@ static int release(struct compaction *self, struct error *err)
 	return rc;
 }
 
-static int compact_each(struct compaction *self, const struct buffer *runs, struct error *err)
-{
-	int rc = 0;
-	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++) {
-		uint64_t run = BUFFER_ITEMS(runs, uint64_t)[i];
-		rc = forgive_full(self, compact_run(self, run, err), "compact", err);
-		rc = compaction_pass_over(self, run, rc, err);
-	}
-	return rc;
-}
-
 int compact_runs(struct service *service, const struct caller *caller, const struct buffer *runs,
 		 bool all, struct compact_result *result, struct error *err)
 {
@@ -111,14 +102,20 @@ int compact_runs(struct service *service, const struct caller *caller, const str
 		.service = service, .caller = caller, .result = result, .relaxed = all ? runs : NULL
 	};
 
-	/* What is simply dead goes first, as the rest needs room. */
+	/* GC goes first, because compaction needs room to write in. */
 	service->tending++;
-	int rc;
-	if ((rc = gc_run(service, caller, GC_ROUTINE, &result->collected, err)) == 0) {
+	int rc = gc_run(service, caller, GC_ROUTINE, &result->collected, err);
+	if (rc == 0) {
 		result->collected.warning.code = 0;
-		if ((rc = release(&self, err)) == 0 && (rc = compact_each(&self, runs, err)) == 0)
-			rc = gc_run(service, caller, GC_THOROUGH, &result->collected, err);
+		rc = release(&self, err);
 	}
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(runs, uint64_t); i++) {
+		uint64_t run = BUFFER_ITEMS(runs, uint64_t)[i];
+		rc = forgive_full(&self, compact_run(&self, run, err), "compact", err);
+		rc = compaction_pass_over(&self, run, rc, err);
+	}
+	if (rc == 0)
+		rc = gc_run(service, caller, GC_THOROUGH, &result->collected, err);
 	service->tending--;
 	return compaction_end(&self, rc, err);
 }
@@ -187,7 +184,8 @@ bool compact_poll(struct service *service, bool at_once)
 	if (!service->compaction_wanted)
 		return false;
 
-	/* A record that GC moves meanwhile is passed over, and nothing would ask for it again. */
+	/* Compaction also waits for GC, since it skips a record that GC moves meanwhile and nothing
+	 * would ask for that record again. */
 	if (service->saves_open + service->tending + service->upkeep_wanted == 0 &&
 	    (at_once || clock_monotonic_ms() - service->transfer_ms >= QUIET_MS)) {
 		service->compaction_wanted = false;

@@ -19,7 +19,8 @@ static inline uint64_t compact_freed_bytes(const struct compact_result *result)
 	return freed > result->written_bytes ? freed - result->written_bytes : 0;
 }
 
-/* Compacts these runs (u64 numbers) and collects; with `all`, their newest checkpoints too. */
+/* Compacts `runs` (u64 numbers), then runs GC. With `all`, their newest checkpoints may become
+ * deltas too. */
 int compact_runs(struct service *service, const struct caller *caller, const struct buffer *runs,
 		 bool all, struct compact_result *result, struct error *err);
 
@@ -27,6 +28,7 @@ int compact_runs(struct service *service, const struct caller *caller, const str
 int compact_collect(struct service *service, const struct caller *caller, struct gc_result *result,
 		    struct error *err);
 
-/* For the event loop, about once a second. Starts background work if there is any and the store
- * has been quiet for a while, or `at_once`. True while some is running or left. Never waits. */
+/* The event loop calls this about once a second, and it never waits. It starts background
+ * compaction if there is work and the store has been quiet for a while, or with `at_once` even if
+ * it has not. Returns whether work is running or remains. */
 bool compact_poll(struct service *service, bool at_once);

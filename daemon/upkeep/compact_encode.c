@@ -1,5 +1,5 @@
-/* A worker's share of compaction: decodes a chunk and its base to be, encodes the one on the other,
- * and proves that the result gives the chunk's hash. */
+/* A worker's share of compaction: decodes a chunk and its planned base, encodes the chunk as a
+ * delta or a rounding, and checks that the result decodes to the chunk's hash. */
 #include "daemon/upkeep/compact_work.h"
 
 #include <string.h>
@@ -12,14 +12,15 @@ struct bytes {
 	size_t size, base_size;
 };
 
-/* The largest body of a delta that is worth having in place of a whole one; 0 if there is none. */
+/* The largest delta that is worth storing in place of a whole body of `whole_bytes`; 0 if none
+ * is. */
 static size_t delta_limit(size_t whole_bytes)
 {
 	size_t cost = whole_bytes / SAVING_MIN_DIVISOR + (size_t)2 * DIGEST_BYTES;
 	return whole_bytes > cost ? whole_bytes - cost : 0;
 }
 
-/* A chunk that has a base may be known from no manifest, but its record tells enough. */
+/* Reads the dtype from the record of a chunk that has a base, since no manifest may list it. */
 static const struct dtype *dtype_of_record(struct worker *worker, const struct indexed_chunk *chunk)
 {
 	struct record record;
@@ -33,6 +34,7 @@ static const struct dtype *dtype_of_record(struct worker *worker, const struct i
 	return codec_dtype_of(&input);
 }
 
+/* Fills in the attempt's record and body. Returns false if the chunk is best left as it is. */
 static bool encode(struct attempt *attempt, struct worker *worker, struct bytes bytes)
 {
 	const struct recode *recode = &attempt->recode;

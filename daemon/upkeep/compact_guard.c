@@ -1,6 +1,6 @@
-/* Knows which chunks belong to the newest checkpoints of an owner's runs. Most chunks have one
- * reference, from the older checkpoint in hand, so the manifests are read only on meeting one that
- * has more. */
+/* Keeps compaction away from the chunks of each run's newest checkpoints, which must stay whole so
+ * that a resume is fast. A chunk with one reference belongs only to the old checkpoint that is
+ * being compacted. The newest manifests are therefore read only when a chunk has more. */
 #include "daemon/core/usage.h"
 #include "daemon/save/save.h"
 #include "daemon/upkeep/compact_work.h"
@@ -39,7 +39,8 @@ static int load(struct compaction *self, struct error *err)
 	return rc;
 }
 
-/* Moves on whenever a run may have got other newest checkpoints. Needs the service's lock. */
+/* A number that changes whenever a save or a deletion may have changed which checkpoints are the
+ * newest. Needs the service's lock. */
 static uint64_t epoch_of(const struct service *service)
 {
 	return service->saves_done + service->saves_failed + service->checkpoints_removed;
@@ -76,7 +77,8 @@ int guard_is_still_old(struct compaction *self, uint64_t run, int64_t id,
 	    (!is_current && chunk->references != 1))
 		return 0;
 
-	/* The checkpoint was chosen before the plan was begun, so the epoch says nothing of it. */
+	/* The checkpoint was chosen before guard_renew read the epoch, so check again that it
+	 * exists and is not among the newest. */
 	struct buffer ids = { 0 };
 	int rc = index_checkpoint_ids(service->index, run, id - 1, 1, &ids, err);
 	bool is_old = ids.size > 0 && BUFFER_ITEMS(&ids, int64_t)[0] == id;

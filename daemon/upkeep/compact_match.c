@@ -1,5 +1,6 @@
-/* Finds bases for the chunks of one checkpoint: the same elements in a later one, or in a float32
- * master of its own. */
+/* Plans a base for each chunk of one checkpoint. A delta's base is the same elements of the same
+ * tensor in a later checkpoint. A rounding's base is the float32 tensor, in the same checkpoint,
+ * that a 16-bit tensor was rounded from: its master. */
 #include "daemon/upkeep/compact_work.h"
 
 #include <stdlib.h>
@@ -14,7 +15,7 @@
 struct part {
 	struct manifest *manifest;
 	struct layout layout;
-	const struct blob **blobs; /* those of a listed type */
+	const struct blob **blobs; /* those of a known dtype, sorted by compare_blobs */
 	size_t count;
 };
 
@@ -81,7 +82,7 @@ static int digest_at(const struct part *part, const struct blob *blob, uint64_t 
 	return rc;
 }
 
-/* 1, with its row, if the chunk is whole and may get a base. */
+/* Looks a chunk up. Returns 1 if it is stored whole and may be given a base, else 0. */
 static int is_candidate(struct matcher *self, const struct digest *digest,
 			struct indexed_chunk *chunk, struct error *err)
 {
@@ -97,9 +98,12 @@ static int is_candidate(struct matcher *self, const struct digest *digest,
 	return rc < 0 ? rc : !rc;
 }
 
-/* The chunk's base is the first one that is no delta along its successor's chain. It takes that
- * base once the base bears chains as long as its own, which keeps every chain short: the first of
- * 16 checkpoints rests on the 2nd, that on the 4th, that on the 8th, and that on the 16th. */
+/* Picks the base for a delta. `recode->base` arrives as the matching chunk of the next checkpoint,
+ * and leaves as the first chunk in its chain that is not a delta. Returns 1 to link now, or 0.
+ *
+ * A chunk waits until the chains that end at the base are as long as those that end at the chunk.
+ * This keeps every chain short: of 16 checkpoints, the 1st is a delta on the 2nd, the 2nd on the
+ * 4th, the 4th on the 8th, and the 8th on the 16th. */
 static int choose_base(struct matcher *self, struct recode *recode, struct error *err)
 {
 	struct service *service = self->compaction->service;
@@ -130,7 +134,8 @@ static int choose_base(struct matcher *self, struct recode *recode, struct error
 	return ready;
 }
 
-/* Plans each chunk of `blob` on the one with the same elements in `other`. */
+/* Plans to base each chunk of `blob` on the chunk with the same elements of `other`, a blob of
+ * `part`. */
 static int pair_chunks(struct matcher *self, const struct blob *blob, const struct part *part,
 		       const struct blob *other, struct error *err)
 {
@@ -166,8 +171,9 @@ static int match_tensors(struct matcher *self, struct error *err)
 	return rc;
 }
 
-/* ---- Roundings. Names say nothing of which tensor is the master of which, so the first chunk of
- * each float32 one is rounded, and the hash is looked for among the first chunks of the copies. */
+/* Roundings. Keys do not say which float32 tensor is the master of which 16-bit copy. So the first
+ * chunk of each float32 tensor is rounded, and the result's hash is looked for among the first
+ * chunks of the 16-bit tensors. */
 
 struct probe {
 	const struct blob *master;
@@ -179,7 +185,7 @@ struct probe {
 struct search {
 	struct compaction *compaction;
 	const struct dtype *dtype;
-	struct digest_map copies;  /* first chunk to index in the part's blobs */
+	struct digest_map copies;  /* first chunk's digest -> index in own.blobs */
 	struct digest_map lengths; /* of the copies, as length_key gives them */
 	size_t count;
 	struct probe probes[PROBE_BATCH];
@@ -312,7 +318,7 @@ static int match_checkpoint(struct matcher *self, int64_t next_id, struct error 
 	commit_free(&own);
 	commit_free(&next);
 
-	/* It was deleted or thinned meanwhile, or cannot be read. */
+	/* A checkpoint that was deleted or thinned meanwhile, or cannot be read, is tried later. */
 	bool lost = rc == ERROR_NOT_FOUND || rc == -ENOENT || store_is_unreadable(rc);
 	self->plan->unfinished |= lost;
 	return lost ? 0 : rc;

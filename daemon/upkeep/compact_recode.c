@@ -1,8 +1,11 @@
-/* Carries a plan out: fills one new pack, adopts it, frees the packs that it has emptied, and goes
- * on to the next. This file alone gives a chunk a base, so the bound on chains is kept here. */
+/* Carries out a compaction plan, a pack at a time: fills a new pack, makes it durable, points the
+ * index at its records ("adopts" them), and frees the old packs. A crash leaves at worst two
+ * records of a chunk. Compaction gives chunks a base only here, so this file enforces
+ * CHAIN_WEIGHT_MAX. */
 #include "daemon/core/health.h"
 #include "daemon/core/space.h"
 #include "daemon/io_priority.h"
+#include "daemon/log.h"
 #include "daemon/upkeep/compact_work.h"
 
 #include <stdlib.h>
@@ -20,9 +23,9 @@ struct recoder {
 
 	/* Of the pack being filled. */
 	struct pack_writer *writer;
-	struct buffer origins;	   /* struct indexed_chunk, one for each record */
-	struct digest_map sinking; /* whole chunks that are to get a base */
-	struct digest_map bearing; /* every link of the chains that those are to be put on */
+	struct buffer origins;		/* struct indexed_chunk, one for each record */
+	struct digest_map getting_base; /* whole chunks that this pack gives a base */
+	struct digest_map used_as_base; /* every chunk in the chains of those bases */
 
 	size_t count;
 	struct attempt attempts[ROUND_ATTEMPTS];
@@ -36,7 +39,7 @@ static bool is_sound(const struct chain *chain)
 	return true;
 }
 
-/* 1 with a chain that is not known to be damaged. */
+/* Finds a chunk's chain. Returns 1 if it is complete and not known to be damaged, else 0. */
 static int locate(struct recoder *self, const struct digest *digest, struct chain *chain,
 		  struct error *err)
 {
@@ -52,9 +55,9 @@ static bool has_link_in(const struct chain *chain, const struct digest_map *map)
 	return false;
 }
 
-/* 1 if the chunk may be put on that base. One that has a base already may only come nearer the end
- * of a chain, which cannot make a loop or a longer chain, whatever moves along with it. A whole one
- * takes all that depends on it further down. */
+/* Returns 1 if the chunk whose chain is `own` may take the chunk whose chain is `base` as its base.
+ * A chunk that already has a base may only get a chain that is no heavier, which can make no loop
+ * whatever else moves. A whole chunk also lengthens every chain that ends at it. */
 static int may_link(struct recoder *self, const struct chain *own, const struct chain *base,
 		    bool rounded, struct error *err)
 {
@@ -73,22 +76,24 @@ static bool is_same_record(const struct indexed_chunk *a, const struct indexed_c
 	return a->pack == b->pack && a->offset == b->offset;
 }
 
-/* Each link was judged without the others of its pack, so none may rest on a chunk that sinks. */
-static int stake_out(struct recoder *self, const struct attempt *attempt, struct error *err)
+/* Notes that a whole chunk is about to get a base, and returns 1. may_link judges each link as if
+ * it were the only one, so within a pack no chunk may both get a base and serve as one. Such a
+ * chunk gives 0 and waits for a later pass. */
+static int reserve_link(struct recoder *self, const struct attempt *attempt, struct error *err)
 {
 	const struct digest *digest = &attempt->recode.chunk.digest;
-	if (digest_map_find(&self->bearing, digest) ||
-	    has_link_in(&attempt->base, &self->sinking)) {
+	if (digest_map_find(&self->used_as_base, digest) ||
+	    has_link_in(&attempt->base, &self->getting_base)) {
 		self->plan->unfinished = true;
 		return 0;
 	}
-	bool added, noted = digest_map_add(&self->sinking, digest, &added);
+	bool added, noted = digest_map_add(&self->getting_base, digest, &added);
 	for (size_t i = 0; noted && i < attempt->base.count; i++)
-		noted = digest_map_add(&self->bearing, &attempt->base.links[i].digest, &added);
+		noted = digest_map_add(&self->used_as_base, &attempt->base.links[i].digest, &added);
 	return noted ? 1 : error_memory(err);
 }
 
-/* 1 if it is worth a worker's time. */
+/* Checks a planned recode against the index as it is now. Returns 1 if a worker should try it. */
 static int prepare(struct recoder *self, struct attempt *attempt, struct error *err)
 {
 	struct recode *recode = &attempt->recode;
@@ -102,7 +107,7 @@ static int prepare(struct recoder *self, struct attempt *attempt, struct error *
 		rc = may_link(self, &attempt->own, &attempt->base, recode->form == RECODE_ROUNDED,
 			      err);
 	if (!recode->chunk.has_base)
-		return rc == 1 ? stake_out(self, attempt, err) : rc;
+		return rc == 1 ? reserve_link(self, attempt, err) : rc;
 	if (rc == 0)
 		recode->form = RECODE_WHOLE;
 	return rc < 0 ? rc : 1;
@@ -118,8 +123,9 @@ static void run_attempt(void *context, size_t index, struct worker *worker)
 		self->attempts[index].outcome = ATTEMPT_SKIPPED;
 }
 
-/* Marks damage. If there is none, GC had only moved a record. */
-static int look_again(struct recoder *self, const struct recode *recode, struct error *err)
+/* Reads a chunk that a worker could not, which marks any damage. If this read succeeds, GC had only
+ * moved the record. */
+static int recheck_unreadable(struct recoder *self, const struct recode *recode, struct error *err)
 {
 	struct worker *worker = &self->compaction->worker;
 	int rc = chunk_read(self->service, worker, self->uid, &recode->chunk.digest, false,
@@ -136,6 +142,11 @@ static int look_again(struct recoder *self, const struct recode *recode, struct 
 static int append(struct recoder *self, const struct attempt *attempt, struct error *err)
 {
 	const struct record *record = &attempt->record;
+
+	/* A chunk keeps its digest, and one that is whole is stored again only to get a base. */
+	ASSERT(memcmp(&record->digest, &attempt->recode.chunk.digest, DIGEST_BYTES) == 0);
+	ASSERT(attempt->recode.chunk.has_base || codec_needs_base(record->codec));
+	ASSERT(record->body_bytes <= BODY_BYTES);
 	int rc = 0;
 	if (!self->writer &&
 	    (rc = pack_writer_new(&self->service->store, self->uid, &self->writer, err)) < 0)
@@ -154,7 +165,7 @@ static int conclude(struct recoder *self, const struct attempt *attempt, struct 
 	if (attempt->outcome == ATTEMPT_ENCODED)
 		return append(self, attempt, err);
 	if (attempt->outcome == ATTEMPT_UNREADABLE)
-		return look_again(self, recode, err);
+		return recheck_unreadable(self, recode, err);
 	if (attempt->outcome == ATTEMPT_SKIPPED)
 		return 0;
 	self->compaction->result->unchanged++;
@@ -180,7 +191,8 @@ static int has_room(struct recoder *self, struct error *err)
 	return rc == 0 ? 1 : rc == ERROR_FULL && self->writer ? 0 : rc;
 }
 
-/* Takes the next few recodes into the pack. 0, having taken none, if the pack has to end first. */
+/* Encodes the next few recodes in parallel, appends them to the pack, and returns 1. Returns 0,
+ * leaving `*next` alone, if space is short and the pack must be adopted first. */
 static int run_round(struct recoder *self, size_t *next, struct error *err)
 {
 	const struct recode *recodes = BUFFER_ITEMS(&self->plan->recodes, struct recode);
@@ -207,6 +219,8 @@ static int run_round(struct recoder *self, size_t *next, struct error *err)
 	return rc < 0 ? rc : 1;
 }
 
+/* The last check before the index switches to a new record, under the service's lock: saves and
+ * deletions may have changed the chains since the record was encoded. Returns 1 to adopt it. */
 static int is_as_planned(void *context, const struct record *record, struct error *err)
 {
 	struct recoder *self = context;
@@ -217,13 +231,16 @@ static int is_as_planned(void *context, const struct record *record, struct erro
 	    (rc = locate(self, &record->base, &base, err)) == 1 &&
 	    (rc = may_link(self, &own, &base, record->codec == CODEC_ROUNDED, err)) == 1 &&
 	    own.count == 1)
-		rc = has_link_in(&base, &self->sinking)
+		rc = has_link_in(&base, &self->getting_base)
 			     ? 0
 			     : guard_is_still_old(self->compaction, self->plan->run, self->plan->id,
 						  own.links, err);
 	if (rc != 1)
 		return rc;
 
+	/* A chunk that was its own base could never be decoded. */
+	ASSERT(!codec_needs_base(record->codec) ||
+	       memcmp(&record->base, &record->digest, DIGEST_BYTES) != 0);
 	struct compact_result *result = self->compaction->result;
 	self->plan->adopted++;
 	result->deltas += record->codec == CODEC_DELTA;
@@ -249,11 +266,13 @@ static int adopt_pack(struct recoder *self, struct error *err)
 	}
 	pthread_mutex_unlock(&service->collecting);
 	self->compaction->result->written_bytes += file_bytes;
+	ASSERT(self->plan->adopted <= expected);
 	self->plan->unfinished |= self->plan->adopted != expected;
 	return rc;
 }
 
-/* Not the one that `later` is in, since more of it is about to go. */
+/* Reclaims the packs that the recoded chunks came from. The pack that holds `later`, the next
+ * recode, is left until more of it is dead. */
 static int free_old_packs(struct recoder *self, const struct recode *later, struct error *err)
 {
 	struct compaction *compaction = self->compaction;
@@ -268,9 +287,11 @@ static int free_old_packs(struct recoder *self, const struct recode *later, stru
 	return rc;
 }
 
-/* What was encoded before a yield is kept. */
+/* Fills and adopts one pack. If compaction has to yield, what is already encoded is still
+ * adopted. */
 static int fill_pack(struct recoder *self, size_t *next, struct error *err)
 {
+	ASSERT(!self->writer && self->origins.size == 0);
 	const struct recode *recodes = BUFFER_ITEMS(&self->plan->recodes, struct recode);
 	size_t count = BUFFER_COUNT(&self->plan->recodes, struct recode);
 	uint64_t pack_bytes = space_pack_bytes(self->service);
@@ -286,8 +307,8 @@ static int fill_pack(struct recoder *self, size_t *next, struct error *err)
 	pack_writer_free(self->writer);
 	self->writer = NULL;
 	self->origins.size = 0;
-	digest_map_free(&self->sinking);
-	digest_map_free(&self->bearing);
+	digest_map_free(&self->getting_base);
+	digest_map_free(&self->used_as_base);
 	return rc < 0 ? rc : compaction_check_wanted(self->compaction, err);
 }
 

@@ -1,12 +1,14 @@
-/* Undoes deltas after a deletion. Of the chunks that rest on a base that no checkpoint uses, the
- * nearest takes the base's place and the others move onto it, so the store shrinks by about one
- * delta and no chain grows. */
+/* Undoes deltas after a deletion. An old checkpoint that has become one of the newest is made
+ * whole. A base that no checkpoint uses is freed: the dependant nearest to it, the heir, takes its
+ * place, and the other dependants become deltas on the heir. The store so shrinks by about one
+ * delta, and no chain grows. */
 #include "daemon/core/space.h"
 #include "daemon/upkeep/compact_work.h"
 
 #include <sys/param.h>
 
-/* Each group of bases ends in a GC, which looks at all that are left. */
+/* Bases are freed in groups. Each ends in a GC that visits all remaining bases, so groups are
+ * few. */
 #define GROUPS_MAX 64
 
 struct release {
@@ -73,6 +75,7 @@ int release_newest(struct compaction *self, struct error *err)
 	return rc;
 }
 
+/* Plans new records for the chunks that depend on one unused base. */
 static int plan_family(struct release *self, const struct brief_chunk *unused, struct error *err)
 {
 	struct compaction *compaction = self->compaction;
@@ -97,7 +100,8 @@ static int plan_family(struct release *self, const struct brief_chunk *unused, s
 	return rc;
 }
 
-/* As many bytes of bases as to free at once: one pack's if the store is near a limit. */
+/* How many bytes of bases to free in one group. Near a limit on space, it is only one pack's
+ * worth. */
 static uint64_t group_bytes(struct service *service, uid_t uid, uint64_t total_bytes)
 {
 	struct error ignored;

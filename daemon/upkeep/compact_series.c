@@ -6,15 +6,16 @@
 
 #include <sys/param.h>
 
-/* What retention will take within this many saves is left alone. */
+/* A checkpoint that retention will delete or thin within this many saves is not worth
+ * compacting. */
 #define SOON_SAVES 3
 
-/* The reasons to keep a checkpoint that newer ones do not end, or not for long. */
+/* The reasons to keep a checkpoint that a few more saves are unlikely to end. */
 #define KEEP_LASTING (KEEP_ALL | KEEP_EVERY | KEEP_DAILY | KEEP_TAGGED | KEEP_BEST | KEEP_UNRANKED)
 
 struct member {
 	struct staged_checkpoint staged;
-	bool is_subject; /* else it may only be a base */
+	bool is_subject; /* may be compacted; else it can only be a base */
 };
 
 struct series {
@@ -32,7 +33,8 @@ static int set_stage(struct series *self, struct member *member, enum stage stag
 					  &member->staged, err);
 }
 
-/* Without `next`, for its roundings. Gives how many chunks it has linked. */
+/* Compacts `member` into deltas on `next`, or with a NULL `next` into roundings. Returns 1 if any
+ * chunk got a base, else 0. */
 static int visit(struct series *self, struct member *member, const struct member *next, bool eager,
 		 struct error *err)
 {
@@ -57,8 +59,9 @@ static bool is_waiting(const struct member *member)
 	return member->is_subject && member->staged.stage != STAGE_SETTLED;
 }
 
-/* Each link that is made may be the one that older checkpoints were waiting for. One that has
- * waited for HISTORY_REACH checkpoints takes what there is. */
+/* Compacts members[at], then the older members that may have been waiting for its links (see
+ * choose_base). A member that has waited for HISTORY_REACH checkpoints takes whatever base it
+ * can. */
 static int advance_to(struct series *self, struct member *members, size_t at, struct error *err)
 {
 	bool linked = false;
@@ -145,8 +148,9 @@ static int take_census(struct service *service, const struct run *run, struct ce
 	return rc;
 }
 
-/* Checkpoints that will last and those that will not make two series, so that none has to be
- * stored again each time that retention takes its base. */
+/* Sorts the checkpoints into two series: those that will be kept for long, and those that will soon
+ * be deleted. Bases stay within a series, so that a lasting checkpoint is not stored again each
+ * time that retention deletes a recent one. */
 static void enrol(const struct census *census, struct series *lasting, struct series *passing)
 {
 	for (size_t i = 0; i < BUFFER_COUNT(&census->items, struct retention_item); i++) {

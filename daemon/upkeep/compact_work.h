@@ -1,5 +1,5 @@
-/* Between compaction's own files. One thread coordinates: it plans with no lock held, has workers
- * encode, and checks the plan again under the locks as it adopts the result. */
+/* Private to compaction's files. One thread coordinates: it plans with no lock held, has workers
+ * encode, and checks the plan again under the locks as the index adopts the result. */
 #pragma once
 
 #include "daemon/core/chain.h"
@@ -13,29 +13,30 @@ struct compaction {
 	struct service *service;
 	const struct caller *caller;
 	bool background;
-	int64_t transfer_ms; /* the service's, when this began */
+	int64_t transfer_ms; /* service->transfer_ms when compaction began */
 	struct compact_result *result;
 	uid_t uid; /* whose chunks are being worked on */
 
 	const struct buffer *relaxed; /* u64 runs whose newest checkpoints may be deltas, or NULL */
-	struct digest_map guarded;    /* the chunks of the others' newest checkpoints */
+	struct digest_map guarded;    /* the chunks of the other runs' newest checkpoints */
 	bool has_guarded;
-	uint64_t epoch; /* when the plan in hand was begun */
+	uint64_t epoch; /* as guard_renew last read it */
 
 	struct worker worker; /* for a second look at what failed */
-	struct error failure; /* the first of a run that was passed over */
+	struct error failure; /* the first that compaction_pass_over put off */
 };
 
 /* ---- compact.c ---- */
 
-/* Takes no lock, so workers may ask. */
+/* Fails if the caller has gone, or with ERROR_YIELDED if background work should make way. Takes no
+ * lock, so workers may call it. */
 int compaction_check_wanted(const struct compaction *self, struct error *err);
 
-/* Takes the result of work on one run. A failure that may be that run's alone is kept for the end,
- * and gives 0. */
+/* Takes the result `rc` of work on one run. A failure that may concern only that run is put off
+ * until the end and gives 0, so that the other runs are still compacted. */
 int compaction_pass_over(struct compaction *self, uint64_t number, int rc, struct error *err);
 
-/* pool_for, on the pool that suits. */
+/* Calls pool_for on the idle pool for background work, and else on the main pool. */
 void compaction_for(struct compaction *self, size_t count,
 		    void (*work)(void *context, size_t index, struct worker *worker),
 		    void *context);
@@ -47,15 +48,16 @@ int guard_each_chunk(struct service *service, uint64_t run, struct buffer *ids,
 		     int (*visit)(const struct chunk_place *, void *, struct error *),
 		     void *context, struct error *err);
 
-/* Before each plan that gives whole chunks a base. */
+/* Call this before each plan. It forgets the guarded chunks if the owner or the newest checkpoints
+ * may have changed. */
 void guard_renew(struct compaction *self, uid_t uid);
 
-/* 1 if a whole chunk of an older checkpoint is to be left as it is. */
+/* Returns 1 if a whole chunk must stay whole: a newest checkpoint shares it, or nothing uses it. */
 int guard_keeps_whole(struct compaction *self, const struct indexed_chunk *chunk,
 		      struct error *err);
 
-/* 1 unless the chunk, of that checkpoint, may have come to be among the newest since guard_renew.
- * Needs the service's lock. */
+/* Returns 1 if this chunk of checkpoint `id` cannot have joined a newest checkpoint or an open save
+ * since guard_renew. Needs the service's lock. */
 int guard_is_still_old(struct compaction *self, uint64_t run, int64_t id,
 		       const struct indexed_chunk *chunk, struct error *err);
 
@@ -71,14 +73,14 @@ struct recode {
 	} form;
 	struct digest base;
 	const struct dtype *dtype; /* only for a chunk that is whole now */
-	uint32_t tried;		   /* to note if it does not shrink */
+	uint32_t tried;		   /* names the base, so a futile pair is not tried again */
 };
 
 struct plan {
 	struct buffer recodes;
 	uint64_t run; /* with `id`, the checkpoint whose chunks they are, if they are whole now */
 	int64_t id;
-	bool frees_space; /* so, like GC, it may pass the store's limits for a moment */
+	bool frees_space; /* if so, it may exceed the store's limits for a moment */
 
 	size_t adopted;
 	bool unfinished; /* some chunk should be looked at again */
@@ -109,10 +111,10 @@ void attempt_encode(struct attempt *attempt, struct worker *worker);
 
 /* ---- compact_match.c ---- */
 
-/* Each adds to a plan for the checkpoint that it names. */
+/* Plans roundings for the checkpoint that `plan` names. */
 int plan_roundings(struct compaction *self, struct plan *plan, struct error *err);
 
-/* Against the checkpoint `next_id`. Unless `eager`, a chunk may wait for a better base. */
+/* Plans deltas on the checkpoint `next_id`. Unless `eager`, a chunk may wait for a better base. */
 int plan_deltas(struct compaction *self, struct plan *plan, int64_t next_id, bool eager,
 		struct error *err);
 
@@ -122,7 +124,7 @@ int compact_run(struct compaction *self, uint64_t run, struct error *err);
 
 /* ---- compact_release.c ---- */
 
-/* Makes whole again what a deletion has left among a run's newest checkpoints. */
+/* Makes whole the deltas of checkpoints that a deletion has brought among their run's newest. */
 int release_newest(struct compaction *self, struct error *err);
 
 /* Moves chunks off the bases that no checkpoint uses, and frees those. */

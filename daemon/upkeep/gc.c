@@ -1,4 +1,5 @@
-/* Decides what is dead and removes it. */
+/* Decides which chunks, packs and manifests are dead, and removes them. Nothing is removed unless
+ * the index proves it dead, so an unreadable file stops GC and loses no data. */
 #include "daemon/upkeep/gc.h"
 
 #include "daemon/core/catalog.h"
@@ -42,7 +43,8 @@ static int check_possible(struct service *service, const struct caller *caller, 
 	return rc;
 }
 
-/* A record that cannot be read may be a delta on any chunk of its owner. */
+/* Lists the owners whose chunks must all be kept, because an unreadable record of theirs may be a
+ * delta on any of them. */
 static int list_spared(struct service *service, const struct caller *caller, struct buffer *owners,
 		       struct error *warning, struct error *err)
 {
@@ -72,6 +74,8 @@ int gc_check_unhindered(struct service *service, const struct caller *caller, st
 static int remove_orphan_manifests(struct service *service, const struct caller *caller,
 				   struct error *err)
 {
+	/* Otherwise a manifest that is published but not yet cited would pass for an orphan. */
+	ASSERT(mutex_is_held(&service->changing));
 	struct buffer listed = { 0 }, indexed = { 0 };
 	int rc = store_list(&service->store, SECTION_MANIFESTS, &listed, err);
 	service_lock(service);
@@ -93,7 +97,8 @@ static int remove_orphan_manifests(struct service *service, const struct caller 
 	return rc;
 }
 
-/* After a failure or a crash. Needs service->changing. */
+/* Brings the index up to date after a failure or a crash, and removes the manifests that no commit
+ * cites. Needs service->changing. */
 static int catch_up(struct service *service, const struct caller *caller, struct error *err)
 {
 	if (atomic_exchange(&service->stale, false)) {
@@ -125,10 +130,12 @@ static bool is_spared(uid_t uid, const struct digest *digest, void *context)
 	       saves_pin_chunk(uid, digest, sparing->service);
 }
 
-/* No commit is half counted while `changing` is held. */
+/* Drops unreferenced chunks from the index, a batch at a time. Each batch holds service->changing,
+ * so that no commit's references are half counted. */
 static int sweep_chunks(struct service *service, const struct caller *caller,
 			struct gc_result *result, struct error *err)
 {
+	ASSERT(mutex_is_held(&service->collecting));
 	struct sparing sparing = { .service = service };
 	struct sweep sweep = { .is_pinned = is_spared, .context = &sparing };
 	int rc = 0;
@@ -152,7 +159,7 @@ static int sweep_chunks(struct service *service, const struct caller *caller,
 	return rc;
 }
 
-/* ERROR_BUSY if a record in it is still the one to read. */
+/* Removes a pack from the index and the disk. ERROR_BUSY if a chunk is still read from it. */
 static int remove_pack(struct service *service, const struct indexed_pack *pack,
 		       struct gc_result *result, struct error *err)
 {
@@ -175,7 +182,7 @@ static int remove_pack(struct service *service, const struct indexed_pack *pack,
 static int rewrite(struct service *service, struct worker *worker, const struct indexed_pack *pack,
 		   struct gc_result *result, struct error *err)
 {
-	/* If the disk ran out, it might be an open save that failed. */
+	/* Use no space that open saves were promised, or a save might be the one to fail. */
 	if (space_spare_bytes(service) < pack->live_bytes)
 		reserve_resize(&service->store, 0);
 	if (space_spare_bytes(service) < pack->live_bytes)
@@ -199,11 +206,12 @@ static int rewrite(struct service *service, struct worker *worker, const struct 
 	return rc;
 }
 
-/* The pack `only`, or with 0 every pack. */
+/* Removes or rewrites the pack numbered `only`, or with 0 every pack, if enough of it is dead. */
 static int reclaim_packs(struct service *service, const struct caller *caller,
 			 enum gc_effort effort, uint64_t only, struct gc_result *result,
 			 struct error *err)
 {
+	ASSERT(mutex_is_held(&service->collecting));
 	struct buffer packs = { 0 };
 	struct worker worker = { 0 };
 	uint64_t gone_before = result->packs_removed + result->packs_rewritten;
@@ -236,7 +244,8 @@ static int reclaim_packs(struct service *service, const struct caller *caller,
 	worker_close(&worker);
 	buffer_free(&packs);
 
-	/* Even after a failure, since a clean stop tells the next start not to look for packs. */
+	/* Sync the unlinks even after a failure, because the start after a clean stop does not look
+	 * for packs that a power cut has brought back. */
 	if (result->packs_removed + result->packs_rewritten > gone_before &&
 	    !service->store.halt_reason && store_sync(&service->store, SECTION_PACKS, err) < 0)
 		return error_code(err);

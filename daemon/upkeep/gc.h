@@ -16,7 +16,7 @@ struct gc_result {
 	struct error warning; /* its code is 0 if all could be done */
 };
 
-/* Adds to `result`. */
+/* Runs one whole collection, and adds what it freed to `result`. */
 int gc_run(struct service *service, const struct caller *caller, enum gc_effort effort,
 	   struct gc_result *result, struct error *err);
 
@@ -37,8 +37,9 @@ struct gc_veto {
 	void *context;
 };
 
-/* Makes a published pack's records the ones to read, each only if its chunk is still read from
- * where `origins` (struct indexed_chunk) says, and `veto`, unless NULL, allows it. */
+/* Points the index at the records of a newly published pack. `origins` has a struct indexed_chunk
+ * for each record, saying where it was copied from. A record is adopted only if its chunk is still
+ * read from there, and `veto`, unless NULL, allows it. Needs service->collecting. */
 int gc_adopt_moved(struct service *service, const struct pack_contents *contents,
 		   const struct buffer *origins, const struct gc_veto *veto, uint64_t *file_bytes,
 		   struct error *err);

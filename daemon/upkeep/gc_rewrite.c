@@ -1,6 +1,8 @@
 /* Moves a pack's live records into a new pack, as they are. */
+#include "daemon/core/catalog.h"
 #include "daemon/core/chunk.h"
 #include "daemon/core/health.h"
+#include "daemon/log.h"
 #include "daemon/upkeep/gc.h"
 
 #include <stdlib.h>
@@ -22,7 +24,10 @@ int gc_adopt_moved(struct service *service, const struct pack_contents *contents
 		   const struct buffer *origins, const struct gc_veto *veto, uint64_t *file_bytes,
 		   struct error *err)
 {
+	/* Until its records are adopted the new pack looks dead, so no other GC may run. */
+	ASSERT(mutex_is_held(&service->collecting));
 	size_t count = BUFFER_COUNT(origins, struct indexed_chunk);
+	ASSERT(count == BUFFER_COUNT(&contents->records, struct record));
 	enum adoption *adoptions = calloc(count + 1, sizeof(*adoptions));
 	struct fs_status status = { 0 };
 	int rc = adoptions ? store_stat(&service->store, STORE_KEY(SECTION_PACKS, contents->number),
@@ -74,7 +79,8 @@ static int list_live(struct service *service, uint64_t number, uid_t *uid, struc
 	return live->failed ? error_memory(err) : MIN(rc, 0);
 }
 
-/* A save distrusts a pack that has been touched since it was indexed, but would trust the copy. */
+/* Decodes the live chunks of a pack whose size or time has changed since it was indexed. A save
+ * would check such a pack before sharing its chunks, but would trust a fresh copy. */
 static int check_if_touched(struct service *service, struct worker *worker, uid_t uid,
 			    const struct buffer *live, struct error *err)
 {

@@ -1,4 +1,6 @@
-/* Compares each section with the index. */
+/* Compares each section's files with the index, and indexes those that are new or changed. The seal
+ * is a number that a clean stop leaves in the index; while it matches the sections' folders, a
+ * start can skip the comparison. */
 #include "daemon/upkeep/recovery.h"
 
 #include "daemon/core/catalog.h"
@@ -6,9 +8,9 @@
 
 #include <stdlib.h>
 
-/* Stands in the seal's place while packs are being indexed, which takes several rounds. Left there,
- * it means that a pack may be listed without its deltas, and would pass for dead, or a chunk
- * without its key. */
+/* The seal has this value while packs are being indexed, which takes several rounds. If a start
+ * finds it, the index may list a pack without its deltas, which would pass for dead, or hold a
+ * chunk that cannot be looked up. The index is then rebuilt. */
 #define SEAL_HALF_ADOPTED 2
 
 /* How a section differs from the index; both are lists of struct store_key. */
@@ -25,7 +27,7 @@ static void difference_free(struct difference *difference)
 
 static bool has_changed(struct store *store, const struct indexed_file *file)
 {
-	/* A pack never changes, and a save that finds that one has does not trust it. */
+	/* Packs are not compared. They never change, and a save checks a pack that has. */
 	struct fs_status status;
 	struct error ignored;
 	return file->key.section != SECTION_PACKS &&

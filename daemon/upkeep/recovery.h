@@ -8,9 +8,9 @@
 int recovery_start(struct service *service, struct error *err);
 int recovery_reconcile(struct service *service, struct error *err);
 
-/* The daemon's last act. */
+/* Marks the index as matching the files, so that the next start can skip recovery. Call it last. */
 int recovery_seal(struct service *service, struct error *err);
 
-/* Indexes packs that the index lacks. Of two records for one chunk it takes the shallowest that
- * decodes. */
+/* Indexes packs that the index lacks. Of two records for one chunk, it takes the one with the
+ * shortest chain that decodes. */
 int recovery_adopt_packs(struct service *service, const struct buffer *keys, struct error *err);

@@ -19,6 +19,8 @@ struct adopter {
 	uint64_t pack;
 };
 
+/* Decides whether the index takes `record` in this round. `marked` says that the record is known to
+ * be damaged. Sets `*undecided` if its pack must be read again in a later round. */
 static int choose(struct adopter *adopter, uid_t uid, const struct record *record, bool marked,
 		  enum adoption *adoption, bool *undecided, struct error *err)
 {
@@ -100,7 +102,8 @@ struct pending {
 	size_t record_count; /* in the first round */
 };
 
-/* The index has the pack by now, and any record that is passed over would count as dead. */
+/* Fails when a pack reads worse than in the first round. The index lists the pack by now, so GC
+ * would take the records that were not read for dead. */
 static int refuse_worse_reading(uint64_t number, struct error *err)
 {
 	return error_set(err, ERROR_INDEX,

@@ -1,4 +1,5 @@
-/* This thread looks chunks up, and workers decode them in batches, taking no lock. */
+/* The request's thread looks chunks up in the index, and workers decode them in batches. The
+ * workers take no lock, so they can run at idle priority. */
 #include "daemon/upkeep/verify.h"
 
 #include "daemon/core/catalog.h"
@@ -37,7 +38,7 @@ struct verification {
 	const struct commit *commit;
 	uint32_t rank;
 	struct layout layout;
-	uint32_t last_blob; /* that was reported */
+	uint32_t last_blob; /* the last one reported, so that each is named once */
 
 	json_t *damaged;
 	json_int_t checkpoints, chunks, bytes;
@@ -70,7 +71,7 @@ static int conclude_check(struct verification *self, struct check *check, struct
 		if (check->chain.links[i].damaged)
 			chunk_mark(self->service, self->uid, &check->chain.links[i], false);
 
-	/* It may only have been moved. */
+	/* A worker also fails if GC has moved the record, so read it again before blaming it. */
 	struct error cause;
 	const struct chunk_place *place = &check->place;
 	if (check->rc < 0)
