@@ -106,7 +106,7 @@ static const struct option_spec *option_find_anywhere(const char *word)
 	return spec;
 }
 
-/* `count` if there is no command, or if an unknown option before it hides which word it is. */
+/* The index of the command's word; `count` if there is none, or an unknown option comes first. */
 static size_t command_position(char *const *words, size_t count)
 {
 	for (size_t i = 0; i < count; i++) {

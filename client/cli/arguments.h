@@ -11,8 +11,8 @@ const struct command *command_find(const char *name);
 /* For an unknown command: ERROR_INVALID, with the likeliest one that was meant. */
 int command_unknown(const char *name, struct error *err);
 
-/* The options of a command, then those of all, by index; NULL past the last. With a NULL command,
- * only the latter. */
+/* Gives a command's options and then the global ones, by index; NULL past the last. With a NULL
+ * command, gives only the global ones. */
 const struct option_spec *command_option_at(const struct command *command, size_t index);
 
 /* Fills a zeroed invocation, which points into `words`. Without a command, or with "help" in its
@@ -27,5 +27,5 @@ int arguments_take_owner(struct invocation *call, struct error *err);
  * may repeat. */
 const char *operand_kind(const struct command *command, size_t index);
 
-/* Whether a SRC is a path whatever exists. */
+/* Whether a SRC starts with "/", "./" or "../", and so is a path even if a run has that name. */
 bool operand_is_path(const char *text);

@@ -152,8 +152,8 @@ int complete_line(struct invocation *call, const char *line, const char *word)
 	for (size_t i = 1; i < count; i++)
 		options_ended |= strcmp(words[i], "--") == 0;
 
-	/* In place of the program's name. A line that is still being typed need not parse to its
-	 * end: what comes before the fault is enough. */
+	/* A timeout takes the place of the program's name. The line is still being typed, so a
+	 * parse error is ignored, and the words before it are used. */
 	words[0] = PATIENCE;
 	struct error err;
 	if (arguments_parse(words, count, call, &err) != -ENOMEM)

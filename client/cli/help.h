@@ -3,5 +3,5 @@
 
 #include "client/cli/command.h"
 
-/* Of one command, or with NULL of ckpt itself. */
+/* Prints the help of one command, or with NULL that of ckpt itself. */
 int help_print(const struct command *command, struct error *err);

@@ -6,5 +6,5 @@
 
 #include <jansson.h>
 
-/* Indented, with an array of scalars on one line. */
+/* Appends `json`, indented, with each array of scalars on one line. */
 void json_write(struct buffer *out, json_t *json);

@@ -20,7 +20,7 @@ enum style {
 	STYLE_CYAN,
 };
 
-/* Part of a line, the rest of a line, and the end of one. */
+/* These print part of a line, the rest of a line with its end, and only the end. */
 void print(enum style style, const char *format, ...) __attribute__((format(printf, 2, 3)));
 void print_line(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void print_newline(void);
@@ -28,7 +28,7 @@ void print_newline(void);
 /* Takes `json`; NULL is taken for a failed json_pack. Ends the line. */
 int print_json(json_t *json, struct error *err);
 
-/* Bytes as they are: data for a pipe, or text that is ckpt's own. */
+/* Writes bytes unescaped, so it is only for data sent to a pipe, or for ckpt's own text. */
 int print_bytes(const void *bytes, size_t size, struct error *err);
 
 /* Part of a line that a program will read: exact, but escaped if stdout is a terminal. */

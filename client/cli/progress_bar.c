@@ -11,20 +11,6 @@
 #define BAR_COLUMNS_MAX 30
 #define FIGURES_COLUMNS 52 /* at their widest, so that the bar keeps its length */
 
-static void figures_format(struct buffer *out, uint64_t done_bytes, uint64_t total_bytes,
-			   double elapsed_s)
-{
-	buffer_printf(out, "%3d%%  %s of %s", (int)(100.0 * done_bytes / total_bytes),
-		      size_text(done_bytes).text, size_text(total_bytes).text);
-	double rate = done_bytes / fmax(elapsed_s, 0.001);
-	buffer_printf(out, "  %s/s  ", size_text((uint64_t)rate).text);
-	if (done_bytes < total_bytes)
-		buffer_printf(out, "%s left",
-			      duration_text(ceil((total_bytes - done_bytes) / rate)).text);
-	else
-		buffer_printf(out, "syncing");
-}
-
 static void draw(void *context, uint64_t done_bytes, uint64_t total_bytes)
 {
 	struct progress_bar *bar = context;
@@ -34,7 +20,15 @@ static void draw(void *context, uint64_t done_bytes, uint64_t total_bytes)
 		return;
 
 	struct buffer figures = { 0 }, blocks = { 0 };
-	figures_format(&figures, done_bytes, total_bytes, (now_ms - bar->started_ms) / 1000.0);
+	buffer_printf(&figures, "%3d%%  %s of %s", (int)(100.0 * done_bytes / total_bytes),
+		      size_text(done_bytes).text, size_text(total_bytes).text);
+	double rate = done_bytes / fmax((now_ms - bar->started_ms) / 1000.0, 0.001);
+	buffer_printf(&figures, "  %s/s  ", size_text((uint64_t)rate).text);
+	if (done_bytes < total_bytes)
+		buffer_printf(&figures, "%s left",
+			      duration_text(ceil((total_bytes - done_bytes) / rate)).text);
+	else
+		buffer_printf(&figures, "syncing");
 
 	/* A line that wraps could not be redrawn in place. */
 	int room = (int)terminal_columns(stderr) - (int)strlen(bar->label) - 2;

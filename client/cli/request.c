@@ -155,7 +155,7 @@ int request_remote(struct invocation *call, struct remote **remote, struct error
 		return error_code(err);
 	int rc = remote_open(option_value(call, "remote"), client_deadline(client, 0), remote, err);
 
-	/* Of a run that is named, the error says it. */
+	/* If a run is named, the error about that run says so instead. */
 	if (rc == 0 && call->operand_count == 0 && remote_is_missing(*remote))
 		print_diagnostic("warning: the folder %s does not exist", (*remote)->address);
 	return rc;
@@ -236,7 +236,7 @@ int ref_open(struct invocation *call, const char *text, struct source **source, 
 	return source_open_stored(client, &ref, client_deadline(client, 0), source, err);
 }
 
-/* Such a store has no runs, and looking at a file is no reason to create it. */
+/* Whether the store's folder is absent or empty. Looking at a file must not create the store. */
 static bool store_is_unused(const ckpt_client *client)
 {
 	const struct ckpt_client_options *options = client_options(client);

@@ -107,7 +107,7 @@ static void column_fit(struct column *column, const struct cell *cell)
 		column->width = cell->width;
 }
 
-/* Blanks are owed in `gap` until text follows them, so that no line ends in any. */
+/* `gap` counts blanks that are printed only once text follows, so that no line ends in any. */
 static void cell_print(const struct table *table, const struct column *column,
 		       const struct cell *cell, size_t *gap)
 {
@@ -123,20 +123,6 @@ static void cell_print(const struct table *table, const struct column *column,
 		*gap = 0;
 	}
 	*gap += COLUMN_GAP + (column->align == ALIGN_LEFT ? slack : 0);
-}
-
-static void headings_print(struct table *table)
-{
-	struct column *columns = BUFFER_ITEMS(&table->columns, struct column);
-	size_t column_count = BUFFER_COUNT(&table->columns, struct column), gap = 0;
-	bool printed = false;
-	for (size_t i = 0; i < column_count; i++) {
-		column_fit(&columns[i], &columns[i].heading);
-		cell_print(table, &columns[i], &columns[i].heading, &gap);
-		printed |= columns[i].used && columns[i].heading.width > 0;
-	}
-	if (printed)
-		print_newline();
 }
 
 static void table_free(struct table *table)
@@ -161,8 +147,17 @@ int table_print(struct table *table, struct error *err)
 		column_fit(&columns[i % column_count], &cells[i]);
 		columns[i % column_count].used |= table->text.data[cells[i].offset] != 0;
 	}
-	headings_print(table);
-	for (size_t i = 0, gap = 0; i < cell_count; i++) {
+	size_t gap = 0;
+	bool printed = false;
+	for (size_t i = 0; i < column_count; i++) {
+		column_fit(&columns[i], &columns[i].heading);
+		cell_print(table, &columns[i], &columns[i].heading, &gap);
+		printed |= columns[i].used && columns[i].heading.width > 0;
+	}
+	if (printed)
+		print_newline();
+	gap = 0;
+	for (size_t i = 0; i < cell_count; i++) {
 		cell_print(table, &columns[i % column_count], &cells[i], &gap);
 		if ((i + 1) % column_count == 0 || i + 1 == cell_count) {
 			print_newline();

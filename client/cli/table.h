@@ -21,7 +21,7 @@ enum align {
  * column whose cells are all empty is left out, unless the table keeps such columns. */
 void table_column(struct table *table, const char *heading, enum align align);
 
-/* Several at once, as words; ">" aligns one to the right: "RUN >STEP". */
+/* Adds a column for each word; ">" aligns that column to the right: "RUN >STEP". */
 void table_columns(struct table *table, const char *headings);
 
 void table_cell(struct table *table, enum style style, const char *format, ...)

@@ -5,10 +5,10 @@
 
 #include <stdarg.h>
 
-/* Controls, line separators, and the marks that reorder text. */
+/* Whether a character is a control, a line separator, or a mark that reorders text. */
 bool code_point_is_unsafe(uint32_t code_point);
 
-/* Appends `text` with those, and bytes that are not UTF-8, spelled out: \n, \x1b, \u202e. */
+/* Appends `text`, spelling out unsafe characters and bytes that are not UTF-8: \n, \x1b, \u202e. */
 void text_escape(struct buffer *out, const char *text, size_t size);
 
 /* Formats, then appends as text_escape does. */

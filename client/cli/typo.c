@@ -56,7 +56,7 @@ static bool guess_spelling(const json_t *runs, const char *typed, struct buffer 
 	return true;
 }
 
-/* The second operand is what the first should have been. Those of diff and rm are alike. */
+/* Guesses that two operands were swapped, unless they are of one kind, as in diff and rm. */
 static bool guess_order(const struct invocation *call, const json_t *runs, struct buffer *guess)
 {
 	const struct command *command = call->command;
@@ -72,15 +72,6 @@ static bool guess_order(const struct invocation *call, const json_t *runs, struc
 	return true;
 }
 
-static bool guess_remote(const char *typed, struct buffer *guess)
-{
-	if (strncasecmp(typed, "s3://", 5) != 0)
-		return false;
-	buffer_printf(guess,
-		      "a remote goes after --remote, as in: ckpt ls --remote s3://BUCKET/PREFIX");
-	return true;
-}
-
 static void guess_run(struct invocation *call, const char *typed, struct buffer *guess)
 {
 	struct error ignored;
@@ -89,9 +80,13 @@ static void guess_run(struct invocation *call, const char *typed, struct buffer 
 	client_forbid_start(call->client);
 	if (request_runs(call, &runs, &ignored) < 0)
 		return;
-	if (!guess_separator(runs, typed, guess) && !guess_spelling(runs, typed, guess) &&
-	    !guess_order(call, runs, guess) && !guess_remote(typed, guess) &&
-	    stat(typed, &status) == 0)
+	bool guessed = guess_separator(runs, typed, guess) || guess_spelling(runs, typed, guess) ||
+		       guess_order(call, runs, guess);
+	if (!guessed && strncasecmp(typed, "s3://", 5) == 0)
+		buffer_printf(
+			guess,
+			"a remote goes after --remote, as in: ckpt ls --remote s3://BUCKET/PREFIX");
+	else if (!guessed && stat(typed, &status) == 0)
 		buffer_printf(guess, "that is a path, which `ckpt show` lists, `ckpt doctor` "
 				     "checks and `ckpt put` stores; a remote goes after --remote");
 	json_decref(runs);

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* A long name above many leaves is repeated in the key of each. */
+/* Bounds all keys together, since a long name above many leaves is repeated in the key of each. */
 #define KEY_BYTES_MAX (256 * MIB)
 
 static const char *own_tree_name(const struct document *document)
@@ -27,7 +27,7 @@ bool document_is_json(const struct document *document)
 	return strcmp(document->format, "json") == 0;
 }
 
-/* Counts no further than 2. */
+/* Counts the documents that are not JSON files, up to 2. */
 static size_t count_states(const struct source *source)
 {
 	size_t count = 0;
@@ -88,29 +88,6 @@ static int collect_leaf(const struct key_visit *visit, void *context)
 	return node->kind == NODE_CODE ? 0 : KEY_SKIP;
 }
 
-static int collect_leaves(struct catalog *catalog, struct error *err)
-{
-	const struct source *source = catalog->source;
-	struct collection collection = { .catalog = catalog };
-	uint64_t key_bytes = 0;
-	int rc = 0;
-	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++)
-		rc = key_walk(source->documents[i].root, measure_leaf, &key_bytes);
-	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
-		const struct document *document = &source->documents[i];
-		collection.next = (struct leaf){ .file = catalog_file_name(source, document),
-						 .tree = catalog_tree_name(catalog, document),
-						 .document = document };
-		rc = key_walk(document->root, collect_leaf, &collection);
-	}
-	catalog->leaves = BUFFER_ITEMS(&collection.leaves, struct leaf);
-	catalog->count = BUFFER_COUNT(&collection.leaves, struct leaf);
-	if (rc == ERROR_UNSUPPORTED)
-		return error_set(err, rc, "%s: its keys together pass the limit of 256 MiB",
-				 source->name);
-	return rc < 0 ? error_memory(err) : 0;
-}
-
 /* Points each leaf at the first that it is tied to. */
 static int link_ties(struct catalog *catalog, struct error *err)
 {
@@ -142,11 +119,27 @@ int catalog_read(struct source *source, struct catalog *catalog, struct error *e
 		if (strcmp(own_tree_name(&source->documents[i]),
 			   own_tree_name(source->documents)) != 0)
 			catalog->many_trees = true;
-	rc = collect_leaves(catalog, err);
-	return rc < 0 ? rc : link_ties(catalog, err);
+
+	struct collection collection = { .catalog = catalog };
+	uint64_t key_bytes = 0;
+	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++)
+		rc = key_walk(source->documents[i].root, measure_leaf, &key_bytes);
+	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
+		const struct document *document = &source->documents[i];
+		collection.next = (struct leaf){ .file = catalog_file_name(source, document),
+						 .tree = catalog_tree_name(catalog, document),
+						 .document = document };
+		rc = key_walk(document->root, collect_leaf, &collection);
+	}
+	catalog->leaves = BUFFER_ITEMS(&collection.leaves, struct leaf);
+	catalog->count = BUFFER_COUNT(&collection.leaves, struct leaf);
+	if (rc == ERROR_UNSUPPORTED)
+		return error_set(err, rc, "%s: its keys together pass the limit of 256 MiB",
+				 source->name);
+	return rc < 0 ? error_memory(err) : link_ties(catalog, err);
 }
 
-/* What is left is still worth a look where only some keys or files are out of reach. */
+/* Whether a problem makes its file unfit to look at, and does not just hide some keys or shards. */
 static bool spoils_file(const struct problem *problem)
 {
 	if (strcmp(problem->kind, "unsupported") == 0)

@@ -1,9 +1,10 @@
-/* A source's trees as one flat list of leaves, which is what the inspecting commands work on. */
+/* A catalog lists the tensors and values of a source's trees as one flat array of leaves. Every
+ * inspection starts from one. Nothing in this folder prints: each function gives data. */
 #pragma once
 
 #include "client/inspect/view.h"
 
-/* See datum_is_leaf. A callable is a leaf too, and what it drags in follows it. */
+/* A node for which datum_is_leaf holds, or a callable, which is followed by the state it holds. */
 struct leaf {
 	const char *key;  /* within its document */
 	const char *file; /* the document's name in a folder; NULL if there is nothing to choose */
@@ -27,7 +28,7 @@ struct catalog {
 	for (const struct leaf *leaf = (catalog)->leaves;                                          \
 	     (leaf) && (leaf) < (catalog)->leaves + (catalog)->count; (leaf)++)
 
-/* Takes `source`, even on failure, and parses it. Accepts files that cannot be read. */
+/* Parses `source` and owns it from then on, even on failure. Unreadable files are no failure. */
 int catalog_read(struct source *source, struct catalog *catalog, struct error *err);
 
 /* Fails if the source has no tree, or a file that is damaged or missing. Appends the message of
@@ -42,10 +43,10 @@ int catalog_foreign_format(struct source *source, uint32_t file, const char **wh
 			   struct error *err);
 void catalog_close(struct catalog *catalog);
 
-/* The document's name, or that of its set; "" if the source has one tree. */
+/* The name of a document's tree: its own, or that of its set of shards. "" if there is one tree. */
 const char *catalog_tree_name(const struct catalog *catalog, const struct document *document);
 
-/* Whether it is a JSON file, such as the configuration beside the weights. */
+/* Whether the document is a JSON file, such as the configuration beside the weights. */
 bool document_is_json(const struct document *document);
 
 bool document_is_folder(const struct document *document);
@@ -53,8 +54,8 @@ bool document_is_folder(const struct document *document);
 /* Whether the source has a document that is no JSON file. */
 bool catalog_holds_state(const struct source *source);
 
-/* As struct leaf has it. */
+/* The name by which a user picks the document out of a folder; NULL if there is no choice. */
 const char *catalog_file_name(const struct source *source, const struct document *document);
 
-/* What the source says of the programs that wrote it, by name; NULL when memory runs out. */
+/* The versions of the programs that wrote the source, by name; NULL if memory runs out. */
 json_t *catalog_versions(const struct catalog *catalog);

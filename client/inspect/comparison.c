@@ -21,7 +21,7 @@ struct comparison {
 
 static json_t *change_json(const struct leaf *before, const struct leaf *after, const char *change)
 {
-	/* A generator's state, say: thousands of escapes would tell no one anything. */
+	/* Bytes, such as a random generator's state, are given only as their size. */
 	bool opaque = before->node->kind == NODE_BYTES && after->node->kind == NODE_BYTES;
 	return json_pack("{so so ss so so}", "key", datum_json_text(after->key), "file",
 			 datum_json_text(after->tree[0] ? after->file : NULL), "change",
@@ -33,7 +33,7 @@ static json_t *change_json(const struct leaf *before, const struct leaf *after, 
 				: datum_json(after->node));
 }
 
-/* Of a scalar, or of a tensor of one number; "" if it has none. */
+/* The text of a scalar, or of a tensor with one element; "" for any other tensor. */
 static const char *number_spelled(const struct comparison *comparison, enum side_index side,
 				  const struct leaf *leaf, struct buffer *out)
 {
@@ -128,22 +128,6 @@ static bool was_filled(const struct leaf *leaf, const struct ranking *parents)
 	       ranking_find(parents, ranking_hash_text(leaf->key, 0)).count;
 }
 
-static bool has_json_document(const struct source *source)
-{
-	for (uint32_t i = 0; i < source->document_count; i++)
-		if (document_is_json(&source->documents[i]))
-			return true;
-	return false;
-}
-
-static bool pairs_json(const struct pairing *pairing, enum side_index side)
-{
-	catalog_foreach(leaf, pairing->catalogs[side])
-		if (document_is_json(leaf->document) && pairing_partner(pairing, side, leaf))
-			return true;
-	return false;
-}
-
 static json_t *unpaired_json(const struct pairing *pairing, enum side_index side)
 {
 	enum side_index other = side == BEFORE ? AFTER : BEFORE;
@@ -159,10 +143,14 @@ static json_t *unpaired_json(const struct pairing *pairing, enum side_index side
 				    NULL);
 	}
 	json_t *keys = ranking_sort(&parents, &ignored) == 0 ? json_array() : NULL;
-	/* The JSON files of a folder are not missed in weights that come without any. */
-	bool with_json = has_json_document(pairing->catalogs[other]->source) ||
-			 !catalog_holds_state(pairing->catalogs[side]->source) ||
-			 pairs_json(pairing, side);
+	/* A folder's JSON keys do not count as removed or added against weights with no JSON. */
+	const struct source *other_source = pairing->catalogs[other]->source;
+	bool with_json = !catalog_holds_state(pairing->catalogs[side]->source);
+	for (uint32_t i = 0; i < other_source->document_count; i++)
+		with_json |= document_is_json(&other_source->documents[i]);
+	catalog_foreach(leaf, pairing->catalogs[side])
+		with_json |=
+			document_is_json(leaf->document) && pairing_partner(pairing, side, leaf);
 	catalog_foreach(leaf, pairing->catalogs[side])
 		if (!pairing_partner(pairing, side, leaf) && !was_filled(leaf, &parents) &&
 		    (with_json || !document_is_json(leaf->document)))
@@ -185,17 +173,8 @@ static json_t *renamed_json(const struct pairing *pairing)
 	return renamed;
 }
 
-/* Files that hold no tree, such as a vocabulary. */
-static void rank_companions(const struct source *source, struct ranking *names)
-{
-	for (uint32_t i = 0; i < source->file_count; i++) {
-		const struct file *file = &source->files[i];
-		if (file->kind == FILE_REGULAR && !source->claimed[i])
-			ranking_add(names, ranking_hash_text(file->name, 0), file);
-	}
-}
-
-/* A file that no reader opens is accounted for if it is among those compared byte for byte. */
+/* Fails if the source has lost data, except in companions: files that are compared byte for
+ * byte. */
 static int check_whole(const struct source *source, const struct ranking *companions,
 		       struct error *err)
 {
@@ -254,7 +233,7 @@ static int compare_companions(struct source *const sources[2], const struct rank
 	return rc;
 }
 
-/* Only between folders, since weights alone do not lack the files that lay beside them. */
+/* Compares the files that hold no tree, such as a vocabulary, if both sources are folders. */
 static int compare_files(struct source *const sources[2], json_t **report, struct error *err)
 {
 	struct ranking names[2] = { 0 };
@@ -263,8 +242,11 @@ static int compare_files(struct source *const sources[2], json_t **report, struc
 		sources[BEFORE]->kind == LAYOUT_FOLDER && sources[AFTER]->kind == LAYOUT_FOLDER;
 	int rc = 0;
 	for (int side = BEFORE; rc == 0 && side <= AFTER; side++) {
-		if (comparable)
-			rank_companions(sources[side], &names[side]);
+		for (uint32_t i = 0; comparable && i < sources[side]->file_count; i++) {
+			const struct file *file = &sources[side]->files[i];
+			if (file->kind == FILE_REGULAR && !sources[side]->claimed[i])
+				ranking_add(&names[side], ranking_hash_text(file->name, 0), file);
+		}
 		rc = ranking_sort(&names[side], err);
 		if (rc == 0)
 			rc = check_whole(sources[side], &names[side], err);

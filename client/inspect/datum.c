@@ -208,13 +208,6 @@ json_t *datum_json_text(const char *text)
 	return text ? json_text(text) : json_null();
 }
 
-/* It may hold a NUL. */
-static json_t *string_json(const struct node *node)
-{
-	json_t *json = json_stringn(node->text.bytes, node->text.size);
-	return json ? json : json_text(node->text.bytes);
-}
-
 json_t *datum_json_shape(const struct tensor *tensor)
 {
 	json_t *shape = json_array();
@@ -260,8 +253,11 @@ json_t *datum_json(const struct node *node)
 		return json_integer(node->integer);
 	case NODE_FLOAT:
 		return json_metric(node->number.real);
-	case NODE_STRING:
-		return string_json(node);
+	case NODE_STRING: {
+		/* The text may hold a NUL, or bytes that are not UTF-8. */
+		json_t *json = json_stringn(node->text.bytes, node->text.size);
+		return json ? json : json_text(node->text.bytes);
+	}
 	case NODE_TENSOR:
 		return json_pack("{so so}", "dtype", datum_json_text(node->tensor->dtype), "shape",
 				 datum_json_shape(node->tensor));
@@ -270,8 +266,24 @@ json_t *datum_json(const struct node *node)
 	}
 }
 
-static struct node *container_from_json(struct arena *arena, json_t *json)
+struct node *datum_from_json(struct arena *arena, json_t *json)
 {
+	if (json_is_string(json))
+		return node_new_text(arena, NODE_STRING, json_string_value(json),
+				     json_string_length(json));
+	if (json_is_integer(json))
+		return node_new_int(arena, json_integer_value(json));
+	if (json_is_null(json))
+		return node_new(arena, NODE_NONE);
+	if (json_is_real(json) || json_is_boolean(json)) {
+		struct node *node = node_new(arena, json_is_real(json) ? NODE_FLOAT : NODE_BOOL);
+		if (node && json_is_real(json))
+			node->number.real = json_real_value(json);
+		else if (node)
+			node->integer = json_is_true(json);
+		return node;
+	}
+
 	struct node *node = node_new(arena, json_is_array(json) ? NODE_LIST : NODE_DICT);
 	if (!node)
 		return NULL;
@@ -291,26 +303,6 @@ static struct node *container_from_json(struct arena *arena, json_t *json)
 			return NULL;
 		node_append(node, key, child);
 	}
-	return node;
-}
-
-struct node *datum_from_json(struct arena *arena, json_t *json)
-{
-	if (json_is_array(json) || json_is_object(json))
-		return container_from_json(arena, json);
-	if (json_is_string(json))
-		return node_new_text(arena, NODE_STRING, json_string_value(json),
-				     json_string_length(json));
-	if (json_is_integer(json))
-		return node_new_int(arena, json_integer_value(json));
-	if (json_is_null(json))
-		return node_new(arena, NODE_NONE);
-
-	struct node *node = node_new(arena, json_is_real(json) ? NODE_FLOAT : NODE_BOOL);
-	if (node && json_is_real(json))
-		node->number.real = json_real_value(json);
-	else if (node)
-		node->integer = json_is_true(json);
 	return node;
 }
 

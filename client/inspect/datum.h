@@ -1,4 +1,4 @@
-/* Nodes as text and as JSON, and whether two scalars are the same. Reads no tensor. */
+/* Turns the nodes of a tree into text and JSON, and compares scalars. Reads no tensor. */
 #pragma once
 
 #include "proto/frame.h"
@@ -7,15 +7,15 @@
 /* "dict", "int", "tensor", ... */
 const char *datum_kind(const struct node *node);
 
-/* As Python spells it; a tensor as "float32 [33, 16]". Cut off with "..." after about `limit`
- * bytes. */
+/* Appends a node as Python spells it, and a tensor as "float32 [33, 16]". Cuts it off with "..."
+ * after about `limit` bytes. */
 void datum_text(const struct node *node, size_t limit, struct buffer *out);
 
 /* Whether a node is reported as one thing: a tensor, a scalar, something empty, or a sequence of
  * scalars alone. */
 bool datum_is_leaf(const struct node *node);
 
-/* Of two leaves that are no tensors. A list equals a tuple of the same items. */
+/* Compares two leaves that are not tensors. A list equals a tuple of the same items. */
 bool datum_equal(const struct node *a, const struct node *b);
 
 /* Each gives NULL when memory runs out. */
@@ -30,8 +30,8 @@ void datum_json_append(json_t **array, json_t *item);
 /* Likewise for the members of an object. */
 void datum_json_set(json_t **object, const char *name, json_t *item);
 
-/* Takes the `json` that was built so, and moves it to `out` unless `rc` is a failure or memory ran
- * out. Returns the result of the whole. */
+/* Ends such a build. Moves `json` to `out`, unless `rc` is a failure or `json` is NULL, in which
+ * case it frees `json` and returns the failure. */
 int datum_json_finish(int rc, json_t *json, json_t **out, struct error *err);
 
 /* NULL when memory runs out. */

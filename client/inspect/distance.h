@@ -13,5 +13,5 @@ struct distance {
 	double relative; /* the L2 norm of the difference over that of the first tensor */
 };
 
-/* Of two tensors of one shape. */
+/* Measures how far `b` is from `a`. Their shapes must be equal. */
 int distance_measure(struct view a, struct view b, struct distance *distance, struct error *err);

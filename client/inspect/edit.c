@@ -60,12 +60,6 @@ static int make_layout(struct edit *edit, struct error *err)
 	return layout_drop_unused(layout, edit->origins, err);
 }
 
-static void fill_repeated(const struct filled_blob *blob, struct blob_read range)
-{
-	for (uint64_t i = 0; i < range.size_bytes; i++)
-		((uint8_t *)range.out)[i] = blob->element[(range.offset + i) % blob->element_size];
-}
-
 static int fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err)
 {
 	struct edit *edit = context;
@@ -77,11 +71,15 @@ static int fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, str
 					   .offset = offset + done - blob->stream_offset };
 		range.out = out + done;
 		range.size_bytes = MIN(size - done, blob->size_bytes - range.offset);
-		if (range.blob < edit->rewrite.first_new_blob)
+		if (range.blob < edit->rewrite.first_new_blob) {
 			buffer_put(&reads, &range, sizeof range);
-		else
-			fill_repeated(&new_blobs(edit)[range.blob - edit->rewrite.first_new_blob],
-				      range);
+		} else {
+			const struct filled_blob *new =
+				&new_blobs(edit)[range.blob - edit->rewrite.first_new_blob];
+			for (uint64_t i = 0; i < range.size_bytes; i++)
+				out[done + i] =
+					new->element[(range.offset + i) % new->element_size];
+		}
 		done += range.size_bytes;
 	}
 	int rc = reads.failed ? error_memory(err)
@@ -92,7 +90,7 @@ static int fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, str
 	return rc;
 }
 
-/* A file's step is in its name, or else perhaps in its tree. */
+/* A stored checkpoint states its step. That of a file is in its name, or perhaps in its tree. */
 static int64_t source_step(const struct source *source, const struct node *root)
 {
 	if (source->info)

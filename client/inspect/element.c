@@ -126,17 +126,6 @@ static void part_text(const struct dtype *dtype, double value, bool json, struct
 	buffer_printf(out, "%s", quote);
 }
 
-static void complex_text(const struct dtype *dtype, const uint8_t *bytes, bool json,
-			 struct buffer *out)
-{
-	double imaginary = imaginary_part(dtype, bytes);
-	buffer_printf(out, "%s", json ? "[" : "");
-	part_text(dtype, real_part(dtype, bytes), json, out);
-	buffer_printf(out, "%s", json ? ", " : signbit(imaginary) && !isnan(imaginary) ? "" : "+");
-	part_text(dtype, imaginary, json, out);
-	buffer_printf(out, "%s", json ? "]" : "j");
-}
-
 void element_text(const struct dtype *dtype, const uint8_t *bytes, size_t size, bool json,
 		  struct buffer *out)
 {
@@ -155,11 +144,19 @@ void element_text(const struct dtype *dtype, const uint8_t *bytes, size_t size, 
 	} else if (dtype->class == DTYPE_FLOAT) {
 		part_text(dtype, load_float(dtype, bytes), json, out);
 	} else {
-		complex_text(dtype, bytes, json, out);
+		double imaginary = imaginary_part(dtype, bytes);
+		buffer_printf(out, "%s", json ? "[" : "");
+		part_text(dtype, real_part(dtype, bytes), json, out);
+		buffer_printf(out, "%s",
+			      json					? ", "
+			      : signbit(imaginary) && !isnan(imaginary) ? ""
+									: "+");
+		part_text(dtype, imaginary, json, out);
+		buffer_printf(out, "%s", json ? "]" : "j");
 	}
 }
 
-/* There are so few patterns that trying each is the simplest way to round to any of the types. */
+/* Rounds to a float of 8 or 16 bits by trying every bit pattern, which suits all such types. */
 static bool encode_narrow(const struct dtype *dtype, double value, uint8_t *out)
 {
 	uint32_t best = 0;

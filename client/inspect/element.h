@@ -1,5 +1,5 @@
-/* Single elements of every listed dtype: as numbers, as text, and back. All are little-endian, and
- * need no alignment. */
+/* Converts single tensor elements, of any dtype in proto/dtype.h, to and from numbers and text.
+ * Elements are little-endian and need no alignment. */
 #pragma once
 
 #include "proto/buffer.h"
@@ -21,11 +21,11 @@ double element_number(const struct dtype *dtype, const uint8_t *bytes);
 /* element_number of `count` elements, and much faster for the dtypes of weights. */
 void element_numbers(const struct dtype *dtype, const uint8_t *bytes, size_t count, double *out);
 
-/* Of the difference of two elements. */
+/* The magnitude of the difference of two elements. */
 double element_distance(const struct dtype *dtype_a, const uint8_t *a, const struct dtype *dtype_b,
 			const uint8_t *b);
 
-/* As Python prints it, or as JSON. Without a dtype, the bytes in hexadecimal. */
+/* Appends an element as Python prints it, or as JSON. Without a dtype, its bytes in hexadecimal. */
 void element_text(const struct dtype *dtype, const uint8_t *bytes, size_t size, bool json,
 		  struct buffer *out);
 

@@ -11,7 +11,8 @@
 #define NUMBER_DIGITS_MAX 18
 #define LABEL_RANGES_MAX 3
 
-/* beta1 and beta2, or fc1 and fc2, are no layers; a few scalars are worth reading. */
+/* The fewest siblings that fold. fc1 and fc2 are not repeats, and a few scalars are worth
+ * reading. */
 #define NAMED_GROUP_MIN 3
 #define SCALAR_GROUP_MIN 8
 
@@ -32,7 +33,7 @@ static bool find_number(const char *name, struct numbered *number)
 	return from < to && to - from <= NUMBER_DIGITS_MAX;
 }
 
-/* A sum, since shards list a layer's tensors in any order. */
+/* Hashes each subtree's names, dtypes and shapes, by a sum since shards come in any order. */
 static void sign(struct row *row)
 {
 	const struct node *node = row->node;

@@ -31,7 +31,7 @@ struct key_guess {
 	char key[GUESS_BYTES_MAX]; /* "" while nothing is close */
 };
 
-/* A key that ends with the typed one is it, with its upper levels left out. */
+/* Offers a key as a guess. One that ends with the typed key is the best guess of all. */
 static int offer_key(const struct key_visit *visit, void *context)
 {
 	struct key_guess *guess = context;
@@ -75,27 +75,10 @@ static int explain_missing_key(const struct lookup *lookup, struct error *err)
 			 lookup->key);
 }
 
-static int explain_absence(const struct lookup *lookup, bool file_exists, struct error *err)
-{
-	const struct source *source = lookup->source;
-	if (file_exists || !lookup->wanted_file)
-		return explain_missing_key(lookup, err);
-	struct buffer names = { 0 };
-	size_t count = 0;
-	for (uint32_t i = 0; i < source->document_count; i++)
-		if (source->documents[i].name[0])
-			list_file(&names, &count, source->documents[i].name);
-	int rc = error_set(err, ERROR_NOT_FOUND, "%s has no tree in a file \"%s\"; %s%s",
-			   source->name, lookup->wanted_file,
-			   count ? "it has " : "leave out --file", buffer_text(&names));
-	buffer_free(&names);
-	return rc;
-}
-
 int lookup_find(struct lookup *lookup, struct error *err)
 {
 	const struct source *source = lookup->source;
-	struct buffer holders = { 0 };
+	struct buffer files = { 0 };
 	size_t count = 0;
 	bool file_exists = false;
 	int rc = 0;
@@ -107,17 +90,25 @@ int lookup_find(struct lookup *lookup, struct error *err)
 		rc = key_find(document->root, lookup->key, &lookup->node, err);
 		if (rc == 0) {
 			lookup->file = catalog_file_name(source, document);
-			list_file(&holders, &count, document->name);
+			list_file(&files, &count, document->name);
 		} else if (rc == ERROR_NOT_FOUND) {
 			rc = 0;
 		}
 	}
-	if (rc == 0 && count > 1)
+	if (rc == 0 && count > 1) {
 		rc = error_set(err, ERROR_INVALID,
 			       "\"%s\" is in several files; choose with --file: %s", lookup->key,
-			       buffer_text(&holders));
-	else if (rc == 0 && !count)
-		rc = explain_absence(lookup, file_exists, err);
-	buffer_free(&holders);
+			       buffer_text(&files));
+	} else if (rc == 0 && !count && (file_exists || !lookup->wanted_file)) {
+		rc = explain_missing_key(lookup, err);
+	} else if (rc == 0 && !count) {
+		for (uint32_t i = 0; i < source->document_count; i++)
+			if (source->documents[i].name[0])
+				list_file(&files, &count, source->documents[i].name);
+		rc = error_set(err, ERROR_NOT_FOUND, "%s has no tree in a file \"%s\"; %s%s",
+			       source->name, lookup->wanted_file,
+			       count ? "it has " : "leave out --file", buffer_text(&files));
+	}
+	buffer_free(&files);
 	return rc;
 }

@@ -88,7 +88,7 @@ static int pair_by_name(struct pairing *pairing, void (*name)(const struct leaf 
 	return pair_ranked(pairing, sides, renamed, rc, err);
 }
 
-/* As a folder's key reads once the folder is edited into one tree. */
+/* Names a leaf as `ckpt edit` would, which makes a folder's files into one tree. */
 static void name_with_tree(const struct leaf *leaf, struct buffer *out)
 {
 	buffer_printf(out, "%s%s%s", leaf->tree, leaf->tree[0] && leaf->key[0] ? "." : "",
@@ -127,7 +127,7 @@ int pairing_by_key(struct catalog *before, struct catalog *after, struct pairing
 	return rc < 0 ? rc : pair_by_name(pairing, name_alone, false, err);
 }
 
-/* The start of a key, up to and with a dot; or nothing of it. */
+/* The first `size` bytes of a leaf's key, which are empty or end in a dot. */
 struct prefix {
 	const struct leaf *leaf;
 	size_t size;
@@ -153,7 +153,7 @@ static uint64_t leaf_form(const struct leaf *leaf)
 	return leaf->tensor ? view_form(leaf->tensor) : 0;
 }
 
-/* Rules rank the new prefix by the hash of the old one. */
+/* Adds the rule that renames `from` to `to`: the new prefix, under the hash of the old prefix. */
 static void add_rule(struct pairing *pairing, struct ranking *rules, const struct leaf *from,
 		     const struct leaf *to)
 {
@@ -191,7 +191,7 @@ static void try_rules(struct pairing *pairing, const struct leaf *leaf, const st
 	}
 }
 
-/* Frees the rules. */
+/* Pairs the unpaired leaves whose keys a rule turns into each other, and frees the rules. */
 static int apply_rules(struct pairing *pairing, struct ranking *rules, struct error *err)
 {
 	struct ranking targets = { 0 };
@@ -211,7 +211,7 @@ static int apply_rules(struct pairing *pairing, struct ranking *rules, struct er
 	return rc;
 }
 
-/* Ranks one leaf of a subtree, the same in any subtree of its kind, by what the subtree holds. */
+/* Adds a subtree under a hash of its contents, as one leaf that equal subtrees choose alike. */
 static void sign_subtree(struct rank_run members, struct ranking *signatures)
 {
 	XXH128_hash_t signature = { 0 };
@@ -321,22 +321,18 @@ static int pair_by_content(struct pairing *pairing, bool by_reading, struct erro
 	return pair_ranked(pairing, sides, true, rc, err);
 }
 
-/* What lay beside a renamed leaf has probably gone the same way. */
-static int pair_neighbours(struct pairing *pairing, struct error *err)
-{
-	struct ranking rules = { 0 };
-	const struct catalog *before = pairing->catalogs[BEFORE];
-	for (size_t i = 0; i < before->count; i++)
-		if (pairing->renamed[i])
-			add_rule(pairing, &rules, &before->leaves[i], pairing->partners[BEFORE][i]);
-	return apply_rules(pairing, &rules, err);
-}
-
 int pairing_by_rename(struct pairing *pairing, struct error *err)
 {
 	if (pair_by_name(pairing, name_unwrapped, true, err) < 0 ||
 	    pair_moved_subtrees(pairing, err) < 0 || pair_by_content(pairing, false, err) < 0 ||
 	    pair_by_content(pairing, true, err) < 0)
 		return error_code(err);
-	return pair_neighbours(pairing, err);
+
+	/* The neighbours of a renamed leaf have probably been renamed in the same way. */
+	struct ranking rules = { 0 };
+	const struct catalog *before = pairing->catalogs[BEFORE];
+	for (size_t i = 0; i < before->count; i++)
+		if (pairing->renamed[i])
+			add_rule(pairing, &rules, &before->leaves[i], pairing->partners[BEFORE][i]);
+	return apply_rules(pairing, &rules, err);
 }

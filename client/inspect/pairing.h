@@ -18,15 +18,15 @@ struct pairing {
 int pairing_by_key(struct catalog *before, struct catalog *after, struct pairing *pairing,
 		   struct error *err);
 
-/* Pairs what is left by its new names: wrappers added or taken away, subtrees that moved, and
- * tensors with equal elements. Reads only tensors that might be among the last. */
+/* Pairs the remaining leaves as renames: wrappers added or taken away, subtrees that moved, and
+ * tensors with equal elements. Reads only the tensors that might be such a pair. */
 int pairing_by_rename(struct pairing *pairing, struct error *err);
 
 const struct leaf *pairing_partner(const struct pairing *pairing, enum side_index side,
 				   const struct leaf *leaf);
 
-/* How many bytes of each key come before the whole components that both end in. */
+/* Gives the length of each key's prefix, before the whole components that both keys end in. */
 void rename_prefixes(const char *from, const char *to, size_t *from_size, size_t *to_size);
 
-/* What puts a component of this name into keys, or NULL. */
+/* The wrapper, such as torch.compile, that puts this component into keys; NULL if none does. */
 const char *wrapper_origin(const char *component, size_t size);

@@ -1,5 +1,5 @@
-/* Groups items by a 128-bit hash: add them, sort, then take the runs of equal hashes. Within a
- * run, items keep the order in which they were added. A zeroed ranking is empty. */
+/* A ranking groups items by a 128-bit hash: add them, sort, then visit each run of equal hashes.
+ * Within a run, items keep the order in which they were added. A zeroed ranking is empty. */
 #pragma once
 
 #include "proto/buffer.h"
@@ -30,7 +30,7 @@ void ranking_free(struct ranking *ranking);
 
 struct rank_run ranking_find(const struct ranking *ranking, XXH128_hash_t hash);
 
-/* After a zeroed run comes the first. */
+/* The run after `run`, or the first run if `run` is zeroed. */
 struct rank_run ranking_next(const struct ranking *ranking, struct rank_run run);
 
 #define ranking_foreach(run, ranking)                                                              \

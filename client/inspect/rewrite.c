@@ -1,4 +1,4 @@
-/* Dropping and setting. */
+/* Drops the keys that match a pattern, and sets or adds values. rewrite_rename.c renames. */
 #include "client/inspect/rewrite.h"
 
 #include "client/inspect/datum.h"
@@ -110,7 +110,7 @@ static int make_filled(struct assignment *assignment, const struct tensor *like,
 	return 0;
 }
 
-/* A tensor stays one, and so does a float. */
+/* Replaces a node's value. A tensor, a float or a tuple keeps its kind where the value allows. */
 static int replace(struct assignment *assignment, struct node *node)
 {
 	struct node *value = datum_from_json(assignment->rewrite->arena, assignment->value);

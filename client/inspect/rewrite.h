@@ -1,5 +1,5 @@
-/* The changes that `ckpt edit` makes to a tree, in place. One that matches nothing is
- * ERROR_NOT_FOUND. After a failure the tree is of no further use. */
+/* Renames, drops and sets keys of a tree, in place. A change that matches nothing is
+ * ERROR_NOT_FOUND. After any failure the tree must be discarded. */
 #pragma once
 
 #include "proto/tree.h"

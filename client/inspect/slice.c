@@ -42,21 +42,6 @@ static int64_t clamp(int64_t index, int64_t size, bool backward)
 	return index >= size ? size - backward : index;
 }
 
-static struct axis axis_of_range(const struct bounds *bounds, int64_t size)
-{
-	int64_t step = bounds->given[2] ? bounds->values[2] : 1;
-	bool backward = step < 0;
-	int64_t first = backward ? size - 1 : 0, stop = backward ? -1 : size;
-	if (bounds->given[0])
-		first = clamp(bounds->values[0], size, backward);
-	if (bounds->given[1])
-		stop = clamp(bounds->values[1], size, backward);
-
-	int64_t distance = backward ? first - stop : stop - first;
-	int64_t count = distance > 0 ? (distance - 1) / llabs(step) + 1 : 0;
-	return (struct axis){ .first = first, .step = count > 1 ? step : 1, .count = count };
-}
-
 static int parse_axis(char *text, uint32_t dim, int64_t size, struct axis *axis, struct error *err)
 {
 	struct bounds bounds = { 0 };
@@ -66,17 +51,28 @@ static int parse_axis(char *text, uint32_t dim, int64_t size, struct axis *axis,
 			"write an index or START:STOP:STEP for each dimension, as in 0:2,-1");
 	if (bounds.given[2] && bounds.values[2] == 0)
 		return error_set(err, ERROR_INVALID, "a step cannot be 0");
-	if (bounds.count > 1) {
-		*axis = axis_of_range(&bounds, size);
+	if (bounds.count == 1) {
+		int64_t index = bounds.values[0];
+		if (index < -size || index >= size)
+			return error_set(err, ERROR_INVALID,
+					 "index %" PRId64 " is outside dimension %" PRIu32
+					 ", whose size is %" PRId64,
+					 index, dim, size);
+		*axis = (struct axis){ index < 0 ? index + size : index, 1, 1, true };
 		return 0;
 	}
-	int64_t index = bounds.values[0];
-	if (index < -size || index >= size)
-		return error_set(err, ERROR_INVALID,
-				 "index %" PRId64 " is outside dimension %" PRIu32
-				 ", whose size is %" PRId64,
-				 index, dim, size);
-	*axis = (struct axis){ index < 0 ? index + size : index, 1, 1, true };
+
+	int64_t step = bounds.given[2] ? bounds.values[2] : 1;
+	bool backward = step < 0;
+	int64_t first = backward ? size - 1 : 0, stop = backward ? -1 : size;
+	if (bounds.given[0])
+		first = clamp(bounds.values[0], size, backward);
+	if (bounds.given[1])
+		stop = clamp(bounds.values[1], size, backward);
+
+	int64_t distance = backward ? first - stop : stop - first;
+	int64_t count = distance > 0 ? (distance - 1) / llabs(step) + 1 : 0;
+	*axis = (struct axis){ .first = first, .step = count > 1 ? step : 1, .count = count };
 	return 0;
 }
 

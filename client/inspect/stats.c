@@ -8,7 +8,7 @@
 
 #define BINS_MAX 10
 
-/* Everything from `min` on is of the finite elements. */
+/* The fields from `min` on cover only the finite elements. */
 struct stats {
 	const struct dtype *dtype;
 	uint64_t nans, infinities, zeros, finite;

@@ -35,15 +35,21 @@ static void hash_number(XXH3_state_t *state, uint64_t number)
 	XXH3_128bits_update(state, &number, sizeof number);
 }
 
-/* Names each blob by its digest. */
-static XXH128_hash_t hash_pieces(const struct tensor *tensor, const struct blob_facts *facts)
+int view_digest(struct view view, XXH128_hash_t *digest, bool *known, struct error *err)
 {
+	const struct blob_facts *facts;
+	int rc = source_blob_facts(view.source, &facts, err);
+	if (rc < 0)
+		return rc;
+	*known = true;
+	const struct tensor *tensor = view.tensor;
 	XXH3_state_t state;
 	XXH3_128bits_reset(&state);
 	hash_number(&state, view_form(tensor));
 	hash_number(&state, tensor->big_endian | tensor->negated << 1 | tensor->conjugated << 2);
 	for (uint32_t i = 0; i < tensor->piece_count; i++) {
 		const struct piece *piece = &tensor->pieces[i];
+		*known &= facts[piece->blob].known;
 		XXH3_128bits_update(&state, facts[piece->blob].digest, sizeof facts->digest);
 		hash_number(&state, piece->offset);
 		for (uint32_t d = 0; d < tensor->dims; d++) {
@@ -52,19 +58,7 @@ static XXH128_hash_t hash_pieces(const struct tensor *tensor, const struct blob_
 			hash_number(&state, piece->shape[d] > 1 ? (uint64_t)piece->strides[d] : 0);
 		}
 	}
-	return XXH3_128bits_digest(&state);
-}
-
-int view_digest(struct view view, XXH128_hash_t *digest, bool *known, struct error *err)
-{
-	const struct blob_facts *facts;
-	int rc = source_blob_facts(view.source, &facts, err);
-	if (rc < 0)
-		return rc;
-	*known = true;
-	for (uint32_t i = 0; i < view.tensor->piece_count; i++)
-		*known &= facts[view.tensor->pieces[i].blob].known;
-	*digest = hash_pieces(view.tensor, facts);
+	*digest = XXH3_128bits_digest(&state);
 	return 0;
 }
 
@@ -188,7 +182,7 @@ static int scan_piece(struct view view, const struct piece *piece, struct census
 	for (uint32_t d = 0; d < box.dims; d++)
 		shape[d] = piece->strides[d] || !piece->shape[d] ? piece->shape[d] : 1;
 
-	/* Windows that overlap would visit the same bytes again and again. */
+	/* Overlapping strides would visit bytes many times, so scan the span once instead. */
 	uint64_t span = span_bytes(view.tensor, piece, &from);
 	int64_t dense = box.element_size;
 	if (tensor_bytes(&box) > span) {

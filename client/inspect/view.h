@@ -1,5 +1,5 @@
-/* What can be told of a tensor's elements: from where they lie, or by one pass over them in
- * bounded memory. */
+/* A view is a tensor together with the source that holds its bytes. These functions find facts
+ * about its elements, from metadata or in one pass with bounded memory. */
 #pragma once
 
 #include "client/files/source_files.h"
@@ -18,11 +18,11 @@ bool view_same_dtype(const struct tensor *a, const struct tensor *b);
 /* A hash of the dtype and the shape. */
 uint64_t view_form(const struct tensor *tensor);
 
-/* Equal, across sources, only for equal tensors. `known` is false unless a store has digests of
- * all the blobs. Reads no element. */
+/* Hashes a tensor from the store's digests of its blobs, and reads no element. Equal hashes mean
+ * equal tensors. `known` is false if a blob has no digest, as on disk. */
 int view_digest(struct view view, XXH128_hash_t *digest, bool *known, struct error *err);
 
-/* Refuses a tensor that repeats few bytes so often that a pass over it would not end soon. */
+/* Refuses a tensor that is broadcast from few bytes to so many that a pass would not end soon. */
 int view_check_size(const struct tensor *tensor, struct error *err);
 
 /* Appends the element of a tensor that has just one, as Python prints it. */
@@ -41,6 +41,6 @@ struct census {
 	uint64_t minus_infinite; /* of the infinite ones */
 };
 
-/* Counts in the pieces that are there, but for those that a store knows to be sound. An element
- * that is broadcast counts once. */
+/* Counts the elements of the pieces that are present, skipping those in which the store found no
+ * divergence. An element that is broadcast counts once. */
 int view_take_census(struct view view, struct census *census, struct error *err);

@@ -55,7 +55,7 @@ static int printer_end(struct printer *printer, int rc, struct error *err)
 	return rc;
 }
 
-/* Between two items of dimension `dim`. */
+/* Prints the separator between two items of dimension `dim`. */
 static void separate(struct printer *printer, uint32_t dim)
 {
 	uint32_t below = printer->tensor->dims - dim - 1;
@@ -123,7 +123,7 @@ static int stream(struct view view,
 			     context, err);
 }
 
-/* Gives how many elements are left to print. */
+/* Keeps `edge` items at each end of every dimension, and returns how many elements that leaves. */
 static uint64_t cut_middles(struct printer *printer, uint64_t edge)
 {
 	struct tensor shown = *printer->tensor;
@@ -235,27 +235,6 @@ static int widening_sink(void *context, const uint8_t *bytes, size_t size, struc
 	return rc;
 }
 
-static int write_npy_header(const struct tensor *tensor, char letter, uint32_t size,
-			    struct error *err)
-{
-	static const char magic[] = "\x93NUMPY\x01\x00??";
-	struct buffer header = { 0 };
-	buffer_put(&header, magic, sizeof magic - 1);
-	buffer_printf(&header, "{'descr': '%c%c%" PRIu32 "', 'fortran_order': False, 'shape': (",
-		      size == 1 || letter == 'V' ? '|' : '<', letter, size);
-	for (uint32_t d = 0; d < tensor->dims; d++)
-		buffer_printf(&header, "%" PRIu64 ", ", tensor->shape[d]);
-	buffer_printf(&header, "), }");
-	buffer_printf(&header, "%*s\n", (int)(NPY_ALIGNMENT - 1 - header.size % NPY_ALIGNMENT), "");
-
-	uint16_t length = (uint16_t)(header.size - (sizeof magic - 1));
-	if (!header.failed)
-		memcpy(header.data + sizeof magic - 1 - sizeof length, &length, sizeof length);
-	int rc = header.failed ? error_memory(err) : print_bytes(header.data, header.size, err);
-	buffer_free(&header);
-	return rc;
-}
-
 int array_write_npy(struct view view, struct error *err)
 {
 	static const char letters[] = { [DTYPE_BOOL] = 'b',
@@ -275,7 +254,23 @@ int array_write_npy(struct view view, struct error *err)
 				 dtype->name);
 		size = size / narrow->size * (uint32_t)sizeof(float);
 	}
-	int rc =
-		write_npy_header(view.tensor, dtype ? letters[dtype->class] : (char)'V', size, err);
+
+	const struct tensor *tensor = view.tensor;
+	int letter = dtype ? letters[dtype->class] : 'V';
+	static const char magic[] = "\x93NUMPY\x01\x00??";
+	struct buffer header = { 0 };
+	buffer_put(&header, magic, sizeof magic - 1);
+	buffer_printf(&header, "{'descr': '%c%c%" PRIu32 "', 'fortran_order': False, 'shape': (",
+		      size == 1 || letter == 'V' ? '|' : '<', letter, size);
+	for (uint32_t d = 0; d < tensor->dims; d++)
+		buffer_printf(&header, "%" PRIu64 ", ", tensor->shape[d]);
+	buffer_printf(&header, "), }");
+	buffer_printf(&header, "%*s\n", (int)(NPY_ALIGNMENT - 1 - header.size % NPY_ALIGNMENT), "");
+
+	uint16_t length = (uint16_t)(header.size - (sizeof magic - 1));
+	if (!header.failed)
+		memcpy(header.data + sizeof magic - 1 - sizeof length, &length, sizeof length);
+	int rc = header.failed ? error_memory(err) : print_bytes(header.data, header.size, err);
+	buffer_free(&header);
 	return rc < 0 ? rc : stream(view, narrow ? widening_sink : raw_sink, (void *)narrow, err);
 }

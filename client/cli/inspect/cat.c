@@ -141,25 +141,6 @@ static int write_scalar(const struct lookup *lookup, struct error *err)
 	}
 }
 
-static void print_value(const struct node *node)
-{
-	struct buffer text = { 0 };
-	if (datum_is_leaf(node) || node->kind == NODE_CODE) {
-		datum_text(node, SIZE_MAX, &text);
-		print_line("%s", buffer_text(&text));
-	}
-	uint32_t index = 0;
-	for (const struct node *child = datum_is_leaf(node) ? NULL : node->children.first; child;
-	     child = child->next) {
-		text.size = 0;
-		key_component(child, index++, &text);
-		buffer_printf(&text, ": ");
-		datum_text(child, SIZE_MAX, &text);
-		print_line("%s", buffer_text(&text));
-	}
-	buffer_free(&text);
-}
-
 static int cat_value(struct invocation *call, const struct lookup *lookup, struct error *err)
 {
 	static const char *const tensor_options[] = { "slice", "npy", "stats" };
@@ -175,11 +156,26 @@ static int cat_value(struct invocation *call, const struct lookup *lookup, struc
 		datum_json_set(&json, "value", datum_json(lookup->node));
 		return print_json(json, err);
 	}
-	print_value(lookup->node);
+	const struct node *node = lookup->node;
+	struct buffer text = { 0 };
+	if (datum_is_leaf(node) || node->kind == NODE_CODE) {
+		datum_text(node, SIZE_MAX, &text);
+		print_line("%s", buffer_text(&text));
+	}
+	uint32_t index = 0;
+	for (const struct node *child = datum_is_leaf(node) ? NULL : node->children.first; child;
+	     child = child->next) {
+		text.size = 0;
+		key_component(child, index++, &text);
+		buffer_printf(&text, ": ");
+		datum_text(child, SIZE_MAX, &text);
+		print_line("%s", buffer_text(&text));
+	}
+	buffer_free(&text);
 	return 0;
 }
 
-static int check_options(const struct invocation *call, struct error *err)
+static int cat_run(struct invocation *call, struct error *err)
 {
 	int binary = option_given(call, "raw") + option_given(call, "npy");
 	if (binary + option_given(call, "stats") > 1)
@@ -189,16 +185,10 @@ static int check_options(const struct invocation *call, struct error *err)
 	if (binary && terminal_columns(stdout))
 		return usage_error(call, err,
 				   "--raw and --npy write bytes; send them to a file or a pipe");
-	return 0;
-}
 
-static int cat_run(struct invocation *call, struct error *err)
-{
 	struct lookup lookup = { .key = call->operand_count > 1 ? call->operands[1] : "",
 				 .wanted_file = option_value(call, "file") };
-	int rc = check_options(call, err);
-	if (rc == 0)
-		rc = src_open(call, call->operands[0], &lookup.source, err);
+	int rc = src_open(call, call->operands[0], &lookup.source, err);
 	if (rc == 0)
 		rc = source_parse(lookup.source, err);
 	if (rc == 0)

@@ -18,7 +18,7 @@ struct listing {
 	size_t lines_max;
 };
 
-/* The last cell is what `text` has gathered. */
+/* Adds a row, whose last cell is the text gathered in `listing->text`. */
 static void add_line(struct listing *listing, enum style style, const char *what, const char *file,
 		     const char *key)
 {

@@ -1,4 +1,4 @@
-/* ckpt doctor: runs the checks of check.h, and prints what they find. */
+/* ckpt doctor: prints the findings of doctor_examine, grouped by their advice. */
 #include "client/inspect/doctor/doctor.h"
 #include "client/cli/field.h"
 #include "client/cli/inspect/operand.h"
@@ -15,7 +15,7 @@ static bool alike(const json_t *a, const json_t *b)
 	       json_equal(json_object_get(a, "advice"), json_object_get(b, "advice"));
 }
 
-/* A reader's message, which has its advice inside, names its own file and key. */
+/* Prints a finding, with its file and key unless the cause, as a reader wrote it, names them. */
 static void print_cause(const json_t *finding)
 {
 	const char *file = field_text(finding, "file"), *key = field_text(finding, "key");

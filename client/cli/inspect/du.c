@@ -11,7 +11,7 @@
 #define SIBLINGS_SHOWN 10
 #define BAR_COLUMNS 20
 
-/* Three columns of sizes, and a bar for the last one's share of `whole`. */
+/* A table of a name, two sizes, and the second size's share of `whole` as a number and a bar. */
 struct chart {
 	struct table table;
 	json_int_t whole;

@@ -11,15 +11,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* With --only, the user has said what is wanted. */
-static int check_sizes(const struct catalog *catalog, struct error *err)
-{
-	catalog_foreach(leaf, catalog)
-		if (leaf->tensor && view_check_size(leaf->tensor, err) < 0)
-			return error_prefix(err, "%s", leaf->key);
-	return 0;
-}
-
 static int export_run(struct invocation *call, struct error *err)
 {
 	const char *path = call->operands[1];
@@ -37,8 +28,11 @@ static int export_run(struct invocation *call, struct error *err)
 	struct catalog catalog = { 0 };
 	struct get_result result = { 0 };
 	int rc = operand_open(call, call->operands[0], true, &catalog, err);
-	if (rc == 0 && !options.only_count)
-		rc = check_sizes(&catalog, err);
+	/* A huge broadcast tensor is refused, unless --only says what is wanted. */
+	catalog_foreach(leaf, &catalog)
+		if (rc == 0 && !options.only_count && leaf->tensor &&
+		    view_check_size(leaf->tensor, err) < 0)
+			rc = error_prefix(err, "%s", leaf->key);
 	if (rc == 0 && !catalog.source->problem_count)
 		rc = operand_note_foreign(catalog.source, err);
 	if (rc == 0) {

@@ -22,12 +22,6 @@ struct listing {
 	bool all;
 };
 
-static const char *class_name(const struct node *node)
-{
-	const char *dot = strrchr(node->type, '.');
-	return dot ? dot + 1 : node->type;
-}
-
 static const char *type_text(const struct row *row)
 {
 	if (row->is_tree && row->parent)
@@ -36,8 +30,10 @@ static const char *type_text(const struct row *row)
 		return "";
 	if (row->node->kind == NODE_TENSOR)
 		return row->node->tensor->dtype;
-	return row->node->type && row->node->kind != NODE_CODE ? class_name(row->node)
-							       : datum_kind(row->node);
+	if (!row->node->type || row->node->kind == NODE_CODE)
+		return datum_kind(row->node);
+	const char *dot = strrchr(row->node->type, '.');
+	return dot ? dot + 1 : row->node->type;
 }
 
 static bool is_folded(const struct row *row)

@@ -1,4 +1,4 @@
-/* The checks of `ckpt doctor`. Each adds findings, and fails only if it could not look. */
+/* The checks behind doctor_examine. Each adds findings, and fails only if it could not look. */
 #pragma once
 
 #include "client/inspect/outline.h"
@@ -17,7 +17,7 @@ struct finding {
 	const char *advice; /* what to do; NULL if the cause says so */
 };
 
-/* The format gives the cause. */
+/* Adds a finding, whose cause is formatted as by printf. */
 void checkup_add(struct checkup *checkup, struct finding finding, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
 

@@ -25,7 +25,7 @@ static bool is_about_the_data(int rc)
 	return rc == ERROR_DAMAGED || rc == ERROR_UNSUPPORTED;
 }
 
-/* In a store too, since a file may have been damaged before it was put. */
+/* A stored checkpoint is checked too, since a file may have been damaged before it was put. */
 int check_crcs(struct checkup *checkup, struct error *err)
 {
 	struct source *source = checkup->catalog->source;
@@ -103,7 +103,8 @@ static bool wastes_much(const struct checkup *checkup, struct rank_run copies)
 			 waste >= checkup->root->implied_bytes / DUPLICATE_WASTE_SHARE);
 }
 
-/* Fresh biases and moments, and the attention masks of each layer, are no copies of each other. */
+/* Reports copies, unless they are constants or masks, like fresh biases, which are equal by
+ * nature. */
 static int report_copies(struct checkup *checkup, struct rank_run copies, struct error *err)
 {
 	const struct leaf *first = copies.ranks[0].item;

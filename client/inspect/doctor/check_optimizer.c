@@ -1,5 +1,6 @@
-/* Finds optimizer entries that lack a field. Optimizers differ too much for a schema, so it takes
- * an entry beside it that has the field, or a field that is never used without `step`. */
+/* Finds optimizer entries that lack a field. Optimizers differ too much for a schema, so a field
+ * counts as missing only if a sibling entry has it, or if it is a `step` that another field
+ * needs. */
 #include "client/inspect/doctor/check.h"
 #include "proto/field.h"
 
@@ -58,22 +59,6 @@ static unsigned missing_fields(const struct optimizer *optimizer, const struct r
 	return missing;
 }
 
-/* The checkpoint's own step is the best guess at the optimizer's. */
-static void spell_step(const struct optimizer *optimizer, struct buffer *out)
-{
-	const struct node *root = optimizer->state->document->root;
-	const struct node *step = node_child(root, "step");
-	json_t *info = optimizer->checkup->catalog->source->info;
-	if (!step)
-		step = node_child(root, "global_step");
-	if (step && step->kind == NODE_INT)
-		buffer_printf(out, "%" PRId64, step->integer);
-	else if (info)
-		buffer_printf(out, "%lld", field_integer(info, "step"));
-	else
-		buffer_printf(out, "STEP");
-}
-
 static void spell_step_advice(const struct optimizer *optimizer, const struct row *entry,
 			      struct buffer *out)
 {
@@ -87,7 +72,19 @@ static void spell_step_advice(const struct optimizer *optimizer, const struct ro
 		      tree, tree[0] ? "." : "");
 	row_key(none_has_it ? optimizer->state : entry, out);
 	buffer_printf(out, "%s.step=", none_has_it ? ".*" : "");
-	spell_step(optimizer, out);
+
+	/* The checkpoint's own step is the best guess at the optimizer's. */
+	const struct node *root = optimizer->state->document->root;
+	const struct node *step = node_child(root, "step");
+	json_t *info = catalog->source->info;
+	if (!step)
+		step = node_child(root, "global_step");
+	if (step && step->kind == NODE_INT)
+		buffer_printf(out, "%" PRId64, step->integer);
+	else if (info)
+		buffer_printf(out, "%lld", field_integer(info, "step"));
+	else
+		buffer_printf(out, "STEP");
 	buffer_printf(out, "'`.");
 }
 

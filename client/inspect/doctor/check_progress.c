@@ -34,31 +34,6 @@ static bool is_weight(const struct leaf *leaf)
 	return is_float_array(leaf) && !names_optimizer(leaf->key) && !names_optimizer(leaf->tree);
 }
 
-/* Gives how many leaves were selected, or 0 as soon as one has changed. */
-static int count_unchanged(const struct pairing *pairing, bool (*selects)(const struct leaf *),
-			   size_t *count, struct error *err)
-{
-	*count = 0;
-	catalog_foreach(leaf, pairing->catalogs[AFTER]) {
-		if (!selects(leaf))
-			continue;
-		const struct leaf *earlier = pairing_partner(pairing, AFTER, leaf);
-		bool same = false;
-		if (earlier && earlier->tensor &&
-		    distance_is_zero(
-			    (struct view){ pairing->catalogs[BEFORE]->source, earlier->tensor },
-			    (struct view){ pairing->catalogs[AFTER]->source, leaf->tensor }, &same,
-			    err) < 0)
-			return error_code(err);
-		if (!same) {
-			*count = 0;
-			return 0;
-		}
-		++*count;
-	}
-	return 0;
-}
-
 static bool selects_any(const struct catalog *catalog, bool (*selects)(const struct leaf *))
 {
 	catalog_foreach(leaf, catalog)
@@ -76,10 +51,23 @@ static int compare_with(struct checkup *checkup, struct catalog *previous, struc
 					       : catalog->source->info ? is_tensor
 								       : is_weight;
 	struct pairing pairing;
-	size_t count;
-	if (pairing_by_key(previous, catalog, &pairing, err) < 0 ||
-	    count_unchanged(&pairing, selects, &count, err) < 0)
+	if (pairing_by_key(previous, catalog, &pairing, err) < 0)
 		return error_code(err);
+	size_t count = 0;
+	catalog_foreach(leaf, catalog) {
+		if (!selects(leaf))
+			continue;
+		const struct leaf *earlier = pairing_partner(&pairing, AFTER, leaf);
+		bool same = false;
+		if (earlier && earlier->tensor &&
+		    distance_is_zero((struct view){ previous->source, earlier->tensor },
+				     (struct view){ catalog->source, leaf->tensor }, &same,
+				     err) < 0)
+			return error_code(err);
+		if (!same)
+			return 0;
+		count++;
+	}
 	if (count)
 		checkup_add(
 			checkup,

@@ -11,17 +11,25 @@
 
 #define VIEW_WASTE_BYTES_MIN KIB
 
-/* Beside a checkpoint, such files are no fault. Where there is none, they are the reason. */
-static int report_foreign(struct checkup *checkup, struct error *err)
+int check_files(struct checkup *checkup, struct error *err)
 {
 	struct source *source = checkup->catalog->source;
+	for (uint32_t i = 0; i < source->problem_count; i++) {
+		const struct problem *problem = &source->problems[i];
+		checkup_add(checkup,
+			    (struct finding){ problem->kind, problem->key, problem->file, NULL },
+			    "%s", problem->message);
+	}
+
+	/* Archives and other foreign files are a finding only where there is no checkpoint. */
+	bool is_empty = !source->problem_count && !catalog_holds_state(source);
 	struct finding finding = {
 		"unsupported", "", NULL,
 		"Unpack it if it is compressed or an archive. ckpt stores any file, "
 		"but looks only inside safetensors, PyTorch, DCP, Orbax, Flax, "
 		"NumPy, pickle and BSON.jl."
 	};
-	for (uint32_t i = 0; i < source->file_count; i++) {
+	for (uint32_t i = 0; is_empty && i < source->file_count; i++) {
 		const char *what;
 		if (catalog_foreign_format(source, i, &what, err) < 0)
 			return error_code(err);
@@ -30,24 +38,10 @@ static int report_foreign(struct checkup *checkup, struct error *err)
 		finding.file = source->files[i].name;
 		checkup_add(checkup, finding, "%s is %s", finding.file, what);
 	}
-	if (!finding.file)
+	if (is_empty && !finding.file)
 		checkup_add(checkup, finding, "%s holds no checkpoint in a format that ckpt reads",
 			    source->name);
-	return 0;
-}
 
-int check_files(struct checkup *checkup, struct error *err)
-{
-	const struct source *source = checkup->catalog->source;
-	for (uint32_t i = 0; i < source->problem_count; i++) {
-		const struct problem *problem = &source->problems[i];
-		checkup_add(checkup,
-			    (struct finding){ problem->kind, problem->key, problem->file, NULL },
-			    "%s", problem->message);
-	}
-	if (!source->problem_count && !catalog_holds_state(source) &&
-	    report_foreign(checkup, err) < 0)
-		return error_code(err);
 	if (source->info && !field_flag(source->info, "complete"))
 		checkup_add(checkup,
 			    (struct finding){ "unfinished", "", NULL,
@@ -108,7 +102,7 @@ static void add_row_finding(struct checkup *checkup, const struct row *row, cons
 	buffer_free(&key);
 }
 
-/* A defaultdict's factory or an array's scalar type is named just as a function is. */
+/* Whether a callable only names a type, such as a defaultdict's factory, and so is harmless. */
 static bool is_plain_name(const struct node *node)
 {
 	static const char *const modules[] = { "numpy.", "ml_dtypes.", "jax.numpy.",
