@@ -1,5 +1,5 @@
-/* The CRCs that files state of their array data. To compare one costs a pass over that data, so the
- * readers only list them. */
+/* Checks the CRCs that files state for their array data. That costs a pass over the data, so the
+ * readers only list the CRCs, and checksum_verify checks one when asked. */
 #include "client/formats/orbax/crc32c.h"
 #include "client/formats/scan.h"
 

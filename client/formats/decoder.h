@@ -14,7 +14,7 @@ void decoder_free(struct decoder *decoder);
 int decoder_read(struct decoder *decoder, uint64_t offset, void *out, size_t size, size_t *got,
 		 struct error *err);
 
-/* What it has allocated, which for zstd is chiefly the window that the data asks for. */
+/* The decoder's memory, which for zstd is mostly the window that the data asks for. */
 size_t decoder_memory_bytes(const struct decoder *decoder);
 
 /* Whether a failed read was the fault of the bytes, and not of reading them. */
@@ -29,7 +29,7 @@ static inline bool storage_is_plain(const struct storage *storage)
 	return storage->encoding == STORAGE_RAW || storage->encoding == STORAGE_MEMORY;
 }
 
-/* A range of the stored bytes, which must fit. */
+/* The storage of a range of the stored bytes, which must lie inside `whole`. */
 static inline struct storage storage_slice(const struct storage *whole, uint64_t offset,
 					   uint64_t size)
 {
@@ -43,7 +43,7 @@ static inline struct storage storage_slice(const struct storage *whole, uint64_t
 	return slice;
 }
 
-/* What was decoded from a storage of that file. */
+/* A storage for bytes that were decoded from `file` and are now held in a buffer. */
 static inline struct storage storage_in_memory(uint32_t file, const struct buffer *bytes)
 {
 	return (struct storage){ STORAGE_MEMORY, file, .stored_bytes = bytes->size,

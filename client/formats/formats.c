@@ -61,7 +61,7 @@ static int gather_versions(struct scan *scan, const struct node *root)
 	return 0;
 }
 
-/* Names the document's blobs, and gives the size of those that no value of its tree holds. */
+/* Names each blob after its first tensor, and gives the size of the blobs that no tensor uses. */
 static int place_blobs(struct scan *scan, struct node *root, size_t first, uint64_t *stray_bytes)
 {
 	struct blob *blobs = BUFFER_ITEMS(&scan->blobs, struct blob);
@@ -107,8 +107,8 @@ int probe_read(struct scan *scan, const struct storage *from, struct probe *prob
 	return scan_read(scan, from, 0, probe->head, probe->head_bytes);
 }
 
-/* Replaces `*reader` by that of the value which `rest` begins with, or by NULL. A weak sign will
- * do only for the format of the value before. */
+/* Sets `*reader` to the reader of the value that `rest` begins with, or to NULL. MATCH_MAYBE is
+ * enough only if the previous value had the same format. */
 static int find_next_reader(struct scan *scan, const struct storage *rest,
 			    const struct reader **reader)
 {

@@ -1,4 +1,5 @@
-/* Says what a file is when it bears a checkpoint's name and is none. */
+/* Says what a file really is, such as an LFS pointer or a web page, when it is named like a
+ * checkpoint but no reader takes it. */
 #include "client/formats/reader.h"
 
 #include <inttypes.h>

@@ -1,4 +1,4 @@
-/* JSON as Python writes it, with NaN, Infinity and integers of any size. */
+/* Parses JSON as Python writes it, with NaN, Infinity and integers of any size. */
 #pragma once
 
 #include "client/formats/scan.h"
@@ -7,7 +7,7 @@
 
 #define JSON_VALUES_MAX (1U << 23)
 
-/* The caller owns the result. */
+/* Parses a whole storage. The caller owns the result. */
 json_t *json_tree_parse(struct scan *scan, const struct storage *from);
 
 struct node *json_tree_build(struct scan *scan, json_t *json);
@@ -15,5 +15,5 @@ struct node *json_tree_build(struct scan *scan, json_t *json);
 /* False unless it is an array of at most TENSOR_DIMS_MAX sizes. */
 bool json_tree_shape(const json_t *json, struct shape *shape);
 
-/* A member that is a string; else "". */
+/* The member `key` if it is a string; else "". */
 const char *json_tree_text(const json_t *object, const char *key);

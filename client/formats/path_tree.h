@@ -23,5 +23,6 @@ void path_tree_free(struct path_tree *tree);
 int path_tree_add(struct path_tree *tree, const struct path_step *path, size_t length,
 		  struct node *leaf);
 
-/* The root. A sequence becomes a list; if it has gaps, it stays a dict by index. */
+/* Returns the root. A sequence becomes a list, unless it has gaps: then it stays a dict by
+ * index. */
 struct node *path_tree_finish(struct path_tree *tree);

@@ -1,4 +1,5 @@
-/* Words a fault for a user: the file, the format, the cause, and what to do. */
+/* Turns a fault into a problem, whose message names the file, the format, the cause and what to
+ * do. */
 #include "client/formats/scan.h"
 #include "proto/name.h"
 

@@ -1,4 +1,5 @@
-/* The interface behind which each format has one file. formats.c lists the readers. */
+/* The interface that each format's reader implements. formats.c lists the readers and calls
+ * them. */
 #pragma once
 
 #include "client/formats/scan.h"
@@ -10,7 +11,7 @@
 #define DCP_TITLE "PyTorch DCP"
 #define ORBAX_TITLE "Orbax"
 
-/* What a format is told by. */
+/* The name, size and first bytes of a file, from which its format is recognised. */
 struct probe {
 	const char *name; /* without its folder */
 	uint64_t size_bytes;
@@ -20,7 +21,7 @@ struct probe {
 
 enum match {
 	MATCH_NO,
-	MATCH_MAYBE, /* other files begin so too: a failure to read it may mean nothing */
+	MATCH_MAYBE, /* other files begin so too, so a failure is not reported */
 	MATCH_YES,
 };
 

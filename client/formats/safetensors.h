@@ -3,7 +3,7 @@
 
 #include "client/formats/scan.h"
 
-/* A dict of tensors, with the header's "__metadata__" as a note. */
+/* Reads a file as a dict of tensors, with the header's "__metadata__" as a note. */
 int safetensors_read(struct scan *scan, uint32_t file, struct node **root);
 
 /* Reports a file that was read by itself, although it holds one rank's slices of its tensors. */

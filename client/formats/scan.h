@@ -1,8 +1,9 @@
-/* One pass over a file set: what every reader reads from, builds into, and reports to.
+/* A scan is one pass of the readers over a set of files. It holds what they have built so far,
+ * their budgets of memory and work, and the problems that they have found. Private to this folder.
  *
  * A function that fails, by a negative return or by NULL, has described the failure in `err`. If
- * it is the files' fault, `fault` is set too, and the failure becomes a problem; any other failure
- * ends the pass. */
+ * the files are to blame, `fault` is set too, and the failure becomes a problem that the user sees.
+ * Any other failure ends the scan. */
 #pragma once
 
 #include "client/formats/decoder.h"
@@ -17,8 +18,8 @@
 #define TEXT_BYTES_TOTAL_MAX (16 * MIB) /* and so does any, once this much has been loaded */
 #define PROBLEMS_MAX 1000
 
-/* A parser that has met this many values counts the rest before it builds any more. A
- * fuzzer's inputs are too short to have that many. */
+/* A parser that has met this many values first counts the rest, so that it can refuse a huge file
+ * before building it. A fuzzer's inputs are short, so it gets a lower limit. */
 #ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
 #define UNCOUNTED_VALUES_MAX 32
 #else
@@ -66,7 +67,8 @@ struct scan {
 	struct error *err;
 };
 
-/* Each blames the files; the first yields a negative code and the second NULL. */
+/* These record a fault of the files. scan_fail gives a negative code, and scan_refuse gives
+ * NULL. */
 #define scan_fail(scan, kind, ...)                                                                 \
 	((scan)->fault = (kind), error_set((scan)->err, ERROR_DAMAGED, __VA_ARGS__))
 #define scan_refuse(scan, kind, ...) ((void)scan_fail(scan, kind, __VA_ARGS__), NULL)
@@ -77,21 +79,21 @@ static inline int scan_failure(const struct scan *scan)
 	return error_code(scan->err);
 }
 
-/* Passes on the result of an allocation, and describes its failure. */
+/* Returns `memory`. If that is NULL, it first records that memory ran out. */
 void *scan_check_memory(struct scan *scan, void *memory);
 
 /* Budgets: scan_budget.c. */
 
 void scan_budget_open(struct scan *scan);
 
-/* Ends one document's turn, and begins that of the one in the files [first, end). */
+/* Closes the budget of the previous document, and opens that of the files [first, end). */
 void scan_budget_turn(struct scan *scan, uint32_t first, uint32_t end);
 
 /* The memory that the document may still take; scan_afford fails if `bytes` do not fit it. */
 uint64_t scan_room(const struct scan *scan);
 int scan_afford(struct scan *scan, uint64_t bytes);
 
-/* Counts memory outside the reading, and adds it to `*held`, which is released in the end. */
+/* Charges temporary memory to the budget, and adds it to `*held`. scan_release gives it back. */
 int scan_hold(struct scan *scan, uint64_t bytes, uint64_t *held);
 void scan_release(struct scan *scan, uint64_t held);
 
@@ -115,7 +117,8 @@ int scan_report(struct scan *scan, int rc, const char *file, const char *key, bo
 /* Whether a problem names the file. */
 bool scan_has_problem(const struct scan *scan, const char *file);
 
-/* Checksums: checksum.c. Keeps one for whoever asks later, with a copy of its name. */
+/* Checksums: checksum.c. Lists a CRC, with a copy of its name, for checksum_verify to check
+ * later. */
 int scan_checksum(struct scan *scan, struct checksum checksum);
 
 /* Files: scan_files.c. A folder is named by its prefix: "" or "name/". */
@@ -170,7 +173,7 @@ struct shape {
 	uint64_t sizes[TENSOR_DIMS_MAX];
 };
 
-/* Counts against the document's limits. scan_expect only fails if that would. */
+/* scan_charge counts nodes against the document's limits. scan_expect only checks that they fit. */
 int scan_charge(struct scan *scan, uint64_t nodes);
 int scan_expect(struct scan *scan, uint64_t nodes);
 
@@ -193,7 +196,7 @@ const char *scan_printf(struct scan *scan, const char *format, ...)
 struct node *scan_stored_text(struct scan *scan, enum node_kind kind, const struct storage *from,
 			      uint64_t size);
 
-/* That tensor. `blob` is as for scan_array. */
+/* Text or bytes as a uint8 tensor that stays in the file. `blob` is as for scan_array. */
 struct node *scan_text_tensor(struct scan *scan, enum node_kind kind, const struct storage *from,
 			      uint64_t size, uint32_t *blob);
 
@@ -203,10 +206,10 @@ int scan_put(struct scan *scan, struct node *parent, const char *key, struct nod
 int scan_note(struct scan *scan, struct node *node, const char *key, struct node *value);
 int scan_flag(struct scan *scan, struct node *node, const char *key);
 
-/* The first value for a key stays. */
+/* Records the version of a program that wrote the file. The first value for a key stays. */
 int scan_version(struct scan *scan, const char *key, const char *value);
 
-/* Bytes in memory are copied. The blob's key is NULL until it is found in a finished tree. */
+/* Adds a blob, copying a storage that is in memory. It gets its key once the tree is finished. */
 int scan_blob(struct scan *scan, struct element element, uint64_t size_bytes,
 	      const struct storage *storage, uint32_t *blob);
 const struct blob *scan_blob_at(const struct scan *scan, uint32_t blob);
@@ -231,7 +234,7 @@ struct array {
 	bool column_major;
 };
 
-/* A dense array that fills a storage. `*blob` is 0 or, from an earlier call for the same
- * storage, one more than its blob; it may be NULL. */
+/* Makes a tensor of a dense array that fills a storage. So that arrays can share a blob, `*blob`
+ * remembers it as its index plus one, and starts as 0. `blob` may be NULL. */
 struct node *scan_array(struct scan *scan, const struct array *array, const struct storage *storage,
 			uint32_t *blob);

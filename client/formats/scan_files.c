@@ -140,7 +140,7 @@ int scan_size(struct scan *scan, const struct storage *from, uint64_t *size)
 	return rc == 0 && *size > METADATA_BYTES_MAX ? refuse_size(scan, from) : rc;
 }
 
-/* What is compressed is measured before any of it is held. Its reader may want it twice over. */
+/* Measures compressed data before it is loaded. Its reader may need twice that much memory. */
 static int bound_size(struct scan *scan, const struct storage *from, uint64_t *size)
 {
 	uint64_t most = scan_room(scan) / 2 + 1;

@@ -1,5 +1,5 @@
-/* The index of a sharded model: JSON whose "weight_map" names the file of each tensor. It is no
- * document. It marks its shards as one set, and is checked against them. */
+/* Reads the index of a sharded model: JSON whose "weight_map" names the file of each tensor. The
+ * index gives no tree of its own. It marks its shards as one set, and is checked against them. */
 #include "client/formats/json_tree.h"
 #include "client/formats/reader.h"
 

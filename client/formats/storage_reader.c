@@ -50,7 +50,7 @@ void storage_reader_free(struct storage_reader *reader)
 	free(reader);
 }
 
-/* Drops the longest idle until the rest fit. */
+/* Frees the least recently used decoders until the rest fit in IDLE_DECODER_BYTES_MAX. */
 static void slots_trim(struct storage_reader *reader)
 {
 	for (;;) {
@@ -87,7 +87,7 @@ static struct slot *slot_for(struct storage_reader *reader, uint32_t blob)
 	return oldest->decoder ? oldest : NULL;
 }
 
-/* Data that outlasts its blob was written for another shape or dtype. */
+/* Decodes a range of a blob. Data beyond the blob's end means another shape or dtype, and fails. */
 static int decode_exactly(struct decoder *decoder, const struct blob *blob, uint64_t offset,
 			  void *out, size_t size, struct error *err)
 {

@@ -1,5 +1,5 @@
-/* Buffered forward reading of a storage. Skipping in a plain one reads nothing, so a parser passes
- * over gigabytes of array data for free. */
+/* Reads a storage forwards, through a small buffer. Skipping in an uncompressed storage reads
+ * nothing, so a parser passes over gigabytes of array data for free. */
 #pragma once
 
 #include "client/formats/scan.h"
@@ -28,7 +28,7 @@ static inline uintmax_t stream_place(const struct stream *stream)
 	return stream->span.offset + stream->position;
 }
 
-/* At most STREAM_BUFFER_BYTES, valid until the next call. */
+/* Gives the next `size` bytes, at most STREAM_BUFFER_BYTES. They are valid until the next call. */
 const uint8_t *stream_take(struct stream *stream, size_t size);
 
 /* An unsigned integer of at most 8 bytes. */

@@ -1,4 +1,4 @@
-/* The traces that frameworks leave in a folder whose save did not finish. */
+/* Reports the traces that frameworks leave in a folder whose save did not finish. */
 #include "client/formats/json_tree.h"
 #include "client/formats/reader.h"
 

@@ -1,11 +1,11 @@
-/* Inert values: what a pickle or a BSON file holds, before it is given a meaning. They form a
- * graph, with sharing and cycles, which becomes a tree under a budget. Long text and bytes stay in
- * the file. */
+/* Values are what a pickle or a BSON file holds, as plain data: a call is recorded and never made.
+ * They form a graph, with sharing and cycles, which value_expand turns into a tree under a budget.
+ * Long text and bytes stay in the file. */
 #pragma once
 
 #include "client/formats/stream.h"
 
-/* A tree may take this much memory, and this many times that of its graph besides. */
+/* A tree may take EXPANSION_BYTES_FREE, plus EXPANSION_FACTOR_MAX times the memory of its graph. */
 #define EXPANSION_BYTES_FREE (32 * MIB)
 #define EXPANSION_FACTOR_MAX 16
 
@@ -38,7 +38,7 @@ struct value {
 	bool constructed; /* a call of a class's __new__ */
 	bool passed_over; /* text that pickle_bytes_pass has been told of */
 	uint32_t count;	  /* of items */
-	uint32_t blob;	  /* as scan_array keeps it */
+	uint32_t blob;	  /* its blob's index plus one, or 0 */
 	union {
 		int64_t integer;
 		double real;
@@ -89,7 +89,7 @@ struct value *value_read_text(struct value_pool *pool, enum value_kind kind, str
 /* Adds to a container other than a tuple. Takes a NULL item as a failure. */
 int value_push(struct value_pool *pool, struct value *container, struct value *item);
 
-/* These take NULL, or a value of the wrong kind, as having nothing to give. */
+/* These give false, NULL, 0 or "" for a NULL value or a value of the wrong kind. */
 bool value_is(const struct value *value, enum value_kind kind);
 bool value_is_true(const struct value *value);
 bool value_is_sequence(const struct value *value);
@@ -108,9 +108,9 @@ struct storage value_storage(const struct value_pool *pool, const struct value *
 /* Loaded text, as a string that lives as long as the reading. */
 const char *value_keep(struct value_pool *pool, struct value *text);
 
-/* Builds a node: by `build` for a container or a call, unless it contains itself. */
+/* Makes a node of a value. Calls `build` for a container or a call, unless that contains itself. */
 struct node *value_expand(struct value_pool *pool, struct value *value,
 			  struct node *(*build)(void *context, struct value *value), void *context);
 
-/* Adds under a key. One that is not made of scalars gives way to the entry's position. */
+/* Adds `child` under `key`, or under its position if the key is not made of scalars. */
 int value_add_entry(struct scan *scan, struct node *parent, struct node *key, struct node *child);

@@ -1,4 +1,5 @@
-/* Sizes come from the central directory alone: PyTorch and NumPy leave the local ones unset. */
+/* Reads a zip's central directory. Sizes come from there alone, because PyTorch and NumPy leave
+ * those in the local headers unset. */
 #include "client/formats/zip.h"
 
 #include <sys/param.h>

@@ -24,7 +24,7 @@ struct zip {
 int zip_open(struct zip *zip, struct scan *scan, const struct storage *span);
 void zip_close(struct zip *zip);
 
-/* Finds a member's data, by way of its local header, and lists its CRC. Once for each. */
+/* Finds a member's data by way of its local header, and lists its CRC. Call it once per member. */
 int zip_locate(struct zip *zip, const struct zip_member *member, struct storage *data);
 
 /* Reports the bytes after the archive. For a reader that has taken the archive as its own. */

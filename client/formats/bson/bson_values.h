@@ -1,4 +1,4 @@
-/* The syntax of BSON, as inert values. Binary data stays in the file. */
+/* Parses BSON into the values of value.h. Binary data stays in the file. */
 #pragma once
 
 #include "client/formats/value.h"
@@ -8,5 +8,5 @@
 
 bool bson_type_is_known(uint8_t type);
 
-/* The document at the start of the pool's span, as a dict. */
+/* Reads the BSON document at the start of the pool's span as a dict, and gives its size. */
 struct value *bson_values_read(struct value_pool *pool, uint64_t *size);

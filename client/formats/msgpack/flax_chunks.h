@@ -3,5 +3,5 @@
 
 #include "client/formats/scan.h"
 
-/* The array, if the dict stands for one; else the dict itself. */
+/* Returns the whole array if `dict` stands for one, and else `dict` itself. */
 struct node *flax_chunks_join(struct scan *scan, struct node *dict);

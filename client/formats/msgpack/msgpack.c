@@ -247,7 +247,8 @@ static struct node *read_container(struct stream *in, enum node_kind kind, uint6
 	struct scan *scan = in->scan;
 	struct node *node = scan_node(scan, kind, NULL);
 
-	/* Each value takes a byte, so a count that the file cannot hold is a cut and no excess. */
+	/* Each value takes a byte, so a count that the file cannot hold means truncation, and is
+	 * not charged to the budget. */
 	if (!node || (count <= stream_left(in) && scan_expect(scan, count) < 0) ||
 	    scan_descend(scan) < 0)
 		return NULL;

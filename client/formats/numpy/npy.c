@@ -1,4 +1,5 @@
-/* A magic string, a version, a header that is a Python dict literal, then the elements. */
+/* Reads npy: a magic string, a version, a header that is a Python dict literal, then the
+ * elements. */
 #include "client/formats/numpy/npy.h"
 #include "client/formats/numpy/numpy_dtype.h"
 #include "client/formats/pickle/pickle_tree.h"
@@ -34,7 +35,8 @@ static const char *header_value(const char *header, const char *key)
 	return "";
 }
 
-/* Moves past it. Sizes beyond TENSOR_DIMS_MAX fail it, and leave `dims` above that. */
+/* Parses a shape and moves `*text` past it. With too many sizes it fails, and `dims` is then above
+ * TENSOR_DIMS_MAX. */
 static bool parse_shape(const char **text, struct shape *shape)
 {
 	if (**text != '(')
@@ -88,8 +90,8 @@ static bool skip_name(const char **text)
 	return skip_string(text) && skip_letter(text, ')');
 }
 
-/* Of a type such as '<f4', or a list of fields such as [('a', '<f4', (2,)), ('b', [...])], which
- * names its padding too. Above RECORD_BYTES_MAX if it is neither. */
+/* The element size of a type such as '<f4', or of a list of fields such as [('a', '<f4', (2,)),
+ * ('b', [...])], which lists its padding too. Above RECORD_BYTES_MAX if the text is neither. */
 static uint64_t measure_type(const char **text, unsigned depth, bool *has_objects)
 {
 	uint64_t total = 0;

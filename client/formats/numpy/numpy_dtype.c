@@ -1,4 +1,4 @@
-/* A type that proto/dtype.h does not list keeps a name that numpy.dtype() takes. */
+/* Maps NumPy's types to those of proto/dtype.h. Any other keeps a name that numpy.dtype() takes. */
 #include "client/formats/numpy/numpy_dtype.h"
 #include "proto/dtype.h"
 

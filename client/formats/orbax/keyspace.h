@@ -24,5 +24,5 @@ void keyspace_close(struct keyspace *keyspace);
 
 struct keyspace_entry *keyspace_find(const struct keyspace *keyspace, const char *key);
 
-/* For those two. Keys must rise. The key is not copied. */
+/* The two open functions add entries with this, in rising order of key. The key is not copied. */
 int keyspace_add(struct keyspace *keyspace, const struct keyspace_entry *entry);

@@ -127,7 +127,8 @@ static int read_column(struct block *block, uint64_t count, uint64_t **column)
 	return block->in.overrun ? damaged(block, "ends inside a table") : 0;
 }
 
-/* A string costs a few bytes in the table, however long it is. */
+/* Charges the budget for a table's strings. Shared prefixes let a few bytes stand for a long
+ * string. */
 static int afford_strings(const struct block *block, uint64_t count, const uint64_t *shared)
 {
 	uint64_t bytes = 0;

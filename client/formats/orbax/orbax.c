@@ -69,7 +69,7 @@ static int check_write_shape(struct scan *scan, const json_t *value, const struc
 				"the stored array is smaller than the metadata says");
 }
 
-/* A lost array costs only itself. */
+/* Builds one array. If it is lost, that is reported and the rest of the tree is still read. */
 static struct node *build_array(struct checkpoint *checkpoint, const char *name,
 				const json_t *value)
 {

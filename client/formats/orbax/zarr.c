@@ -61,7 +61,7 @@ static struct piece *add_piece(struct walk *walk, const uint64_t *start, uint32_
 	return piece;
 }
 
-/* Its strides stay zero, so that one element fills the chunk. */
+/* Adds a piece for an absent chunk. Its strides are zero, so one zero element fills it. */
 static int add_absent(struct walk *walk, const uint64_t *start)
 {
 	static const uint8_t zeros[CHUNK_ELEMENT_BYTES_MAX];
@@ -110,7 +110,7 @@ static int check_size(struct walk *walk, const struct storage *stored)
 			 (uintmax_t)walk->chunk_bytes);
 }
 
-/* It covers the chunk as it is stored, and follows it. */
+/* Lists a chunk's CRC, which follows the chunk's stored bytes and covers them. */
 static int list_checksum(struct walk *walk, const struct storage *whole, uint32_t blob)
 {
 	struct checksum checksum = { buffer_text(&walk->key),

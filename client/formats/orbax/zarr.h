@@ -28,7 +28,7 @@ struct zarr_layout {
 /* zarr_layout.c. `layout->version` is set, and the rest is zeroed. */
 int zarr_layout_parse(struct scan *scan, const json_t *description, struct zarr_layout *layout);
 
-/* The array of that name, or in `*node` NULL if it is lost with its file. With `all_stored`, an
- * absent chunk is a loss, and not a chunk of the fill value. After a fault there may still be a
- * node, which lacks some pieces. */
+/* Reads the array `name`; `*node` is NULL if its description is lost. With `all_stored`, an absent
+ * chunk is a loss, and does not mean the fill value. After a fault there may still be a node, which
+ * lacks some pieces. */
 int zarr_read(struct keyspace *keyspace, const char *name, bool all_stored, struct node **node);

@@ -1,5 +1,5 @@
-/* The JSON that describes a zarr array. Whatever would change the meaning of the bytes, and is not
- * understood, is refused. */
+/* Parses the JSON that describes a zarr array. A setting that would change the meaning of the
+ * bytes, and is not understood, is refused. */
 #include "client/formats/json_tree.h"
 #include "client/formats/numpy/numpy_dtype.h"
 #include "client/formats/orbax/zarr.h"

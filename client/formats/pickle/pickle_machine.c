@@ -439,7 +439,8 @@ static int step(struct machine *machine)
 	return rc < 0 ? rc : operations[opcode].run(machine, &operands);
 }
 
-/* Bad syntax is left for the machine, which may know better: joblib puts raw arrays in a pickle. */
+/* Runs pickle_survey. Bad syntax is left for the machine to report, since it knows more causes:
+ * joblib, for one, puts raw arrays in a pickle. */
 static int survey_from(const struct stream *in, uint64_t start)
 {
 	struct stream again;

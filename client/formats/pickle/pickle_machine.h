@@ -20,6 +20,6 @@ const char *pickle_global(const struct value *value);
 /* The global that a call names; else "". */
 const char *pickle_callee(const struct value *value);
 
-/* Each gives NULL if there is no such thing. */
+/* These give an argument of a call and an attribute of an object, or NULL if there is none. */
 struct value *pickle_argument(const struct value *call, uint32_t index);
 struct value *pickle_attribute(const struct value *object, const char *name);

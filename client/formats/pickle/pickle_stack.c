@@ -1,4 +1,4 @@
-/* Each of the three lists is held to a length. */
+/* The stack, its marks and the memo each have a limit on their length. */
 #include "client/formats/pickle/pickle_stack.h"
 
 #define STACK_VALUES_MAX (1U << 24)

@@ -28,7 +28,7 @@ struct value *pickle_stack_top(struct pickle_stack *stack);
 int pickle_stack_pop(struct pickle_stack *stack, uint8_t pops, struct value ***items,
 		     size_t *count);
 
-/* For one who keeps no values, but only the `height` that they would have. */
+/* These mark and pop for pickle_survey, which tracks only the stack's `height` and no values. */
 int pickle_stack_mark_at(struct pickle_stack *stack, size_t height);
 int pickle_stack_take(struct pickle_stack *stack, size_t height, uint8_t pops, size_t *count);
 

@@ -1,5 +1,5 @@
-/* Follows only the height of the stack. Its sum of memory is a low one, and so refuses nothing that
- * could be read. */
+/* Follows only the height of the stack. It underestimates the memory that the pickle needs, so it
+ * refuses nothing that could be read. */
 #include "client/formats/pickle/pickle_survey.h"
 #include "client/formats/pickle/pickle_opcodes.h"
 #include "client/formats/pickle/pickle_stack.h"

@@ -1,5 +1,5 @@
-/* A pickle states no counts, so a long one is first passed over, building nothing, to refuse it
- * before it has taken the memory that its limits allow. */
+/* A pickle states no counts, so a long pickle is first surveyed: read without building anything. If
+ * it is too large, it is then refused before it has taken any memory. */
 #pragma once
 
 #include "client/formats/stream.h"

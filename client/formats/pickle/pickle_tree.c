@@ -1,4 +1,4 @@
-/* Python's own types, and instances of classes that no reader knows. */
+/* Builds nodes for Python's own types, and for instances of classes that no reader knows. */
 #include "client/formats/pickle/pickle_tree.h"
 #include "client/formats/pickle/pickle_survey.h"
 
@@ -63,8 +63,8 @@ static void move_children(struct node *from, struct node *to)
 	}
 }
 
-/* A torch.nn.Module's keys are those of its state_dict, so its three registries are dissolved
- * into it. Its dozen empty tables of hooks say nothing. */
+/* Moves a torch.nn.Module's parameters, buffers and submodules up among its fields, so that its
+ * keys are those of its state_dict. Its empty tables of hooks are left out. */
 static int flatten_module(struct scan *scan, struct node *module)
 {
 	struct node *fields = module->children.first;

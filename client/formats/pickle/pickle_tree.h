@@ -47,7 +47,8 @@ bool pickle_bytes(const struct unpickler *unpickler, struct value *value, struct
  * the same ones, so later passes are paid for out of the tree's budget. */
 bool pickle_bytes_pass(struct unpickler *unpickler, struct value *value, uint64_t cost);
 
-/* Each gives 0 and leaves `*node` NULL for a value that is not its own. */
+/* These build PyTorch's and NumPy's values. For any other value they give 0 and leave `*node`
+ * NULL. */
 int pickle_torch(struct unpickler *unpickler, struct value *value, struct node **node);
 int pickle_numpy(struct unpickler *unpickler, struct value *value, struct node **node);
 
@@ -55,7 +56,7 @@ int pickle_numpy(struct unpickler *unpickler, struct value *value, struct node *
  * Python takes it to be equal to. */
 int pickle_numpy_key(struct scan *scan, struct node *key);
 
-/* For those two: sets `*node` to what a constructor returned. */
+/* Sets `*node` to `built`, or returns the scan's failure if that is NULL. */
 static inline int pickle_yield(const struct unpickler *unpickler, struct node *built,
 			       struct node **node)
 {

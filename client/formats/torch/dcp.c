@@ -129,7 +129,7 @@ static int read_shard(struct checkpoint *checkpoint, const struct entry *shard, 
 		      : 0;
 }
 
-/* A lost shard costs only its own tensor, so the rest can still be looked at. */
+/* Reports a lost shard as a problem of its tensor alone, so that the rest can still be read. */
 static int report_shard(struct checkpoint *checkpoint, const struct entry *shard, int rc)
 {
 	struct scan *scan = checkpoint->scan;
@@ -155,7 +155,7 @@ static bool shard_fits(const struct tensor *whole, const struct node *shard,
 	return true;
 }
 
-/* A lazy view is saved as one, and a tensor has one pair of signs for all its pieces. */
+/* Takes a shard's lazy negation and conjugation, which all the shards of a tensor must share. */
 static int take_signs(struct scan *scan, struct tensor *whole, const struct tensor *shard)
 {
 	if (whole->piece_count > 0 &&

@@ -31,7 +31,7 @@ static const struct {
 	{ "QUInt2x4Storage", { "uint8", 1, false } },
 };
 
-/* Those that NumPy and ml_dtypes lack. */
+/* PyTorch's dtypes that NumPy and ml_dtypes lack. */
 static const struct element own_dtypes[] = {
 	{ "float4_e2m1fn_x2", 1, false },
 	{ "bits8", 1, false },
