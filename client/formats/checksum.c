@@ -22,26 +22,6 @@ int scan_checksum(struct scan *scan, struct checksum checksum)
 	return scan->checksums.failed ? error_memory(scan->err) : 0;
 }
 
-static int compute(const struct file_set *files, const struct checksum *checksum, uint32_t *crc,
-		   struct error *err)
-{
-	struct decoder *decoder = decoder_new(files, &checksum->storage);
-	size_t step = MIN(checksum->storage.stored_bytes + STEP_BYTES_MIN, STEP_BYTES_MAX);
-	uint8_t *block = malloc(step);
-	size_t got = step;
-	int rc = decoder && block ? 0 : error_memory(err);
-
-	for (uint64_t at = 0; rc == 0 && got == step; at += got) {
-		rc = decoder_read(decoder, at, block, step, &got, err);
-		if (rc == 0)
-			*crc = checksum->is_crc32c ? crc32c(*crc, block, got)
-						   : (uint32_t)crc32_z(*crc, block, got);
-	}
-	decoder_free(decoder);
-	free(block);
-	return rc;
-}
-
 static const char *key_within(const struct reading *reading, const struct storage *range)
 {
 	for (uint32_t i = 0; i < reading->blob_count; i++) {
@@ -58,8 +38,21 @@ int checksum_verify(const struct file_set *files, const struct reading *reading,
 		    const struct checksum *checksum, const char **key, struct error *err)
 {
 	uint32_t crc = 0;
+	struct decoder *decoder = decoder_new(files, &checksum->storage);
+	size_t step = MIN(checksum->storage.stored_bytes + STEP_BYTES_MIN, STEP_BYTES_MAX);
+	uint8_t *block = malloc(step);
+	size_t got = step;
+	int rc = decoder && block ? 0 : error_memory(err);
 
-	int rc = compute(files, checksum, &crc, err);
+	for (uint64_t at = 0; rc == 0 && got == step; at += got) {
+		rc = decoder_read(decoder, at, block, step, &got, err);
+		if (rc == 0)
+			crc = checksum->is_crc32c ? crc32c(crc, block, got)
+						  : (uint32_t)crc32_z(crc, block, got);
+	}
+	decoder_free(decoder);
+	free(block);
+
 	if (rc == 0 && crc != checksum->crc)
 		rc = error_set(err, ERROR_DAMAGED, "its bytes are not those that were saved");
 	if (rc != ERROR_DAMAGED)

@@ -87,23 +87,6 @@ static struct slot *slot_for(struct storage_reader *reader, uint32_t blob)
 	return oldest->decoder ? oldest : NULL;
 }
 
-/* Decodes a range of a blob. Data beyond the blob's end means another shape or dtype, and fails. */
-static int decode_exactly(struct decoder *decoder, const struct blob *blob, uint64_t offset,
-			  void *out, size_t size, struct error *err)
-{
-	size_t got, surplus = 0;
-	uint8_t byte;
-
-	int rc = decoder_read(decoder, offset, out, size, &got, err);
-	if (rc == 0 && got == size && offset + size == blob->size_bytes)
-		rc = decoder_read(decoder, blob->size_bytes, &byte, 1, &surplus, err);
-	if (rc == 0 && (got < size || surplus > 0))
-		return error_set(err, ERROR_DAMAGED,
-				 "its data is %s than the %ju bytes that its shape and dtype need",
-				 surplus ? "longer" : "shorter", (uintmax_t)blob->size_bytes);
-	return rc;
-}
-
 static int read_encoded(struct storage_reader *reader, uint32_t index, uint64_t offset, void *out,
 			size_t size, struct error *err)
 {
@@ -118,7 +101,16 @@ static int read_encoded(struct storage_reader *reader, uint32_t index, uint64_t 
 	if (switched)
 		slots_trim(reader);
 
-	int rc = decode_exactly(slot->decoder, blob, offset, out, size, err);
+	/* Data beyond the end of the blob was written for another shape or dtype. */
+	size_t got, surplus = 0;
+	uint8_t byte;
+	int rc = decoder_read(slot->decoder, offset, out, size, &got, err);
+	if (rc == 0 && got == size && offset + size == blob->size_bytes)
+		rc = decoder_read(slot->decoder, blob->size_bytes, &byte, 1, &surplus, err);
+	if (rc == 0 && (got < size || surplus > 0))
+		rc = error_set(err, ERROR_DAMAGED,
+			       "its data is %s than the %ju bytes that its shape and dtype need",
+			       surplus ? "longer" : "shorter", (uintmax_t)blob->size_bytes);
 	if (rc < 0 || offset + size == blob->size_bytes)
 		slot_clear(slot);
 	if (rc < 0)

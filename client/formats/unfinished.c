@@ -43,21 +43,6 @@ static int check_orbax_commit(struct scan *scan, uint32_t file)
 	return pending ? scan_fail(scan, FAULT_UNFINISHED, "the save was never committed") : 0;
 }
 
-/* One problem stands for all the data files of a folder that lacks its description. */
-static int claim_orphans(struct scan *scan, uint32_t file, const char *part)
-{
-	const char *folder = scan_folder_of(scan, file);
-	uint32_t first, end;
-
-	if (!folder)
-		return scan_failure(scan);
-	scan_folder_range(scan, folder, &first, &end);
-	for (uint32_t i = first; i < end; i++)
-		if (strstr(scan_name(scan, i) + strlen(folder), part))
-			scan->claimed[i] = true;
-	return 0;
-}
-
 static int check_file(struct scan *scan, uint32_t file)
 {
 	const char *name = name_base(scan_name(scan, file));
@@ -77,9 +62,16 @@ static int check_file(struct scan *scan, uint32_t file)
 	if (!is_dcp && strcmp(name, "manifest.ocdbt") != 0)
 		return 0;
 
-	int rc = claim_orphans(scan, file, is_dcp ? ".distcp" : "ocdbt");
-	if (rc < 0)
-		return rc;
+	/* One problem stands for all the data files of a folder that lacks its description. */
+	const char *folder = scan_folder_of(scan, file);
+	uint32_t first, end;
+
+	if (!folder)
+		return scan_failure(scan);
+	scan_folder_range(scan, folder, &first, &end);
+	for (uint32_t i = first; i < end; i++)
+		if (strstr(scan_name(scan, i) + strlen(folder), is_dcp ? ".distcp" : "ocdbt"))
+			scan->claimed[i] = true;
 	scan->title = is_dcp ? DCP_TITLE : ORBAX_TITLE;
 	return scan_fail(scan, FAULT_UNFINISHED,
 			 "there is data but no %s, the file that names the tensors",

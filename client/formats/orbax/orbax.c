@@ -353,16 +353,6 @@ static bool is_own_file(const char *name)
 	return is_zarr_description(base) || base[strspn(base, "0123456789.c")] == '\0';
 }
 
-/* Files that someone put beside Orbax's own are still read. */
-static void claim_files(struct scan *scan, const char *folder)
-{
-	uint32_t first, end;
-
-	scan_folder_range(scan, folder, &first, &end);
-	for (uint32_t file = first; file < end; file++)
-		scan->claimed[file] |= is_own_file(scan_name(scan, file) + strlen(folder));
-}
-
 /* Many programs write a file named "checkpoint". 1 if it is MessagePack with arrays beside it. */
 static int is_aggregate(struct scan *scan, uint32_t file, const char *folder)
 {
@@ -400,7 +390,12 @@ static int read_orbax(struct scan *scan, uint32_t file, struct document *documen
 	int rc = has_metadata ? 1 : is_aggregate(scan, file, checkpoint.folder);
 	if (rc <= 0)
 		return rc;
-	claim_files(scan, checkpoint.folder);
+
+	/* Only Orbax's own files are claimed, so that others beside them are still read. */
+	uint32_t first, end;
+	scan_folder_range(scan, checkpoint.folder, &first, &end);
+	for (uint32_t i = first; i < end; i++)
+		scan->claimed[i] |= is_own_file(scan_name(scan, i) + strlen(checkpoint.folder));
 
 	json_t *metadata = has_metadata ? json_tree_parse(scan, &whole) : NULL;
 	document->name = scan_folder_name(scan, checkpoint.folder);
