@@ -27,6 +27,7 @@ include client/lib/local.mk
 include client/formats/local.mk
 include client/files/local.mk
 include client/remote/local.mk
+include client/mirror/local.mk
 include client/extra/local.mk
 include client/cli/local.mk
 include systemd/local.mk

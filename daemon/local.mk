@@ -6,6 +6,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/config_file.c \
 	daemon/io_priority.c daemon/io_priority.h \
 	daemon/log.c daemon/log.h \
+	daemon/core/agents.c daemon/core/agents.h \
 	daemon/core/caller.c daemon/core/caller.h \
 	daemon/core/catalog.c daemon/core/catalog.h \
 	daemon/core/chain.c daemon/core/chain.h \
@@ -39,6 +40,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/read/encoded.c daemon/read/encoded.h \
 	daemon/runs/amend.c daemon/runs/amend.h \
 	daemon/runs/describe.c daemon/runs/describe.h \
+	daemon/runs/mirror.c daemon/runs/mirror.h \
 	daemon/runs/prune.c daemon/runs/prune.h \
 	daemon/runs/resolve.c daemon/runs/resolve.h \
 	daemon/runs/sql.c daemon/runs/sql.h \
@@ -52,6 +54,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/save/save_lineage.c \
 	daemon/server/connection.c \
 	daemon/server/listener.c daemon/server/listener.h \
+	daemon/server/mirror.c \
 	daemon/server/records.c \
 	daemon/server/runs.c \
 	daemon/server/server.c daemon/server/server.h \

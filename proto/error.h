@@ -12,7 +12,10 @@
 #define ERROR_BUSY (-EBUSY)
 #define ERROR_TIMEOUT (-ETIMEDOUT)
 #define ERROR_DENIED (-EPERM)
-#define ERROR_CONFLICT (-EEXIST)	 /* with another history of the run */
+#define ERROR_CONFLICT (-EEXIST) /* with another history of the run */
+#define ERROR_PART_MISSING (-ENODATA)
+#define ERROR_NO_REMOTE (-ENXIO)
+#define ERROR_UNREACHABLE (-EHOSTUNREACH)
 #define ERROR_DISCONNECTED (-ECONNRESET) /* the daemon went away or is stopping */
 
 struct error {

@@ -13,8 +13,9 @@
 #define TAGS_MAX 256	    /* on one checkpoint */
 #define METRICS_MAX 4096
 #define RANKS_MAX 65536
-#define CUTS_MAX 256	      /* rollbacks that a line remembers */
-#define POLICY_ENTRIES_MAX 32 /* keep-best rules, and thin rules */
+#define GENERATION_MAX (1 << 22) /* jobs that have written one mirrored run */
+#define CUTS_MAX 256		 /* rollbacks that a line remembers */
+#define POLICY_ENTRIES_MAX 32	 /* keep-best rules, and thin rules */
 
 #define REQUEST_JSON_BYTES_MAX MIB /* so also a checkpoint's metrics and metadata together */
 #define REPLY_JSON_BYTES_MAX (64 * MIB)

@@ -7,10 +7,25 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
+
+#define ID_BITS 40
 
 static int compare(int64_t a, int64_t b)
 {
 	return (a > b) - (a < b);
+}
+
+int64_t position_of(int64_t generation, int64_t id)
+{
+	if (generation <= 0)
+		return id;
+	return (MIN(generation, GENERATION_MAX) << ID_BITS) + MIN(id, (1LL << ID_BITS) - 1);
+}
+
+int64_t position_generation(int64_t position)
+{
+	return position >> ID_BITS;
 }
 
 int place_compare(struct place a, struct place b)
@@ -23,13 +38,26 @@ int place_compare(struct place a, struct place b)
 struct place lineage_place(const json_t *lineage, int64_t step, int64_t id)
 {
 	int64_t position = field_integer(lineage, "position");
-	return (struct place){ position > 0 ? position : id, step, id };
+	if (position <= 0)
+		position = position_of(field_integer(lineage, "generation"), id);
+	return (struct place){ position, step, id };
 }
 
 struct place checkpoint_place(const json_t *checkpoint)
 {
 	return lineage_place(json_object_get(checkpoint, "lineage"),
 			     field_integer(checkpoint, "step"), field_integer(checkpoint, "id"));
+}
+
+json_t *checkpoint_summary(const json_t *checkpoint)
+{
+	static const char *const names[] = { "id",     "step",	"time", "lineage",
+					     "origin", "owner", "run" };
+	json_t *summary = json_object();
+	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++)
+		json_object_set_new(summary, names[i],
+				    json_deep_copy(json_object_get(checkpoint, names[i])));
+	return summary;
 }
 
 /* The last place before the cut. Any save of that step stays on the line. */
@@ -52,8 +80,10 @@ enum standing lineage_standing(const json_t *newest, struct place place)
 	return ON_LINE;
 }
 
-json_t *lineage_after(struct place parent, const json_t *inherited, int64_t id, bool cuts_off)
+json_t *lineage_after(struct place parent, const json_t *inherited, int64_t position, bool cuts_off)
 {
+	int64_t generation = position_generation(position);
+	cuts_off |= generation > position_generation(parent.position);
 	json_t *cuts = json_array(), *cut;
 	size_t index;
 	int failed = 0;
@@ -63,16 +93,18 @@ json_t *lineage_after(struct place parent, const json_t *inherited, int64_t id, 
 		if (!cuts_off || place_compare(cut_start(cut), parent) < 0)
 			failed |= json_array_append_new(cuts, json_deep_copy(cut));
 	if (cuts_off)
-		failed |= json_array_append_new(cuts,
-						json_pack("[III]", (json_int_t)parent.position,
-							  (json_int_t)parent.step, (json_int_t)id));
+		failed |= json_array_append_new(
+			cuts, json_pack("[III]", (json_int_t)parent.position,
+					(json_int_t)parent.step, (json_int_t)position));
 
 	/* The oldest rollback is forgotten first. The first cut is spared, as it may be a restart.
 	 */
 	if (json_array_size(cuts) > CUTS_MAX)
 		json_array_remove(cuts, 1);
-	json_t *lineage = json_pack("{s:o?,s:o}", "parent",
-				    parent.id ? json_integer(parent.id) : NULL, "cuts", cuts);
+	json_t *lineage = json_pack(
+		"{s:o?,s:o*,s:o*,s:o}", "parent", parent.id ? json_integer(parent.id) : NULL,
+		"generation", generation ? json_integer(generation) : NULL, "adopted",
+		json_deep_copy(json_object_get(inherited, "adopted")), "cuts", cuts);
 	if (!failed)
 		return lineage;
 	json_decref(lineage);
@@ -192,4 +224,18 @@ int origin_check(const json_t *newest, const json_t *writer, const char *run, st
 			 "project. Give the run another name, or take it over with adopt=True",
 			 run, origin_name(newest, folder_differs),
 			 origin_name(writer, folder_differs));
+}
+
+int owner_check(const json_t *there, const char *owner, const json_t *lineage, struct error *err)
+{
+	const char *theirs = field_text(there, "owner");
+	if (!*theirs || strcmp(theirs, owner) == 0 ||
+	    strcmp(theirs, field_text(lineage, "adopted")) == 0)
+		return 0;
+	return error_set(
+		err, ERROR_CONFLICT,
+		"the remote's run \"%s\" belongs to user %s, and this one to user %s. Give "
+		"each user a prefix or folder of their own, or take the run over with "
+		"adopt=True",
+		field_text(there, "run"), theirs, owner);
 }

@@ -92,7 +92,8 @@ static void keep_best(const json_t *rule, struct retention_item *items, size_t c
 		if (same < chosen)
 			continue;
 		item->keep |= KEEP_BEST;
-		order[chosen++] = order[i];
+		if (!item->doubtful)
+			order[chosen++] = order[i];
 	}
 }
 
@@ -194,6 +195,25 @@ int64_t retention_best_step(const json_t *meta)
 	const char *text = field_text(meta, "best_step");
 	size_t digits = strspn(text, "0123456789");
 	return digits > 0 && digits < 19 && !text[digits] ? strtoll(text, NULL, 10) : -1;
+}
+
+struct retention_item retention_item_of(const json_t *checkpoint, const json_t *newest)
+{
+	struct place place = checkpoint_place(checkpoint);
+	int64_t best_step = retention_best_step(json_object_get(checkpoint, "meta"));
+	return (struct retention_item){
+		.id = place.id,
+		.step = place.step,
+		.time_s = field_number(checkpoint, "time"),
+		.complete = field_flag(checkpoint, "complete"),
+		.healthy = field_flag(checkpoint, "healthy"),
+		.tagged = json_array_size(json_object_get(checkpoint, "tags")) > 0,
+		.metrics = json_object_get(checkpoint, "metrics"),
+		.position = place.position,
+		.standing = lineage_standing(json_object_get(newest, "lineage"), place),
+		.names_best = best_step >= 0,
+		.best_step = best_step,
+	};
 }
 
 static bool any_has_metric(const struct retention_item *items, size_t count, const char *metric)
@@ -310,7 +330,7 @@ static ptrdiff_t best_by_metric(const json_t *policy, const struct retention_ite
 	double best_score = INFINITY;
 	for (size_t i = first; metric && i < count; i++) {
 		double value = score(&items[i], metric, highest);
-		if (value <= best_score) {
+		if (value <= best_score && !items[i].doubtful) {
 			best = (ptrdiff_t)i;
 			best_score = value;
 		}
@@ -321,7 +341,7 @@ static ptrdiff_t best_by_metric(const json_t *policy, const struct retention_ite
 ptrdiff_t retention_best(const json_t *policy, const struct retention_item *items, size_t count)
 {
 	ptrdiff_t best = framework_best(items, count);
-	if (best < 0)
+	if (best < 0 || items[best].doubtful)
 		best = best_by_metric(policy, items, line_start(items, count), count);
 	return best < 0 ? best_by_metric(policy, items, 0, count) : best;
 }

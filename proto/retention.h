@@ -44,6 +44,10 @@ struct retention_item {
 	bool names_best; /* its framework has said which step is the best so far */
 	int64_t best_step;
 
+	/* An earlier job left it unmirrored, and it may be of no use: the rest of its parts may be
+	 * lost. It is kept as a best, but displaces no other, and is never chosen as the best. */
+	bool doubtful;
+
 	/* Set by retention_decide. */
 	bool superseded;     /* a newer complete checkpoint has its step */
 	unsigned keep;	     /* enum keep_reason */
@@ -54,6 +58,10 @@ static inline struct place retention_place(const struct retention_item *item)
 {
 	return (struct place){ item->position, item->step, item->id };
 }
+
+/* The item for a CHECKPOINT of a run whose newest complete one is `newest`, which may be NULL. It
+ * points into `checkpoint`. */
+struct retention_item retention_item_of(const json_t *checkpoint, const json_t *newest);
 
 /* The step that a checkpoint's metadata names as the best so far, or -1. */
 int64_t retention_best_step(const json_t *meta);

@@ -5,7 +5,8 @@ extern const struct command put_command, get_command, ls_command, tag_command, r
 extern const struct command policy_command, prune_command, gc_command, verify_command;
 extern const struct command compact_command, status_command, sql_command, stop_command;
 extern const struct command show_command, du_command, cat_command, diff_command, doctor_command;
-extern const struct command edit_command, export_command, push_command, pull_command;
+extern const struct command edit_command, export_command, push_command, pull_command,
+	mirror_command;
 
 /* clang-format off */
 const struct command *const commands[] = {
@@ -21,6 +22,7 @@ const struct command *const commands[] = {
 	&export_command,
 	&push_command,
 	&pull_command,
+	&mirror_command,
 	&tag_command,
 	&rm_command,
 	&policy_command,

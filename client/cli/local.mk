@@ -17,6 +17,7 @@ ckpt_SOURCES = \
 	client/cli/commands/get.c \
 	client/cli/commands/listing.c client/cli/commands/listing.h \
 	client/cli/commands/ls.c \
+	client/cli/commands/mirror.c \
 	client/cli/commands/policy.c client/cli/commands/policy.h \
 	client/cli/commands/prometheus.c client/cli/commands/prometheus.h \
 	client/cli/commands/prune.c \

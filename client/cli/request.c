@@ -4,6 +4,7 @@
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/files/source_files.h"
+#include "client/mirror/hooks.h"
 #include "client/remote/lookup.h"
 #include "proto/address.h"
 #include "proto/name.h"
@@ -54,6 +55,7 @@ static int client_start(struct invocation *call, struct error *err)
 		.size = sizeof(options),
 		.socket = option_value(call, "socket"),
 		.store = option_value(call, "store"),
+		.mirror = option_value(call, "to"),
 	};
 	/* An unset shell variable must not send a command to the default store. */
 	if ((options.socket && !*options.socket) || (options.store && !*options.store))
@@ -284,4 +286,14 @@ int src_open(struct invocation *call, const char *text, struct source **source, 
 			strchr(text, '@') ? "id:N" : "latest");
 	/* A file can be read where no daemon can be reached. */
 	return source_open_path(text, source, err);
+}
+
+void request_update_mirror(struct invocation *call, const json_t *checkpoint)
+{
+	struct error err;
+	if (field_present(checkpoint, "mirrored") && !option_given(call, "local") &&
+	    field_integer(checkpoint, "uid") == geteuid() &&
+	    mirror_update(call->client, field_text(checkpoint, "run"), &err) < 0)
+		print_diagnostic("warning: %s. The next `ckpt mirror` or job sends the change",
+				 err.message);
 }

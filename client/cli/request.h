@@ -41,3 +41,7 @@ int request_check_own(const struct invocation *call, struct error *err);
 
 /* The remote that --remote names, under --timeout. Reaches no daemon. */
 int request_remote(struct invocation *call, struct remote **remote, struct error *err);
+
+/* Has a tag or a removal of that checkpoint of the store reach its run's mirror, if it has one and
+ * is the caller's. The store has recorded the change, so a failure is only a warning. */
+void request_update_mirror(struct invocation *call, const json_t *checkpoint);

@@ -1,13 +1,23 @@
 /* The table through which libckpt calls libckpt-extra. client/lib/core/extra.h explains it. */
 #include "client/files/get.h"
 #include "client/files/source_backend.h"
-#include "client/lib/core/extra.h"
+#include "client/mirror/hooks.h"
 
 const struct extra ckpt__extra = {
 	.parts_open_remote = parts_open_remote,
 	.source_open_stored_files = source_open_stored_files,
 	.get_folder = get_folder,
+	.mirror_before_save = mirror_before_save,
+	.mirror_after_save = mirror_after_save,
+	.mirror_open = mirror_open,
+	.mirror_list = mirror_list,
+	.mirror_change = mirror_change,
+	.mirror_wait = mirror_wait,
+	.mirror_notice = mirror_notice,
+	.mirror_free = mirror_free,
 	.ckpt_put = ckpt_put,
+	.ckpt_look = ckpt_look,
+	.ckpt_choose = ckpt_choose,
 	.ckpt_push_parts = ckpt_push_parts,
 	.ckpt_push_commit = ckpt_push_commit,
 	.ckpt_push = ckpt_push,

@@ -70,6 +70,7 @@ struct ckpt_client_options {
 	uint32_t copy_threads;	    /* 0: by the number of cores */
 	bool inline_frames;	    /* send bytes through the socket, not through shared memory */
 	int64_t timeout_ms;	    /* for calls that take none of their own */
+	const char *mirror;	    /* see "The mirror" below. NULL: CKPT_MIRROR; "": none */
 };
 
 /* `options` may be NULL. The daemon is reached, or started, at the first call that needs it. */
@@ -79,6 +80,9 @@ int ckpt_client_open(const struct ckpt_client_options *options, ckpt_client **cl
 void ckpt_client_close(ckpt_client *client);
 
 /* Waits for every save of this client, and gives the first failure not yet reported. */
+int ckpt_client_settle(ckpt_client *client, int64_t timeout_ms);
+
+/* That, and then ckpt_mirror_wait. */
 int ckpt_client_wait(ckpt_client *client, int64_t timeout_ms);
 
 /* Whether the run's policy could be applied after this client's last durable save. CKPT_INVALID if
@@ -252,7 +256,7 @@ enum ckpt_event {
 		0, /* the state is now that checkpoint's; with NULL, it came from outside the run */
 	CKPT_LOADED = 1, /* likewise, unless the next save goes on from where the writer was */
 	CKPT_FOUND_NOTHING = 2,	  /* the run looked new, so the program may start at step 0 */
-	CKPT_FOUND_ELSEWHERE = 3, /* the newest that a mirror has; with NULL, it has none */
+	CKPT_FOUND_ELSEWHERE = 3, /* the newest that the other ranks' stores have */
 };
 
 /* `json` is that of a ckpt_info. */
@@ -265,10 +269,6 @@ int ckpt_lineage_check(ckpt_client *client, ckpt_lineage *lineage);
 /* Whether the scheduler has requeued this job since it saved that checkpoint. If it is the run's
  * newest, the job has already begun again, and must not `restart` a second time. */
 bool ckpt_saved_by_this_job(const char *json);
-
-/* For the `json` of checkpoints of one run that were listed in several places: fills `order` with
- * their indexes, oldest first, and sets abandoned[i] for checkpoints[i]. */
-int ckpt_trace(const char *const *checkpoints, size_t count, size_t *order, bool *abandoned);
 
 /* ---- Many ranks ----
  *
@@ -368,6 +368,9 @@ struct ckpt_open_options {
 	/* If the checkpoint has `ranks` parts, the tree is the one that `rank` saved, with the
 	 * other parts' elements of its tensors. Otherwise the parts are joined. */
 	uint32_t rank, ranks;
+
+	/* With a mirror: the rule that "best" follows, as "keep-best" takes it. NULL: the run's. */
+	const char *keep_best;
 };
 
 /* Waits for the run's staged saves, then opens a checkpoint, which retention leaves alone until
@@ -449,6 +452,56 @@ int ckpt_match_key(const char *const *patterns, size_t count, const char *key, u
 int ckpt_rename_key(const struct ckpt_pair *rules, size_t count, const char *key, bool *used,
 		    char *renamed, uint32_t *origins, size_t capacity);
 
+/* ---- The mirror ----
+ *
+ * A mirror is a remote that holds a copy of what a run's policy keeps. If a client has one, a
+ * process of its own copies each save, tag and removal there, and goes on when the client has gone.
+ * Opening, listing, tagging and removing then see the store and the mirror as one. A client whose
+ * mirror is "" changes only the store, even if the run has a mirror. */
+
+struct ckpt_mirror_options {
+	size_t size;
+	int64_t id; /* if above 0, it is enough that this checkpoint or a later one is copied */
+	bool whole; /* CKPT_PART_MISSING unless the other nodes' parts are there too */
+};
+
+/* 0 once the mirror has all that it should of this store, if this client has saved, resumed, tagged
+ * or removed anything; at once if it has no mirror. CKPT_CONFLICT if a later job has gone on with
+ * the run. After CKPT_TIMEOUT the copying goes on, and after a failure the next call tries again.
+ */
+int ckpt_mirror_wait(ckpt_client *client, const struct ckpt_mirror_options *options,
+		     int64_t timeout_ms);
+
+/* Gives 0, or once each thing that the user should hear of though no call has failed, with its text
+ * in ckpt_last_error: that copies are failing, that the mirror's folder does not exist
+ * (CKPT_NO_REMOTE), or that a lost checkpoint was passed over (CKPT_PART_MISSING). */
+int ckpt_mirror_notice(ckpt_client *client);
+
+/* Ranks that resume together each call ckpt_look, exchange the results, and call ckpt_choose with
+ * all of them in the order of the ranks. One rank for each store looks at that, and rank 0 at the
+ * mirror too. Both calls give JSON, which the caller passes to free(). */
+#define CKPT_LOOK_STORE 1
+#define CKPT_LOOK_MIRROR 2
+#define CKPT_LOOK_TO_RESUME 4
+
+int ckpt_look(ckpt_client *client, const char *run, uint32_t places, int64_t timeout_ms,
+	      char **json);
+
+struct ckpt_choose_options {
+	size_t size;
+	const char *which;     /* NULL: only list */
+	const char *keep_best; /* as in struct ckpt_open_options */
+	bool resuming;	       /* pass over what is thinned, and finish an earlier job's copies */
+	uint32_t rank;
+	uint64_t stores;	   /* as in struct ckpt_save_options */
+	const char *const *spoilt; /* UUIDs that "healthy" is to pass over */
+	size_t spoilt_count;
+};
+
+/* Gives {checkpoints, newest, fresh, chosen}; docs/c-api.md has their fields. */
+int ckpt_choose(ckpt_client *client, const char *run, const char *const *looks, size_t count,
+		const struct ckpt_choose_options *options, char **json);
+
 /* ---- Remotes ----
  *
  * A `remote` is "s3://BUCKET/PREFIX" or a folder, which is made at the first push if its parent
@@ -456,7 +509,7 @@ int ckpt_rename_key(const struct ckpt_pair *rules, size_t count, const char *key
  * its id and UUID, and parts with different UUIDs never mix.
  *
  * These calls block until done, hold no state between them, and may run on many threads, processes
- * and nodes at once; a push pauses while its process builds and stages a state. They retry what may
+ * and nodes at once. They retry what may
  * pass, and end at their timeout or by ckpt_set_interrupt. CKPT_NOT_FOUND always means that the
  * place answered and lacks the run or the checkpoint; a failing remote is CKPT_UNREACHABLE,
  * CKPT_NO_REMOTE or CKPT_DENIED. Nothing pins a remote checkpoint: reading one that is pruned

@@ -27,7 +27,6 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/read/source.c client/lib/read/source.h \
 	client/lib/read/source_stored.c client/lib/read/source_stored.h \
 	client/lib/save/describe.c \
-	client/lib/save/precedence.c client/lib/save/precedence.h \
 	client/lib/save/ranks.c \
 	client/lib/save/save.c client/lib/save/save.h \
 	client/lib/save/save_handle.c client/lib/save/save_handle.h \

@@ -4,6 +4,7 @@
 #include "client/remote/notice.h"
 #include "client/remote/part_object.h"
 #include "client/remote/survey.h"
+#include "client/remote/tags.h"
 #include "client/remote/workers.h"
 #include "proto/field.h"
 
@@ -278,7 +279,15 @@ static int commit_write(const struct attempt *attempt, const json_t *commit, str
 {
 	const struct remote_run *run = attempt->run;
 	struct remote *remote = run->remote;
+	const json_t *checkpoint = json_object_get(commit, "checkpoint");
+	const json_t *before = json_object_get(attempt->commit, "checkpoint");
 	int rc = attempt_settle(attempt, err);
+	size_t index;
+	json_t *tag;
+	json_array_foreach(json_object_get(checkpoint, "tags"), index, tag)
+		if (rc == 0 && before && json_is_string(tag) &&
+		    tags_find(before, json_string_value(tag)) < 0)
+			rc = tag_object_put(run, checkpoint, json_string_value(tag), err);
 	if (rc == 0)
 		rc = document_write(remote, commit_object_key(run, attempt->id).text, COMMIT_MAGIC,
 				    commit, !attempt->commit && !attempt->commit_damaged, err);

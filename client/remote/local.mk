@@ -4,6 +4,7 @@ client_remote_libremote_la_SOURCES = \
 	client/remote/attempt.c client/remote/attempt.h \
 	client/remote/workers.c client/remote/workers.h \
 	client/remote/lookup.c client/remote/lookup.h \
+	client/remote/marks.c client/remote/marks.h \
 	client/remote/mount.c client/remote/mount.h \
 	client/remote/notice.c client/remote/notice.h \
 	client/remote/objects.c client/remote/objects.h \
@@ -14,6 +15,7 @@ client_remote_libremote_la_SOURCES = \
 	client/remote/sha256.c client/remote/sha256.h \
 	client/remote/survey.c client/remote/survey.h \
 	client/remote/sweep.c client/remote/sweep.h \
+	client/remote/tags.c client/remote/tags.h \
 	client/remote/s3/http.c client/remote/s3/http.h \
 	client/remote/s3/http_reply.c \
 	client/remote/s3/s3.c client/remote/s3/s3.h \

@@ -1,6 +1,7 @@
 /* Answers from a survey. */
 #include "client/remote/lookup.h"
 
+#include "client/remote/tags.h"
 #include "proto/field.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
@@ -10,22 +11,10 @@
 #define HISTORY_VALUES 32
 #define STEPS_SHOWN 8
 
-static json_t *listed(const struct survey *survey)
-{
-	json_t *checkpoints = json_array();
-	for (size_t i = 0; i < survey->count; i++)
-		if (field_flag(survey_checkpoint(survey, i), "complete") &&
-		    json_array_append(checkpoints, survey_checkpoint(survey, i)) < 0) {
-			json_decref(checkpoints);
-			return NULL;
-		}
-	return checkpoints;
-}
-
 static int run_add(const struct remote_run *run, struct survey *survey, void *runs,
 		   struct error *err)
 {
-	json_t *checkpoints = listed(survey), *history = json_array(), *checkpoint;
+	json_t *checkpoints = survey_listed(survey), *history = json_array(), *checkpoint;
 	const json_t *newest = survey_checkpoint(survey, survey->count - 1);
 	json_t *policy = survey_policy(survey);
 	const char *metric = retention_metric(policy, json_object_get(newest, "metrics"));
@@ -67,20 +56,10 @@ int lookup_checkpoints(const struct remote_run *run, json_t **checkpoints, struc
 	int rc = survey_take(run, &survey, err);
 	if (rc == 0 && survey.count == 0)
 		rc = survey_absent(run, err);
-	if (rc == 0 && !(*checkpoints = listed(&survey)))
+	if (rc == 0 && !(*checkpoints = survey_listed(&survey)))
 		rc = error_memory(err);
 	survey_free(&survey);
 	return rc;
-}
-
-ptrdiff_t lookup_tag(const json_t *checkpoint, const char *tag)
-{
-	size_t index;
-	json_t *own;
-	json_array_foreach(json_object_get(checkpoint, "tags"), index, own)
-		if (json_is_string(own) && strcmp(json_string_value(own), tag) == 0)
-			return (ptrdiff_t)index;
-	return -1;
 }
 
 static bool matches(const json_t *checkpoint, const char *text, struct which which, bool unthinned)
@@ -91,7 +70,7 @@ static bool matches(const json_t *checkpoint, const char *text, struct which whi
 		return field_integer(checkpoint, which.kind == WHICH_ID ? "id" : "step") ==
 		       which.number;
 	if (which.kind == WHICH_TAG)
-		return lookup_tag(checkpoint, text) >= 0;
+		return tags_find(checkpoint, text) >= 0;
 	return !(unthinned && field_flag(checkpoint, "thinned")) &&
 	       !field_flag(checkpoint, "abandoned") &&
 	       (which.kind == WHICH_LATEST || field_flag(checkpoint, "healthy"));
@@ -115,7 +94,7 @@ static ptrdiff_t choose(const struct survey *survey, const char *text, struct wh
 static int explain_absence(const struct remote_run *run, const struct survey *survey,
 			   const char *text, struct which which, struct error *err)
 {
-	json_t *checkpoints = listed(survey);
+	json_t *checkpoints = survey_listed(survey);
 	struct buffer steps = { 0 };
 	size_t count = json_array_size(checkpoints);
 	bool by_id = which.kind == WHICH_ID;

@@ -20,6 +20,3 @@ int lookup_healthy_before(const struct remote_run *run, struct place place, json
 /* As lookup_commit, whole or not, as a place in a new survey. The caller frees that, on success. */
 int lookup_in_survey(const struct remote_run *run, const char *which, bool unthinned,
 		     struct survey *survey, size_t *index, struct error *err);
-
-/* The tag's index among the checkpoint's, or -1. */
-ptrdiff_t lookup_tag(const json_t *checkpoint, const char *tag);

@@ -5,15 +5,18 @@
 #include <string.h>
 #include <sys/random.h>
 
-static int backend_new(const char *address, struct remote **remote, struct error *err)
+int remote_check_address(const char *address, struct error *err)
 {
 	if (!address || !*address)
 		return error_set(err, ERROR_INVALID,
 				 "the remote is empty; give s3://BUCKET/PREFIX or a folder");
-	if (strncasecmp(address, "s3://", 5) == 0)
-		return remote_s3_new(address + 5, remote, err);
-	if (strncmp(address, "file:///", 8) == 0)
-		return remote_folder_new(address + 7, remote, err);
+	if (strncasecmp(address, "s3://", 5) == 0 &&
+	    memchr(address, '@', 5 + strcspn(address + 5, "/")))
+		return error_set(err, ERROR_INVALID,
+				 "a bucket's name has no @; credentials and endpoints go in AWS_* "
+				 "variables");
+	if (strncasecmp(address, "s3://", 5) == 0 || strncmp(address, "file:///", 8) == 0)
+		return 0;
 
 	/* The HOST:PATH of scp or rclone must not pass for a folder on this node. Only the scheme
 	 * is shown, since a URL may hold a password. */
@@ -24,14 +27,19 @@ static int backend_new(const char *address, struct remote **remote, struct error
 				 "with AWS_ENDPOINT_URL for another provider, or a folder, as "
 				 "./NAME if its name has a colon",
 				 (int)scheme, address);
-	return remote_folder_new(address, remote, err);
+	return 0;
 }
 
 int remote_open(const char *address, struct deadline deadline, struct remote **remote,
 		struct error *err)
 {
 	struct remote *made;
-	int rc = backend_new(address, &made, err);
+	int rc = remote_check_address(address, err);
+	if (rc == 0 && strncasecmp(address, "s3://", 5) == 0)
+		rc = remote_s3_new(address + 5, &made, err);
+	else if (rc == 0)
+		rc = remote_folder_new(address + (strncmp(address, "file:///", 8) == 0 ? 7 : 0),
+				       &made, err);
 	if (rc < 0)
 		return rc;
 	made->deadline = deadline;
@@ -49,6 +57,7 @@ void remote_close(struct remote *remote)
 	if (!remote)
 		return;
 	free(remote->address);
+	json_decref(remote->known_commits);
 	remote->ops->close(remote);
 }
 

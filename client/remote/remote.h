@@ -10,10 +10,6 @@
 #include <jansson.h>
 #include <stddef.h>
 
-#define ERROR_PART_MISSING (-ENODATA)
-#define ERROR_NO_REMOTE (-ENXIO)
-#define ERROR_UNREACHABLE (-EHOSTUNREACH)
-
 #define REMOTE_THREADS 6	/* large transfers at once */
 #define REMOTE_SMALL_THREADS 16 /* small requests at once */
 #define REMOTE_KEY_BYTES 256
@@ -83,7 +79,14 @@ struct remote {
 	const struct remote_ops *ops;
 	char *address;		  /* as the user gave it, for messages */
 	struct deadline deadline; /* of every call */
+
+	/* If set, surveys keep here the commits that they have read, for an owner who takes many
+	 * and uses the remote on one thread. It is closed with the remote. */
+	json_t *known_commits;
 };
+
+/* Fails for what is neither an S3 prefix nor a folder, without repeating it. */
+int remote_check_address(const char *address, struct error *err);
 
 /* Reads settings, and reaches nothing yet. */
 int remote_open(const char *address, struct deadline deadline, struct remote **remote,

@@ -133,19 +133,20 @@ static int revision_run(const char *remote, struct revision revision, const char
 int ckpt_remote_tag(const char *remote, const char *run, const char *which, const char *tag,
 		    const struct ckpt_remote_options *options)
 {
-	return revision_run(remote, (struct revision){ run, which, NULL }, tag ? tag : "", false,
-			    options);
+	return revision_run(remote, (struct revision){ .run = run, .which = which }, tag ? tag : "",
+			    false, options);
 }
 
 int ckpt_remote_untag(const char *remote, const char *run, const char *which, const char *tag,
 		      const struct ckpt_remote_options *options)
 {
-	return revision_run(remote, (struct revision){ run, which, NULL }, tag ? tag : "", true,
-			    options);
+	return revision_run(remote, (struct revision){ .run = run, .which = which }, tag ? tag : "",
+			    true, options);
 }
 
 int ckpt_remote_remove(const char *remote, const char *run, const char *which, bool force,
 		       const struct ckpt_remote_options *options)
 {
-	return revision_run(remote, (struct revision){ run, which, NULL }, NULL, force, options);
+	return revision_run(remote, (struct revision){ .run = run, .which = which }, NULL, force,
+			    options);
 }

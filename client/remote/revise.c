@@ -4,7 +4,9 @@
 
 #include "client/remote/attempt.h"
 #include "client/remote/lookup.h"
+#include "client/remote/marks.h"
 #include "client/remote/sweep.h"
+#include "client/remote/tags.h"
 #include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/name.h"
@@ -21,24 +23,6 @@ static int uuid_check(const struct remote_run *run, const char *uuid, const json
 	return error_set(err, ERROR_CONFLICT, "%s@id:%lld in %s has the UUID %s, and not %s",
 			 run->name, field_integer(checkpoint, "id"), run->remote->address, own,
 			 uuid);
-}
-
-int tags_change(json_t *checkpoint, const char *tag, bool deleting, struct error *err)
-{
-	json_t *tags = json_object_get(checkpoint, "tags");
-	ptrdiff_t index = lookup_tag(checkpoint, tag);
-	if (deleting && index < 0)
-		return error_set(err, ERROR_NOT_FOUND, "%s@%lld has no tag \"%s\"",
-				 field_text(checkpoint, "run"), field_integer(checkpoint, "step"),
-				 tag);
-	if (deleting)
-		return json_array_remove(tags, (size_t)index);
-	if (index >= 0)
-		return 0;
-	if (json_array_size(tags) >= TAGS_MAX)
-		return error_set(err, ERROR_INVALID, "a checkpoint can have up to %d tags",
-				 TAGS_MAX);
-	return json_array_append_new(tags, json_string(tag)) < 0 ? error_memory(err) : 0;
 }
 
 static int gone(const struct remote_run *run, const json_t *checkpoint, struct error *err)
@@ -110,7 +94,8 @@ int revise_tag(struct remote *remote, struct revision revision, const char *tag,
 	json_t *found = json_object_get(commit, "checkpoint");
 	if ((rc = uuid_check(&run, revision.uuid, found, err)) == 0 &&
 	    (rc = tags_change(found, tag, deleting, err)) == 0 &&
-	    (rc = commit_renew(&run, found, err)) == 0)
+	    (rc = commit_renew(&run, found, err)) == 0 &&
+	    (!deleting || (rc = tag_object_remove(&run, found, tag, err)) == 0))
 		*checkpoint = json_incref(found);
 	json_decref(commit);
 	return rc;
@@ -142,6 +127,10 @@ static int commit_delete(const struct remote_run *run, const struct survey *surv
 		rc = run->remote->ops->remove(run->remote, commit_object_key(run, id).text, err);
 	if (rc == 0 && json_object_size(parts) > 0)
 		rc = sweep_parts(run, id, parts, err);
+	json_object_foreach(survey->objects, name, size)
+		if (rc == 0 && object_name_id(name, ".tag") == id)
+			rc = run->remote->ops->remove(
+				run->remote, object_key(run, SECTION_OF_PARTS, name).text, err);
 	json_decref(parts);
 	return rc;
 }
@@ -161,6 +150,17 @@ static int commits_delete(const struct remote_run *run, const struct survey *sur
 	return rc;
 }
 
+/* A full remote has no room for the mark, and must still be freed. */
+static int mark_dropped(const struct remote_run *run, const json_t *checkpoint, struct error *err)
+{
+	json_t *marks = NULL;
+	int rc = *field_text(checkpoint, "uuid") ? marks_list(run, &marks, err) : 0;
+	if (field_integer(marks, "generation") > 0)
+		rc = mark_put(run, MARK_DROPPED, checkpoint, err);
+	json_decref(marks);
+	return rc == ERROR_FULL ? 0 : rc;
+}
+
 int revise_remove(struct remote *remote, struct revision revision, bool force, json_t **checkpoint,
 		  struct error *err)
 {
@@ -174,6 +174,7 @@ int revise_remove(struct remote *remote, struct revision revision, bool force, j
 	json_t *found = survey_checkpoint(&survey, index);
 	if ((rc = uuid_check(&run, revision.uuid, found, err)) == 0 &&
 	    (force || (rc = untagged_check(&run, found, err)) == 0) &&
+	    (revision.leaves_no_mark || (rc = mark_dropped(&run, found, err)) == 0) &&
 	    (rc = commits_delete(&run, &survey, index, err)) == 0)
 		*checkpoint = json_incref(found);
 	survey_free(&survey);

@@ -9,16 +9,16 @@ struct revision {
 	const char *run;
 	const char *which; /* NULL: latest */
 	const char *uuid;  /* ERROR_CONFLICT if `which` names another; may be NULL */
+
+	/* Otherwise a removal from a mirrored run marks the checkpoint as one not to be copied
+	 * again. */
+	bool leaves_no_mark;
 };
 
-/* Each gives the checkpoint's description. Of two that tag one checkpoint at the same moment, the
- * later may undo the earlier, since not every remote can replace an object on a condition. */
+/* Each gives the checkpoint's description. */
 int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool deleting,
 	       json_t **checkpoint, struct error *err);
 
 /* One that is tagged needs `force`. */
 int revise_remove(struct remote *remote, struct revision revision, bool force, json_t **checkpoint,
 		  struct error *err);
-
-/* Changes only the description. Adding a tag that it has does nothing. */
-int tags_change(json_t *checkpoint, const char *tag, bool deleting, struct error *err);

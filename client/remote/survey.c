@@ -1,6 +1,7 @@
 /* Reads a run's commits, and holds them against its parts. */
 #include "client/remote/survey.h"
 
+#include "client/remote/tags.h"
 #include "client/remote/workers.h"
 #include "proto/field.h"
 #include "proto/frame.h"
@@ -8,6 +9,8 @@
 #include "proto/policy.h"
 #include "proto/quantity.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -58,7 +61,7 @@ int commit_object_read(const struct remote_run *run, int64_t id, json_t **commit
 struct reading {
 	const struct remote_run *run;
 	struct entry {
-		int64_t id;
+		int64_t id, size_bytes;
 		json_t *commit; /* stays NULL if it was deleted meanwhile */
 	} * entries;
 };
@@ -68,7 +71,8 @@ static int entry_read(void *context, uint32_t thread, size_t index, struct error
 	(void)thread;
 	struct reading *reading = context;
 	struct entry *entry = &reading->entries[index];
-	int rc = commit_object_read(reading->run, entry->id, &entry->commit, err);
+	int rc = entry->commit ? 0
+			       : commit_object_read(reading->run, entry->id, &entry->commit, err);
 	if (rc != ERROR_DAMAGED)
 		return rc == -ENOENT ? 0 : rc;
 	entry->commit = json_pack("{s:{s:I,s:i,s:b,s:b,s:b,s:i,s:{},s:[]},s:o}", "checkpoint", "id",
@@ -82,6 +86,13 @@ static int entry_compare(const void *left, const void *right)
 {
 	const struct entry *a = left, *b = right;
 	return (a->id > b->id) - (a->id < b->id);
+}
+
+static struct object_key entry_key(const struct entry *entry)
+{
+	struct object_key key;
+	snprintf(key.text, sizeof(key.text), "%" PRId64 " %" PRId64, entry->id, entry->size_bytes);
+	return key;
 }
 
 /* `newest_id` is that of the listing, whether or not it could still be read. */
@@ -98,7 +109,8 @@ static int commits_read(const struct remote_run *run, json_t *commits, int64_t *
 	json_object_foreach(names, name, size) {
 		int64_t id = object_name_id(name, ".commit");
 		if (reading.entries && id && strchr(name, '.') == strrchr(name, '.'))
-			reading.entries[count++].id = id;
+			reading.entries[count++] =
+				(struct entry){ id, json_integer_value(size), NULL };
 	}
 	json_decref(names);
 	if (!reading.entries)
@@ -106,12 +118,35 @@ static int commits_read(const struct remote_run *run, json_t *commits, int64_t *
 
 	qsort(reading.entries, count, sizeof(struct entry), entry_compare);
 	*newest_id = count ? reading.entries[count - 1].id : 0;
+
+	/* A commit changes only in its tags, its parts' names and, if it is the newest, its policy.
+	 * A new tag has an object of its own, and survey_take forgets a commit whose parts are
+	 * gone. */
+	json_t *known = run->remote->known_commits;
+	for (size_t i = 0; i + 1 < count; i++)
+		reading.entries[i].commit =
+			json_deep_copy(json_object_get(known, entry_key(&reading.entries[i]).text));
 	rc = workers_run(REMOTE_SMALL_THREADS, count, entry_read, &reading, run->remote->deadline,
 			 err);
-	for (size_t i = 0; i < count; i++)
-		if (reading.entries[i].commit &&
-		    json_array_append_new(commits, reading.entries[i].commit) < 0)
+	json_object_clear(known);
+	const json_t *before = NULL;
+	for (size_t i = 0; i < count; i++) {
+		json_t *commit = reading.entries[i].commit,
+		       *checkpoint = json_object_get(commit, "checkpoint");
+		if (known && commit && !field_present(commit, "problem"))
+			json_object_set_new(known, entry_key(&reading.entries[i]).text,
+					    json_deep_copy(commit));
+
+		/* One that cannot be read is ordered after that of the id before it. */
+		if (field_present(commit, "problem") && before)
+			json_object_set_new(checkpoint, "lineage",
+					    json_pack("{s:I}", "generation",
+						      (json_int_t)position_generation(
+							      checkpoint_place(before).position)));
+		before = commit ? checkpoint : before;
+		if (commit && json_array_append_new(commits, commit) < 0)
 			rc = error_memory(err);
+	}
 	free(reading.entries);
 	return rc;
 }
@@ -140,28 +175,6 @@ static int commit_assess(json_t *commit, const json_t *objects, bool is_newest, 
 	return json_object_update_new(checkpoint, state) < 0 ? error_memory(err) : 0;
 }
 
-static struct retention_item item_of(const json_t *checkpoint, const json_t *newest)
-{
-	/* What is damaged neither counts as a copy nor is deleted behind its owner's back. */
-	bool damaged = field_flag(checkpoint, "damaged");
-	struct place place = checkpoint_place(checkpoint);
-	int64_t best_step = retention_best_step(json_object_get(checkpoint, "meta"));
-	return (struct retention_item){
-		.id = field_integer(checkpoint, "id"),
-		.step = field_integer(checkpoint, "step"),
-		.time_s = field_number(checkpoint, "time"),
-		.complete = field_flag(checkpoint, "complete") && !damaged,
-		.healthy = field_flag(checkpoint, "healthy"),
-		.tagged = json_array_size(json_object_get(checkpoint, "tags")) > 0,
-		.in_use = damaged,
-		.metrics = json_object_get(checkpoint, "metrics"),
-		.position = place.position,
-		.standing = lineage_standing(json_object_get(newest, "lineage"), place),
-		.names_best = best_step >= 0,
-		.best_step = best_step,
-	};
-}
-
 static const json_t *newest_readable(const struct survey *survey)
 {
 	for (size_t i = survey->count; i-- > 0;)
@@ -180,7 +193,13 @@ static int survey_assess(struct survey *survey, struct error *err)
 	for (size_t i = 0; rc == 0 && i < survey->count; i++) {
 		rc = commit_assess(json_array_get(survey->commits, i), survey->objects,
 				   i + 1 == survey->count, err);
-		survey->items[i] = item_of(survey_checkpoint(survey, i), newest);
+
+		/* What is damaged neither counts as a copy nor is deleted behind its owner's back.
+		 */
+		struct retention_item *item = &survey->items[i];
+		*item = retention_item_of(survey_checkpoint(survey, i), newest);
+		item->in_use = field_flag(survey_checkpoint(survey, i), "damaged");
+		item->complete &= !item->in_use;
 	}
 	if (rc == 0)
 		rc = retention_decide(NULL, 0, survey->items, survey->count, err);
@@ -213,8 +232,12 @@ int survey_take(const struct remote_run *run, struct survey *survey, struct erro
 		if (rc == 0)
 			rc = section_list(run, LIST_OBJECTS, SECTION_OF_PARTS, 0, &survey->objects,
 					  err);
-		if (rc == 0)
+		if (rc == 0 &&
+		    (rc = tag_objects_read(run, survey->objects, survey->commits, err)) == 0)
 			rc = survey_assess(survey, err);
+		for (size_t i = 0; rc == 0 && i < survey->count; i++)
+			if (!survey->items[i].complete)
+				json_object_clear(run->remote->known_commits);
 		const struct retention_item *newest =
 			rc == 0 && survey->count ? &survey->items[survey->count - 1] : NULL;
 		if (rc == 0 && (newest_id == 0 || (newest && survey_has(survey, newest_id) &&
@@ -237,6 +260,18 @@ void survey_free(struct survey *survey)
 	*survey = (struct survey){ 0 };
 }
 
+json_t *survey_listed(const struct survey *survey)
+{
+	json_t *checkpoints = json_array();
+	for (size_t i = 0; i < survey->count; i++)
+		if (field_flag(survey_checkpoint(survey, i), "complete") &&
+		    json_array_append(checkpoints, survey_checkpoint(survey, i)) < 0) {
+			json_decref(checkpoints);
+			return NULL;
+		}
+	return checkpoints;
+}
+
 /* As its commits have it, or NULL. */
 static const char *survey_run_name(const struct survey *survey)
 {
@@ -251,7 +286,7 @@ json_t *survey_policy(const struct survey *survey)
 	return policy && policy_check(policy, &ignored) == 0 ? policy : NULL;
 }
 
-int survey_check_format(const struct remote_run *run, struct error *err)
+int survey_newest(const struct remote_run *run, json_t **checkpoint, struct error *err)
 {
 	json_t *names, *size, *commit = NULL;
 	int rc = section_list(run, LIST_OBJECTS, SECTION_OF_COMMITS, 0, &names, err);
@@ -263,6 +298,7 @@ int survey_check_format(const struct remote_run *run, struct error *err)
 		newest_id = MAX(newest_id, object_name_id(name, ".commit"));
 	json_decref(names);
 	rc = newest_id ? commit_object_read(run, newest_id, &commit, err) : 0;
+	*checkpoint = json_incref(json_object_get(commit, "checkpoint"));
 	json_decref(commit);
 	return rc == -ENOENT || rc == ERROR_DAMAGED ? 0 : rc;
 }

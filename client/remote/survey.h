@@ -35,8 +35,12 @@ static inline json_t *survey_checkpoint(const struct survey *survey, size_t inde
 /* Of the newest commit, or NULL. */
 json_t *survey_policy(const struct survey *survey);
 
-/* ERROR_UNSUPPORTED if a newer release wrote the run's newest commit. Reads no other. */
-int survey_check_format(const struct remote_run *run, struct error *err);
+/* [CHECKPOINT] of those that count, in the run's order. NULL if memory runs out. */
+json_t *survey_listed(const struct survey *survey);
+
+/* Reads only the commit with the highest id, and gives its checkpoint, or NULL if there is none
+ * that can be read. ERROR_UNSUPPORTED if a newer release wrote it. */
+int survey_newest(const struct remote_run *run, json_t **checkpoint, struct error *err);
 
 /* ERROR_NOT_FOUND, saying that the remote lacks the run. */
 int survey_absent(const struct remote_run *run, struct error *err);

@@ -152,6 +152,9 @@ static bool is_overtaken(const struct sweep *sweep, const char *text)
 {
 	int64_t id = object_name_id(text, NULL), newest_id = field_integer(sweep->newest, "id");
 	struct part_name name;
+	for (size_t i = 0; i < json_array_size(sweep->plan.spared); i++)
+		if (json_integer_value(json_array_get(sweep->plan.spared, i)) == id)
+			return false;
 	return id > 0 && (id < newest_id || buffer_has_u64(&sweep->deleted, (uint64_t)id) ||
 			  (id == newest_id && part_name_parse(text, &name) &&
 			   strcmp(name.uuid, field_text(sweep->newest, "uuid")) != 0));

@@ -8,6 +8,7 @@ struct sweep_plan {
 	const char *run; /* NULL: every run */
 	json_t *policy;	 /* NULL: the one that each run's newest checkpoint was pushed with */
 	bool dry_run;
+	const json_t *spared;  /* [ID] whose parts are still arriving, however old; may be NULL */
 	struct error *failure; /* gets what the report marks as `failed`; may be NULL */
 };
 

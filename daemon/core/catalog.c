@@ -14,7 +14,7 @@
 
 /* Invents the commit's run in the index if the run's file is lost. The policy is unknown, so the
  * run keeps everything. Its name is "lost-NUMBER" until one of its commit files can be read. */
-static int mirror_lost_run(struct service *service, const struct commit *commit, struct error *err)
+static int index_lost_run(struct service *service, const struct commit *commit, struct error *err)
 {
 	char nameless[32];
 	snprintf(nameless, sizeof(nameless), "lost-%016" PRIx64, commit->run);
@@ -34,7 +34,7 @@ static int mirror_lost_run(struct service *service, const struct commit *commit,
 	return rc;
 }
 
-int catalog_mirror_run(struct service *service, uint64_t run, struct error *err)
+int catalog_reindex_run(struct service *service, uint64_t run, struct error *err)
 {
 	struct fs_status status;
 	struct run read = { 0 };
@@ -51,7 +51,7 @@ int catalog_mirror_run(struct service *service, uint64_t run, struct error *err)
 	return rc;
 }
 
-int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, struct error *err)
+int catalog_reindex_commit(struct service *service, uint64_t run, int64_t id, struct error *err)
 {
 	struct fs_status status = { 0 };
 	struct commit commit = { 0 };
@@ -77,7 +77,7 @@ int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, str
 	}
 
 	if (rc == 0)
-		rc = mirror_lost_run(service, &commit, err);
+		rc = index_lost_run(service, &commit, err);
 	if (rc == 0)
 		rc = index_checkpoint_put(service->index, &commit, status.mark, err);
 	commit_free(&commit);
@@ -213,7 +213,8 @@ int catalog_write_run(struct service *service, const struct run *run, struct err
 	int rc = run_file_write(&service->store, run, err);
 	if (is_in_doubt(service, rc))
 		return rc;
-	return conclude(service, rc, catalog_mirror_run(service, run->number, &later), &later, err);
+	return conclude(service, rc, catalog_reindex_run(service, run->number, &later), &later,
+			err);
 }
 
 int catalog_delete_run(struct service *service, uint64_t run, struct error *err)
@@ -227,7 +228,7 @@ int catalog_delete_run(struct service *service, uint64_t run, struct error *err)
 		rc = store_sync(&service->store, SECTION_RUNS, err);
 	if (is_in_doubt(service, rc))
 		return rc;
-	return conclude(service, rc, catalog_mirror_run(service, run, &later), &later, err);
+	return conclude(service, rc, catalog_reindex_run(service, run, &later), &later, err);
 }
 
 static bool commit_cites(const struct commit *commit, uint64_t manifest)
@@ -259,20 +260,20 @@ int catalog_write_commit(struct service *service, const struct commit *commit,
 		return rc;
 
 	struct error later;
-	int index_rc = catalog_mirror_commit(service, commit->run, commit->id, &later);
+	int index_rc = catalog_reindex_commit(service, commit->run, commit->id, &later);
 	if (index_rc == 0)
 		index_rc = catalog_settle(service, &later);
 	return conclude(service, rc, index_rc, &later, err);
 }
 
-static int mirror_commits(struct service *service, uint64_t run, const int64_t *ids, size_t count,
-			  struct error *err)
+static int reindex_commits(struct service *service, uint64_t run, const int64_t *ids, size_t count,
+			   struct error *err)
 {
 	struct index_batch batch = { 0 };
 	index_batch_begin(service->index, &batch);
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < count; i++)
-		rc = catalog_mirror_commit(service, run, ids[i], err);
+		rc = catalog_reindex_commit(service, run, ids[i], err);
 	return index_batch_end(service->index, &batch, rc, err);
 }
 
@@ -292,7 +293,7 @@ int catalog_delete(struct service *service, uint64_t run, const int64_t *ids, si
 	struct error later;
 	int index_rc = store_sync(&service->store, SECTION_COMMITS, &later);
 	if (index_rc == 0)
-		index_rc = mirror_commits(service, run, ids, count, &later);
+		index_rc = reindex_commits(service, run, ids, count, &later);
 	if (index_rc == 0)
 		index_rc = catalog_settle(service, &later);
 	service_want_upkeep(service);

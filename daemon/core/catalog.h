@@ -27,8 +27,8 @@ int catalog_delete(struct service *service, uint64_t run, const int64_t *ids, si
 		   struct error *err);
 
 /* Each makes the index say what one file says now, or that it is gone. */
-int catalog_mirror_run(struct service *service, uint64_t run, struct error *err);
-int catalog_mirror_commit(struct service *service, uint64_t run, int64_t id, struct error *err);
+int catalog_reindex_run(struct service *service, uint64_t run, struct error *err);
+int catalog_reindex_commit(struct service *service, uint64_t run, int64_t id, struct error *err);
 
 /* Counts the references of newly cited manifests; releases and removes those no longer cited. */
 int catalog_settle(struct service *service, struct error *err);

@@ -75,9 +75,11 @@ void pin_release(struct pin *pin)
 
 const struct caller *pin_holder(struct service *service, uint64_t run, int64_t id)
 {
+	const struct caller *holder = NULL;
 	const struct pin *pin;
 	LIST_FOREACH(pin, &service->pins, link)
-		if (pin->run == run && pin->id == id && !pin->caller->gone)
-			return pin->caller;
-	return NULL;
+		if (pin->run == run && pin->id == id && !pin->caller->gone &&
+		    (!holder || agents_include(&service->agents, holder)))
+			holder = pin->caller;
+	return holder;
 }

@@ -30,5 +30,5 @@ void pin_take(struct service *service, struct pin *pin, const struct caller *cal
 	      int64_t id);
 void pin_release(struct pin *pin);
 
-/* NULL if no one is reading the checkpoint. */
+/* NULL if no one is reading the checkpoint. It is a mirror's agent only if no one else is. */
 const struct caller *pin_holder(struct service *service, uint64_t run, int64_t id);

@@ -48,6 +48,7 @@ int service_open(struct service *service, const struct config *config, int64_t l
 		.changing = PTHREAD_MUTEX_INITIALIZER,
 		.upkeep = { .run = run_upkeep, .context = service },
 	};
+	agents_init(&service->agents);
 	struct store_options options = { config->allow_network_store, lock_patience_ms };
 	if (access("/proc/self/fd", F_OK) < 0)
 		return error_errno(err, -errno, "ckptd needs /proc to be mounted");
@@ -84,4 +85,5 @@ void service_close(struct service *service)
 	pool_free(service->idle_pool);
 	index_close(service->index);
 	store_close(&service->store);
+	agents_free(&service->agents);
 }

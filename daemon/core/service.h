@@ -5,10 +5,11 @@
  *   changing     one change to commit and run files at a time, with its syncs
  *   the index's  also guards the lists and counts here; held for no chunk's work, and for no sync
  *                but SQLite's own and those of a rebuild
- *   a save's or a restore's own */
+ *   a save's or a restore's own, or that of the agents */
 #pragma once
 
 #include "daemon/config.h"
+#include "daemon/core/agents.h"
 #include "daemon/core/caller.h"
 #include "daemon/core/pool.h"
 #include "daemon/core/thread_cache.h"
@@ -33,6 +34,7 @@ struct service {
 	LIST_HEAD(, claim) claims;
 	LIST_HEAD(, pin) pins;
 	LIST_HEAD(, window) windows;
+	struct agents agents;
 	uint64_t saves_done, saves_failed, checkpoints_removed;
 
 	/* For the event loop, which must not exit while either is above 0. */

@@ -1,5 +1,6 @@
 /* Statements about checkpoints and their tags. */
 #include "daemon/index/txn.h"
+#include "proto/field.h"
 
 #include <stdlib.h>
 
@@ -48,7 +49,7 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 		remove_row(&txn, commit->run, commit->id);
 		txn_run(&txn,
 			"INSERT INTO checkpoint"
-			" VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?)",
+			" VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, ?, ?, ?, ?)",
 			SQL_ARGS(sql_int(commit->run), sql_int(commit->id), sql_int(commit->step),
 				 sql_text(commit->uuid), sql_real(commit->time_s),
 				 sql_int(commit->complete), sql_int(nan),
@@ -57,7 +58,8 @@ int index_checkpoint_put(struct index *index, const struct commit *commit, int64
 				 sql_text(metrics), sql_text(file),
 				 sql_int(commit_place(commit).position), sql_text(cuts),
 				 sql_int(retention_best_step(
-					 json_object_get(commit->facts, "meta")))));
+					 json_object_get(commit->facts, "meta"))),
+				 sql_int(commit_part_count(commit) < commit->ranks)));
 		insert_details(&txn, commit);
 
 		/* The file may yet be read again, so what it was known to cite is kept. */
@@ -221,20 +223,19 @@ void retention_items_free(struct buffer *items)
 	buffer_free(items);
 }
 
-int index_retention_items(struct index *index, uint64_t run, bool with_metrics,
+int index_retention_items(struct index *index, const struct run *run, bool with_metrics,
 			  struct buffer *items, struct error *err)
 {
 	/* An unreadable commit file may have had a tag, so only its owner can delete it. */
 	static const char sql[] =
 		"SELECT " PLACE ", time, complete, NOT nan AND NOT " IS_DAMAGED ", unreadable OR"
-		" EXISTS (SELECT 1 FROM tag t WHERE t.run = c.run AND t.id = c.id), metrics, "
-		"best_step"
-		" FROM checkpoint c WHERE run = ?" OLDEST_FIRST;
+		" EXISTS (SELECT 1 FROM tag t WHERE t.run = c.run AND t.id = c.id), metrics,"
+		" best_step, partial FROM checkpoint c WHERE run = ?" OLDEST_FIRST;
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
 		retention_items_free(items);
-		json_t *newest = newest_lineage(&txn, run);
-		sqlite3_stmt *row = txn_query(&txn, sql, SQL_ARGS(sql_int(run)));
+		json_t *newest = newest_lineage(&txn, run->number);
+		sqlite3_stmt *row = txn_query(&txn, sql, SQL_ARGS(sql_int(run->number)));
 		while (txn.rc == 0 && txn_row(&txn, row)) {
 			struct place place = place_of(row);
 			struct retention_item item = {
@@ -250,6 +251,10 @@ int index_retention_items(struct index *index, uint64_t run, bool with_metrics,
 				.best_step = sqlite3_column_int64(row, 8),
 				.names_best = sqlite3_column_int64(row, 8) >= 0,
 			};
+			item.doubtful = position_generation(place.position) <
+						field_integer(newest, "generation") &&
+					!run_has_copied(run, place.id) &&
+					(sqlite3_column_int(row, 9) || item.standing == ABANDONED);
 			txn_collect(&txn, items, &item, sizeof(item));
 		}
 		json_decref(newest);

@@ -41,4 +41,4 @@ const char *checked_vfs_register(void);
 #define CHECKED_RESERVE_BYTES 8
 
 extern const char index_schema[];
-#define INDEX_SCHEMA_VERSION 7
+#define INDEX_SCHEMA_VERSION 8

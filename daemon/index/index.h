@@ -1,7 +1,7 @@
-/* The SQLite index of a store. It only mirrors files, so every change is made in a file first.
- * When SQLite fails, a call makes a new index, has it filled from the files, and tries again; each
- * call is therefore one bounded transaction that may be repeated. Any thread but the event loop's
- * may call. A lookup that finds nothing gives ERROR_NOT_FOUND. */
+/* The SQLite index of a store. It only repeats what files say, so every change is made in a file
+ * first. When SQLite fails, a call makes a new index, has it filled from the files, and tries
+ * again; each call is therefore one bounded transaction that may be repeated. Any thread but the
+ * event loop's may call. A lookup that finds nothing gives ERROR_NOT_FOUND. */
 #pragma once
 
 #include "daemon/store/commit.h"
@@ -60,7 +60,7 @@ int index_keys_release(struct index *index, int rc, struct error *err);
 int index_get_seal(struct index *index, int64_t *seal, struct error *err);
 int index_set_seal(struct index *index, int64_t seal, struct error *err);
 
-/* A file that the index mirrors, and its fs_status mark at that time. */
+/* A file that the index repeats, and its fs_status mark at that time. */
 struct indexed_file {
 	struct store_key key;
 	int64_t mark;
@@ -136,7 +136,7 @@ int index_checkpoint_ids(struct index *index, uint64_t run, int64_t after, int l
 			 struct buffer *ids, struct error *err);
 
 /* A struct retention_item for each checkpoint, in the run's order, without `in_use`. */
-int index_retention_items(struct index *index, uint64_t run, bool with_metrics,
+int index_retention_items(struct index *index, const struct run *run, bool with_metrics,
 			  struct buffer *items, struct error *err);
 void retention_items_free(struct buffer *items);
 

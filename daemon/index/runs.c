@@ -6,23 +6,27 @@
 
 #define JOBS_REMEMBERED 1000 /* for each user */
 
-#define SELECT_RUN "SELECT number, uid, name, last_id, policy FROM run "
+#define SELECT_RUN "SELECT number, uid, name, last_id, policy, mirror FROM run "
 
 int index_run_put(struct index *index, const struct run *run, int64_t mark, struct error *err)
 {
 	char *policy = json_dumps(run->policy, JSON_COMPACT);
-	if (run->policy && !policy)
-		return error_memory(err);
+	char *mirror = json_dumps(run->mirror, JSON_COMPACT);
+	bool dumped = (policy || !run->policy) && (mirror || !run->mirror);
 	struct txn txn = TXN(index, err);
-	while (txn_attempt(&txn))
+	while (dumped && txn_attempt(&txn))
 		txn_run(&txn,
-			"INSERT INTO run(number, uid, name, last_id, policy, mark)"
-			" VALUES (?1, ?2, ?3, ?4, ?5, ?6) ON CONFLICT DO UPDATE"
+			"INSERT INTO run(number, uid, name, last_id, policy, mark, mirror)"
+			" VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE"
 			" SET uid = ?2, name = ?3, last_id = max(last_id, ?4), policy = ?5,"
-			" mark = ?6, news = news + 1",
+			" mark = ?6, mirror = ?7, news = news + 1",
 			SQL_ARGS(sql_int(run->number), sql_int(run->uid), sql_text(run->name),
-				 sql_int(run->last_id), sql_text(policy), sql_int(mark)));
+				 sql_int(run->last_id), sql_text(policy), sql_int(mark),
+				 sql_text(mirror)));
 	free(policy);
+	free(mirror);
+	if (!dumped)
+		return error_memory(err);
 	return txn.rc;
 }
 
@@ -50,6 +54,7 @@ static int select_run(struct index *index, const char *sql, const struct sql_val
 		snprintf(found.name, sizeof(found.name), "%s", sqlite3_column_text(row, 2));
 		found.last_id = sqlite3_column_int64(row, 3);
 		found.policy = txn_json(&txn, row, 4);
+		found.mirror = txn_json(&txn, row, 5);
 	}
 	if (txn.rc < 0)
 		run_free(&found);

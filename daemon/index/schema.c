@@ -8,16 +8,17 @@ const char index_schema[] =
 	"INSERT INTO seal VALUES (0);"
 
 	"CREATE TABLE run(number INTEGER PRIMARY KEY, uid NOT NULL, name NOT NULL, last_id, policy,"
-	"  mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, news DEFAULT 0, exposures);"
+	"  mirror, mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, news DEFAULT 0, "
+	"exposures);"
 	"CREATE INDEX run_name ON run(name, uid);"
 
 	/* The scheduler's jobs that have run against this store. No file has them. */
 	"CREATE TABLE job(uid, name, PRIMARY KEY(uid, name));"
 
-	/* `lineage` is NULL unless it has cuts. */
+	/* `lineage` is NULL unless it has cuts. A `partial` one has parts that this store lacks. */
 	"CREATE TABLE checkpoint(run INTEGER, id, step, uuid, time, complete, nan, thinned,"
 	"  unreadable, logical_bytes, mark, metrics, file, stage, position, lineage, best_step,"
-	"  PRIMARY KEY(run, id));"
+	"  partial, PRIMARY KEY(run, id));"
 	"CREATE INDEX checkpoint_order ON checkpoint(run, position, step, id);"
 	"CREATE INDEX checkpoint_step ON checkpoint(run, step, complete, id);"
 	"CREATE INDEX checkpoint_uuid ON checkpoint(run, uuid);"

@@ -18,11 +18,12 @@ enum table {
 static const char schema[] =
 	"PRAGMA journal_mode = OFF;"
 	"CREATE TABLE runs(run TEXT, owner TEXT, uid INTEGER, checkpoints INTEGER,"
-	" newest_step INTEGER, last_saved REAL, logical_bytes INTEGER, policy TEXT);"
+	" newest_step INTEGER, last_saved REAL, logical_bytes INTEGER, policy TEXT,"
+	" mirror TEXT, unmirrored INTEGER, unmirrored_since REAL);"
 	"CREATE TABLE checkpoints(run TEXT, owner TEXT, uid INTEGER, id INTEGER, step INTEGER,"
 	" time REAL, uuid TEXT, kind TEXT, complete INTEGER, healthy INTEGER, damaged INTEGER,"
 	" nan_count INTEGER, superseded INTEGER, thinned INTEGER, ranks INTEGER,"
-	" logical_bytes INTEGER, host TEXT, meta TEXT, abandoned INTEGER);"
+	" logical_bytes INTEGER, host TEXT, meta TEXT, abandoned INTEGER, mirrored INTEGER);"
 	"CREATE TABLE metrics(run TEXT, owner TEXT, id INTEGER, step INTEGER, name TEXT, value "
 	"REAL);"
 	"CREATE TABLE tags(run TEXT, owner TEXT, id INTEGER, step INTEGER, tag TEXT);";
@@ -30,10 +31,10 @@ static const char schema[] =
 /* A parameter is named for the field of the description that fills it, or else for `extra`. */
 static const char *const inserts[TABLES] = {
 	"INSERT INTO runs VALUES (:run, :owner, :uid, :checkpoints, :newest_step, :time,"
-	" :logical_bytes, @policy)",
+	" :logical_bytes, @policy, :mirror, :unmirrored, :unmirrored_since)",
 	"INSERT INTO checkpoints VALUES (:run, :owner, :uid, :id, :step, :time, :uuid, :kind,"
 	" :complete, :healthy, :damaged, :nan_count, :superseded, :thinned, :ranks,"
-	" :logical_bytes, :host, @meta, :abandoned)",
+	" :logical_bytes, :host, @meta, :abandoned, :mirrored)",
 	"INSERT INTO metrics VALUES (:run, :owner, :id, :step, @name, @value)",
 	"INSERT INTO tags VALUES (:run, :owner, :id, :step, @tag)",
 };

@@ -5,6 +5,7 @@
 #include "daemon/core/holds.h"
 #include "daemon/log.h"
 #include "daemon/runs/describe.h"
+#include "daemon/runs/mirror.h"
 #include "daemon/runs/prune.h"
 #include "daemon/runs/resolve.h"
 #include "daemon/save/save.h"
@@ -43,9 +44,28 @@ static int change_write(struct change *change, struct error *err)
 	return catalog_write_commit(change->service, &change->commit, NULL, 0, err);
 }
 
+/* Notes a tag or a removal for the run's mirror, and takes `what`. That comes before the change
+ * itself, so that a crash cannot leave the mirror with what the store has let go of. */
+static int change_record(struct change *change, struct reference reference, json_t *what,
+			 struct error *err)
+{
+	int rc = 0;
+	if (change->run.mirror && !reference.is_local) {
+		json_t *checkpoint = describe_checkpoint(&change->run, &change->commit);
+		rc = checkpoint && what ? mirror_add_change(&change->run, checkpoint, what, err)
+					: error_memory(err);
+		if (rc == 0)
+			rc = catalog_write_run(change->service, &change->run, err);
+		json_decref(checkpoint);
+	}
+	json_decref(what);
+	return rc;
+}
+
 static int change_end(struct change *change, int rc, json_t **description)
 {
 	pthread_mutex_unlock(&change->service->changing);
+	agents_notify(&change->service->agents, change->run.number);
 	if (rc == 0)
 		*description = describe_checkpoint(&change->run, &change->commit);
 	commit_free(&change->commit);
@@ -76,6 +96,9 @@ int amend_tag(struct service *service, struct reference reference, const char *t
 	else if (rc == 0 && json_object_del(change.commit.tags, tag) < 0)
 		rc = error_set(err, ERROR_NOT_FOUND, "%s@%" PRId64 " has no tag \"%s\"",
 			       reference.run, change.commit.step, tag);
+	if (rc == 0)
+		rc = change_record(&change, reference,
+				   json_pack("{s:s,s:b}", "tag", tag, "delete", delete), err);
 	return change_end(&change, rc < 0 ? rc : change_write(&change, err), description);
 }
 
@@ -102,12 +125,17 @@ int amend_complete(struct service *service, struct reference reference, const ch
 	return rc;
 }
 
+/* Sets `is_being_copied`, unless that is NULL, instead of failing for the mirror's agent. */
 static int check_removable(struct service *service, const struct run *run,
-			   const struct commit *commit, struct error *err)
+			   const struct commit *commit, bool *is_being_copied, struct error *err)
 {
 	const char *tag = json_object_iter_key(json_object_iter(commit->tags));
 	service_lock(service);
 	const struct caller *holder = pin_holder(service, run->number, commit->id);
+	if (holder && is_being_copied && agents_include(&service->agents, holder)) {
+		*is_being_copied = true;
+		holder = NULL;
+	}
 	pid_t pid = holder ? holder->pid : 0;
 	service_unlock(service);
 
@@ -128,10 +156,22 @@ int amend_remove(struct service *service, struct reference reference, bool force
 {
 	struct change change;
 	int rc = change_begin(&change, service, reference, err);
+	bool is_being_copied = false;
 	if (rc == 0 && !force)
-		rc = check_removable(service, &change.run, &change.commit, err);
-	if (rc == 0 &&
-	    (rc = catalog_delete(service, change.run.number, &change.commit.id, 1, err)) == 0)
+		rc = check_removable(service, &change.run, &change.commit,
+				     reference.is_local ? NULL : &is_being_copied, err);
+	int recorded =
+		rc < 0 ? rc
+		       : change_record(&change, reference, json_pack("{s:b}", "force", force), err);
+	rc = recorded == ERROR_FULL ? 0 : recorded;
+
+	/* A push that is under way may finish, or a mirror that is slower than the saves would
+	 * never get any. The agent then finds the record, and deletes the checkpoint. */
+	if (rc == 0 && (!is_being_copied || recorded < 0))
+		rc = catalog_delete(service, change.run.number, &change.commit.id, 1, err);
+	if (rc == 0 && recorded < 0 && catalog_write_run(service, &change.run, err) < 0)
+		rc = error_prefix(err, "it is removed from the store, but will stay on the mirror");
+	if (rc == 0)
 		log_write(LOG_INFO, "removed step %" PRId64 " (id %" PRId64 ") of run \"%s\" of %s",
 			  change.commit.step, change.commit.id, reference.run,
 			  user_name(reference.uid).text);
@@ -152,7 +192,7 @@ static int check_run_removable(struct service *service, const struct run *run,
 		rc = index_checkpoint_get(service->index, run->number,
 					  BUFFER_ITEMS(ids, int64_t)[i], &commit, err);
 		if (rc == 0)
-			rc = check_removable(service, run, &commit, err);
+			rc = check_removable(service, run, &commit, NULL, err);
 		commit_free(&commit);
 	}
 	return rc;
@@ -197,6 +237,7 @@ int amend_policy(struct service *service, struct reference reference, json_t *po
 		rc = catalog_write_run(service, &run, err);
 	}
 	pthread_mutex_unlock(&service->changing);
+	agents_notify(&service->agents, run.number);
 	run_free(&run);
 	return rc;
 }

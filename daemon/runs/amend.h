@@ -7,6 +7,7 @@ struct reference {
 	uid_t uid;
 	const char *run;
 	const char *which; /* NULL: latest */
+	bool is_local;	   /* a tag or a removal is not to reach the run's mirror */
 };
 
 /* Each gives the checkpoint's description. */

@@ -37,7 +37,7 @@ json_t *describe_checkpoint(const struct run *run, const struct commit *commit)
 {
 	json_t *description = json_pack(
 		"{s:I,s:I,s:b,s:b,s:I,s:{},s:o, s:s,s:o,s:I,s:s,s:f,s:s,s:s, s:b,s:I,s:b,s:b,s:o,"
-		" s:i,s:o,s:o,s:{},s:{}, s:b,s:{},s:{}}",
+		" s:i,s:o,s:o,s:{},s:{}, s:b,s:{},s:{},s:o}",
 		"id", (json_int_t)commit->id, "step", (json_int_t)commit->step, "complete",
 		commit->complete, "healthy", commit_is_healthy(commit), "logical_bytes",
 		(json_int_t)commit_logical_bytes(commit), "metrics", "tags", keys_of(commit->tags),
@@ -48,7 +48,8 @@ json_t *describe_checkpoint(const struct run *run, const struct commit *commit)
 		commit_is_thinned(commit), "thinned_by", keys_of(commit->thin_globs), "ranks",
 		(int)commit->ranks, "parts", ranks_of(commit, false), "missing_ranks",
 		ranks_of(commit, true), "meta", "versions", "abandoned", commit->abandoned,
-		"lineage", "origin");
+		"lineage", "origin", "mirrored",
+		run->mirror ? json_boolean(run_has_copied(run, commit->id)) : json_null());
 	json_object_update_existing(description, commit->facts);
 	return description;
 }
@@ -180,6 +181,28 @@ static int add_newest(struct service *service, const struct run *run, json_t *it
 	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
 
+/* Counts what is on the run's line and has no copy on its mirror. */
+static int add_unmirrored(struct service *service, const struct run *run, json_t *item,
+			  struct error *err)
+{
+	struct buffer list = { 0 };
+	int rc = run->mirror ? index_retention_items(service->index, run, false, &list, err) : 0;
+	json_int_t count = 0;
+	double since_s = 0;
+	for (size_t i = 0; i < BUFFER_COUNT(&list, struct retention_item); i++) {
+		const struct retention_item *each = &BUFFER_ITEMS(&list, struct retention_item)[i];
+		if (each->complete && each->standing == ON_LINE && !run_has_copied(run, each->id) &&
+		    (count++ == 0 || each->time_s < since_s))
+			since_s = each->time_s;
+	}
+	retention_items_free(&list);
+	json_t *fields =
+		json_pack("{s:O?,s:o?,s:o?}", "mirror", json_object_get(run->mirror, "address"),
+			  "unmirrored", run->mirror ? json_integer(count) : NULL,
+			  "unmirrored_since", count ? json_real(since_s) : NULL);
+	return json_object_update_new(item, fields) < 0 ? error_memory(err) : rc;
+}
+
 static int run_item(void *context, int64_t number, json_t **item, struct error *err)
 {
 	const struct listing *listing = context;
@@ -199,7 +222,8 @@ static int run_item(void *context, int64_t number, json_t **item, struct error *
 				 (json_int_t)totals.logical_bytes, "stored_bytes",
 				 (json_int_t)totals.stored_bytes, "policy",
 				 policy ? json_incref(policy) : json_object(), "metric", "history");
-		if ((rc = add_newest(service, &run, made, err)) == 0 && listing->sizes)
+		if ((rc = add_newest(service, &run, made, err)) == 0 &&
+		    (rc = add_unmirrored(service, &run, made, err)) == 0 && listing->sizes)
 			rc = add_history(service, &run, made, err);
 	}
 	if (rc < 0)

@@ -64,8 +64,7 @@ static int load_items(struct pruning *pruning, struct error *err)
 	const struct run *run = &pruning->run;
 	const json_t *own_best = json_object_get(resolve_policy(service, run), "keep_best");
 	bool with_metrics = own_best || json_object_get(pruning->policy, "keep_best");
-	int rc = index_retention_items(service->index, run->number, with_metrics, &pruning->list,
-				       err);
+	int rc = index_retention_items(service->index, run, with_metrics, &pruning->list, err);
 	pruning->items = BUFFER_ITEMS(&pruning->list, struct retention_item);
 	pruning->count = BUFFER_COUNT(&pruning->list, struct retention_item);
 	pruning->verdicts = calloc(pruning->count + 1, sizeof(*pruning->verdicts));
@@ -376,7 +375,8 @@ int prune_check_metrics(struct service *service, uint64_t run, const json_t *pol
 	int rc = 0;
 	if (json_object_get(policy, "keep_best") &&
 	    (rc = index_run_get(service->index, run, &named, err)) == 0 &&
-	    (rc = index_retention_items(service->index, run, true, &list, err)) == 0 &&
+	    (rc = index_retention_items(service->index, &(struct run){ .number = run }, true, &list,
+					err)) == 0 &&
 	    (rc = retention_check(policy, BUFFER_ITEMS(&list, struct retention_item),
 				  BUFFER_COUNT(&list, struct retention_item), err)) < 0)
 		error_format_prefix(err, "run \"%s\"", named.name);

@@ -130,7 +130,7 @@ static int explain_absence(struct service *service, const struct run *run, const
 static int find_best(struct service *service, const struct run *run, int64_t *id, struct error *err)
 {
 	struct buffer list = { 0 };
-	int rc = index_retention_items(service->index, run->number, true, &list, err);
+	int rc = index_retention_items(service->index, run, true, &list, err);
 	const struct retention_item *items = BUFFER_ITEMS(&list, struct retention_item);
 	ptrdiff_t best = retention_best(resolve_policy(service, run), items,
 					BUFFER_COUNT(&list, struct retention_item));

@@ -7,9 +7,13 @@
 #include "proto/quantity.h"
 
 #include <inttypes.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define GIVE_WAY_MS 2000
+#define GIVE_WAY_POLL_MS 20
 
 /* What only an open save needs goes as soon as it ends, as its connection may stay for days. */
 static void free_working_memory(struct save *save)
@@ -208,6 +212,22 @@ static bool passes_filter(const struct save *save, const void *context)
 void saves_settle(struct service *service, uid_t uid, const char *run, bool only_orphans)
 {
 	settle(service, passes_filter, &(struct run_filter){ uid, run, only_orphans });
+}
+
+void saves_give_way(struct service *service, const struct caller *caller)
+{
+	struct deadline patience = deadline_in(GIVE_WAY_MS);
+	for (bool waits = agents_include(&service->agents, caller); waits;) {
+		struct save *save;
+		waits = false;
+		service_lock(service);
+		LIST_FOREACH(save, &service->saves, link)
+			waits |= save_phase(save) == SAVE_RECEIVING &&
+				 clock_monotonic_ms() - save->began_ms < GIVE_WAY_MS;
+		service_unlock(service);
+		if ((waits = waits && !deadline_passed(patience)))
+			poll(NULL, 0, GIVE_WAY_POLL_MS);
+	}
 }
 
 static int admit(struct save *save, struct save_request request, struct window **window,

@@ -106,6 +106,10 @@ void save_close(struct save *save);
 /* Waits for the acknowledged saves of a run; perhaps only those whose writer is gone. */
 void saves_settle(struct service *service, uid_t uid, const char *run, bool only_orphans);
 
+/* If the caller is a mirror's agent, waits a moment while a trainer is copying its state, so that
+ * the trainer has the cores to itself. */
+void saves_give_way(struct service *service, const struct caller *caller);
+
 /* These need the service's lock. */
 bool saves_pin_chunk(uid_t uid, const struct digest *digest, void *service);
 bool saves_use_checkpoint(struct service *service, const struct run *run, int64_t id); /* 0: any */
@@ -122,9 +126,9 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err);
 /* Gives the save its id and step, its claim and its space, and puts it on the service's list. */
 int save_admit(struct save *save, const char *writer, struct error *err);
 
-/* Gives the save its lineage, and its step if it has none. `run` is 0 for a new one. Needs the
+/* Gives the save its lineage, and its step if it has none. `run` is zeroed for a new one. Needs the
  * service's lock. */
-int save_trace(struct save *save, uint64_t run, struct error *err);
+int save_trace(struct save *save, const struct run *run, struct error *err);
 
 /* Fills in `nan_counts` and `health_facts`. */
 int save_judge_health(struct save *save, struct error *err);

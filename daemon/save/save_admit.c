@@ -211,7 +211,6 @@ static int place_in_run(struct save *save, uint64_t *number, struct error *err)
 	struct run run = { 0 };
 	int rc = index_run_find(service->index, own->uid, save->run, &run, err);
 	*number = run.number;
-	run_free(&run);
 
 	struct checkpoint_query by_uuid = { QUERY_UUID, .text = own->uuid };
 	int64_t same_id;
@@ -224,12 +223,15 @@ static int place_in_run(struct save *save, uint64_t *number, struct error *err)
 		if (rc == 0 && save_is_of_run(other, own->uid, save->run))
 			rc = meet(own, &other->commit, err);
 	if (rc < 0)
-		return error_prefix(err, "run \"%s\"", save->run);
+		error_format_prefix(err, "run \"%s\"", save->run);
 
-	if (own->id == 0 && (rc = saves_next_id(service, own->uid, save->run, &own->id, err)) == 0)
+	if (rc == 0 && own->id == 0 &&
+	    (rc = saves_next_id(service, own->uid, save->run, &own->id, err)) == 0)
 		own->id = MAX(own->id, save->after_id + 1);
-	bool is_traced = own->step >= 0 && json_object_get(own->facts, "lineage");
-	return rc < 0 || is_traced ? rc : save_trace(save, *number, err);
+	if (rc == 0 && (own->step < 0 || !json_object_get(own->facts, "lineage")))
+		rc = save_trace(save, &run, err);
+	run_free(&run);
+	return rc;
 }
 
 /* As if nothing were shared and nothing compressed. */

@@ -245,5 +245,6 @@ int save_commit(struct save *save, struct error *err)
 	struct error failure;
 	if (rc == 0 && prune_by_policy(service, run, NULL, &failure) < 0)
 		json_object_set_new(save->result, "prune", frame_error_encode(&failure));
+	agents_notify(&service->agents, run);
 	return rc;
 }

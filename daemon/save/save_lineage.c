@@ -5,6 +5,7 @@
 #include "proto/field.h"
 
 #include <inttypes.h>
+#include <sys/param.h>
 
 /* A checkpoint that the save may continue: stored, being saved, or known only to the writer. */
 struct relative {
@@ -71,7 +72,7 @@ static void offer_open(struct relative *newest, const struct save *save, int64_t
 
 /* The places on the run's line that are just before and just after `step`. Each is left alone if
  * the store has none. */
-static int find_neighbours(const struct save *save, uint64_t run, int64_t step,
+static int find_neighbours(const struct save *save, const struct run *run, int64_t step,
 			   struct place *before, struct place *after, struct error *err)
 {
 	struct buffer list = { 0 };
@@ -88,19 +89,20 @@ static int find_neighbours(const struct save *save, uint64_t run, int64_t step,
 	return rc;
 }
 
-static json_t *continuing(const struct relative *parent, const struct relative *newest, int64_t id)
+static json_t *continuing(const struct relative *parent, const struct relative *newest,
+			  int64_t position)
 {
-	return lineage_after(parent->place, parent->lineage, id,
+	return lineage_after(parent->place, parent->lineage, position,
 			     place_compare(newest->place, parent->place) > 0);
 }
 
 /* `own` is the newest that the writer has saved since it restored `restored`. */
-static int choose(const struct save *save, uint64_t run, const struct relative *newest,
-		  const struct relative *own, const struct relative *restored, json_t **lineage,
-		  struct error *err)
+static int choose(const struct save *save, const struct run *run, int64_t position,
+		  const struct relative *newest, const struct relative *own,
+		  const struct relative *restored, json_t **lineage, struct error *err)
 {
 	const json_t *continues = save->continues;
-	int64_t id = save->commit.id, step = save->commit.step;
+	int64_t step = save->commit.step;
 	bool is_lower = step < newest->place.step;
 	bool has_files = field_present(continues, "files_time");
 	bool is_history =
@@ -110,13 +112,13 @@ static int choose(const struct save *save, uint64_t run, const struct relative *
 	struct place before = { 0 }, after = newest->place;
 	int rc = 0;
 	if (field_flag(continues, "restart") && !own->place.id) {
-		*lineage = continuing(&(struct relative){ 0 }, newest, id);
+		*lineage = continuing(&(struct relative){ 0 }, newest, position);
 	} else if (has_restored && !is_history && !(has_files && restored->place.step > step)) {
-		*lineage = continuing(restored, newest, id);
+		*lineage = continuing(restored, newest, position);
 	} else if (!is_lower || !continues) {
-		*lineage = continuing(newest, newest, id);
+		*lineage = continuing(newest, newest, position);
 	} else if (!has_files && own->place.id) {
-		*lineage = continuing(own, newest, id);
+		*lineage = continuing(own, newest, position);
 	} else if (!has_files && !field_flag(continues, "unknown") &&
 		   !field_present(continues, "restored")) {
 		return error_set(err, ERROR_CONFLICT,
@@ -127,7 +129,7 @@ static int choose(const struct save *save, uint64_t run, const struct relative *
 				 save->run, newest->place.step, step);
 	} else if ((rc = find_neighbours(save, run, step, &before, &after, err)) == 0) {
 		*lineage = is_history ? lineage_before(after, newest->lineage)
-				      : lineage_after(before, newest->lineage, id, true);
+				      : lineage_after(before, newest->lineage, position, true);
 	}
 	if (rc < 0)
 		return rc;
@@ -136,7 +138,7 @@ static int choose(const struct save *save, uint64_t run, const struct relative *
 	return *lineage ? lineage_check(*lineage, err) : error_memory(err);
 }
 
-int save_trace(struct save *save, uint64_t run, struct error *err)
+int save_trace(struct save *save, const struct run *run, struct error *err)
 {
 	struct commit *commit = &save->commit;
 	const json_t *continues = save->continues;
@@ -148,13 +150,14 @@ int save_trace(struct save *save, uint64_t run, struct error *err)
 
 	/* The writer's own checkpoint counts though it is incomplete, as its other parts may be on
 	 * other nodes. */
-	int rc = offer_stored(&newest, save, run, (struct checkpoint_query){ .by = QUERY_LATEST },
-			      err);
-	if (rc < 0 || (rc = offer_stored(&own, save, run, saved, err)) < 0 ||
-	    (rc = offer_stored(&newest, save, run, saved, err)) < 0)
+	int rc = offer_stored(&newest, save, run->number,
+			      (struct checkpoint_query){ .by = QUERY_LATEST }, err);
+	if (rc < 0 || (rc = offer_stored(&own, save, run->number, saved, err)) < 0 ||
+	    (rc = offer_stored(&newest, save, run->number, saved, err)) < 0)
 		goto out;
 	offer_open(&own, save, saved.first_id, saved.last_id);
 	offer_open(&newest, save, 0, INT64_MAX);
+	int64_t stored_generation = position_generation(newest.place.position);
 	offer_described(&restored, save, "restored");
 	offer_described(&newest, save, "elsewhere");
 	if (!own.place.id)
@@ -162,10 +165,28 @@ int save_trace(struct save *save, uint64_t run, struct error *err)
 
 	if (commit->step < 0)
 		commit->step = newest.place.id ? newest.place.step + 1 : 0;
-	if (!field_flag(continues, "adopt"))
+
+	/* The store's writer keeps the generation that it has taken, whatever it hears of later
+	 * ones. Any other save stays in the generation of what it follows. */
+	const json_t *taken = json_object_get(run->mirror, "generation");
+	int64_t generation = taken ? MAX(field_integer(taken, "number"), stored_generation)
+				   : position_generation(newest.place.position);
+	bool adopts = field_flag(continues, "adopt");
+	if (!adopts)
 		rc = origin_check(newest.origin, origin, save->run, err);
 	if (rc == 0)
-		rc = choose(save, run, &newest, &own, &restored, &lineage, err);
+		rc = choose(save, run, position_of(generation, commit->id), &newest, &own,
+			    &restored, &lineage, err);
+	const json_t *elsewhere = json_object_get(continues, "elsewhere");
+	if (rc == 0 && owner_check(elsewhere, user_name(commit->uid).text, lineage, err) < 0)
+		rc = adopts ? json_object_set_new(lineage, "adopted",
+						  json_string(field_text(elsewhere, "owner")))
+			    : error_code(err);
+	if (rc == 0 && generation == field_integer(taken, "number") &&
+	    json_object_update_new(lineage, json_pack("{s:O*,s:O*}", "writer",
+						      json_object_get(taken, "writer"), "seen",
+						      json_object_get(taken, "seen"))) < 0)
+		rc = error_memory(err);
 
 	/* A save that names no program, such as that of `ckpt put`, leaves the run with its own. */
 	if (rc == 0 && (json_object_set(commit->facts, "lineage", lineage) < 0 ||

@@ -6,6 +6,7 @@
 #include "daemon/server/session.h"
 #include "daemon/upkeep/compact.h"
 #include "daemon/upkeep/verify.h"
+#include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
 #include "proto/policy.h"
@@ -16,7 +17,7 @@
 static int unpack_reference(struct session *session, struct exchange *exchange,
 			    struct reference *reference, struct error *err)
 {
-	reference->which = NULL;
+	*reference = (struct reference){ .is_local = field_flag(exchange->request, "local") };
 	int rc = exchange_unpack(exchange, err, "{s?s}", "which", &reference->which);
 	if (rc == 0 &&
 	    (rc = session_name_run(session, exchange, &reference->uid, &reference->run, err)) == 0)

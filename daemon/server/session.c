@@ -48,6 +48,7 @@ void session_close(struct session *session)
 	service_lock(session->service);
 	claims_release(session->service, &session->caller);
 	service_unlock(session->service);
+	agents_release(&session->service->agents, &session->caller);
 	reader_close(session->reader);
 	save_close(session->save);
 	window_release(session->window);
@@ -194,7 +195,7 @@ static int dispatch(struct session *session, struct exchange *exchange, struct e
 			"a request is a JSON object with an \"op\", and the first is \"hello\"");
 
 	const struct handler *const tables[] = { transfer_handlers, record_handlers, run_handlers,
-						 daemon_handlers };
+						 mirror_handlers, daemon_handlers };
 	for (size_t i = 0; i < sizeof(tables) / sizeof(const struct handler *); i++)
 		for (const struct handler *handler = tables[i]; handler->op; handler++)
 			if (strcmp(op, handler->op) == 0)

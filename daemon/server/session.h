@@ -53,7 +53,8 @@ struct handler {
 };
 
 /* Each ends with a zeroed entry. */
-extern const struct handler transfer_handlers[], record_handlers[], run_handlers[];
+extern const struct handler transfer_handlers[], record_handlers[], run_handlers[],
+	mirror_handlers[];
 
 /* json_unpack of the request, with an error that names the field. */
 int exchange_unpack(struct exchange *exchange, struct error *err, const char *format, ...);

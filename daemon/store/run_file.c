@@ -10,14 +10,26 @@
 void run_free(struct run *run)
 {
 	json_decref(run->policy);
+	json_decref(run->mirror);
 	*run = (struct run){ 0 };
+}
+
+bool run_has_copied(const struct run *run, int64_t id)
+{
+	size_t index;
+	json_t *range;
+	json_array_foreach(json_object_get(run->mirror, "copied"), index, range)
+		if (json_integer_value(json_array_get(range, 0)) <= id &&
+		    id <= json_integer_value(json_array_get(range, 1)))
+			return true;
+	return false;
 }
 
 int run_file_write(struct store *store, const struct run *run, struct error *err)
 {
-	json_t *object =
-		json_pack("{s:s,s:I,s:I,s:O*}", "run", run->name, "uid", (json_int_t)run->uid,
-			  "last_id", (json_int_t)run->last_id, "policy", run->policy);
+	json_t *object = json_pack("{s:s,s:I,s:I,s:O*,s:O*}", "run", run->name, "uid",
+				   (json_int_t)run->uid, "last_id", (json_int_t)run->last_id,
+				   "policy", run->policy, "mirror", run->mirror);
 	return json_file_write(store, STORE_KEY(SECTION_RUNS, run->number), object, err);
 }
 
@@ -40,6 +52,7 @@ int run_file_read(struct store *store, uint64_t number, struct run *run, struct 
 		*run = (struct run){ .number = number, .uid = (uid_t)uid, .last_id = last_id };
 		snprintf(run->name, sizeof(run->name), "%s", name);
 		run->policy = json_incref(policy);
+		run->mirror = json_incref(json_object_get(object, "mirror"));
 	}
 	json_decref(object);
 	return rc;

@@ -1,4 +1,5 @@
-/* A run's file: its name, owner and policy, and the highest id that it has given out. */
+/* A run's file: its name, owner and policy, the highest id that it has given out, and its record of
+ * its mirror. */
 #pragma once
 
 #include "daemon/store/store.h"
@@ -12,7 +13,11 @@ struct run {
 	char name[RUN_NAME_BYTES_MAX + 1];
 	int64_t last_id;
 	json_t *policy; /* NULL if none is set */
+	json_t *mirror; /* the record that docs/format.md describes; NULL without a mirror */
 };
+
+/* Whether the mirror had that checkpoint when its agent last looked. */
+bool run_has_copied(const struct run *run, int64_t id);
 
 /* Accepts a zeroed run, and leaves one. */
 void run_free(struct run *run);

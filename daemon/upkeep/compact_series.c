@@ -127,7 +127,7 @@ static int take_census(struct service *service, const struct run *run, struct ce
 	const json_t *policy = resolve_policy(service, run);
 	struct index *index = service->index;
 	service_lock(service);
-	int rc = index_retention_items(index, run->number, json_object_get(policy, "keep_best"),
+	int rc = index_retention_items(index, run, json_object_get(policy, "keep_best"),
 				       &census->items, err);
 	if (rc == 0 &&
 	    (rc = index_checkpoint_stages(index, run->number, &census->stages, err)) == 0)

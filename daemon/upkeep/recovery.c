@@ -75,8 +75,8 @@ static int mirror_files(struct service *service, const struct buffer *list, stru
 	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(list, struct store_key); i++) {
 		struct store_key key = BUFFER_ITEMS(list, struct store_key)[i];
 		rc = key.section == SECTION_RUNS
-			     ? catalog_mirror_run(service, key.number, err)
-			     : catalog_mirror_commit(service, key.number, key.id, err);
+			     ? catalog_reindex_run(service, key.number, err)
+			     : catalog_reindex_commit(service, key.number, key.id, err);
 	}
 	return rc;
 }

@@ -43,7 +43,7 @@ def test_nothing_but_the_fs_layer_can_change_a_file():
     assert not found
 
 
-@pytest.mark.parametrize("product", ["ckptd", "ckpt", ".libs/libckpt.so"])
+@pytest.mark.parametrize("product", ["ckptd", "ckpt", ".libs/libckpt.so", ".libs/libckpt-extra.so"])
 def test_no_product_has_a_fault_hook(shim, product):
     hooks = set(re.findall(rb"CRASH_[A-Z_]+", shim.read_bytes()))
     assert len(hooks) == 4

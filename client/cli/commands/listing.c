@@ -96,7 +96,8 @@ static void health_cell(struct table *table, const json_t *checkpoint)
 		buffer_printf(&text, "ok");
 		style = STYLE_GREEN;
 	}
-	table_cell(table, style, "%s%s%s%s", buffer_text(&text),
+	table_cell(table, style, "%s%s%s%s%s", buffer_text(&text),
+		   json_is_false(json_object_get(checkpoint, "mirrored")) ? ", not mirrored" : "",
 		   field_flag(checkpoint, "abandoned") ? ", abandoned" : "",
 		   field_flag(checkpoint, "thinned") ? ", thinned" : "",
 		   field_flag(checkpoint, "superseded") ? ", superseded" : "");

@@ -40,6 +40,9 @@ static const struct family run_families[] = {
 	{ "run_logical_bytes", "logical_bytes",
 	  "Size of the run's checkpoints as they were saved." },
 	{ "run_stored_bytes", "stored_bytes", "Disk space that they take." },
+	{ "run_unmirrored_checkpoints", "unmirrored", "Checkpoints that the run's mirror lacks." },
+	{ "run_unmirrored_since_timestamp_seconds", "unmirrored_since",
+	  "When the oldest of them was saved." },
 };
 
 static void header_print(const char *name, const char *help)

@@ -113,8 +113,9 @@ static int prune_run(struct invocation *call, struct error *err)
 	json_t *policy, *reply;
 	if ((run && run_name_check(run, err) < 0) || policy_from_options(call, &policy, err) < 0)
 		return error_code(err);
-	int rc =
-		prune_request(call, (struct sweep_plan){ run, policy, dry_run, NULL }, &reply, err);
+	int rc = prune_request(
+		call, (struct sweep_plan){ .run = run, .policy = policy, .dry_run = dry_run },
+		&reply, err);
 	if (rc < 0)
 		return rc;
 	if (call->json)

@@ -122,6 +122,11 @@ static int put_run(struct invocation *call, struct error *err)
 		return rc;
 	rc = report(call, result, (clock_monotonic_ms() - bar.started_ms) / 1000.0, err);
 	json_decref(result);
+	if (ckpt_mirror_notice(client) == CKPT_NO_REMOTE)
+		print_diagnostic("%s", ckpt_last_error());
+	int64_t timeout_ms = client_options(client)->timeout_ms;
+	if (rc == 0 && (rc = ckpt_mirror_wait(client, NULL, timeout_ms ? timeout_ms : -1)) < 0)
+		error_format(err, rc, "%s", ckpt_last_error());
 	return rc;
 }
 
@@ -132,7 +137,8 @@ const struct command put_command = {
 	.operands_max = 2,
 	.summary = "store a file, or the contents of a folder",
 	.description =
-		"Returns when the checkpoint is durable. Without --step, a name such as\n"
+		"Returns when the checkpoint is durable, and with CKPT_MIRROR, copied there.\n"
+		"Without --step, a name such as\n"
 		"checkpoint-500, step_500.pt or 500 gives the step, and any other name gives\n"
 		"the newest step plus one. A lower step than the newest is imported as history if\n"
 		"its files are older than that save, and is otherwise a rollback.",

@@ -52,12 +52,15 @@ static int removal_request(struct invocation *call, const struct source_ref *ref
 	json_t *reply = NULL;
 	int rc = ref->remote ? request_remote(call, &remote, err)
 			     : request_call(call,
-					    json_pack("{sssssssb}", "op", "remove", "run", ref->run,
-						      "which", ref->which, "force", force),
+					    json_pack("{sssssssbsb}", "op", "remove", "run",
+						      ref->run, "which", ref->which, "force", force,
+						      "local", option_given(call, "local")),
 					    &reply, err);
 	*checkpoint = json_incref(json_object_get(reply, "checkpoint"));
+	request_update_mirror(call, *checkpoint);
 	if (remote)
-		rc = revise_remove(remote, (struct revision){ ref->run, ref->which, NULL }, force,
+		rc = revise_remove(remote,
+				   (struct revision){ .run = ref->run, .which = ref->which }, force,
 				   checkpoint, err);
 	json_decref(reply);
 	remote_close(remote);
@@ -106,7 +109,8 @@ const struct command rm_command = {
 	.summary = "delete checkpoints, or with --run a whole run",
 	.description =
 		"Works on a full disk. Space comes back in the background, or with ckpt gc; what\n"
-		"other checkpoints share stays. ckpt ls RUN shows what each would free.",
+		"other checkpoints share stays. ckpt ls RUN shows what each would free. The run's\n"
+		"mirror loses the checkpoint too, but keeps a run that --run deletes.",
 	.examples = "ckpt rm gpt@500 gpt@600\n"
 		    "ckpt rm gpt@release --force\n"
 		    "ckpt rm --run gpt",
@@ -114,6 +118,7 @@ const struct command rm_command = {
 		(const struct option_spec[]){
 			{ "run", "RUN", "delete this run and all its checkpoints", false },
 			{ "force", NULL, "even what is tagged or being read", false },
+			{ "local", NULL, "leave the copy on the run's mirror", false },
 			{ "remote", "REMOTE", "delete the copy there, not that in the store",
 			  false },
 			{ 0 },

@@ -2,6 +2,7 @@
 
 #include "client/cli/field.h"
 #include "client/remote/lookup.h"
+#include "client/remote/tags.h"
 #include "proto/buffer.h"
 #include "proto/frame.h"
 #include "proto/quantity.h"
@@ -188,7 +189,7 @@ static bool condition_holds(const struct condition *condition, const json_t *ite
 static bool marks_match(const struct invocation *call, const json_t *item)
 {
 	const char *wanted = option_value(call, "tag");
-	return (!wanted || lookup_tag(item, wanted) >= 0) &&
+	return (!wanted || tags_find(item, wanted) >= 0) &&
 	       (field_flag(item, "healthy") || !option_given(call, "healthy"));
 }
 

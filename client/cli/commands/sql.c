@@ -168,10 +168,10 @@ const struct command sql_command = {
 		"One SQLite SELECT over a snapshot of the runs that you can see:\n"
 		"\n"
 		"  runs         run, owner, uid, checkpoints, newest_step, last_saved,\n"
-		"               logical_bytes, policy\n"
+		"               logical_bytes, policy, mirror, unmirrored, unmirrored_since\n"
 		"  checkpoints  run, owner, uid, id, step, time, uuid, kind, complete, healthy,\n"
 		"               damaged, nan_count, superseded, thinned, ranks, logical_bytes,\n"
-		"               host, meta, abandoned\n"
+		"               host, meta, abandoned, mirrored\n"
 		"  metrics      run, owner, id, step, name, value\n"
 		"  tags         run, owner, id, step, tag",
 	.examples = "ckpt sql 'SELECT owner, sum(logical_bytes) FROM runs GROUP BY owner'\n"

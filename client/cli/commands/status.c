@@ -105,6 +105,11 @@ static int freshness_print(const json_t *last_durable, struct error *err)
 	struct table table = { 0 };
 	table_columns(&table, "RUN OWNER >STEP");
 	table_column(&table, "LAST DURABLE", ALIGN_RIGHT);
+	bool has_mirrors = false;
+	for (size_t i = 0; i < json_array_size(last_durable); i++)
+		has_mirrors |= field_present(json_array_get(last_durable, i), "mirror");
+	if (has_mirrors)
+		table_columns(&table, "MIRROR");
 	size_t index;
 	json_t *run;
 	json_array_foreach(last_durable, index, run) {
@@ -116,6 +121,12 @@ static int freshness_print(const json_t *last_durable, struct error *err)
 				   duration_text(field_number(run, "age")).text);
 		else
 			table_cell(&table, STYLE_YELLOW, "never");
+		if (field_integer(run, "unmirrored") > 0)
+			table_cell(&table, STYLE_YELLOW, "lacks %lld, for %s",
+				   field_integer(run, "unmirrored"),
+				   duration_text(field_number(run, "unmirrored_age")).text);
+		else if (has_mirrors)
+			table_text(&table, field_present(run, "mirror") ? "up to date" : "none");
 	}
 	if (json_array_size(last_durable) > 0)
 		print_newline();
@@ -135,10 +146,17 @@ static int status_extend(json_t *status, const json_t *runs, struct error *err)
 	json_array_foreach(runs, index, run) {
 		json_t *age =
 			field_present(run, "time") ? json_real(field_age_s(run)) : json_null();
-		json_t *item = json_pack("{sssssO?sO?so}", "run", field_text(run, "run"), "owner",
-					 field_text(run, "owner"), "step",
+		json_t *lag =
+			field_present(run, "unmirrored_since")
+				? json_real(fmax(0, clock_wall_s() -
+							    field_number(run, "unmirrored_since")))
+				: json_null();
+		json_t *item = json_pack("{sssssO?sO?sosO?sO?so}", "run", field_text(run, "run"),
+					 "owner", field_text(run, "owner"), "step",
 					 json_object_get(run, "newest_step"), "time",
-					 json_object_get(run, "time"), "age", age);
+					 json_object_get(run, "time"), "age", age, "mirror",
+					 json_object_get(run, "mirror"), "unmirrored",
+					 json_object_get(run, "unmirrored"), "unmirrored_age", lag);
 		if (json_array_append_new(last_durable, item) < 0)
 			return error_memory(err);
 	}

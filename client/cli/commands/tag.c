@@ -10,16 +10,18 @@ static int tag_change(struct invocation *call, const struct source_ref *ref, con
 {
 	struct remote *remote = NULL;
 	json_t *reply = NULL;
-	int rc = ref->remote ? request_remote(call, &remote, err)
-			     : request_call(call,
-					    json_pack("{sssssssssb}", "op", "tag", "run", ref->run,
-						      "which", ref->which, "tag", tag, "delete",
-						      deleting),
-					    &reply, err);
+	int rc = ref->remote
+			 ? request_remote(call, &remote, err)
+			 : request_call(call,
+					json_pack("{sssssssssbsb}", "op", "tag", "run", ref->run,
+						  "which", ref->which, "tag", tag, "delete",
+						  deleting, "local", option_given(call, "local")),
+					&reply, err);
 	*checkpoint = json_incref(json_object_get(reply, "checkpoint"));
+	request_update_mirror(call, *checkpoint);
 	if (remote)
-		rc = revise_tag(remote, (struct revision){ ref->run, ref->which, NULL }, tag,
-				deleting, checkpoint, err);
+		rc = revise_tag(remote, (struct revision){ .run = ref->run, .which = ref->which },
+				tag, deleting, checkpoint, err);
 	json_decref(reply);
 	remote_close(remote);
 	return rc;
@@ -65,6 +67,7 @@ const struct command tag_command = {
 	.options =
 		(const struct option_spec[]){
 			{ "delete", NULL, "take the tag off; with a bare RUN, off RUN@TAG", false },
+			{ "local", NULL, "leave the copy on the run's mirror as it is", false },
 			{ "remote", "REMOTE", "tag the copy there, not that in the store", false },
 			{ 0 },
 		},

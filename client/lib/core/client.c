@@ -2,6 +2,7 @@
  * threads were doing at the fork. */
 #include "client/lib/core/client.h"
 
+#include "client/lib/core/extra.h"
 #include "client/lib/core/launch.h"
 #include "client/lib/core/lineage.h"
 #include "client/lib/core/settings.h"
@@ -33,6 +34,7 @@ struct ckpt_client {
 
 	_Atomic(struct saver *) saver; /* made at the first use in each process */
 	ckpt_lineage *lineages;
+	struct mirror_session *sessions;
 };
 
 int ckpt_client_open(const struct ckpt_client_options *options, ckpt_client **client)
@@ -58,6 +60,9 @@ void ckpt_client_close(ckpt_client *client)
 		return;
 	saver_free(client->saver);
 	lineages_free(client->lineages);
+	const struct extra *extra;
+	if (client->sessions && extra_load(&extra, &(struct error){ 0 }) == 0)
+		extra->mirror_free(client->sessions);
 	connection_close(client->idle);
 	settings_free(&client->settings);
 	free(client);
@@ -94,6 +99,17 @@ uint64_t client_staging_bytes(const ckpt_client *client)
 ckpt_lineage **client_lineages(ckpt_client *client)
 {
 	return &client->lineages;
+}
+
+struct mirror_session **client_sessions(ckpt_client *client)
+{
+	return &client->sessions;
+}
+
+const char *client_mirror(const ckpt_client *client)
+{
+	const char *address = client_options(client)->mirror;
+	return address && *address ? address : NULL;
 }
 
 const char *client_hidden_store(const ckpt_client *client)
@@ -162,8 +178,8 @@ int client_connect(ckpt_client *client, struct deadline deadline, struct connect
 /* A request whose reply was lost may have been carried out: "remove latest" must not go twice. */
 static bool is_repeatable(const json_t *request)
 {
-	static const char *const ops[] = { "list",    "runs",	  "status", "policy",
-					   "next_id", "complete", "job" };
+	static const char *const ops[] = { "list",     "runs", "status", "policy",     "next_id",
+					   "complete", "job",  "mirror", "mirror_wait" };
 	const char *op = json_string_value(json_object_get(request, "op"));
 	for (size_t i = 0; op && i < sizeof(ops) / sizeof(*ops); i++)
 		if (strcmp(op, ops[i]) == 0)

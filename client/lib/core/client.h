@@ -32,6 +32,12 @@ const char *client_hidden_store(const ckpt_client *client);
 /* The head of a list that lineage.c keeps. */
 ckpt_lineage **client_lineages(ckpt_client *client);
 
+/* Likewise of one that client/mirror keeps. */
+struct mirror_session **client_sessions(ckpt_client *client);
+
+/* The address of the client's mirror, or NULL. */
+const char *client_mirror(const ckpt_client *client);
+
 /* The most that a client's windows may take together. */
 uint64_t client_staging_bytes(const ckpt_client *client);
 

@@ -53,6 +53,22 @@ int ckpt_put(ckpt_client *client, const char *run, int64_t step, const char *pat
 	return rc < 0 ? rc : extra->ckpt_put(client, run, step, path, options, id);
 }
 
+int ckpt_look(ckpt_client *client, const char *run, uint32_t places, int64_t timeout_ms,
+	      char **json)
+{
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	return rc < 0 ? rc : extra->ckpt_look(client, run, places, timeout_ms, json);
+}
+
+int ckpt_choose(ckpt_client *client, const char *run, const char *const *looks, size_t count,
+		const struct ckpt_choose_options *options, char **json)
+{
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	return rc < 0 ? rc : extra->ckpt_choose(client, run, looks, count, options, json);
+}
+
 int ckpt_push_parts(ckpt_client *client, const char *run, const char *which, const char *remote,
 		    const struct ckpt_remote_options *options)
 {

@@ -4,9 +4,11 @@
  * program links it: libckpt loads it at the first call that needs it. */
 #pragma once
 
+#include "client/lib/core/client.h"
 #include "client/lib/read/source_stored.h"
 
 struct get_result;
+struct mirror_session;
 
 /* client/extra/table.c fills each member with the function of the same name. */
 struct extra {
@@ -18,8 +20,37 @@ struct extra {
 			  const struct ckpt_get_options *options, struct progress progress,
 			  struct get_result *result, struct error *err);
 
+	/* For a client with a mirror. The first chooses the generation of a job's first save, and
+	 * adds the mirror's newest checkpoint to its description. With no description, it only
+	 * moves the store's ids above the mirror's. The second sees that the save will be copied.
+	 */
+	int (*mirror_before_save)(ckpt_client *client, const char *run, json_t *description,
+				  struct error *err);
+	void (*mirror_after_save)(ckpt_client *client, const char *run, int64_t id, bool is_guest);
+
+	/* As source_open_stored, from the store or the mirror. If it reads the latter, `spoilt`
+	 * gets an array, to which the reader adds the UUID, under the process's lock, if it meets
+	 * damage. */
+	int (*mirror_open)(ckpt_client *client, struct source_ref *ref, const char *keep_best,
+			   struct deadline deadline, struct source **source, json_t **spoilt,
+			   struct error *err);
+
+	/* As the daemon's "list", and its "tag" and "remove", for both places. */
+	int (*mirror_list)(ckpt_client *client, const char *run, struct deadline deadline,
+			   json_t **items, struct error *err);
+	int (*mirror_change)(ckpt_client *client, json_t *request, struct deadline deadline,
+			     struct error *err);
+
+	/* As ckpt_mirror_wait and ckpt_mirror_notice. */
+	int (*mirror_wait)(ckpt_client *client, const struct ckpt_mirror_options *options,
+			   int64_t timeout_ms);
+	int (*mirror_notice)(ckpt_client *client);
+	void (*mirror_free)(struct mirror_session *first);
+
 	/* Public functions that libckpt only passes on. */
 	__typeof__(ckpt_put) *ckpt_put;
+	__typeof__(ckpt_look) *ckpt_look;
+	__typeof__(ckpt_choose) *ckpt_choose;
 	__typeof__(ckpt_push_parts) *ckpt_push_parts;
 	__typeof__(ckpt_push_commit) *ckpt_push_commit;
 	__typeof__(ckpt_push) *ckpt_push;
@@ -37,3 +68,11 @@ extern const struct extra ckpt__extra;
 /* Gives the table, or ERROR_UNSUPPORTED if the library cannot be loaded. In a program that links
  * the whole client statically, such as ckpt, it cannot fail. */
 int extra_load(const struct extra **extra, struct error *err);
+
+/* Likewise for a client with a mirror. For any other it gives NULL, and loads nothing. */
+static inline int extra_for_mirror(const ckpt_client *client, const struct extra **extra,
+				   struct error *err)
+{
+	*extra = NULL;
+	return client_mirror(client) ? extra_load(extra, err) : 0;
+}

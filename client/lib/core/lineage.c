@@ -11,17 +11,19 @@
 
 #include <inttypes.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
 struct ckpt_lineage {
 	char *run;
-	json_t *origin; /* NULL in a client's own, until its first save */
+	atomic_uint holders; /* beside its owner: the open checkpoints that note what they load */
+	json_t *origin;	     /* NULL in a client's own, until its first save */
 
 	json_t *resumed;   /* the checkpoint; an empty object if the state came from elsewhere */
 	json_t *loaded;	   /* the last one that was read since, perhaps only to look at it */
-	json_t *elsewhere; /* the newest outside the store; an empty object if there is none */
+	json_t *elsewhere; /* the newest in the other ranks' stores */
 	int64_t first_id, last_id; /* of the saves since `resumed`; 0 if there is none */
 	int64_t step;		   /* of the last of those, or else of `resumed` */
 	bool found_nothing;	   /* and has neither restored nor saved since */
@@ -63,7 +65,7 @@ int ckpt_lineage_new(const char *run, const struct ckpt_lineage_options *options
 
 void ckpt_lineage_free(ckpt_lineage *lineage)
 {
-	if (!lineage)
+	if (!lineage || lineage->holders-- > 0)
 		return;
 	json_decref(lineage->origin);
 	json_decref(lineage->resumed);
@@ -81,6 +83,13 @@ void lineages_free(ckpt_lineage *first)
 	}
 }
 
+ckpt_lineage *lineage_hold(ckpt_lineage *lineage)
+{
+	if (lineage)
+		lineage->holders++;
+	return lineage;
+}
+
 ckpt_lineage *client_lineage(ckpt_client *client, const char *run)
 {
 	process_lock();
@@ -90,17 +99,6 @@ ckpt_lineage *client_lineage(ckpt_client *client, const char *run)
 	ckpt_lineage *found = *link ? *link : (*link = lineage_new(run));
 	process_unlock();
 	return found;
-}
-
-/* What the daemon needs to know of a checkpoint that it may not have. */
-static json_t *summary_of(const json_t *checkpoint)
-{
-	static const char *const names[] = { "id", "step", "time", "lineage", "origin" };
-	json_t *summary = json_object();
-	for (size_t i = 0; i < sizeof(names) / sizeof(*names); i++)
-		json_object_set_new(summary, names[i],
-				    json_deep_copy(json_object_get(checkpoint, names[i])));
-	return summary;
 }
 
 static void replace(json_t **field, json_t *value)
@@ -137,11 +135,11 @@ void lineage_note(ckpt_lineage *lineage, enum ckpt_event event, const json_t *ch
 		return;
 	lineage_lock(lineage);
 	if (event == CKPT_RESUMED)
-		resume_from(lineage, summary_of(checkpoint));
+		resume_from(lineage, checkpoint_summary(checkpoint));
 	else if (event == CKPT_LOADED)
-		replace(&lineage->loaded, summary_of(checkpoint));
+		replace(&lineage->loaded, checkpoint_summary(checkpoint));
 	else if (event == CKPT_FOUND_ELSEWHERE)
-		replace(&lineage->elsewhere, summary_of(checkpoint));
+		replace(&lineage->elsewhere, checkpoint_summary(checkpoint));
 	if (event != CKPT_FOUND_ELSEWHERE)
 		lineage->found_nothing = event == CKPT_FOUND_NOTHING && !lineage->has_saved;
 	process_unlock();
@@ -173,12 +171,12 @@ int ckpt_lineage_check(ckpt_client *client, ckpt_lineage *lineage)
 	if (!client || !lineage)
 		return error_set(err, ERROR_INVALID, "ckpt_lineage_check: an argument is NULL");
 	process_lock();
-	bool found_nothing = lineage->found_nothing, has_mirror = lineage->elsewhere;
+	bool found_nothing = lineage->found_nothing;
 	const json_t *resumed = lineage->last_id ? NULL : lineage->resumed;
 	int rc = origin_check(json_object_get(resumed, "origin"), lineage->origin, lineage->run,
 			      err);
 	process_unlock();
-	return rc == 0 && found_nothing ? start_check(client, lineage->run, has_mirror, err) : rc;
+	return rc == 0 && found_nothing ? start_check(client, lineage->run, err) : rc;
 }
 
 /* Saves start one at a time, since the daemon would take a thread's save that the lineage has yet
@@ -220,7 +218,7 @@ int lineage_describe(ckpt_client *client, ckpt_lineage *lineage,
 	if (lineage->loaded && !(is_under_way && goes_beyond))
 		resume_from(lineage, json_incref(lineage->loaded));
 
-	bool is_first = !lineage->has_saved, has_mirror = lineage->elsewhere;
+	bool is_first = !lineage->has_saved;
 	bool starts = lineage->found_nothing && !options->restart;
 
 	json_t *fields = json_pack(
@@ -232,7 +230,7 @@ int lineage_describe(ckpt_client *client, ckpt_lineage *lineage,
 		options->restart && !lineage->has_restarted, "adopt", options->adopt);
 	process_unlock();
 
-	int rc = starts ? start_check(client, lineage->run, has_mirror, err) : 0;
+	int rc = starts ? start_check(client, lineage->run, err) : 0;
 	if (json_object_update_recursive(description, fields) < 0 ||
 	    (options->stores &&
 	     json_object_set_new(json_object_get(description, "origin"), "stores",
@@ -270,28 +268,4 @@ bool ckpt_saved_by_this_job(const char *json)
 	bool is_own = origin_is_requeued() && origin_job() && strcmp(job, origin_job()) == 0;
 	json_decref(checkpoint);
 	return is_own;
-}
-
-int ckpt_trace(const char *const *checkpoints, size_t count, size_t *order, bool *abandoned)
-{
-	struct error *err = api_error();
-	json_t *all = json_array();
-	int rc = all ? 0 : error_memory(err);
-	if (count && (!checkpoints || !order || !abandoned))
-		rc = error_set(err, ERROR_INVALID, "ckpt_trace: an array is NULL");
-	for (size_t i = 0; rc == 0 && i < count; i++) {
-		json_t *checkpoint = json_loads(checkpoints[i], 0, NULL);
-		if (json_array_append_new(all, checkpoint) < 0 ||
-		    json_object_set_new(checkpoint, "index", json_integer((json_int_t)i)) < 0)
-			rc = error_set(err, ERROR_INVALID, "ckpt_trace: item %zu is no checkpoint",
-				       i);
-	}
-	if (rc == 0)
-		rc = lineage_trace(all, err);
-	for (size_t i = 0; rc == 0 && i < count; i++) {
-		order[i] = (size_t)field_integer(json_array_get(all, i), "index");
-		abandoned[order[i]] = field_flag(json_array_get(all, i), "abandoned");
-	}
-	json_decref(all);
-	return rc;
 }

@@ -26,3 +26,6 @@ int lineage_describe(ckpt_client *client, ckpt_lineage *lineage,
 /* Follows each lineage_describe that succeeds. `save` has been staged, or is NULL if that failed.
  */
 void lineage_note_save(ckpt_lineage *lineage, const ckpt_save *save);
+
+/* Keeps a lineage, which may be NULL, beyond its owner's ckpt_lineage_free, until one more. */
+ckpt_lineage *lineage_hold(ckpt_lineage *lineage);

@@ -1,5 +1,6 @@
 /* Lists, tags and removes a run's checkpoints. Each call first waits for the client's own saves of
  * that run, so that "latest" is the one just saved. */
+#include "client/lib/core/extra.h"
 #include "client/lib/core/info.h"
 #include "client/lib/core/lineage.h"
 #include "client/lib/save/save.h"
@@ -48,7 +49,10 @@ int ckpt_list_open(ckpt_client *client, const char *run, ckpt_list **list)
 	struct deadline deadline = DEADLINE_NEVER;
 	json_t *items = NULL;
 	int rc = settle(client, run, &deadline, err);
-	if (rc == 0)
+	const struct extra *mirror = NULL;
+	if (rc == 0 && (rc = extra_for_mirror(client, &mirror, err)) == 0 && mirror)
+		rc = mirror->mirror_list(client, run, deadline, &items, err);
+	else if (rc == 0)
 		rc = client_collect(
 			client,
 			json_pack("{s:s, s:s, s:b}", "op", "list", "run", run, "settle", true),
@@ -88,11 +92,17 @@ static int change(ckpt_client *client, const char *op, const char *run, const ch
 	int rc = tag ? tag_check(tag, err) : 0;
 	if (rc == 0)
 		rc = settle(client, run, &deadline, err);
-	if (rc < 0)
+	const struct extra *mirror;
+	if (rc < 0 || (rc = extra_for_mirror(client, &mirror, err)) < 0)
 		return rc;
-	json_t *request = json_pack("{s:s, s:s, s:s, s:s*, s:b}", "op", op, "run", run, "which",
-				    which ? which : "latest", "tag", tag, flag, value);
-	return client_call(client, request, deadline, NULL, err);
+	json_t *request = json_pack("{s:s, s:s, s:s, s:s*, s:b, s:b}", "op", op, "run", run,
+				    "which", which ? which : "latest", "tag", tag, flag, value,
+				    "local", !mirror && client_options(client)->mirror);
+	if (!mirror || !request)
+		return client_call(client, request, deadline, NULL, err);
+	rc = mirror->mirror_change(client, request, deadline, err);
+	json_decref(request);
+	return rc;
 }
 
 int ckpt_tag(ckpt_client *client, const char *run, const char *which, const char *tag)

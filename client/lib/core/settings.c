@@ -112,6 +112,25 @@ static int choose_program(struct settings *settings, struct error *err)
 	return *program ? 0 : error_memory(err);
 }
 
+/* The store records the address, so a folder has one spelling. What is no folder is checked when it
+ * is first used. */
+static int choose_mirror(struct settings *settings, struct error *err)
+{
+	const char **mirror = &settings->options.mirror;
+	*mirror = *mirror ? *mirror : variable("CKPT_MIRROR");
+	if (!*mirror)
+		return 0;
+	*mirror += strncmp(*mirror, "file:///", 8) == 0 ? 7 : 0;
+	bool is_folder = **mirror && (*mirror)[strcspn(*mirror, ":/")] != ':';
+	if (is_folder && make_absolute(&settings->arena, mirror, err) < 0)
+		return error_code(err);
+	size_t length = strlen(*mirror);
+	while (length > 1 && (*mirror)[length - 1] == '/')
+		length--;
+	*mirror = arena_copy(&settings->arena, *mirror, length);
+	return *mirror ? 0 : error_memory(err);
+}
+
 static int choose_staging(struct ckpt_client_options *options, struct error *err)
 {
 	const char *staging = variable("CKPT_STAGING");
@@ -141,6 +160,8 @@ int settings_resolve(const struct ckpt_client_options *given, struct settings *s
 		rc = choose_daemon(settings, err);
 	if (rc == 0)
 		rc = choose_program(settings, err);
+	if (rc == 0)
+		rc = choose_mirror(settings, err);
 	if (rc == 0)
 		rc = choose_staging(&settings->options, err);
 	return rc;

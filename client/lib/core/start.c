@@ -60,10 +60,12 @@ static int check_hidden_store(ckpt_client *client, const char *run, struct error
 	return 0;
 }
 
-int start_check(ckpt_client *client, const char *run, bool has_mirror, struct error *err)
+int start_check(ckpt_client *client, const char *run, struct error *err)
 {
 	bool known = true;
-	int rc = origin_is_requeued() && !has_mirror ? job_meet(client, false, &known, err) : 0;
+	int rc = origin_is_requeued() && !client_mirror(client)
+			 ? job_meet(client, false, &known, err)
+			 : 0;
 	if (rc < 0 && rc != ERROR_UNSUPPORTED)
 		return rc;
 	if (!known)

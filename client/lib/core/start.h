@@ -8,6 +8,5 @@
  * can only make a later start more careful, so none is reported. */
 void start_note_job(ckpt_client *client);
 
-/* ERROR_CONFLICT, with the ways on, if a start at step 0 would be a guess. `has_mirror` says that
- * the caller has also looked where other nodes copy to. */
-int start_check(ckpt_client *client, const char *run, bool has_mirror, struct error *err);
+/* ERROR_CONFLICT, with the ways on, if a start at step 0 would be a guess. */
+int start_check(ckpt_client *client, const char *run, struct error *err);

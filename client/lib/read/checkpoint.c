@@ -4,6 +4,7 @@
 #include "client/lib/core/extra.h"
 #include "client/lib/core/info.h"
 #include "client/lib/core/lineage.h"
+#include "client/lib/core/process.h"
 #include "client/lib/read/restore.h"
 #include "client/tensor/ties.h"
 #include "proto/key.h"
@@ -19,6 +20,7 @@ struct ckpt_checkpoint {
 	struct node *root;
 	struct ties ties;
 	ckpt_lineage *lineage; /* its client's */
+	json_t *spoilt;	       /* as mirror_open gives it, or NULL */
 };
 
 static int null_argument(const char *function)
@@ -53,12 +55,19 @@ int ckpt_open(ckpt_client *client, const char *run, const char *which,
 		.rank = own.rank,
 		.ranks = own.ranks,
 	};
-	rc = source_open_stored(client, &ref, client_deadline(client, own.timeout_ms),
-				&made->source, err);
+	const struct extra *mirror = NULL;
+	struct deadline deadline = client_deadline(client, own.timeout_ms);
+	if (!own.remote)
+		rc = extra_for_mirror(client, &mirror, err);
+	if (rc == 0 && mirror)
+		rc = mirror->mirror_open(client, &ref, own.keep_best, deadline, &made->source,
+					 &made->spoilt, err);
+	else if (rc == 0)
+		rc = source_open_stored(client, &ref, deadline, &made->source, err);
 	if (rc == 0)
 		rc = info_from_json(made->source->info, &made->arena, &made->info, err);
 	if (rc == 0)
-		made->lineage = client_lineage(client, run);
+		made->lineage = lineage_hold(client_lineage(client, run));
 	if (rc == ERROR_NOT_FOUND && !own.remote_only &&
 	    (!which || strcmp(which, "latest") == 0 || strcmp(which, "healthy") == 0))
 		lineage_note_absence(client, run);
@@ -76,12 +85,25 @@ void ckpt_close(ckpt_checkpoint *checkpoint)
 	ties_free(&checkpoint->ties);
 	arena_free(&checkpoint->arena);
 	source_close(checkpoint->source);
+	ckpt_lineage_free(checkpoint->lineage);
+	json_decref(checkpoint->spoilt);
 	free(checkpoint);
 }
 
 const struct ckpt_info *ckpt_checkpoint_info(const ckpt_checkpoint *checkpoint)
 {
 	return checkpoint ? &checkpoint->info : NULL;
+}
+
+/* Passes `rc` on. A mirror does not remember damage, so the client has to. */
+static int note_damage(const ckpt_checkpoint *checkpoint, int rc)
+{
+	if (rc == ERROR_DAMAGED && checkpoint->spoilt) {
+		process_lock();
+		json_array_append_new(checkpoint->spoilt, json_string(checkpoint->info.uuid));
+		process_unlock();
+	}
+	return rc;
 }
 
 static int root_load(ckpt_checkpoint *checkpoint, struct error *err)
@@ -94,7 +116,7 @@ static int root_load(ckpt_checkpoint *checkpoint, struct error *err)
 	}
 	if (rc < 0) {
 		ties_free(&checkpoint->ties);
-		return rc;
+		return note_damage(checkpoint, rc);
 	}
 	checkpoint->root = root;
 	lineage_note(checkpoint->lineage, CKPT_LOADED, checkpoint->source->info);
@@ -186,8 +208,8 @@ static int restore_many(const char *function, ckpt_checkpoint *checkpoint,
 	if (count && !checkpoint->root)
 		return error_set(api_error(), ERROR_INVALID,
 				 "%s: the nodes are not this checkpoint's", function);
-	return restore_arrays(checkpoint->source, checkpoint->root, nodes, arrays, count,
-			      check_only, api_error());
+	return note_damage(checkpoint, restore_arrays(checkpoint->source, checkpoint->root, nodes,
+						      arrays, count, check_only, api_error()));
 }
 
 int ckpt_read_many(ckpt_checkpoint *checkpoint, const ckpt_node *const *nodes,
@@ -264,6 +286,7 @@ int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
 	int rc = extra_load(&extra, api_error());
 	if (rc < 0)
 		return rc;
-	return extra->get_folder(checkpoint->source, folder, options, (struct progress){ 0 }, NULL,
-				 api_error());
+	return note_damage(checkpoint,
+			   extra->get_folder(checkpoint->source, folder, options,
+					     (struct progress){ 0 }, NULL, api_error()));
 }

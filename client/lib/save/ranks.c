@@ -1,6 +1,7 @@
 /* The calls by which the ranks of a job agree on one checkpoint. Each rank asks its own daemon
  * for a proposal, the ranks exchange the proposals by their own means, and once every part is
  * durable they tell the daemons so. */
+#include "client/lib/core/extra.h"
 #include "client/lib/core/process.h"
 #include "client/lib/save/save.h"
 #include "proto/field.h"
@@ -63,8 +64,10 @@ int ckpt_propose(ckpt_client *client, const char *run, int64_t timeout_ms,
 	struct error *err = api_error();
 	if (!proposal || proposal->size < offsetof(struct ckpt_proposal, store))
 		return error_set(err, ERROR_INVALID, "ckpt_propose: set the proposal's `size`");
+	const struct extra *mirror;
 	int rc = call_check(client, run, err);
-	if (rc < 0)
+	if (rc < 0 || (rc = extra_for_mirror(client, &mirror, err)) < 0 ||
+	    (mirror && (rc = mirror->mirror_before_save(client, run, NULL, err)) < 0))
 		return rc;
 
 	json_t *reply;

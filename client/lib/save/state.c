@@ -1,7 +1,6 @@
 /* Makes a state and its nodes. Nothing here makes a system call or touches an array's elements. */
 #include "client/lib/save/state.h"
 
-#include "client/lib/save/precedence.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 
@@ -20,7 +19,6 @@ ckpt_state *ckpt_state_new(void)
 	state->layout.root = &root->node;
 	state->edition = 1;
 	/* The trainer also waits while the state is built, so pushes pause from now on. */
-	precedence_take();
 	return state;
 }
 
@@ -33,7 +31,6 @@ void ckpt_state_free(ckpt_state *state)
 	buffer_free(&state->arrays);
 	free(state->named);
 	free(state);
-	precedence_drop();
 }
 
 /* Appends the node's dotted key, starting at the topmost node that it is attached to so far. */

@@ -1,7 +1,6 @@
 /* Saves a state: gives each array a blob, and copies them all into the window, which is the
  * memory shared with the daemon. This copy is the time that a trainer waits. */
 #include "client/lib/core/lineage.h"
-#include "client/lib/save/precedence.h"
 #include "client/lib/save/save.h"
 #include "client/lib/save/state.h"
 #include "client/tensor/cuda.h"
@@ -217,7 +216,6 @@ int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_sta
 	struct filling filling;
 	struct save_input input;
 	json_t *description = NULL;
-	precedence_take();
 	int rc = input_of(client, state, &filling, &input, err);
 	if (rc == 0)
 		rc = api_options(options, &own, sizeof(own), err);
@@ -230,7 +228,6 @@ int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_sta
 	if (rc == 0)
 		rc = save_start(client, description, &input,
 				client_deadline(client, own.timeout_ms), save, err);
-	precedence_drop();
 	json_decref(description);
 	return rc;
 }

@@ -1,7 +1,11 @@
 """Warnings that point at the caller's own line, however deep in the package they arise."""
 
 import inspect
+import logging
 import warnings
+
+# What must be heard goes here, since it reaches stderr even where warnings are turned off.
+log = logging.getLogger("ckptd")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -29,6 +29,7 @@ class Checkpoint:
     ranks: int
     parts: list[int]  # the ranks whose parts are here
     abandoned: bool  # a rollback or a restart has left it behind
+    mirrored: bool | None  # whether the mirror has it; None if the run has no mirror
     parent: int | None  # the id of the checkpoint that it continues
     json: str = field(repr=False, compare=False)  # all of it and more, as `ckpt ls --json` has it
 
@@ -60,6 +61,7 @@ def parse_checkpoint(text: bytes) -> Checkpoint:
         ranks=given.get("ranks", 0),
         parts=given.get("parts", []),
         abandoned=bool(given.get("abandoned")),
+        mirrored=given.get("mirrored"),
         parent=given.get("lineage", {}).get("parent"),
         json=text.decode(),
     )

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from ._native.client import Client, Drainable
-from ._native.library import NEXT_STEP, ClientOptions, GetOptions, c_path, c_text, library
+from ._native.library import NEXT_STEP, GetOptions, c_path, c_text, library
 from ._native.lineage import Lineage
 from ._native.options import (
     Meta,
@@ -29,9 +29,7 @@ from ._native.policy import PolicyWatch
 from ._native.site import Site, Ticket
 from ._native.versions import current_versions
 from ._ranks.finder import NEWEST, Finder, Which
-from ._ranks.group import ALONE, Group
-from ._ranks.mirror import Mirror
-from ._ranks.revise import Revision
+from ._ranks.group import ALONE, Deadline, Group
 from ._ranks.team import Order, Team, part_has_nan
 from ._tree.flatten import Flattened, collector_paused
 from ._tree.keys import Globs, Patterns, as_list
@@ -58,25 +56,26 @@ class Save:
     def wait(self, timeout: float | None = None) -> None:
         """Returns once it is durable, or raises why it is not. After Timeout the save goes on.
 
-        With a group or a mirror, it is the run's `wait`.
+        With a group it is the run's `wait`, and with a mirror it waits for that too.
         """
         if self._team:
-            self._team.wait(self._group, timeout, self._ticket)
-        else:
-            part_has_nan(self._ticket, timeout)
+            return self._team.wait(self._group, timeout, self._ticket)
+        deadline = Deadline(timeout)
+        part_has_nan(self._ticket, timeout)
+        self._ticket.pending.client.wait_for_mirror(timeout and deadline.left)
 
     def done(self) -> bool:
         """Whether it is durable yet, and with a mirror copied or overtaken. Raises if it failed.
 
         It is never collective, and so speaks only of this rank's part. After it has raised that a
-        push failed, the next call tries again.
+        copy failed, the next call tries again.
         """
         try:
             part_has_nan(self._ticket, 0)
+            self._ticket.pending.client.wait_for_mirror(0, self.id)
         except Timeout:
             return False
-        mirror = self._team and self._team.mirror
-        return not mirror or mirror.poll(self._ticket)
+        return True
 
 
 class Run:
@@ -137,9 +136,11 @@ class Run:
             "socket": None if socket is None else c_path(socket),
             "staging_bytes": staging_bytes or 0,
         }
-        self._site = Site(name, self._name, client_options, Lineage(self._name, restart, adopt))
-        self._watch = PolicyWatch(name, self._policy)
         self.mirror = mirror_address(mirror)
+        lineage = Lineage(self._name, restart, adopt)
+        address = self.mirror or (None if mirror is None else "")
+        self._site = Site(name, self._name, client_options, address, lineage)
+        self._watch = PolicyWatch(name, self._policy)
         self._group = None if group is None else _torch_group(group)
         self._per_rank = Patterns(per_rank)
         self._team: Team | None = None
@@ -162,7 +163,7 @@ class Run:
     def _connected(self) -> Client:
         with _connecting:
             if self._client is None:
-                self._client = Client(ClientOptions(**self._site.options))
+                self._client = self._site.open_client()
                 self._client.on_durable = self._watch.look
                 weakref.finalize(self, _abandon, weakref.ref(self._client)).atexit = False
             return self._client
@@ -170,10 +171,8 @@ class Run:
     def _teamed(self) -> Team:
         with _connecting:
             if self._team is None or self._team.pid != os.getpid():
-                mirror = Mirror(self._site, self.mirror, self._policy) if self.mirror else None
-                self._team = Team(self._site, self._connected(), mirror, self._per_rank)
-                for worker in self._team.workers():
-                    weakref.finalize(self, _abandon, weakref.ref(worker)).atexit = False
+                self._team = Team(self._site, self._connected(), self._per_rank)
+                weakref.finalize(self, _abandon, weakref.ref(self._team.marker)).atexit = False
             return self._team
 
     def _unsent_policy(self, client: Client) -> Policy:
@@ -199,9 +198,9 @@ class Run:
 
         If an earlier save failed and nobody has heard, this raises that and saves nothing.
         """
-        if self._group or self.mirror:
+        if self._group:
             order = Order(step, lambda: state, metrics, meta, tags, skip, timeout)
-            return Save(self._save(order, self._group), self._team, self._group or ALONE)
+            return Save(self._save(order, self._group), self._team, self._group)
         number, client = step_number(step), self._connected()
         policy = self._unsent_policy(client)
         options = save_options(metrics, meta, tags, current_versions(), policy, timeout)
@@ -229,6 +228,7 @@ class Run:
         with client as handle:
             self._watch.look(handle)
         self._watch.warn()
+        client.tell()
 
     def warm(self, state: object, *, skip: Globs = None) -> None:
         """Prepares staging memory for `state`, so that the first save is as fast as later ones.
@@ -241,19 +241,19 @@ class Run:
         with Flattened(self._patterns_to_skip(skip)) as flattened:
             flattened.set_root(state)
             self._connected().call(library().warm, flattened.handle)
-        if self.mirror:
-            self._teamed().floor()
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once every save is durable, or raises a failure that nobody has heard of.
 
-        With a group they are then complete on every node, and with a mirror the newest is there,
-        as are the best and those that a tag or keep_every keeps.
+        With a group they are then complete on every node, and a mirror has all that the run's
+        policy or a tag keeps.
         """
         if self._group or self._team:
             self._teamed().wait(self._group or ALONE, timeout)
         elif self._client:
-            self._client.wait(timeout)
+            client, deadline = self._client, Deadline(timeout)
+            client.wait(timeout)
+            client.wait_for_mirror(timeout and deadline.left)
         self._watch.report(ending=False)
 
     def close(self) -> None:
@@ -263,8 +263,7 @@ class Run:
         """
         client, team = self._client, self._team
         self._client = self._team = self._policy_sent_at = None
-        workers = team.workers() if team and team.pid == os.getpid() else []
-        failures = [failure for worker in workers for failure in worker.drain()]
+        failures = team.marker.drain() if team and team.pid == os.getpid() else []
         if client:
             client.close()
         if failures:
@@ -307,7 +306,7 @@ class Run:
         request = Request(like, False, *patterns, rename, strict, arrays, self._seat.size)
 
         def plan(opened: Opened) -> Restoring:
-            return Restoring(opened, request, check=bool(self.mirror))
+            return Restoring(opened, request, check=bool(self.mirror and self._group))
 
         with collector_paused():  # until the plan, many objects for each tensor, is gone again
             try:
@@ -342,10 +341,10 @@ class Run:
         may_restart = self._site.lineage.restarting and which_text(which) in NEWEST and not only
         if may_restart and finder.restarts(timeout):
             restoring = None
-        elif self._group or self.mirror:
-            restoring = finder.resume_found(request, which, timeout)
+        elif self._group:
+            restoring = finder.resume_together(request, which, timeout)
         else:
-            restoring = finder.resume_here(request, which, timeout)
+            restoring = finder.resume_alone(request, which, timeout)
         if restoring is None:
             self.restored = self.skipped = None
             return 0
@@ -363,9 +362,7 @@ class Run:
 
     @property
     def _finder(self) -> Finder:
-        return Finder(
-            self._site, self._connected, self._teamed, self._seat, self.mirror, self._best_rule
-        )
+        return Finder(self._site, self._connected, self._seat, self._best_rule)
 
     def _note_restored(self, restoring: Restoring) -> None:
         self.restored, self.skipped = restoring.info, restoring.skipped
@@ -373,9 +370,10 @@ class Run:
             warnings.warn(self.skipped, stacklevel=3)
 
     def checkpoints(self) -> list[Checkpoint]:
-        """This store's, oldest first, once the saves under way have ended. A fresh run has none."""
+        """Those of this store and of the mirror, oldest first, once the saves under way have ended.
+        A fresh run has none."""
         listed = self._site.listed_by(self._connected())
-        if not listed and not self.mirror:
+        if not listed:
             self._site.lineage.found_nothing()
         return listed
 
@@ -393,18 +391,12 @@ class Run:
         number, client = NEXT_STEP if step is None else step_number(step), self._connected()
         options = save_options(metrics, meta, tags, {}, self._unsent_policy(client), timeout)
         self._site.lineage.apply(options)
-        team = self._teamed() if self.mirror else None
-        options.after_id = team.floor() if team else 0
         options.writer = self._team.writer if self._team else None
         id = ctypes.c_int64()
         outputs = ctypes.byref(options), ctypes.byref(id)
         client.call(library().put, self._name, number, c_path(path), *outputs)
         self._note_saved(client, metrics)
-        if team and team.mirror and self._group:
-            team.mirror.add_loner(id.value)
-        elif team:
-            steps = {each.id: each.step for each in self.checkpoints()}
-            team.adopt(Ticket(id.value, steps.get(id.value, number), tagged=options.tag_count > 0))
+        client.expect_copies()
         return id.value
 
     def get(
@@ -427,16 +419,10 @@ class Run:
     def tag(self, which: Which, tag: str, *, mirror: bool = True) -> None:
         """Names a checkpoint, which retention then keeps. The mirror follows in the background,
         unless `mirror` is false."""
-        if revision := self._revision(mirror, None):
-            revision.tag(which_text(which), tag, True)
-        else:
-            self._change(library().tag, which, c_text(tag, "a tag"))
+        self._change(library().tag, which, c_text(tag, "a tag"), mirror)
 
     def untag(self, which: Which, tag: str, *, mirror: bool = True) -> None:
-        if revision := self._revision(mirror, None):
-            revision.tag(which_text(which), tag, False)
-        else:
-            self._change(library().untag, which, c_text(tag, "a tag"))
+        self._change(library().untag, which, c_text(tag, "a tag"), mirror)
 
     def remove(
         self,
@@ -448,23 +434,25 @@ class Run:
     ) -> None:
         """Deletes a checkpoint, and returns once the mirror's copy is gone too, unless `mirror` is
         false. One that is tagged or being read needs `force`."""
-        if revision := self._revision(mirror, timeout):
-            revision.remove(which_text(which), force)
-        else:
-            self._change(library().remove, which, force, timeout)
-
-    def _revision(self, mirrored: bool, timeout: float | None) -> Revision | None:
-        team = self._teamed() if mirrored and self.mirror else None
-        return (
-            Revision(team, team.mirror, self._best_rule, timeout) if team and team.mirror else None
-        )
+        deadline = Deadline(timeout)
+        self._change(library().remove, which, force, mirror, timeout)
+        if mirror:
+            self._connected().wait_for_mirror(deadline.left)
 
     def _change(
-        self, function: Any, which: Which, argument: object, timeout: float | None = None
+        self,
+        function: Any,
+        which: Which,
+        argument: object,
+        mirror: bool,
+        timeout: float | None = None,
     ) -> None:
         self._connected().wait(timeout)  # the checkpoint meant may be one that is being written
-        name = c_text(which_text(which), "a checkpoint's name")
-        self._connected().call(function, self._name, name, argument)
+        client = self._connected() if mirror else self._site.connect(timeout)
+        client.expect_copies()
+        client.call(
+            function, self._name, c_text(which_text(which), "a checkpoint's name"), argument
+        )
 
 
 _connecting = threading.RLock()

@@ -1,6 +1,7 @@
 /* Pulls a checkpoint: each part is an ordinary save, under the id and UUID that it had. */
 #include "client/lib/save/save.h"
 #include "client/remote/lookup.h"
+#include "client/remote/tags.h"
 #include "client/remote/transfer/fetch.h"
 #include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
@@ -98,10 +99,10 @@ static int local_look(struct pull *pull, struct error *err)
 			"that one",
 			pull->run.name, which, field_integer(pull->local, "step"));
 	if (field_flag(pull->local, "damaged"))
-		return error_set(
-			err, ERROR_DAMAGED,
-			"the store's own copy is damaged; run `ckpt rm %s@%s`, and pull again",
-			pull->run.name, which);
+		return error_set(err, ERROR_DAMAGED,
+				 "the store's own copy is damaged; run `ckpt rm %s@%s --local`, "
+				 "and pull again",
+				 pull->run.name, which);
 	return 0;
 }
 
@@ -131,8 +132,8 @@ static int local_change(const struct pull *pull, const char *op, json_t *fields,
 {
 	char which[32];
 	snprintf(which, sizeof(which), "id:%lld", field_integer(pull->checkpoint, "id"));
-	json_t *request =
-		json_pack("{s:s,s:s,s:s}", "op", op, "run", pull->run.name, "which", which);
+	json_t *request = json_pack("{s:s,s:s,s:s,s:b}", "op", op, "run", pull->run.name, "which",
+				    which, "local", true);
 	if (json_object_update_new(request, fields) < 0) {
 		json_decref(request);
 		return error_memory(err);
@@ -148,7 +149,7 @@ static int local_amend(const struct pull *pull, struct error *err)
 	int rc = 0;
 	json_array_foreach(json_object_get(pull->description, "tags"), index, tag)
 		if (rc == 0 && json_is_string(tag) &&
-		    lookup_tag(pull->local, json_string_value(tag)) < 0)
+		    tags_find(pull->local, json_string_value(tag)) < 0)
 			rc = local_change(pull, "tag", json_pack("{s:O}", "tag", tag), err);
 	if (rc < 0 || field_flag(pull->local, "complete"))
 		return rc;
@@ -177,7 +178,7 @@ static int local_check_whole(const struct pull *pull, struct error *err)
 		return 0;
 	return error_set(err, ERROR_BUSY,
 			 "the store's copy of %s@%lld is thinned, and the remote's is not; run "
-			 "`ckpt rm %s@id:%lld`, and pull it with --tag to keep it whole",
+			 "`ckpt rm %s@id:%lld --local`, and pull it with --tag to keep it whole",
 			 pull->run.name, field_integer(pull->local, "step"), pull->run.name,
 			 field_integer(pull->local, "id"));
 }

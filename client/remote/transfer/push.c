@@ -2,11 +2,12 @@
  * bytes that any thread can produce any range of, as often as a backend needs, in constant memory.
  */
 #include "client/lib/read/pin.h"
-#include "client/lib/save/precedence.h"
 #include "client/remote/attempt.h"
+#include "client/remote/marks.h"
 #include "client/remote/part_object.h"
 #include "client/remote/revise.h"
 #include "client/remote/survey.h"
+#include "client/remote/tags.h"
 #include "client/remote/transfer/records.h"
 #include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
@@ -50,7 +51,6 @@ static int chunks_fetch(struct push *push, struct error *err)
 	struct buffer *chunks = &push->part.chunks;
 	for (uint64_t have = 0, total = 1; have < total;) {
 		json_t *reply;
-		precedence_yield(push->deadline);
 		int rc = channel_call(&push->control,
 				      json_pack("{s:s,s:i,s:I}", "op", "chunks", "rank",
 						(int)push->part.name.rank, "first",
@@ -109,7 +109,6 @@ static int feeder_prepare(struct push *push, struct feeder *feeder, struct error
 		return 0;
 	uint8_t *room;
 	pthread_mutex_lock(&push->mutex);
-	precedence_yield(push->deadline);
 	int rc = records_room(&feeder->records, &room, err);
 	pthread_mutex_unlock(&push->mutex);
 	return rc;
@@ -130,11 +129,9 @@ static int object_view(void *context, uint32_t thread, uint64_t offset, uint64_t
 	struct feeder *feeder = &push->feeders[thread];
 	if (feeder_prepare(push, feeder, err) < 0)
 		return error_code(err);
-	precedence_yield(push->deadline);
 	if (offset < feeder->from || offset >= feeder->to) {
 		if (feeder_load(feeder, &push->part, offset, offset + most, err) < 0)
 			return error_code(err);
-		precedence_yield(push->deadline);
 	}
 	most = MIN(most, push->step_bytes);
 	*span = (struct span){ feeder->bytes + (offset - feeder->from),
@@ -252,6 +249,31 @@ static int policy_fetch(struct push *push, struct error *err)
 	return 0;
 }
 
+/* Two users' runs of one name must not become one. A store that has the remote's newest checkpoint
+ * has pulled it, and so continues that run on purpose. */
+static int check_owner(struct push *push, struct error *err)
+{
+	const struct source_ref *ref = &push->order->ref;
+	const json_t *own = push->control.pinned;
+	json_t *there = NULL, *listed = NULL, *each;
+	int rc = survey_newest(&push->run, &there, err);
+	if (rc == 0 && !push->order->is_mirroring)
+		rc = owner_check(there, field_text(own, "owner"), json_object_get(own, "lineage"),
+				 err);
+	if (rc == ERROR_CONFLICT)
+		client_collect(push->control.client,
+			       json_pack("{s:s,s:s,s:s*}", "op", "list", "run", ref->run, "owner",
+					 ref->owner),
+			       push->deadline, &listed, &(struct error){ 0 });
+	size_t index;
+	json_array_foreach(listed, index, each)
+		rc = json_equal(json_object_get(each, "uuid"), json_object_get(there, "uuid")) ? 0
+											       : rc;
+	json_decref(listed);
+	json_decref(there);
+	return rc;
+}
+
 static int push_begin(struct push *push, struct remote *remote, struct error *err)
 {
 	const struct transfer_order *order = push->order;
@@ -259,7 +281,8 @@ static int push_begin(struct push *push, struct remote *remote, struct error *er
 	if ((rc = remote_run_init(&push->run, remote, order->ref.run, err)) < 0 ||
 	    (rc = pin_open(&push->control, &order->ref, push->deadline, err)) < 0 ||
 	    (rc = transfer_check(order, push->control.pinned, err)) < 0 ||
-	    (rc = survey_check_format(&push->run, err)) < 0)
+	    (rc = check_owner(push, err)) < 0 ||
+	    (!order->is_mirroring && (rc = marks_clear(&push->run, push->control.pinned, err)) < 0))
 		return rc;
 	if (order->parts && order->options.one_rank &&
 	    !checkpoint_has_part(push->control.pinned, order->options.rank))
@@ -301,7 +324,7 @@ int push_checkpoint(ckpt_client *client, const struct transfer_order *order, jso
 	struct push push = {
 		.order = order,
 		.deadline = deadline,
-		.step_bytes = precedence_is_used() ? STEP_BYTES : RECORDS_WINDOW_BYTES,
+		.step_bytes = order->is_mirroring ? STEP_BYTES : RECORDS_WINDOW_BYTES,
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 	};
 	channel_open(&push.control, client);

@@ -12,6 +12,10 @@ struct transfer_order {
 	bool parts, commit;
 	bool force; /* upload also the parts that the remote has */
 
+	/* The mirror's agent pushes. It works in small steps, so that the daemon can pause it for a
+	 * trainer, and it does not take back the mark of a removal. */
+	bool is_mirroring;
+
 	/* For a pull: beside those that the checkpoint has. */
 	const char *const *tags;
 	size_t tag_count;

@@ -108,7 +108,7 @@ static void look_up(uint64_t run)
 	struct commit commit;
 	struct buffer items = { 0 };
 	OK(index_checkpoint_get(subject, run, 1, &commit, &err));
-	OK(index_retention_items(subject, run, true, &items, &err));
+	OK(index_retention_items(subject, &(struct run){ .number = run }, true, &items, &err));
 	commit_free(&commit);
 	retention_items_free(&items);
 }

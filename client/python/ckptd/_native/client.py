@@ -13,8 +13,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from .._warn import log, warn
 from ..errors import Error, Invalid, Timeout
-from .library import ClientOptions, SaveOptions, call, check, library
+from .library import ClientOptions, MirrorOptions, SaveOptions, call, check, library
 
 # Python runs signal handlers only between calls, so a wait is cut into slices.
 _SLICE_MS = 100
@@ -66,7 +67,9 @@ class Client:
         self.abandoned = False  # its Run is gone
         self._handle = handle.value or 0
         self._users: list[None] = []  # a count that changes atomically
+        self._has_mirror = bool(options.mirror)
         self._closing = False
+        self._uncopied: Error | None = None  # why the last wait for the mirror failed
         self._started = 0
         self._unheard: Error | None = None
         self.on_durable: Callable[[int], None] | None = None  # is given the handle after a wait
@@ -90,6 +93,22 @@ class Client:
         with self as handle:
             call(function, handle, *arguments)
 
+    def tell(self) -> None:
+        """Passes on what libckpt has to say of the mirror, though no call has failed."""
+        with self as handle:
+            while self._has_mirror and (status := library().mirror_notice(handle)):
+                text = library().last_error().decode(errors="replace")
+                if status == -errno.ENXIO and "was not copied" not in text:
+                    log.warning("ckptd: %s", text)
+                else:
+                    warn(text, RuntimeWarning)
+
+    def expect_copies(self) -> None:
+        """Has the process wait at its exit for what this client has given the mirror to do."""
+        if self._has_mirror:
+            self._started += 1
+            drain_at_exit(self)
+
     def start_save(self, run: bytes, step: int, state: int, options: SaveOptions) -> "Pending":
         _hook_exit()
         _release_abandoned()
@@ -111,25 +130,42 @@ class Client:
         check(status)
 
     def wait(self, timeout: float | None) -> None:
+        """Returns once every save is durable."""
         started = self._started
         with self as handle:
-            self.check_wait(_wait(library().client_wait, handle, timeout))
+            self.check_wait(_wait(library().client_settle, handle, timeout))
             if self.on_durable:
                 self.on_durable(handle)
-        if started == self._started:
+        if started == self._started and not self._has_mirror:
             _undrained.discard(self)
 
+    def wait_for_mirror(self, timeout: float | None, id: int = 0, whole: bool = False) -> None:
+        """As ckpt_mirror_wait. Once the client is closed, it gives the result of closing."""
+        if self._closing and self._uncopied:
+            raise self._uncopied
+        if self._has_mirror and not self._closing:
+            options = ctypes.byref(MirrorOptions(id=id, whole=whole))
+            with self as handle:
+                check(_wait(lambda _, ms: library().mirror_wait(handle, options, ms), 0, timeout))
+
     def drain(self) -> list[Error]:
-        """Waits for every save, and gives the failures that nobody has heard of."""
+        """Waits for every save and its copy, and gives the failures that nobody has heard of."""
         failures = [self._unheard] if self._unheard else []
         self._unheard = None
-        while self in _undrained:
+        while self in _undrained and not self._closing:
+            started = self._started
             try:
                 self.wait(None)
             except Error as error:
-                if self._closing:
-                    break
+                failures += [] if self._closing else [error]
+                continue
+            try:
+                self.wait_for_mirror(None)
+            except Error as error:
+                self._uncopied = error
                 failures.append(error)
+            if started == self._started:
+                _undrained.discard(self)
         return failures
 
     def close(self) -> None:
@@ -141,11 +177,12 @@ class Client:
             raise type(failures[0])("; ".join(map(str, failures)))
 
     def abandon(self) -> None:
-        """Closes it if its saves are all durable, and else leaves it for later."""
+        """Closes it if its saves are all durable and copied, and else leaves it for later."""
         self.abandoned = True
         if self._unheard is None and not self._closing and not self._users:
             try:
                 self.wait(0)
+                self.wait_for_mirror(0)
                 self.close()
             except Timeout:
                 pass
@@ -158,7 +195,7 @@ class Pending:
 
     def __init__(self, client: Client) -> None:
         self.handle = ctypes.c_void_p()
-        self._client = client
+        self.client = client
         weakref.finalize(self, library().save_free, self.handle).atexit = False
 
     @property
@@ -170,7 +207,7 @@ class Pending:
         return bool(library().save_has_nan(self.handle))
 
     def wait(self, timeout: float | None) -> None:
-        self._client.check_wait(_wait(library().save_wait, self.handle.value or 0, timeout))
+        self.client.check_wait(_wait(library().save_wait, self.handle.value or 0, timeout))
         _release_abandoned()
 
 

@@ -30,6 +30,8 @@ TENSOR, LIST, TUPLE, SET, DICT, OBJECT, CODE, CYCLE = range(8, 16)
 # enum ckpt_event
 RESUMED, LOADED, FOUND_NOTHING, FOUND_ELSEWHERE = range(4)
 
+LOOK_STORE, LOOK_MIRROR, LOOK_TO_RESUME = 1, 2, 4
+
 NEXT_STEP = -1
 TREE_DEPTH_MAX = 256
 PER_RANK_NOTE, PER_RANK_TYPE = "per_rank", "ckptd.PerRank"
@@ -57,6 +59,7 @@ class ClientOptions(Sized):
         ("copy_threads", c_uint32),
         ("inline_frames", c_bool),
         ("timeout_ms", c_int64),
+        ("mirror", c_char_p),
     ]
 
 
@@ -115,13 +118,20 @@ class Proposal(Sized):
     ]
 
 
-class RemoteOptions(Sized):
+class MirrorOptions(Sized):
+    _fields_ = [("size", c_size_t), ("id", c_int64), ("whole", c_bool)]
+
+
+class ChooseOptions(Sized):
     _fields_ = [
         ("size", c_size_t),
-        ("timeout_ms", c_int64),
-        ("one_rank", c_bool),
+        ("which", c_char_p),
+        ("keep_best", c_char_p),
+        ("resuming", c_bool),
         ("rank", c_uint32),
-        ("uuid", c_char_p),
+        ("stores", c_uint64),
+        ("spoilt", POINTER(c_char_p)),
+        ("spoilt_count", c_size_t),
     ]
 
 
@@ -135,6 +145,7 @@ class OpenOptions(Sized):
         ("partial", c_bool),
         ("rank", c_uint32),
         ("ranks", c_uint32),
+        ("keep_best", c_char_p),
     ]
 
 
@@ -177,7 +188,7 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "lineage_free": (None, _P),
     "lineage_note": (c_int, _P, c_int, _TEXT),
     "saved_by_this_job": (c_bool, _TEXT),
-    "trace": (c_int, _P, c_size_t, _P, _P),
+    "mirror_notice": (c_int, _P),
     "state_new": (_P,),
     "state_free": (None, _P),
     "new_node": (_P, _P, c_int, _TEXT),
@@ -205,7 +216,8 @@ _QUICK: dict[str, tuple[Any, ...]] = {
 _BLOCKING: dict[str, tuple[Any, ...]] = {
     "client_open": (c_int, _P, _P),
     "client_close": (None, _P),
-    "client_wait": (c_int, _P, c_int64),
+    "client_settle": (c_int, _P, c_int64),
+    "mirror_wait": (c_int, _P, _P, c_int64),
     "save_start": (c_int, _P, _TEXT, c_int64, _P, _P, _P),
     "save_wait": (c_int, _P, c_int64),
     "save_free": (None, _P),
@@ -225,12 +237,8 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "read_many": (c_int, _P, _P, _P, c_size_t),
     "check_many": (c_int, _P, _P, _P, c_size_t),
     "get": (c_int, _P, _TEXT, _P),
-    "push": (c_int, _P, _TEXT, _TEXT, _TEXT, _P),
-    "remote_list": (c_int, _TEXT, _TEXT, _P, _P),
-    "remote_prune": (c_int, _TEXT, _TEXT, _P, c_size_t, _P),
-    "remote_tag": (c_int, _TEXT, _TEXT, _TEXT, _TEXT, _P),
-    "remote_untag": (c_int, _TEXT, _TEXT, _TEXT, _TEXT, _P),
-    "remote_remove": (c_int, _TEXT, _TEXT, _TEXT, c_bool, _P),
+    "look": (c_int, _P, _TEXT, c_uint32, c_int64, _P),
+    "choose": (c_int, _P, _TEXT, _P, c_size_t, _P, _P),
 }
 
 _ERRORS: dict[int, type[errors.Error]] = {
@@ -307,6 +315,13 @@ def call(function: Any, *arguments: object) -> None:
         if set_interrupt(None):
             raise KeyboardInterrupt
     check(status)
+
+
+def take_text(pointer: c_void_p) -> str:
+    """Of memory that libckpt has handed over."""
+    text = ctypes.string_at(pointer).decode()
+    ctypes.CDLL(None).free(pointer)
+    return text
 
 
 def c_text(text: str, what: str) -> bytes:

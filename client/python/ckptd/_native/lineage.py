@@ -6,7 +6,6 @@ import os
 import sys
 import sysconfig
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from ..info import Checkpoint
@@ -18,7 +17,6 @@ from .library import (
     RESUMED,
     LineageOptions,
     SaveOptions,
-    c_array,
     c_path,
     check,
     library,
@@ -65,9 +63,9 @@ class Lineage:
     def found_nothing(self) -> None:
         self._note(FOUND_NOTHING, None)
 
-    def found_elsewhere(self, newest: str | None) -> None:
-        """`newest` is the JSON of the newest checkpoint on the mirror or on other nodes."""
-        self._note(FOUND_ELSEWHERE, newest)
+    def found_elsewhere(self, newest: Checkpoint) -> None:
+        """`newest` is the newest checkpoint in all the ranks' stores."""
+        self._note(FOUND_ELSEWHERE, newest.json)
 
     def check(self, client: Client) -> None:
         """Raises Conflict now if the next save would."""
@@ -76,16 +74,6 @@ class Lineage:
     def _note(self, event: int, text: str | None) -> None:
         self._has_restored |= event in (RESUMED, LOADED)
         check(library().lineage_note(self._handle, event, text and text.encode()))
-
-
-def trace(checkpoints: Sequence[str]) -> list[tuple[int, bool]]:
-    """For the JSON of checkpoints that several places have listed: each one's index and whether it
-    is abandoned, oldest first."""
-    count = len(checkpoints)
-    order, abandoned = (ctypes.c_size_t * count)(), (ctypes.c_bool * count)()
-    texts = c_array(ctypes.c_char_p, [each.encode() for each in checkpoints])
-    check(library().trace(texts, count, order, abandoned))
-    return [(index, abandoned[index]) for index in order]
 
 
 def is_requeued() -> bool:

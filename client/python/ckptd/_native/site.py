@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,7 @@ from .._ranks.group import Deadline
 from ..errors import NotFound
 from ..info import Checkpoint, parse_checkpoint
 from .client import Client, Pending, timeout_field
-from .library import ClientOptions, Proposal, call, library
+from .library import ChooseOptions, ClientOptions, Proposal, c_array, c_path, library, take_text
 from .lineage import Lineage
 
 
@@ -20,39 +22,40 @@ class Ticket:
 
     id: int
     step: int
-    pending: Pending | None = None  # None: it is durable
+    pending: Pending
     uuid: str | None = None  # None: the id says enough
     rank: int = 0
     ranks: int = 1
     marks: bool = False  # this rank is the one to tell its daemon that the others are done
-    tagged: bool = False  # as it was saved
     failed: bool = False  # and somebody has heard of it
-
-
-def read_list(function: Any, *arguments: object) -> list[Checkpoint]:
-    """Of a function that gives a ckpt_list. A run that does not exist has no checkpoints."""
-    lib, handle = library(), ctypes.c_void_p()
-    try:
-        with contextlib.suppress(NotFound):
-            call(function, *arguments, ctypes.byref(handle))
-        indexes = range(lib.list_count(handle))
-        return [parse_checkpoint(lib.list_get(handle, i).contents.json) for i in indexes]
-    finally:
-        lib.list_close(handle)
 
 
 class Site:
     def __init__(
-        self, name: str, c_name: bytes, options: Mapping[str, Any], lineage: Lineage
+        self,
+        name: str,
+        c_name: bytes,
+        options: Mapping[str, Any],
+        mirror: str | None,
+        lineage: Lineage,
     ) -> None:
+        """`mirror` is as libckpt takes it: with "", tags and removals reach no mirror, even one
+        that the store has recorded for the run."""
         self.name, self.c_name = name, c_name
-        self.options = options
+        self._options = options
+        self.mirror = mirror
         self.lineage = lineage
 
+    def open_client(self) -> Client:
+        """A CKPT_MIRROR that was set after the Run was made does not count."""
+        unset = self.mirror is None and not os.environ.get("CKPT_MIRROR")
+        mirror = None if unset else c_path(self.mirror or "")
+        return Client(ClientOptions(**self._options, mirror=mirror))
+
     def connect(self, timeout: float | None = None) -> Client:
-        """A client that has no saves: waiting for the trainer's could take for ever, since the
-        next one may always begin before the last one ends."""
-        return Client(ClientOptions(**self.options, timeout_ms=timeout_field(timeout)))
+        """A client for the store alone, which has no saves to wait for."""
+        limit_ms = timeout_field(timeout)
+        return Client(ClientOptions(**self._options, mirror=b"", timeout_ms=limit_ms))
 
     def propose(self, client: Client, deadline: Deadline) -> dict[str, Any]:
         made = Proposal()
@@ -60,13 +63,32 @@ class Site:
         names = {"uuid": made.uuid.decode(), "writer": made.writer.decode()}
         return {"id": made.id, "daemon": made.daemon, "store": made.store} | names
 
-    def checkpoints(self, deadline: Deadline) -> list[Checkpoint]:
-        return self.listed_by(self.connect(deadline.left))
+    def look(self, client: Client, places: int, deadline: Deadline) -> str:
+        text = ctypes.c_void_p()
+        client.call(library().look, self.c_name, places, deadline.argument_ms, ctypes.byref(text))
+        client.tell()
+        return take_text(text)
+
+    def choose(self, client: Client, looks: list[str], options: ChooseOptions) -> dict[str, Any]:
+        text = ctypes.c_void_p()
+        given = c_array(ctypes.c_char_p, [each.encode() for each in looks]), len(looks)
+        client.expect_copies()
+        client.call(library().choose, self.c_name, *given, *map(ctypes.byref, (options, text)))
+        client.tell()
+        answer: dict[str, Any] = json.loads(take_text(text))
+        return answer
 
     def listed_by(self, client: Client) -> list[Checkpoint]:
-        """Once that client's saves have ended."""
-        with client as handle:
-            return read_list(library().list_open, handle, self.c_name)
+        """Once that client's saves have ended. A run that does not exist has no checkpoints."""
+        lib, handle = library(), ctypes.c_void_p()
+        try:
+            with contextlib.suppress(NotFound):
+                client.call(lib.list_open, self.c_name, ctypes.byref(handle))
+            client.tell()
+            indexes = range(lib.list_count(handle))
+            return [parse_checkpoint(lib.list_get(handle, i).contents.json) for i in indexes]
+        finally:
+            lib.list_close(handle)
 
     def complete(self, id: int, uuid: str, nan: bool, deadline: Deadline) -> None:
         with contextlib.suppress(NotFound):  # it has been removed, or a newer one overtook it

@@ -36,11 +36,10 @@ from .._tree.resize import stranded, with_first_ranks
 from .._tree.stored import Opened, Stored
 from .._tree.undo import Undo
 from ..errors import Error, Mismatch, NotFound, Skipped, Unsupported
-from .candidates import Candidate
 from .dcp_call import arguments_of, group_of
 from .finder import NEWEST
 from .group import ALONE
-from .search import Search
+from .search import Candidate, Search
 
 if TYPE_CHECKING:
     from ..run import Run
@@ -72,7 +71,8 @@ class Reader(StorageReader):
         self._templates = flatten_state_dict((call or {}).get("state_dict", {}))[0]
         self._ranks, self._failure = seat.size, None
         try:
-            with Search(self._run._teamed(), group, seat, None) as search, _fresh_only(search):
+            search = Search(self._run._site, self._run._connected(), group, seat, None)
+            with search, _fresh_only(search):
                 chosen = self._choose(search)
                 return search.past_damage(chosen, lambda each: self._describe(search, each))
         except Error as error:
@@ -88,7 +88,7 @@ class Reader(StorageReader):
             search.fresh = True
             raise NotFound(f'run "{self._run.name}" begins again, as restart=True asks')
         try:
-            return finder.choose(search, self._which, resuming=True)
+            return finder.choose(search, self._which)
         except NotFound:
             if search.fresh and search.which in NEWEST:
                 finder.start_fresh(search)
@@ -117,7 +117,7 @@ class Reader(StorageReader):
         undo = Undo()
 
         def check_and_plan(opened: Opened) -> tuple[Values, Callable[[], None]]:
-            if opened.info.uuid != chosen.uuid:
+            if opened.info.uuid != chosen.info.uuid:
                 _check_alike(plan.items, metadata, self._metadata(opened), opened)
             return self._plan(opened, plan.items, planner, undo)
 

@@ -1,5 +1,5 @@
-"""From a name to the checkpoint that is read, for load, resume and get. A lone process asks its
-daemon; with a group or a mirror it takes a Search. Only here is a run declared fresh."""
+"""From a name to the checkpoint that is read, for load, resume and get. A lone process asks
+libckpt, and the ranks of a group make a Search. Only here is a run declared fresh."""
 
 import contextlib
 import functools
@@ -15,13 +15,11 @@ from .._native.options import which_text
 from .._native.site import Site
 from .._tree.restore import Request, Restoring
 from .._tree.stored import Opened
-from ..errors import Conflict, Damaged, NotFound
+from .._warn import log
+from ..errors import Conflict, Damaged, NotFound, PartMissing
 from ..info import Checkpoint
-from .candidates import Candidate
-from .group import ALONE, Group
-from .mirror_folder import log
-from .search import Search, past_local_damage
-from .team import Team
+from .group import Group
+from .search import Candidate, Search, past_damage
 
 T = TypeVar("T")
 Which = SupportsIndex | str
@@ -35,44 +33,49 @@ _WAY_OUT = 'To go back to the newest sound checkpoint, call resume(state, "healt
 class Finder:
     site: Site
     client: Callable[[], Client]
-    team: Callable[[], Team]
     seat: Group
-    mirror: str | None
     best_rule: str | None
 
-    def resume_here(
+    def search(self, group: Group, timeout: float | None) -> Search:
+        return Search(self.site, self.client(), group, self.seat, timeout)
+
+    def resume_alone(
         self, request: Request, which: Which, timeout: float | None
     ) -> Restoring | None:
-        """From this store alone. None if the run is fresh."""
+        """From this store and the mirror. None if the run is fresh."""
 
-        def attempt() -> Restoring:
-            options = OpenOptions(unthinned=True)
-            with Opened(self.client(), self.site.c_name, name, timeout, options) as opened:
+        def attempt(_: bool) -> Restoring:
+            with self._open(name, timeout, OpenOptions(unthinned=True)) as opened:
                 found.append(opened.info)
                 if name == "latest" and not opened.info.healthy:
-                    raise _unhealthy(opened.info, opened.info.damaged)
+                    raise _unhealthy(opened.info)
                 with _advising_on_damage(name != "healthy"):
                     restoring = Restoring(opened, request)
                     restoring.finish()
             return restoring
 
         name, found = which_text(which), list[Checkpoint]()
+        self.client().expect_copies()
         try:
-            return past_local_damage(name, attempt)
+            return past_damage(name, attempt)
         except NotFound:
-            if found or name not in NEWEST or request.only or self.site.listed_by(self.client()):
+            if found or name not in NEWEST or request.only:
+                raise
+            # With a mirror, the remains of a first save that never reached it count for nothing.
+            listed = self.site.listed_by(self.client())
+            if any(each.complete or not self.site.mirror for each in listed):
                 raise
         self.start_fresh()
         return None
 
-    def resume_found(
+    def resume_together(
         self, request: Request, which: Which, timeout: float | None
     ) -> Restoring | None:
         """Collective, from the ranks' stores and the mirror. None if the run is fresh."""
         chosen: Candidate | None
-        with Search(self.team(), self.seat, self.seat, timeout) as search:
+        with self.search(self.seat, timeout) as search:
             try:
-                chosen = self.choose(search, which, resuming=True)
+                chosen = self.choose(search, which)
             except NotFound:
                 if not search.fresh or search.which not in NEWEST or request.only:
                     raise
@@ -92,12 +95,14 @@ class Finder:
     def start_fresh(self, search: Search | None = None) -> None:
         """Raises Conflict where there are signs of earlier work. Collective with a `search`."""
         lineage = self.site.lineage
-        if not (search and search.has_remains or lineage.restarting):
+        if not (search and search.checkpoints or lineage.restarting):
             lineage.found_nothing()
             check = functools.partial(lineage.check, self.client())
             search.gather(check) if search else check()
-        if self.seat.rank == 0 and (self.mirror or is_requeued()):
-            where = f"here or in {self.mirror}" if self.mirror else "on the nodes of this job"
+        if self.seat.rank == 0 and (self.site.mirror or is_requeued()):
+            where = (
+                f"here or in {self.site.mirror}" if self.site.mirror else "on the nodes of this job"
+            )
             name = self.site.name
             log.warning('ckptd: run "%s" has no checkpoint %s, so it starts afresh.', name, where)
 
@@ -106,9 +111,8 @@ class Finder:
         new line. Collective."""
         lineage = self.site.lineage
         if lineage.restarting and is_requeued():
-            with Search(self.team(), self.seat, self.seat, timeout) as search:
-                with contextlib.suppress(NotFound):
-                    search.find("latest", None, ask_mirror=True)
+            with self.search(self.seat, timeout) as search:
+                search.look()
                 newest = search.newest and search.newest.json.encode()
                 lineage.restart = not library().saved_by_this_job(newest)
         if lineage.restarting and self.seat.rank == 0:
@@ -135,10 +139,10 @@ class Finder:
             line += f". A save would be refused: {conflict}"
         log.warning("%s.", line)
 
-    def choose(self, search: Search, which: Which, resuming: bool) -> Candidate:
-        chosen = search.choose(lambda: which_text(which), resuming, self.best_rule)
-        if resuming and search.which == "latest" and not chosen.healthy:
-            raise _unhealthy(chosen, chosen.best_copy.damaged)
+    def choose(self, search: Search, which: Which) -> Candidate:
+        chosen = search.choose(lambda: which_text(which), self.best_rule)
+        if search.which == "latest" and not chosen.info.healthy:
+            raise _unhealthy(chosen.info)
         return chosen
 
     def open(
@@ -148,42 +152,35 @@ class Finder:
         timeout: float | None,
         plan: Callable[[Opened], T],
     ) -> T:
-        """Never collective. The checkpoint stays open until `stack` exits."""
-        if not self.mirror:
-            seat = self.seat
-            options = OpenOptions(partial=seat.size > 1, rank=seat.rank, ranks=seat.size)
-            opened = Opened(self.client(), self.site.c_name, which_text(which), timeout, options)
-            return plan(stack.enter_context(opened))
-        search = stack.enter_context(Search(self.team(), ALONE, self.seat, timeout))
-        return self._prepare(search, self.choose(search, which, resuming=False), plan)
+        """Never collective. The checkpoint stays open until `stack` exits. A rank reads other
+        nodes' parts from the mirror only if `plan` needs them."""
+
+        def attempt(partial: bool) -> T:
+            options = OpenOptions(partial=partial, rank=self.seat.rank, ranks=self.seat.size)
+            return plan(stack.enter_context(self._open(which_text(which), timeout, options)))
+
+        try:
+            return attempt(self.seat.size > 1)
+        except PartMissing:
+            if self.seat.size == 1 or not self.site.mirror:
+                raise
+        return attempt(False)
 
     def read(
         self, which: Which, timeout: float | None, plan: Callable[[Opened], Restoring]
     ) -> tuple[Restoring, Any]:
         """Never collective. Gives the tree too."""
 
-        def here() -> tuple[Restoring, Any]:
+        def attempt(_: bool) -> tuple[Restoring, Any]:
             with contextlib.ExitStack() as stack:
                 restoring = self.open(stack, which, timeout, plan)
                 return restoring, restoring.finish()
 
-        def anywhere(chosen: Candidate) -> tuple[Restoring, Any]:
-            restoring = self._prepare(search, chosen, plan)
-            return restoring, restoring.finish()
+        return past_damage(which_text(which), attempt)
 
-        if not self.mirror:
-            return past_local_damage(which_text(which), here)
-        with Search(self.team(), ALONE, self.seat, timeout) as search:
-            return search.past_damage(self.choose(search, which, resuming=False), anywhere)
-
-    def _prepare(self, search: Search, chosen: Candidate, plan: Callable[[Opened], T]) -> T:
-        while True:  # a trainer's retention may take it before it is open
-            try:
-                return search.prepare(chosen, plan)
-            except NotFound:
-                before, chosen = chosen, self.choose(search, search.which, resuming=False)
-                if chosen == before:
-                    raise
+    def _open(self, which: str, timeout: float | None, options: OpenOptions) -> Opened:
+        options.keep_best = self.best_rule and self.best_rule.encode()
+        return Opened(self.client(), self.site.c_name, which, timeout, options)
 
 
 @contextlib.contextmanager
@@ -195,8 +192,8 @@ def _advising_on_damage(way_out: bool) -> Iterator[None]:
         raise Damaged(f"{error}; the state was left as it was.{advice}") from None
 
 
-def _unhealthy(info: Checkpoint | Candidate, damaged: bool) -> Damaged:
-    if damaged:
+def _unhealthy(info: Checkpoint) -> Damaged:
+    if info.damaged:
         return Damaged(f"{info} is damaged; `ckpt verify` names the tensors. {_WAY_OUT}")
     return Damaged(
         f"{info} holds NaN or infinity; `ckpt doctor` names the tensors. {_WAY_OUT} "

@@ -1,4 +1,4 @@
-"""Saving and waiting, for a run with a group or a mirror.
+"""Saving and waiting, for a run with a group.
 
 A save takes three small collectives: the ranks agree on the checkpoint, compare what they hold,
 and tell each other that it is staged. The first also says which earlier parts are durable by now.
@@ -20,7 +20,6 @@ from .._native.options import (
     Policy,
     check_mappings,
     metric_value,
-    rule_of,
     save_options,
     step_number,
 )
@@ -28,12 +27,10 @@ from .._native.site import Site, Ticket
 from .._native.versions import current_versions
 from .._tree.flatten import Flattened
 from .._tree.keys import Globs, Patterns, as_list
-from ..errors import Error, Invalid, PartMissing, Timeout
+from ..errors import Error, Invalid, Timeout
 from .group import ALONE, Deadline, Group
-from .mirror import Mirror
 from .part import Part, digest_of
 from .shares import Shares
-from .team_missed import TeamBest, copy_missed
 from .worker import Worker
 
 
@@ -52,27 +49,16 @@ class Order:
 
 
 class Team:
-    def __init__(
-        self, site: Site, client: Client, mirror: Mirror | None, per_rank: Patterns
-    ) -> None:
+    def __init__(self, site: Site, client: Client, per_rank: Patterns) -> None:
         self.pid = os.getpid()
         self.site, self.client = site, client
-        self.mirror = mirror
         self.writer: bytes | None = None  # under which the ranks hold the run together
-        self.uncopied = 0  # the newest id that a resume found, if this rank is to copy its store's
+        self.marker = Worker()
         self._per_rank = per_rank
-        self._marker = Worker()
-        self._best: TeamBest | None = None
         self._lock = threading.Lock()
         self._open: dict[int, Ticket] = {}  # not yet known to be durable on every rank
         self._durable: Ticket | None = None  # the newest that is
         self._shares: tuple[int, Shares | None] = (0, None)
-
-    def workers(self) -> list[Worker]:
-        return [
-            self._marker,
-            *([self.mirror.worker, self.mirror.tags.worker] if self.mirror else []),
-        ]
 
     def save(self, order: Order, group: Group | None) -> Ticket:
         """With no `group`, the state is saved whole, and cannot hold shards."""
@@ -107,7 +93,7 @@ class Team:
         """Leaves in `part` what this rank writes. Gives the ranks' offers, and a failure for the
         next exchange to carry."""
         outline: list[list[int]] = []
-        offer = functools.partial(self._offer, order, part, outline, group, deadline)
+        offer = functools.partial(self._offer, order, part, outline, deadline)
         offers = group.gather(call, offer, deadline)
         self._settle([each["durable"] for each in offers])
         _check_steps(offers)
@@ -117,46 +103,30 @@ class Team:
 
     def _save_alone(self, order: Order, deadline: Deadline) -> Ticket:
         step = step_number(order.step)
-        self._report()
+        self.marker.report()
         self._settle([self._poll()])
         details = order.metrics, order.meta, order.tags, current_versions(), order.policy
         options = self.site.lineage.apply(save_options(*details, deadline.left))
-        options.after_id = self.floor()
         with Flattened(Patterns(order.skip)) as flattened:
             flattened.set_root(order.state())
             pending = self.client.start_save(self.site.c_name, step, flattened.handle, options)
-        return self.adopt(Ticket(pending.id, step, pending, tagged=options.tag_count > 0))
-
-    def _report(self) -> None:
-        """Of what has gone wrong in the background."""
-        self._marker.report()
-        if self.mirror:
-            self.mirror.warn()
-
-    def floor(self) -> int:
-        return self.mirror.floor() if self.mirror else 0
-
-    def adopt(self, ticket: Ticket) -> Ticket:
-        """Takes on a checkpoint that this process has saved on its own."""
-        return self._begin(lambda: ticket, ALONE, Deadline(None))
+        return self._begin(lambda: Ticket(pending.id, step, pending), ALONE, deadline)
 
     def _offer(
-        self, order: Order, part: Part, outline: list[list[int]], group: Group, deadline: Deadline
+        self, order: Order, part: Part, outline: list[list[int]], deadline: Deadline
     ) -> dict[str, Any]:
         step = step_number(order.step)
         check_mappings(order.metrics, order.meta)
         part.set_root(order.state())
         outline += part.outline()
         offer = self.site.propose(self.client, deadline)
-        if group.rank == 0:
-            offer["id"] = max(offer["id"], self.floor() + 1)
-        self._report()
+        self.marker.report()
         return offer | {
             "step": step,
             "metrics": {k: metric_value(k, v) for k, v in (order.metrics or {}).items()},
             "meta": {name: str(value) for name, value in (order.meta or {}).items()},
             "tags": as_list(order.tags),
-            "mirrored": bool(self.mirror),
+            "mirrored": bool(self.site.mirror),
             "outline": digest_of(outline),
             "planned": self._shares[0],
             "durable": self._poll(),
@@ -174,7 +144,7 @@ class Team:
         own = outline if speakers[group.rank] == group.rank else None
         outlines = group.gather("save", lambda: own, deadline)
         daemon = offers[group.rank]["daemon"]
-        peers = {r for r, each in enumerate(offers) if self.mirror or each["daemon"] == daemon}
+        peers = {r for r, each in enumerate(offers) if self.site.mirror or each["daemon"] == daemon}
         shares = Shares([outlines[speaker] for speaker in speakers], group.rank, peers)
         self._shares = basis, shares
         return shares
@@ -197,30 +167,15 @@ class Team:
         options.uuid = lead["uuid"].encode()
         options.writer = self.writer = lead["writer"].encode()
         pending = self.client.start_save(self.site.c_name, lead["step"], part.handle, options)
-        rule = rule_of(order.policy, "keep-best")
-        if self.mirror and rule and not self._best:
-            self._best = TeamBest(self.site, self.mirror, rule, options.id)
         marks = len(set(daemons)) > 1 and daemons.index(daemons[rank]) == rank
         place = lead["uuid"], rank, len(offers)
-        return Ticket(options.id, lead["step"], pending, *place, marks, tagged=bool(tags))
+        return Ticket(options.id, lead["step"], pending, *place, marks)
 
     def _begin(self, stage: Callable[[], Ticket], group: Group, deadline: Deadline) -> Ticket:
         staged: list[Ticket] = []
-
-        def work() -> list[int] | None:
-            staged.append(stage())
-            return self.mirror.hold() if self.mirror else None
-
-        try:
-            held = group.gather("save", work, deadline)
-        except BaseException:
-            if staged and self.mirror:
-                self.mirror.release()
-            raise
+        group.gather("save", lambda: staged.append(stage()), deadline)
         with self._lock:
             self._open[staged[0].id] = staged[0]
-        if self.mirror:
-            self.mirror.release(staged[0], held)
         return staged[0]
 
     def _poll(self, deadline: Deadline | None = None) -> dict[str, bool | None]:
@@ -252,11 +207,11 @@ class Team:
     def _mark(self, ticket: Ticket, nan: bool) -> None:
         if ticket.marks and ticket.uuid:
             arguments = ticket.id, ticket.uuid, nan, Deadline(None)
-            self._marker.submit(functools.partial(self.site.complete, *arguments))
+            self.marker.submit(functools.partial(self.site.complete, *arguments))
 
     def _await_marks(self, group: Group, deadline: Deadline) -> None:
         what = f'the checkpoints of run "{self.site.name}" are marked complete'
-        group.gather("wait", lambda: self._marker.wait(deadline, what), deadline)
+        group.gather("wait", lambda: self.marker.wait(deadline, what), deadline)
 
     def complete(self, ticket: Ticket, group: Group) -> None:
         """Returns once one checkpoint is complete on every node. Any thread may call it."""
@@ -278,20 +233,18 @@ class Team:
 
         self._settle(group.gather("wait", poll, deadline))
         self._await_marks(group, deadline)
-        if self.mirror and self._durable:
-            _await_copy(self.mirror, self._durable, group, deadline)
-        elif self.mirror and self.uncopied:
-            self.mirror.add_loner(self.uncopied)
-        self.uncopied = 0
-        group.gather("wait", lambda: self.mirror.settle(deadline) if self.mirror else 0, deadline)
-        if self.mirror and self._durable and self._durable.ranks == group.size > 1:
-            copy_missed(self.mirror, self._best, group, deadline)
+        if not self.site.mirror:
+            return
+
+        # Once every node has sent its parts, one more look finds the checkpoints committed.
+        saved_together = self._durable is not None and self._durable.ranks == group.size > 1
+        for whole in (False, True) if saved_together else (False,):
+            copy = functools.partial(self.client.wait_for_mirror, deadline.left, whole=whole)
+            group.gather("wait", copy, deadline)
 
 
 def part_has_nan(ticket: Ticket, timeout: float | None = None) -> bool:
     """Waits until this rank's part is durable."""
-    if not ticket.pending:
-        return False
     try:
         ticket.pending.wait(timeout)
     except Error as error:
@@ -320,19 +273,3 @@ def check_mirrored(by_rank: list[bool]) -> None:
     for rank, mirrored in enumerate(by_rank):
         if mirrored != by_rank[0]:
             raise Invalid(f"of ranks 0 and {rank}, only one has a mirror; give all the same")
-
-
-def _await_copy(mirror: Mirror, ticket: Ticket, group: Group, deadline: Deadline) -> None:
-    """A rank that is not among those who saved it can vouch only for its own part."""
-
-    def finish(again: bool) -> int:
-        mirror.finish(ticket, again, deadline)
-        return mirror.committed if group.size == ticket.ranks else mirror.pushed
-
-    for again in False, True:
-        if max(group.gather("wait", functools.partial(finish, again), deadline)) >= ticket.id:
-            return
-    raise PartMissing(
-        f"step {ticket.step} is not whole in {mirror.address}: it was removed from a store before "
-        "it was copied, or the ranks do not all see the same remote"
-    )

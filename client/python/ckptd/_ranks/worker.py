@@ -14,9 +14,8 @@ from .group import Deadline
 class Worker:
     abandoned = False
 
-    def __init__(self, before_drain: Callable[[], None] = lambda: None) -> None:
+    def __init__(self) -> None:
         self.failure: Error | None = None  # the last, if nobody has heard of it
-        self._before_drain = before_drain
         self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         self._changed = threading.Condition()
 
@@ -61,7 +60,6 @@ class Worker:
 
     def drain(self) -> list[Error]:
         try:
-            self._before_drain()
             self.wait(Deadline(None), "")
         except Error as error:
             return [error]

@@ -117,7 +117,10 @@ class Opened:
         with contextlib.ExitStack() as stack:
             handle = stack.enter_context(client)
             stack.callback(self._lib.close, self._handle)
-            call(self._lib.open, handle, run, name, *map(ctypes.byref, (options, self._handle)))
+            try:
+                call(self._lib.open, handle, run, name, *map(ctypes.byref, (options, self._handle)))
+            finally:
+                client.tell()
             self._cleanup = stack.pop_all()
         self.info = parse_checkpoint(self._lib.checkpoint_info(self._handle).contents.json)
         self._described = ctypes.create_string_buffer(NODE_INFO_STRUCT.size)

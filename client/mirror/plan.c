@@ -1,0 +1,329 @@
+/* The newest goes first. When saves come faster than pushes, each push of the newest is followed by
+ * the small changes and by one older checkpoint that is to last, so that neither starves.
+ *
+ * Nodes that each pushed their newest might never finish the same checkpoint. So a node marks the
+ * one that it begins, and all push the newest that is marked. A node marks a newer one only when
+ * that is committed, or when it no longer has that one, or when it is urgent. */
+#include "client/mirror/plan.h"
+
+#include "client/mirror/view.h"
+#include "client/remote/marks.h"
+#include "proto/field.h"
+#include "proto/quantity.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+/* The reasons to keep a checkpoint that the next few saves will end. */
+#define KEEP_PASSING (KEEP_LAST | KEEP_WITHIN | KEEP_UNFINISHED | KEEP_NEWEST)
+
+struct planner {
+	const json_t *store, *remote, *marks;
+	struct round round;
+	struct plan *plan;
+	const json_t *policy;
+	int64_t copied_position; /* of the newest that is sound on the mirror; 0 if there is none */
+	bool is_current; /* the mirror has nothing newer than the store, so the store may prune it
+			  */
+};
+
+static json_t *entry_at(const struct planner *self, size_t index)
+{
+	return json_array_get(self->plan->merged.checkpoints, index);
+}
+
+static bool is_marked(const struct planner *self, const char *kind, const json_t *checkpoint)
+{
+	return json_object_get(json_object_get(self->marks, kind), field_text(checkpoint, "uuid"));
+}
+
+bool plan_is_spread(const json_t *checkpoint)
+{
+	return json_array_size(json_object_get(checkpoint, "lacking")) > 0;
+}
+
+/* Makes it the action, unless one has been found or the round has tried this one. */
+static void propose(struct planner *self, enum action_kind kind, json_t *subject,
+		    const char *aspect)
+{
+	struct plan *plan = self->plan;
+	if (plan->kind != ACTION_NOTHING)
+		return;
+	snprintf(plan->key, sizeof(plan->key), "%s %s %lld", aspect, field_text(subject, "uuid"),
+		 field_integer(subject, "serial"));
+	if (!json_object_get(self->round.tried, plan->key)) {
+		plan->kind = kind;
+		plan->subject = subject;
+	}
+}
+
+/* Whether the parts that the store has of `own` have arrived for the checkpoint with that UUID. */
+static bool has_uploaded(const struct planner *self, const char *uuid, const json_t *own)
+{
+	const json_t *arrived = json_object_get(json_object_get(self->remote, "uploaded"), uuid);
+	size_t index;
+	json_t *rank;
+	json_array_foreach(json_object_get(own, "parts"), index, rank)
+		if (!ranks_have(arrived, json_integer_value(rank)))
+			return false;
+	return true;
+}
+
+/* A push uploads the store's parts, and commits if all the others have arrived. */
+static bool needs_push(const struct planner *self, const json_t *entry)
+{
+	const char *uuid = field_text(entry, "uuid");
+	const json_t *arrived = json_object_get(json_object_get(self->remote, "uploaded"), uuid);
+	return !has_uploaded(self, uuid, entry) || field_flag(entry, "remote") ||
+	       (long long)json_array_size(arrived) >= field_integer(entry, "ranks");
+}
+
+static bool could_be_pushed(const struct planner *self, const json_t *entry)
+{
+	return field_flag(entry, "local") && !field_flag(entry, "on_mirror") &&
+	       !field_flag(entry, "stale") && !is_marked(self, MARK_DROPPED, entry) &&
+	       field_integer(entry, "step") >= 0 && !field_flag(entry, "damaged");
+}
+
+/* Leaves out what a cap on the size would delete again, going by sizes before compression. */
+static void apply_cap(struct planner *self)
+{
+	struct merged *merged = &self->plan->merged;
+	long long cap_bytes = field_integer(self->policy, "max_size"), total = 0;
+	for (int pass = 0; cap_bytes > 0 && pass < 2; pass++) {
+		for (size_t i = merged->count; i-- > 0;) {
+			struct retention_item *item = &merged->items[i];
+			if (!item->keep || (pass == 0) != !!(item->keep & KEEP_PROTECTED))
+				continue;
+			total = bytes_add(total, field_integer(entry_at(self, i), "logical_bytes"));
+			item->keep = pass == 1 && total > cap_bytes ? 0 : item->keep;
+		}
+	}
+}
+
+/* The checkpoint after the mirror's newest that this store is to push next, or NULL. */
+static json_t *find_lead(struct planner *self)
+{
+	const char *uuid, *begun = NULL;
+	int64_t begun_position = self->copied_position;
+	json_t *position, *newest = NULL, *agreed = NULL;
+	json_object_foreach(json_object_get(self->marks, MARK_BEGUN), uuid, position) {
+		if (json_integer_value(position) > begun_position &&
+		    !json_object_get(json_object_get(self->marks, MARK_REMOVED), uuid)) {
+			begun_position = json_integer_value(position);
+			begun = uuid;
+		}
+	}
+	for (size_t i = 0; i < self->plan->merged.count; i++) {
+		json_t *entry = entry_at(self, i);
+		if (!could_be_pushed(self, entry) ||
+		    self->plan->merged.items[i].position <= self->copied_position)
+			continue;
+		newest = entry;
+		agreed = begun && strcmp(begun, field_text(entry, "uuid")) == 0 ? entry : agreed;
+	}
+	if (!newest || !begun || !plan_is_spread(newest) || self->round.is_urgent ||
+	    agreed == newest)
+		return newest;
+
+	/* A mark of an earlier generation is that of a job which is over. */
+	int64_t own_position = checkpoint_place(newest).position;
+	self->plan->is_held =
+		position_generation(begun_position) == position_generation(own_position) &&
+		(agreed || begun_position > own_position || has_uploaded(self, begun, newest));
+	return self->plan->is_held ? agreed : newest;
+}
+
+static void propose_older(struct planner *self, unsigned reasons)
+{
+	for (size_t i = self->plan->merged.count; i-- > 0;) {
+		json_t *entry = entry_at(self, i);
+		const struct retention_item *item = &self->plan->merged.items[i];
+		bool may_wait = self->plan->is_held && item->position > self->copied_position;
+		if (item->keep & reasons && !may_wait && could_be_pushed(self, entry) &&
+		    needs_push(self, entry))
+			propose(self, ACTION_PUSH, entry, "push");
+	}
+}
+
+static json_t *find_uuid(const json_t *checkpoints, const json_t *change)
+{
+	size_t index;
+	json_t *checkpoint;
+	json_array_foreach(checkpoints, index, checkpoint)
+		if (json_equal(json_object_get(checkpoint, "uuid"),
+			       json_object_get(change, "uuid")))
+			return checkpoint;
+	return NULL;
+}
+
+/* Gives whether a tag is still to be sent, without which a prune might take its checkpoint. */
+static bool propose_changes(struct planner *self, bool has_lead)
+{
+	const json_t *there = view_checkpoints(self->remote);
+	const json_t *changes = json_object_get(json_object_get(self->store, "mirror"), "changes");
+	bool has_unsent_tag = false;
+	size_t index;
+	json_t *change;
+	json_array_foreach(changes, index, change) {
+		const json_t *copy = find_uuid(there, change);
+		const json_t *merged = find_uuid(self->plan->merged.checkpoints, change);
+		json_t *own = find_uuid(view_checkpoints(self->store), change);
+		bool is_tag = field_present(change, "tag"),
+		     adds = is_tag && !field_flag(change, "delete");
+
+		/* A push takes its tags along, unless another node is the one to commit. */
+		if (is_tag && !copy && plan_is_spread(merged))
+			continue;
+
+		/* The daemon leaves a checkpoint that is removed during its push for the agent to
+		 * delete. The mirror's newest stays until what replaces it has arrived. */
+		if (!is_tag && own && !merged)
+			propose(self, ACTION_FORGET, own, "forget");
+		if (!is_tag && (find_uuid(changes, change) != change ||
+				(has_lead && copy && copy == last_of(there))))
+			continue;
+
+		/* A job that has been overtaken takes nothing away from the one that went on. */
+		bool matters = is_tag ? copy != NULL
+				      : !merged && (copy || field_integer(change, "ranks") > 1);
+		bool sends = matters &&
+			     (adds || !self->plan->overtaken || field_flag(change, "informed"));
+		propose(self, sends ? ACTION_SEND : ACTION_DISCARD, change, "change");
+		has_unsent_tag |= sends && adds;
+	}
+	return has_unsent_tag;
+}
+
+/* While its writer lives, or if it has not lost, a generation that was assumed is taken. A run that
+ * is mirrored by hand gets a generation too, as the sign that it is mirrored. */
+static void propose_generation(struct planner *self)
+{
+	json_t *own = json_object_get(json_object_get(self->store, "mirror"), "generation");
+	int64_t taken = field_integer(self->marks, "generation");
+	bool is_free = field_integer(own, "number") > view_generation(self->remote);
+	bool is_live = field_flag(self->store, "held") && field_integer(own, "seen") > 0;
+	bool is_own = strcmp(field_text(own, "writer"), field_text(self->marks, "writer")) == 0;
+	if (field_present(own, "seen") &&
+	    (is_own || (is_free && (is_live || !self->plan->overtaken))))
+		propose(self, ACTION_TAKE_GENERATION, own, "generation");
+	else if (taken == 0 && !self->plan->overtaken &&
+		 json_array_size(view_checkpoints(self->store)) > 0)
+		propose(self, ACTION_TAKE_GENERATION, NULL, "generation");
+}
+
+/* Whichever of the two policies has changed since they were last the same stands. */
+static bool should_adopt(const struct planner *self)
+{
+	const json_t *own = json_object_get(self->store, "policy");
+	const json_t *theirs = json_object_get(self->remote, "policy");
+	const json_t *agreed = json_object_get(json_object_get(self->store, "mirror"), "policy");
+	return theirs && !json_equal(theirs, agreed) && (own ? json_equal(own, agreed) : !agreed);
+}
+
+static int take_stock(struct planner *self, struct error *err)
+{
+	struct plan *plan = self->plan;
+	struct merged *merged = &plan->merged;
+	int rc = retention_decide(self->policy, self->round.now_s, merged->items, merged->count,
+				  err);
+	apply_cap(self);
+
+	json_t *own_newest = NULL, *first_stale = NULL;
+	for (size_t i = 0; rc == 0 && i < merged->count; i++) {
+		json_t *entry = entry_at(self, i);
+		const struct retention_item *item = &merged->items[i];
+		bool is_copied = field_flag(entry, "on_mirror"),
+		     is_stale = field_flag(entry, "stale");
+		self->copied_position = is_copied ? item->position : self->copied_position;
+		if (!field_flag(entry, "local"))
+			continue;
+		own_newest = entry;
+		first_stale = !is_stale ? NULL : first_stale ? first_stale : entry;
+		if (!is_stale && (is_copied || (plan_is_spread(entry) && !needs_push(self, entry))))
+			plan->pushed_id = MAX(plan->pushed_id, item->id);
+		if (item->keep & KEEP_NEWEST && !is_copied && field_flag(entry, "damaged"))
+			plan->owed = entry;
+		if (!item->keep || !could_be_pushed(self, entry))
+			continue;
+		if (json_array_append_new(plan->wanted, json_integer(item->id)) < 0)
+			rc = error_memory(err);
+		if (item->doubtful)
+			continue;
+		plan->owed = needs_push(self, entry) ? entry : plan->owed;
+		plan->expects_others |= plan_is_spread(entry);
+		if (item->complete && plan_is_spread(entry))
+			plan->awaited = entry;
+	}
+	plan->overtaken = first_stale;
+	self->is_current =
+		!first_stale && own_newest &&
+		place_compare(checkpoint_place(own_newest),
+			      checkpoint_place(last_of(view_checkpoints(self->remote)))) >= 0;
+	return rc;
+}
+
+int plan_make(const json_t *store, const json_t *remote, struct round round, struct plan *plan,
+	      struct error *err)
+{
+	*plan = (struct plan){ .wanted = json_array() };
+	json_t *own_policy = json_object_get(store, "policy"), *stores = json_pack("[O]", store);
+	struct planner self = {
+		store,
+		remote,
+		json_object_get(remote, "marks"),
+		round,
+		plan,
+		.policy = own_policy ? own_policy : json_object_get(store, "default_policy")
+	};
+	int rc = stores ? merge_views(stores, remote, &plan->merged, err) : error_memory(err);
+	json_decref(stores);
+	if (rc < 0 || (rc = merged_check_owner(&plan->merged, remote, err)) < 0 ||
+	    (rc = take_stock(&self, err)) < 0)
+		return rc;
+
+	/* First the store learns what other nodes have decided. */
+	size_t index;
+	json_t *checkpoint, *copied = last_of(view_checkpoints(remote));
+	struct error foreign;
+	propose_generation(&self);
+	json_array_foreach(view_checkpoints(store), index, checkpoint)
+		if (is_marked(&self, MARK_REMOVED, checkpoint))
+			propose(&self, ACTION_FORGET, checkpoint, "forget");
+	if (should_adopt(&self) &&
+	    origin_check(json_object_get(copied, "origin"),
+			 json_object_get(last_of(view_checkpoints(store)), "origin"), "",
+			 &foreign) == 0)
+		propose(&self, ACTION_ADOPT, json_object_get(remote, "policy"), "adopt");
+
+	json_t *lead = find_lead(&self);
+	bool pushes_lead = lead && needs_push(&self, lead);
+	if (pushes_lead && (round.is_urgent || !round.gives_way))
+		propose(&self, ACTION_PUSH_NEWEST, lead, "push");
+	bool has_unsent_tag = propose_changes(&self, lead || plan->is_held);
+
+	/* The newest commit carries the policy, so it is written again when that changes. */
+	json_t *newest = find_uuid(plan->merged.checkpoints, copied);
+	bool may_prune = self.is_current && copied && !has_unsent_tag;
+	if (may_prune && !lead && own_policy && field_flag(newest, "local") &&
+	    !json_equal(own_policy, json_object_get(remote, "policy")))
+		propose(&self, ACTION_PUSH, newest, "policy");
+	if (may_prune && !round.is_pruned && plan->kind == ACTION_NOTHING) {
+		plan->kind = ACTION_PRUNE;
+		plan->subject = (json_t *)self.policy;
+	}
+
+	propose_older(&self, ~(unsigned)KEEP_PASSING);
+	if (pushes_lead)
+		propose(&self, ACTION_PUSH_NEWEST, lead, "push");
+	if (!lead || round.is_urgent)
+		propose_older(&self, KEEP_PASSING);
+	return 0;
+}
+
+void plan_free(struct plan *plan)
+{
+	json_decref(plan->wanted);
+	merged_free(&plan->merged);
+}

@@ -1,0 +1,50 @@
+/* Decides the next thing to do to bring a run's mirror up to date with one store. It is a pure
+ * function of their views, so there is no queue to lose, and whoever asks next finishes the work.
+ */
+#pragma once
+
+#include "client/mirror/merge.h"
+
+/* What one round of work remembers. Zeroed, it is a round that has done nothing. */
+struct round {
+	const json_t *tried; /* {KEY: true} of the actions that it has taken, well or badly */
+	bool is_urgent;	     /* somebody waits, or the writer is gone and no newer save will come */
+	bool gives_way;	     /* it has just pushed the newest, so the rest has a turn */
+	bool is_pruned;	     /* since it last changed the mirror */
+	double now_s;
+};
+
+enum action_kind {
+	ACTION_NOTHING,
+	ACTION_TAKE_GENERATION, /* the one that the store has assumed; with no subject, the first */
+	ACTION_PUSH_NEWEST,
+	ACTION_PUSH,
+	ACTION_SEND,	/* a tag or a removal that the store has recorded */
+	ACTION_DISCARD, /* such a change, which the mirror has no use for */
+	ACTION_FORGET,	/* the store's copy of a checkpoint that another node has removed */
+	ACTION_ADOPT,	/* the mirror's policy, as the run's own in the store */
+	ACTION_PRUNE,
+};
+
+struct plan {
+	enum action_kind kind;
+	json_t *subject; /* the checkpoint, the change or the policy; valid as long as the plan */
+	char key[64];	 /* for `tried` */
+
+	json_t *wanted;	      /* [ID] of what the mirror is to have, and has not committed */
+	json_t *owed;	      /* the newest of those for which this store has yet to do its share */
+	int64_t pushed_id;    /* the highest for which it has done so */
+	bool expects_others;  /* other nodes have yet to do theirs for some */
+	json_t *overtaken;    /* the first of the stale checkpoints in which the store's run ends */
+	json_t *awaited;      /* a complete checkpoint that waits for other nodes' parts; or NULL */
+	bool is_held;	      /* newer saves wait until the other nodes have caught up */
+	struct merged merged; /* of the two views */
+};
+
+/* The views must outlive the plan. Call plan_free whatever this gives. */
+int plan_make(const json_t *store, const json_t *remote, struct round round, struct plan *plan,
+	      struct error *err);
+void plan_free(struct plan *plan);
+
+/* Whether other stores have parts of a checkpoint. */
+bool plan_is_spread(const json_t *checkpoint);
