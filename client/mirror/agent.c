@@ -138,6 +138,33 @@ static void hide_later_saves(json_t *store, int64_t horizon_id)
 			json_array_remove(checkpoints, i);
 }
 
+/* Says what a failure has kept from the mirror. Before there is a plan, the store has to tell. */
+static void explain(const char *run, const json_t *store, const struct plan *plan,
+		    struct error *err)
+{
+	const json_t *record = json_object_get(store, "mirror"),
+		     *newest = last_of(view_checkpoints(store));
+	const char *address = field_text(record, "address");
+	const json_t *subject = plan->subject;
+	if (plan->kind == ACTION_NOTHING)
+		subject = newest && !field_flag(newest, "mirrored")
+				  ? newest
+				  : last_of(json_object_get(record, "changes"));
+	if (field_present(subject, "step"))
+		error_format_prefix(err, "step %lld of run \"%s\" was not copied to %s",
+				    field_integer(subject, "step"), run, address);
+	else if (field_present(subject, "tag"))
+		error_format_prefix(err,
+				    "a change of the tag \"%s\" of run \"%s\" has not reached %s",
+				    field_text(subject, "tag"), run, address);
+	else if (field_present(subject, "serial"))
+		error_format_prefix(err, "the removal of %s@id:%lld has not reached %s", run,
+				    field_integer(subject, "id"), address);
+	else
+		error_format_prefix(err, "run \"%s\" was not brought up to date in %s", run,
+				    address);
+}
+
 /* No other action will fare better after one of these. */
 static bool ends_round(int rc)
 {
@@ -186,8 +213,10 @@ static bool run_round(struct agent *agent, bool is_waited_for, bool has_writer,
 			rc < 0 && (plan.kind == ACTION_NOTHING || (pushes && ends_round(rc)));
 		struct error *failure =
 			pushes && !is_fatal ? &outcome->push_failure : &outcome->failure;
-		if (rc < 0 && failure->code == 0)
+		if (rc < 0 && failure->code == 0) {
 			*failure = err;
+			explain(actor->name, store, &plan, failure);
+		}
 		is_over |= is_fatal;
 		json_object_set_new(tried, plan.key, json_true());
 		if (rc == 0 && pushes && field_flag(plan.subject, "doubtful"))
@@ -254,9 +283,6 @@ void agent_serve(struct agent *agent)
 
 		/* The next try reads the credentials anew. */
 		if (outcome.failure.code < 0) {
-			error_format_prefix(&outcome.failure,
-					    "run \"%s\" was not copied to its mirror",
-					    agent->actor.name);
 			remote_close(agent->actor.run.remote);
 			agent->actor.run.remote = NULL;
 		}

@@ -122,6 +122,13 @@ static void apply_changes(json_t *by_uuid, const json_t *store)
 	}
 }
 
+/* Each is a lineage, or the marks of a remote. */
+static bool is_same_claim(const json_t *a, const json_t *b)
+{
+	return field_integer(a, "generation") == field_integer(b, "generation") &&
+	       strcmp(field_text(a, "writer"), field_text(b, "writer")) == 0;
+}
+
 /* A writer that could not reach the mirror has only assumed its generation, and its lineage says
  * how much it had `seen`. Unless it has taken the generation since, it has lost to a writer that
  * took the same one, and to any earlier writer that the mirror has heard from beyond that. */
@@ -130,7 +137,7 @@ static bool has_lost_generation(const json_t *entry, const json_t *remote)
 	const json_t *lineage = json_object_get(entry, "lineage");
 	const json_t *marks = json_object_get(remote, "marks");
 	if (field_flag(entry, "remote") || !field_present(lineage, "seen") ||
-	    strcmp(field_text(marks, "writer"), field_text(lineage, "writer")) == 0)
+	    is_same_claim(marks, lineage))
 		return false;
 
 	/* A later generation may have resumed from it, and the cuts of that one tell. */
@@ -140,7 +147,7 @@ static bool has_lost_generation(const json_t *entry, const json_t *remote)
 	json_t *other;
 	json_array_foreach(view_checkpoints(remote), index, other) {
 		const json_t *own = json_object_get(other, "lineage");
-		if (strcmp(field_text(own, "writer"), field_text(lineage, "writer")) == 0)
+		if (is_same_claim(own, lineage))
 			return false;
 		is_beaten |= field_integer(own, "generation") <= generation &&
 			     checkpoint_place(other).position > field_integer(lineage, "seen");

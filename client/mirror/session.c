@@ -222,6 +222,9 @@ void session_touch(ckpt_client *client, struct mirror_session *session)
 		rc = reported(state, "overtaken", &trouble);
 	if (rc < 0 && strcmp(trouble.message, session->last_trouble.message) != 0)
 		session->notice = trouble;
+	if (rc == ERROR_NO_REMOTE && session->notice.code == rc)
+		session->notice.code =
+			ERROR_UNREACHABLE; /* that code stands for a missing folder */
 	session->last_trouble = rc < 0 ? trouble : (struct error){ 0 };
 	process_unlock();
 	json_decref(state);

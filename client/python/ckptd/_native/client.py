@@ -98,7 +98,7 @@ class Client:
         with self as handle:
             while self._has_mirror and (status := library().mirror_notice(handle)):
                 text = library().last_error().decode(errors="replace")
-                if status == -errno.ENXIO and "was not copied" not in text:
+                if status == -errno.ENXIO:
                     log.warning("ckptd: %s", text)
                 else:
                     warn(text, RuntimeWarning)
