@@ -19,7 +19,6 @@ function print_calls(code)
     call, result = code.args[end].args
     callee = call.args[1]
     callee isa Expr && callee.args[1] == :libckpt || return
-    callee.args[2].value isa Symbol || return # `@eval` has yet to fill in the name
     types = [result; [argument.args[2] for argument in call.args[2:end]]]
     spelled = String[spelling(Core.eval(Ckptd, each)) for each in types]
     println(("function", string(callee.args[2].value), spelled), ",")

@@ -16,11 +16,10 @@ include("library.jl")
 include("deadline.jl")
 include("listing.jl")
 include("lineage.jl")
-include("background.jl")
-include("mirror.jl")
 include("client.jl")
 
-# Every model is a type of its own. Compiling the walks for each would take longer than they run.
+# These files walk a caller's state. Every model is a type of its own, and compiling the walks for
+# each type would take longer than running them.
 @nospecialize
 include("nodes.jl")
 include("scalars.jl")
@@ -36,10 +35,9 @@ include("rebuild.jl")
 include("arrays.jl")
 include("options.jl")
 include("run.jl")
-include("search.jl")
-include("revise.jl")
+include("load.jl")
 
-# Hooks run last to first, so this one follows any of the user's that saves.
+# Exit hooks run last to first, so this hook runs after any hook in which the user saves.
 __init__() = atexit(drain_at_exit)
 
 end

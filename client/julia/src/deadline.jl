@@ -1,11 +1,11 @@
-# One timeout for a series of calls.
+# A Deadline spreads a caller's timeout over a series of calls.
 
 struct Deadline
-    limit_ms::Int # 0: none
+    limit_ms::Int # 0 means no limit
     start_ns::UInt64
 end
 
-"`timeout` is a caller's: seconds, or nothing."
+"Starts the clock. `timeout` is in seconds, or `nothing` for no limit."
 function Deadline(timeout)
     (timeout === nothing || timeout == Inf) && return Deadline(0, 0)
     timeout isa Real && timeout >= 0 ||
@@ -18,5 +18,5 @@ function left_ms(deadline::Deadline)
     return deadline.limit_ms - Int((time_ns() - deadline.start_ns) ÷ 10^6)
 end
 
-"What is left, as a `timeout_ms` field, where 0 means no limit."
+"The time left, as a `timeout_ms` field of libckpt, where 0 means no limit."
 timeout_field(deadline::Deadline) = deadline.limit_ms == 0 ? 0 : max(1, left_ms(deadline))

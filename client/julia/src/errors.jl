@@ -1,4 +1,4 @@
-# What the package throws.
+# The exceptions that the package throws, and libckpt's error codes for them.
 
 "The supertype of every failure. Each has a `message`."
 abstract type Error <: Exception end
@@ -12,7 +12,7 @@ for (name, meaning) in (
     :Busy => "Another process writes the run, or the checkpoint is in use.",
     :Timeout => "The time given ran out.",
     :Denied => "The daemon does not allow this user to do that.",
-    :Conflict => "The mirror has that id from another history.",
+    :Conflict => "The run has another history or project, or a later job has gone on with it.",
     :Unreachable => "The mirror does not answer, keeps failing, or does not exist.",
     :Failed => "Any other failure, such as a library or a daemon that cannot be reached.",
 )
@@ -47,7 +47,7 @@ const ERRORS = Dict{Cint,DataType}(
     Libc.EHOSTUNREACH => Unreachable,
 )
 
-"The first line of what a caller's own method threw. Ctrl-C passes through."
+"The first line of an exception from a caller's own method. Ctrl-C is thrown on instead."
 function cause_text(cause)
     cause isa InterruptException && throw(cause)
     return first(split(sprint(showerror, cause), '\n'))

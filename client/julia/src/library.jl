@@ -2,7 +2,8 @@
 
 const Handle = Ptr{Cvoid}
 
-# `@ccall libckpt.f()` reads this at its first call, which comes after a Run was made.
+# The library's path. Each `@ccall libckpt.f()` reads it once, at its first call, and by then the
+# constructor of Run has called `open_library`.
 global libckpt::String = ""
 
 function open_library()
@@ -51,6 +52,7 @@ const TREE_DEPTH_MAX = 256
     copy_threads::UInt32 = 0
     inline_frames::Bool = false
     timeout_ms::Int64 = 0
+    mirror::Ptr{UInt8}
 end
 
 @kwdef struct CTensor
@@ -77,7 +79,7 @@ struct CPair
     value::Ptr{UInt8}
 end
 
-"A pointer, and the count that follows it."
+"An array in a C struct, where ckpt.h has two fields: a pointer and then a count."
 struct CSpan{T}
     items::Ptr{T}
     count::Csize_t
@@ -91,7 +93,7 @@ end
     tags::CSpan{Ptr{UInt8}}
     policy::CSpan{CPair}
     timeout_ms::Int64
-    after_id::Int64
+    after_id::Int64 = 0
     rank::UInt32 = 0
     ranks::UInt32 = 0
     id::Int64 = 0
@@ -111,20 +113,16 @@ end
 
 @enum Event::Cint RESUMED LOADED FOUND_NOTHING FOUND_ELSEWHERE
 
-@kwdef struct CRemoteOptions
-    size::Csize_t = sizeof(CRemoteOptions)
-    timeout_ms::Int64
-end
-
 @kwdef struct COpenOptions
     size::Csize_t = sizeof(COpenOptions)
-    unthinned::Bool = false
+    unthinned::Bool
     timeout_ms::Int64
     remote::Ptr{UInt8} = C_NULL
     remote_only::Bool = false
     partial::Bool = false
     rank::UInt32 = 0
     ranks::UInt32 = 0
+    keep_best::Ptr{UInt8}
 end
 
 struct CInfo
@@ -171,7 +169,7 @@ end
 
 items_of(span::CSpan) = [unsafe_load(span.items, i) for i in 1:span.count]
 
-"Owns what C structs point at. Their pointers are valid while this is under `GC.@preserve`."
+"Owns what C structs point at. The pointers are valid while the Pins are `GC.@preserve`d."
 struct Pins
     objects::Vector{Any}
 end
@@ -208,8 +206,8 @@ set_interrupt(check::Ptr{Cvoid}) = @ccall libckpt.ckpt_set_interrupt(check::Ptr{
 """
 Runs `call`, one `@ccall gc_safe=true` that gives a status, and throws its failure.
 
-The interrupt check and the last error belong to the thread. So nothing here yields, which could
-move the task to another thread, and no finalizer may enter the library meanwhile.
+libckpt keeps the interrupt check and the last error for each thread. So nothing here may yield,
+which could move the task to another thread, and no finalizer may enter the library meanwhile.
 """
 function checked(@nospecialize(call))
     disable_sigint() do

@@ -25,16 +25,3 @@ end
 
 saved_by_this_job(checkpoint::Checkpoint) =
     @ccall libckpt.ckpt_saved_by_this_job(checkpoint.json::Cstring)::Bool
-
-"For checkpoints that several places have listed: their order, oldest first, and which are abandoned."
-function trace(listed::Vector{Checkpoint})
-    texts = String[each.json for each in listed]
-    order, abandoned = zeros(Csize_t, length(texts)), zeros(Bool, length(texts))
-    checked() do
-        @ccall libckpt.ckpt_trace(
-            texts::Ptr{Ptr{UInt8}}, length(texts)::Csize_t, order::Ptr{Csize_t},
-            abandoned::Ptr{Bool},
-        )::Cint
-    end
-    return Int.(order) .+ 1, abandoned
-end

@@ -29,11 +29,6 @@ function Checkpoint(pointer::Ptr{CInfo})
     )
 end
 
-function with_abandoned(c::Checkpoint, abandoned::Bool)
-    field(name) = name == :abandoned ? abandoned : getfield(c, name)
-    return Checkpoint(map(field, fieldnames(Checkpoint))...)
-end
-
 "Calls `use` with an open checkpoint, which retention cannot delete until `use` returns."
 function with_opened(
     @nospecialize(use), client::Handle, run::String, which::String, options::COpenOptions
@@ -57,11 +52,15 @@ info_of(opened::Handle) =
 
 Base.show(io::IO, c::Checkpoint) = print(io, "Checkpoint(id=", c.id, ", step=", c.step, ")")
 
-"The entries of the ckpt_list that `open_list` makes; none if the run does not exist."
-function read_list(@nospecialize(open_list))
+"The checkpoints in the store and on the client's mirror; none if the run does not exist."
+function list_run(client::Handle, run::String)
     list = Ref(C_NULL)
     try
-        checked(() -> open_list(list))
+        checked() do
+            @ccall gc_safe = true libckpt.ckpt_list_open(
+                client::Handle, run::Cstring, list::Ref{Handle}
+            )::Cint
+        end
         count = @ccall libckpt.ckpt_list_count(list[]::Handle)::Csize_t
         entry(i) = @ccall libckpt.ckpt_list_get(list[]::Handle, (i - 1)::Csize_t)::Ptr{CInfo}
         return Checkpoint[Checkpoint(entry(i)) for i in 1:count]
@@ -70,22 +69,5 @@ function read_list(@nospecialize(open_list))
         return Checkpoint[]
     finally
         @ccall libckpt.ckpt_list_close(list[]::Handle)::Cvoid
-    end
-end
-
-function store_list(client::Handle, run::String)
-    read_list() do list
-        @ccall gc_safe = true libckpt.ckpt_list_open(
-            client::Handle, run::Cstring, list::Ref{Handle}
-        )::Cint
-    end
-end
-
-function remote_list(address::String, run::String, timeout_ms::Int)
-    options = CRemoteOptions(; timeout_ms)
-    read_list() do list
-        @ccall gc_safe = true libckpt.ckpt_remote_list(
-            address::Cstring, run::Cstring, options::Ref{CRemoteOptions}, list::Ref{Handle}
-        )::Cint
     end
 end

@@ -1,4 +1,4 @@
-# The arguments of a Run and of a save, as libckpt takes them.
+# Checks the arguments of a Run and of a save, and converts them to what libckpt takes.
 
 const Rules = Vector{Pair{String,String}}
 
@@ -11,6 +11,22 @@ end
 which_text(which) =
     which isa Number ? string(step_number(which)) : c_text(which, "a checkpoint's name")
 
+"""
+The mirror's address; "" if the mirror is turned off, and `nothing` if none is named. A folder is
+made absolute, so that it outlasts a change of directory.
+"""
+function mirror_address(given)
+    address = c_text(something(given, get(ENV, "CKPT_MIRROR", "")), "mirror")
+    isempty(address) && return given === nothing ? nothing : ""
+    startswith(address, r"(?i:s3)://[\w.-]+(/|$)|file:///") && return address
+    scheme = match(r"^[^/:]*:", address) # the rest is not shown: it may hold a password
+    scheme === nothing && return abspath(expanduser(address))
+    throw(Invalid(
+        "the mirror that begins with \"$(scheme.match)\" is neither a folder nor " *
+        "\"s3://BUCKET/PREFIX\"; credentials and endpoints go in AWS_* variables",
+    ))
+end
+
 function as_list(@nospecialize(given))
     given === nothing && return []
     return given isa Union{AbstractVector,AbstractSet,Tuple} ? collect(Any, given) : Any[given]
@@ -18,7 +34,7 @@ end
 
 texts(@nospecialize(given), what::String) = String[c_text(text, what) for text in as_list(given)]
 
-"From a named tuple, a dict or a list of pairs."
+"The `name => value` pairs in a named tuple, a dict or a list of pairs."
 function named_values(@nospecialize(given), what::String)
     given isa NamedTuple && return fields_of(given)
     list = given isa AbstractDict ? collect(Any, given) : as_list(given)

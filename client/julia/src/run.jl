@@ -1,4 +1,5 @@
-# A run: the checkpoints of one training job.
+# A run is the checkpoints of one training job. This file has the calls that change a run, and
+# load.jl those that read it. libckpt does all that concerns the mirror.
 
 """
     Run(name; keep_last, keep_every, keep_best, keep_within, keep_daily, max_size, thin,
@@ -62,14 +63,12 @@ end
 
 Base.show(io::IO, run::Run) = print(io, "Run(", repr(run.name), ")")
 
+has_mirror(run::Run) = !isempty(something(run.mirror, ""))
+
 function new_client(run::Run)
-    (; store, socket, staging_bytes, lineage) = run
-    keeps_best = any(rule -> first(rule) == "keep-best", run.policy)
-    keep_every = parse(Int, get(Dict(run.policy), "keep-every", "0"))
-    mirror = run.mirror === nothing ? nothing : Mirror(;
-        address=run.mirror, run=run.name, lineage, store, socket, keeps_best, keep_every
-    )
-    return Client(store, socket; staging_bytes, mirror)
+    # Given no mirror, libckpt reads CKPT_MIRROR, which may have been set since the Run was made.
+    mirror = isempty(get(ENV, "CKPT_MIRROR", "")) ? run.mirror : something(run.mirror, "")
+    return Client(run.store, run.socket, mirror; run.staging_bytes)
 end
 
 function connected(run::Run)::Client
@@ -104,14 +103,11 @@ function save(
 )
     @nospecialize
     client, pins = connected(run), Pins()
-    mirror = client.mirror
-    mirror === nothing || warn_of_trouble(mirror)
-    after_id = mirror === nothing ? 0 : id_floor(mirror)
-    # Sent once, so that `ckpt policy` can change it under a running job.
+    # The policy is sent only once, so that `ckpt policy` can change it under a running job.
     policy = client.policy_sent ? Rules() : run.policy
     options = save_options(
         pins, named_values(metrics, "metrics"), named_values(meta, "meta"),
-        texts(tags, "a tag"), policy; timeout_ms=timeout_field(Deadline(timeout)), after_id,
+        texts(tags, "a tag"), policy; timeout_ms=timeout_field(Deadline(timeout)),
         run.restart, run.adopt, lineage=run.lineage.handle,
     )
     pending = finalizer(free, Save(Ref(C_NULL), client, step_number(step), 0))
@@ -119,21 +115,20 @@ function save(
     GC.@preserve pins run with_state(built -> start_save(pending, run.name, built, options), root)
     run.has_saved = true
     warn_of_policy(run, client)
+    warn_of_mirror(client)
     return pending
 end
 
-"Says once that the daemon could not apply the run's policy. With `ending`, a rule that lacks its
-metric or its pattern is an error, since no later save can bring that."
+"""
+Warns once if the daemon could not apply the run's policy. With `ending`, a rule whose metric or
+pattern the run lacks is returned as an error instead, since no later save can supply it.
+"""
 function warn_of_policy(run::Run, client::Client; ending::Bool=false)
-    try
-        with_handle(client) do handle
-            checked(() -> @ccall libckpt.ckpt_client_check_policy(handle::Handle)::Cint)
-        end
-    catch failure
-        failure isa Error || rethrow()
-        ending && failure isa Invalid && !isempty(run.policy) && return Error[failure]
-        @warn failure.message maxlog = 1 _id = Symbol(run.name, typeof(failure))
+    failure = failure_of(client) do handle
+        @ccall libckpt.ckpt_client_check_policy(handle::Handle)::Cint
     end
+    ending && failure isa Invalid && !isempty(run.policy) && return Error[failure]
+    failure === nothing || @warn failure.message maxlog = 1 _id = Symbol(run.name, typeof(failure))
     return Error[]
 end
 
@@ -155,12 +150,6 @@ function start_save(pending::Save, name::String, state::Handle, options::CSaveOp
     end
     client.policy_sent = true
     pending.id = GC.@preserve pending @ccall libckpt.ckpt_save_id(pending.handle[]::Handle)::Int64
-    if client.mirror !== nothing
-        every = client.mirror.keep_every
-        kept = options.tags.count > 0 || every > 0 && pending.step % every == 0
-        enqueue(client.mirror, [Ticket(pending.id, pending.step, kept)])
-        note_started(client) # again, in case another task's wait ended in between
-    end
     return
 end
 
@@ -168,30 +157,30 @@ end
     wait(run; timeout)
     wait(save; timeout)
 
-Returns once every save of the run, or that one, is durable, and the newest is on the mirror; or
-throws why not. After a `Timeout` the save goes on, and after a failed copy the next `wait` tries
-again.
+Returns once every save of the run, or that one, is durable, and the mirror has all that the run's
+policy or a tag keeps; or throws why not. After a `Timeout` the work goes on, and after a failed
+copy the next `wait` tries again.
 """
 function Base.wait(run::Run; timeout=nothing)
     client = run.client
     client === nothing && return
-    client.mirror === nothing || try_again(client.mirror)
-    wait_for_all(client, Deadline(timeout))
+    started, deadline = client.started, Deadline(timeout)
+    wait_for_saves(client, deadline)
+    wait_for_mirror(client, deadline)
+    note_drained(client, started)
     warn_of_policy(run, client)
     return
 end
 
 function Base.wait(save::Save; timeout=nothing)
-    deadline, mirror = Deadline(timeout), save.client.mirror
-    GC.@preserve save wait_in_slices(save.client, deadline) do ms
+    deadline = Deadline(timeout)
+    GC.@preserve save wait_until_durable(save.client, deadline) do ms
         @ccall gc_safe = true libckpt.ckpt_save_wait(save.handle[]::Handle, ms::Int64)::Cint
     end
-    mirror === nothing && return
-    try_again(mirror)
-    wait_for_pushes(mirror, deadline)
+    wait_for_mirror(save.client, deadline)
 end
 
-"Waits, then lets go of the run and its staging memory. It can be used again."
+"Waits, then lets go of the run and its staging memory. The run can be used again."
 function Base.close(run::Run)
     client = @lock CLIENTS_LOCK swapfield!(run, :client, nothing)
     client === nothing && return
@@ -202,40 +191,50 @@ function Base.close(run::Run)
 end
 
 """
-    load(run, which="latest"; like, skip, timeout)
-
-The state of a checkpoint: a step, "latest", "healthy", "best", "id:N" or a tag. It warns of
-one that has diverged.
-
-With `like`, the result is a new state of the template's types, or a `Mismatch`; the template is
-never changed. Without, arrays come as `Array`s and structs as `NamedTuple`s.
+Makes `call`, which is given a client's handle and the checkpoint's name. Unless `mirror` is false,
+libckpt passes the change on to the mirror in the background.
 """
-function load(run::Run, which="latest"; like=nothing, skip=nothing, timeout=nothing)
-    @nospecialize
-    patterns = [run.skip; texts(skip, "a pattern")]
-    template = Ref{Any}(like) # or the closure would be compiled for each type of state
-    return with_found(run, which_text(which), Deadline(timeout)) do checkpoint
-        info = info_of(checkpoint)
-        reader = Reader(checkpoint)
-        matcher, title = Matcher(; reader, skip=patterns), "$(run.name)@$(info.step)"
-        plan = plan_for(matcher, template[], stored_root(reader), "")
-        throw_differences(matcher, title)
-        read_wanted(reader)
-        state = rebuild(matcher, plan)
-        throw_differences(matcher, title)
-        if !info.healthy
-            @warn unhealthy_text(title, info)
-        elseif template[] !== nothing && !run.has_saved
-            @info "ckptd: resumed $title (id $(info.id))."
-        end
-        note(run.lineage, LOADED, info)
-        run.restored = info
-        return state
+function change(@nospecialize(call), run::Run, which, mirror::Bool)
+    name, own = which_text(which), connected(run)
+    wait_for_saves(own, Deadline(nothing)) # the checkpoint meant may be one that is being written
+    client = mirror ? own : Client(run.store, run.socket, "")
+    failure = failure_of(handle -> call(handle, name), client)
+    mirror ? note_started(client) : finalize(client)
+    warn_of_mirror(own)
+    failure === nothing || throw(failure)
+    return
+end
+
+"Names a checkpoint, which retention then keeps. With `mirror=false`, only the store changes."
+function tag(run::Run, which, label; mirror::Bool=true)
+    text = c_text(label, "a tag")
+    change(run, which, mirror) do client, name
+        @ccall gc_safe = true libckpt.ckpt_tag(
+            client::Handle, run.name::Cstring, name::Cstring, text::Cstring
+        )::Cint
     end
 end
 
-function unhealthy_text(title::String, info::Checkpoint)
-    fault = info.damaged ? "is damaged; `ckpt verify`" : "holds NaN or infinity; `ckpt doctor`"
-    way_out = "To go back to the newest sound checkpoint, call load(run, \"healthy\")."
-    return "$title $fault names the tensors. $way_out"
+"Takes a tag off a checkpoint. With `mirror=false`, only the store changes."
+function untag(run::Run, which, label; mirror::Bool=true)
+    text = c_text(label, "a tag")
+    change(run, which, mirror) do client, name
+        @ccall gc_safe = true libckpt.ckpt_untag(
+            client::Handle, run.name::Cstring, name::Cstring, text::Cstring
+        )::Cint
+    end
+end
+
+"""
+Deletes a checkpoint, and returns once the mirror's copy is gone too, unless `mirror` is false. A
+checkpoint that is tagged or being read needs `force`.
+"""
+function remove(run::Run, which; force::Bool=false, mirror::Bool=true)
+    change(run, which, mirror) do client, name
+        @ccall gc_safe = true libckpt.ckpt_remove(
+            client::Handle, run.name::Cstring, name::Cstring, force::Bool
+        )::Cint
+    end
+    mirror && wait_for_mirror(connected(run), Deadline(nothing))
+    return
 end

@@ -1,7 +1,9 @@
-# Copying to a mirror, and resuming from there.
+# What the package adds to libckpt's mirror: its calls, warnings and exceptions. The scenarios that
+# hold for every language are in tests/python/test_mirror_everywhere.py.
 
 steps(run::Run) = [checkpoint.step for checkpoint in checkpoints(run)]
 
+"Deletes the run from the store alone, as if the job had moved to a new node."
 function lose_store(lost::Run)
     close(lost)
     run(pipeline(`ckpt rm --run $(lost.name) --force`; stdout=devnull))
@@ -36,12 +38,19 @@ end
 
 @testset "a missing mirror is no fresh start, and stops no save" begin
     parent = joinpath(mktempdir(), "unmounted")
-    run = Run("cut-off"; mirror=joinpath(parent, "mirror"))
+    run = Run("cut-off"; mirror=joinpath(parent, "mirror"), keep_last=1)
     @test_throws Ckptd.Unreachable checkpoints(run)
-    save(run, 1, [1])
-    @test timedwait(() -> !run.client.mirror.busy, 60; pollint=0.01) == :ok
-    @test_logs (:warn, r"step 1 .* was not copied") save(run, 2, [2])
+    first_save = save(run, 1, [1])
+    @test_logs (:warn, r"was not copied") match_mode = :any timedwait(60; pollint=0.01) do
+        save(run, 1, [1])
+        !isempty(Base.CoreLogging.current_logger().logs)
+    end
+    @test_logs (:warn, r"only the store's") @test !isempty(checkpoints(run))
     @test_throws Ckptd.Unreachable load(run)
+    @test_throws Ckptd.Unreachable wait(run)
+    @test_throws Ckptd.Unreachable close(run)
+    @test_throws Ckptd.Unreachable wait(first_save)
+    save(run, 2, [2])
     @test_throws Ckptd.Unreachable wait(run)
     mkdir(parent)
     wait(run)
@@ -49,20 +58,6 @@ end
     @test steps(run) == [2]
     refusal = thrown(() -> Run("cut-off"; mirror="https://me:secret@host"))
     @test refusal isa Ckptd.Invalid && !occursin("secret", refusal.message)
-end
-
-@testset "what must be kept is copied too, though its own push failed or was skipped" begin
-    parent = joinpath(mktempdir(), "unmounted")
-    policy = (keep_last=9, keep_best="loss", keep_every=4)
-    run = Run("best-late"; mirror=joinpath(parent, "mirror"), policy...)
-    for step in 1:7
-        save(run, step, [step]; metrics=(loss=abs(step - 2),), tags=step == 5 ? "paper" : nothing)
-    end
-    @test_throws Ckptd.Unreachable wait(run)
-    mkdir(parent)
-    wait(run)
-    lose_store(run)
-    @test steps(run) == [2, 4, 5, 7]
 end
 
 @testset "a reader that is not told the rule finds the best across both places" begin
@@ -81,20 +76,15 @@ end
     run = Run("mistyped"; mirror=joinpath(mktempdir(), "mirror"))
     requeue(body) = withenv(body, "SLURM_RESTART_COUNT" => "1")
     @test_throws Ckptd.Unreachable requeue(() -> checkpoints(run))
-    withenv(() -> (@test_logs (:warn,) checkpoints(run)), "SLURM_JOB_ID" => "7")
+    @test_logs (:warn,) checkpoints(run)
     @test isempty(requeue(() -> checkpoints(run)))
 end
 
-@testset "a save that got too low an id while the mirror was away is reported" begin
-    link = joinpath(mktempdir(), "mount")
-    lose_store(Run("requeued"))
-    run = Run("requeued"; mirror=joinpath(link, basename(MIRROR)))
-    save(run, 7, [7])
-    @test_throws Ckptd.Unreachable wait(run)
-    symlink(dirname(MIRROR), link)
-    @test occursin("the next save will be copied", thrown(() -> wait(run)).message)
-    wait(save(run, 8, [8]))
-    @test load(run) == [8]
+@testset "a damaged copy in the store gives way to the mirror's" begin
+    run, noise = Run("twice"; mirror=mktempdir()), rand(Xoshiro(SEED + 2), UInt8, 1 << 16)
+    wait(save(run, 1, noise))
+    damage_in_store(noise)
+    @test (@test_logs (:warn, r"Trying another copy") load(run)) == noise
 end
 
 @testset "healthy goes back past damage on the mirror" begin
@@ -104,8 +94,9 @@ end
     wait(save(run, 2, reverse(sound)))
     lose_store(run)
     damage(mirror)
-    @test_throws Ckptd.Damaged load(run)
-    @test (@test_logs (:warn, r"Trying step 1") load(run, "healthy")) == sound
+    @test_logs (:warn,) @test_throws Ckptd.Damaged load(run)
+    close(run)
+    @test (@test_logs (:warn, r"or the one before") load(run, "healthy")) == sound
 end
 
 @testset "tags and removals reach the mirror" begin
@@ -113,6 +104,7 @@ end
     run = Run("revised"; mirror=mktempdir())
     save(run, 2, [2])
     Ckptd.tag(run, 2, "paper")
+    wait(run)
     Ckptd.untag(run, 2, "paper"; mirror=false)
     @test_throws Ckptd.Busy Ckptd.remove(run, 2)
     Ckptd.untag(run, "paper", "paper")

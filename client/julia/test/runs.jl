@@ -28,10 +28,8 @@ end
     @test (@test_logs load(run, "healthy")) == [1.0]
 end
 
-@testset "healthy goes back past damage that only reading reveals" begin
-    run, noise = Run("rotten-here"), rand(Xoshiro(SEED + 1), UInt8, 1 << 16)
-    save(run, 1, [1])
-    wait(save(run, 2, noise))
+"Flips a byte of a saved array of noise, which no codec will have changed."
+function damage_in_store(noise::Vector{UInt8})
     for (folder, _, names) in walkdir(joinpath(ENV["CKPT_STORE"], "packs")), name in names
         pack = joinpath(folder, name)
         found = findfirst(noise[1:32], isfile(pack) ? read(pack) : UInt8[])
@@ -39,7 +37,14 @@ end
         chmod(pack, 0o600)
         open(file -> (seek(file, first(found) - 1); write(file, ~noise[1])), pack, "r+")
     end
-    @test (@test_logs (:warn, r"Trying the one before") load(run, "healthy")) == [1]
+end
+
+@testset "healthy goes back past damage that only reading reveals" begin
+    run, noise = Run("rotten-here"), rand(Xoshiro(SEED + 1), UInt8, 1 << 16)
+    save(run, 1, [1])
+    wait(save(run, 2, noise))
+    damage_in_store(noise)
+    @test (@test_logs (:warn, r"or the one before") load(run, "healthy")) == [1]
 end
 
 @testset "bad arguments are named" begin
