@@ -19,6 +19,7 @@ int reader_open(struct service *service, const struct caller *caller, const stru
 	made->service = service;
 	made->run = *run;
 	json_incref(run->policy);
+	json_incref(run->mirror);
 
 	/* Retention deletes under this lock, so it cannot come between finding and pinning. */
 	pthread_mutex_lock(&service->changing);
