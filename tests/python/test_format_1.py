@@ -1,5 +1,7 @@
-"""The trees that the first release saved still load as they were: classes, ties and generators."""
+"""The trees that the first release saved still load as they were: classes, ties and generators.
+A job with a mirror goes on from them."""
 
+import os
 import random
 
 import ckptd
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from comparing import assert_same
-from compatibility import unpack
+from compatibility import expected, unpack
 
 
 @pytest.fixture
@@ -41,3 +43,32 @@ def test_training_resumes_with_its_generators(remote):
     assert random.random() == random.Random(format_1.SEED).random()
     assert np.random.rand() == np.random.RandomState(format_1.SEED).rand()
     assert torch.rand(1) == torch.rand(1, generator=torch.Generator().manual_seed(format_1.SEED))
+
+
+needs_owner = pytest.mark.skipif(
+    os.getuid() != expected()["uid"] and not os.environ.get("CI"),
+    reason="only root, who owns the runs in the released store, can save to them",
+)
+
+
+@pytest.mark.parametrize(
+    "released",
+    ["remote", *(pytest.param(each, marks=needs_owner) for each in ("store", "store remote"))],
+)
+def test_a_job_with_a_mirror_goes_on_from_what_the_release_wrote(store, other, tmp_path, released):
+    for name in released.split():
+        unpack(name, tmp_path)
+    mirror = tmp_path / "remote"
+    with ckptd.Run("tree", mirror=mirror, keep_last=2) as run:
+        state = format_1.tree(0)
+        assert run.resume(state, "healthy") == 3
+        assert_same(state, format_1.tree(2))
+        for step in 3, 4, 5:
+            run.save(step, format_1.tree(step))
+
+    # Step 1 stays for its tag, and the new ids are above that of the step 3 that had diverged.
+    listed = store.json("ls", "tree", "--remote", mirror)
+    assert [(each["id"], each["step"]) for each in listed] == [(1, 1), (5, 4), (6, 5)]
+    with ckptd.Run("tree", mirror=mirror, store=other.path) as run:
+        assert_same(run.load(), format_1.tree(5))
+        assert_same(run.load("first"), format_1.tree(1))

@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from command_line import put
+from command_line import put, steps
 from compatibility import (
     CODECS,
     abi,
@@ -104,6 +104,22 @@ def test_the_remote_is_pulled_whole(store, tmp_path):
     assert store.json("push", "ranks", remote)["transferred_bytes"] == 0
     assert store.json("prune", "--remote", remote)["freed_bytes"] == 0
     assert describe_files(remote) == before
+
+
+def test_puts_go_on_in_the_remote_under_its_policy_and_leave_its_other_runs(store, tmp_path):
+    remote = unpack("remote", tmp_path)
+    env = store.env | {"CKPT_MIRROR": str(remote)}
+    for step in range(5, 14):
+        assert put(store, "series", step, "--metric=loss=9", env=env)["id"] == step
+
+    # The policy keeps the last nine, and the best, which is step 3. Step 2 has tags.
+    assert steps(store, "series", "--remote", remote) == [2, 3, *range(5, 14)]
+    for each in EXPECTED["runs"]["series"][1:3]:
+        folder = tmp_path / str(each["step"])
+        store.ckpt("get", f"series@{each['step']}", folder, "--remote", remote)
+        assert describe_files(folder) == each["files"]
+    for run in EXPECTED["runs"].keys() - {"series"}:
+        assert steps(store, run, "--remote", remote) == [c["step"] for c in EXPECTED["runs"][run]]
 
 
 def test_libckpt_keeps_its_symbols_structs_and_constants():
