@@ -18,19 +18,19 @@ from typing import Any, TypeVar, cast
 import torch
 
 from ._adapters.base import (
-    Keeper,
+    advising,
     as_run,
     by_id,
     check_project,
     describe,
-    naming,
     on_line,
     read_healthy,
     resuming,
-    stored,
     to_resume,
 )
+from ._adapters.keeper import Keeper
 from ._adapters.lightning_files import file_patterns, newest_file
+from ._adapters.listing import Listing
 from ._adapters.peers import Peers
 from ._ranks.finder import Which
 from ._tree.classes import Record, objects_in, walk
@@ -42,13 +42,14 @@ __all__ = ["attach", "load_from_checkpoint"]
 
 T = TypeVar("T")
 
-_META = "lightning"
+_META = "lightning"  # the key of the ledger in a checkpoint's metadata, and the tag
+_DROPS_REPEATED = 100
 _WAY_OUT = 'To go back to the newest sound checkpoint, pass ckpt_path="healthy".'
 _REPLACED = ("_save_checkpoint", "_save_last_checkpoint", "_remove_checkpoint", "file_exists")
 
 
 def attach(trainer: Any, run: str | Run) -> Run:
-    """From now on `trainer` saves to `run`, and `fit` resumes from it. Gives the Run."""
+    """Makes `trainer` save to `run`, and `fit` resume from it. Gives the Run."""
     lightning = _package_of(type(trainer), "Trainer")
     if "resume_start" in vars(trainer._checkpoint_connector):
         raise Invalid("this Trainer is already attached to a run")
@@ -71,7 +72,7 @@ def load_from_checkpoint(
         if hyperparameters.get(name) is not None:
             raise Unsupported(f"ckptd.lightning does not serve {name}; leave it out")
     lightning, run = _package_of(cls, "LightningModule", "LightningDataModule"), as_run(run)
-    checkpoint, state = _load(run, stored(run), str(which))
+    checkpoint, state = _load(run, Listing(run).refresh(), str(which))
     _check_arguments(cls, checkpoint, state, hyperparameters)
     saving = lightning.core.saving
     state = saving._pl_migrate_checkpoint(state)
@@ -81,7 +82,8 @@ def load_from_checkpoint(
 def _check_arguments(
     cls: Any, checkpoint: Checkpoint, state: dict[str, Any], given: dict[str, Any]
 ) -> None:
-    """Of an object such as a loss module a checkpoint has only the state, and no class to build."""
+    """Raises Mismatch unless each hyperparameter that held an object, such as a loss module, is
+    `given`. A checkpoint has only such an object's state, and cannot build it again."""
     takes = inspect.signature(cls.__init__).parameters
     by_name = {name for name, each in takes.items() if each.kind != each.VAR_KEYWORD}
     config = state.get(cls.CHECKPOINT_HYPER_PARAMS_NAME, "")  # an argument that holds all others
@@ -148,13 +150,15 @@ def _check_trainer(trainer: Any, lightning: ModuleType) -> None:
 
 @dataclasses.dataclass
 class _Ledger:
-    """Which checkpoint each of Lightning's paths stands for. Every checkpoint carries it as
-    metadata, with 0 for its own id. `held` and `best` are by the state key of a ModelCheckpoint."""
+    """Says which checkpoint each of Lightning's file paths stands for. Every checkpoint carries the
+    ledger as metadata, so a job that resumes knows what to keep. There the id 0 stands for that
+    checkpoint itself, whose id is not known before it is saved."""
 
+    # By the state key of a ModelCheckpoint: the id of each path that it keeps, and its best path.
     held: dict[str, dict[str, int]] = dataclasses.field(default_factory=dict)
     best: dict[str, str] = dataclasses.field(default_factory=dict)
-    dropped: list[int] = dataclasses.field(default_factory=list)
-    path: str = ""
+    dropped: list[int] = dataclasses.field(default_factory=list)  # ids that are to be removed
+    path: str = ""  # the file that Lightning would have written for this checkpoint
     weights_only: bool = False
     objects: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)  # see _objects
 
@@ -173,7 +177,7 @@ class _Ledger:
         return {path: id for paths in self.held.values() for path, id in paths.items()}
 
     def kept(self) -> set[int]:
-        """Two callbacks may each hold a checkpoint under one path."""
+        """The ids that any callback keeps. Two callbacks may use one path for different ids."""
         return {id for paths in self.held.values() for id in paths.values()}
 
     def the_best(self) -> tuple[str, int | None]:
@@ -182,12 +186,9 @@ class _Ledger:
         path = self.best.get(key, "")
         return path, self.held.get(key, {}).get(path, self.ids().get(path))
 
-    def best_ids(self) -> set[int]:
-        return {id for key, path in self.best.items() if (id := self.held.get(key, {}).get(path))}
-
     def note_save(self, callback: Any, path: str, on_exception: bool) -> list[int]:
-        """Gives the ids that the callback is done with. One that it saves on an exception it
-        neither holds nor ever removes."""
+        """Records that `callback` saves to `path`, and gives the ids that it no longer wants.
+        Lightning neither tracks nor removes a checkpoint that is saved on an exception."""
         keeps_all = callback.save_top_k == -1
         new = {} if on_exception else {path: 0}
         top = () if keeps_all else callback.best_k_models
@@ -209,13 +210,16 @@ def _load(run: Run, listed: list[Checkpoint], which: str) -> tuple[Checkpoint, d
     if not listed:
         raise NotFound(f'run "{run.name}" has no checkpoint, so none is "{which}"')
     if which == "healthy":
-        return read_healthy(run, _resumable(listed), lambda each: (each, _read(run, each)))
+        return read_healthy(
+            lambda: _resumable(Listing(run).refresh()), lambda each: _read(run, each)
+        )
     checkpoint = _find(run, listed, which)
-    with naming(_WAY_OUT):
+    with advising(_WAY_OUT):
         return checkpoint, _read(run, checkpoint)
 
 
 def _resumable(listed: list[Checkpoint]) -> list[Checkpoint]:
+    """The checkpoints that have optimizer state, or all if none has."""
     return [each for each in on_line(listed) if not _Ledger.of(each).weights_only] or listed
 
 
@@ -265,7 +269,8 @@ def _path_is_taken(callback: Any, path: str, trainer: Any) -> bool:
 
 
 class _Attachment:
-    """Replaces methods of one Trainer's parts with its own. All of it can be pickled, for spawn."""
+    """Replaces the methods by which one Trainer and its callbacks read and write checkpoints. It
+    can be pickled, since ddp_spawn sends the Trainer to its ranks."""
 
     def __init__(self, trainer: Any, run: Run) -> None:
         self.run = run
@@ -273,11 +278,13 @@ class _Attachment:
         self._keeper = Keeper(run, _META)
         self._ledger = _Ledger()
         self._asked: str | None = None  # the ckpt_path that the run is yet to answer
-        self._chosen: int | None = None  # Lightning never removes what it was told to resume from
+        self._chosen: int | None = (
+            None  # the id that ckpt_path named, which Lightning never removes
+        )
         self._source: Checkpoint | str | None = None  # what `fit` resumes from, on the first rank
         self._steps: dict[int, int] = {}  # by id
-        self._dirpaths: dict[str, str] = {}  # of the callbacks before they were adopted, by key
-        self._file_patterns: list[str] = []  # of what they wrote there
+        self._dirpaths: dict[str, str] = {}  # each callback's original dirpath, by its state key
+        self._file_patterns: list[str] = []  # match the files that the callbacks wrote there
         trainer._checkpoint_connector._select_ckpt_path = self._select_ckpt_path
         trainer._checkpoint_connector.resume_start = self._resume_start
         trainer._checkpoint_connector.restore = self._restore
@@ -352,9 +359,11 @@ class _Attachment:
             type(connector).restore_training_state(connector)
 
     def _fetch(self, asked: str, path: Any) -> tuple[Any, dict[str, Any] | None]:
-        """A checkpoint's name and contents; or a file's path, or None for a fresh start."""
+        """Decides what the `ckpt_path` `asked` means. Gives a checkpoint's name and state; or the
+        path of a file that Lightning is to load, and None; or two Nones for a fresh start."""
         self._keeper.settle()
-        listed, fitting = stored(self.run), self._trainer.state.fn == "fit"
+        fitting = self._trainer.state.fn == "fit"
+        listed = self._keeper.listing.refresh(to_train=fitting)
         if fitting and listed:
             check_project(self.run, listed[-1])
         self._steps = {each.id: each.step for each in listed}
@@ -377,12 +386,13 @@ class _Attachment:
             _check_resumable(checkpoint, state)
             self._source, self._ledger = checkpoint, _Ledger.of(checkpoint)
             self._chosen = None if is_newest else checkpoint.id
-            if checkpoint is listed[-1]:  # a rollback changes nothing until it has saved
+            if checkpoint.uuid == listed[-1].uuid:  # a rollback changes nothing until it has saved
                 self._keeper.start(checkpoint.id, self._ledger.kept(), self._ledger.dropped)
+                self._keeper.settle()  # before a save, each change asks the mirror
         return f"{self.run.name}@{by_id(checkpoint)}", state
 
     def _requeue_file(self, since: float) -> str | None:
-        """What Lightning wrote when Slurm last warned of the time limit, if that came later."""
+        """The file that Lightning wrote at Slurm's time limit, if it is newer than `since`."""
         if "SLURM_NTASKS" not in os.environ:
             return None
         path: str | None = self._trainer._checkpoint_connector._hpc_resume_path
@@ -403,18 +413,19 @@ class _Attachment:
         return path
 
     def _adopt(self, callback: Any) -> None:
+        """Makes a ModelCheckpoint save to the run instead of to files."""
         if callback.dirpath != _folder(self.run):
             self._dirpaths[callback.state_key] = callback.dirpath
             self._file_patterns += file_patterns(callback)
         callback.dirpath = _folder(self.run)
         callback._save_checkpoint = functools.partial(self._save, callback)
         callback._save_last_checkpoint = functools.partial(self._save_last, callback)
-        callback._remove_checkpoint = _do_nothing  # the ledger sees it coming
+        callback._remove_checkpoint = _do_nothing  # the ledger tells the Keeper what to remove
         callback.file_exists = functools.partial(_path_is_taken, callback)
 
     def _save(self, callback: Any, trainer: Any, path: str) -> None:
         if trainer.interrupted and trainer._checkpoint_connector._loaded_checkpoint:
-            return  # a resume failed halfway: this would be the newest, with a fresh optimizer
+            return  # a resume has failed halfway, so this save would have a fresh optimizer
         with trainer.profiler.profile("save_checkpoint"):
             state = trainer._checkpoint_connector.dump_checkpoint(callback.save_weights_only)
             if trainer.is_global_zero:
@@ -429,7 +440,11 @@ class _Attachment:
         owners = (each.state_key for each in self._trainer.checkpoint_callbacks)
         ledger.best = dict.fromkeys(owners, "") | ledger.best  # "best" is the first one's
         done = ledger.note_save(callback, path, on_exception=self._trainer.interrupted)
-        ledger.dropped = self._keeper.spared + [id for id in done if id != self._chosen]
+        done = [id for id in done if id != self._chosen]
+        # If the node is lost before a removal has reached the mirror, the next job repeats it.
+        is_repeated = self.run.mirror and self._keeper.removes
+        recent = ledger.dropped[-_DROPS_REPEATED:] if is_repeated else []
+        ledger.dropped = list(dict.fromkeys([*self._keeper.spared, *recent, *done]))
         if callback.monitor is None and self.run._best_rule:
             ledger.best[callback.state_key] = ""  # its "best" is merely its newest
         ledger.objects = _objects(_without_omegaconf(state))
@@ -438,11 +453,11 @@ class _Attachment:
         steps, best = self._steps | {0: step}, ledger.the_best()[1]
         if best in steps:
             meta["best_step"] = steps[best]
-        save = self.run.save(step, state, metrics=metrics, meta=meta)
+        tags = [_META] if 0 in ledger.kept() else []
+        save = self.run.save(step, state, metrics=metrics, meta=meta, tags=tags)
         self._steps[save.id] = step
         ledger.set_own_id(save.id)
         self._ledger = ledger
-        self._keeper.mirror_for_sure(ledger.best_ids())
         self._keeper.start(save.id, ledger.kept(), ledger.dropped)
 
     def _save_last(self, callback: Any, trainer: Any, monitor_candidates: object) -> None:

@@ -20,19 +20,16 @@ from orbax.checkpoint._src.metadata.tree import build_default_tree_metadata
 
 from ._adapters import orbax_trees as trees
 from ._adapters.base import (
-    Keeper,
+    advising,
     as_run,
     by_id,
     check_project,
     describe,
-    local,
-    merged,
-    naming,
     on_line,
     opening,
-    stored,
     to_resume,
 )
+from ._adapters.keeper import Keeper
 from ._native.lineage import Lineage
 from ._tree.changes import changes
 from .errors import Conflict, Damaged, Invalid, Mismatch, NotFound, Unsupported
@@ -55,7 +52,7 @@ _OPTIONS = (
 
 
 class _NoSuchStep(NotFound, FileNotFoundError):
-    """Programs written for Orbax catch the latter."""
+    """Programs that were written for Orbax catch FileNotFoundError."""
 
 
 class _NoSuchItem(NotFound, KeyError):
@@ -63,7 +60,7 @@ class _NoSuchItem(NotFound, KeyError):
 
 
 class _Step(NamedTuple):
-    """What Orbax's policies take, and the checkpoint's id."""
+    """A saved step, with the fields that Orbax's policies read and the checkpoint's id."""
 
     step: int
     time: datetime.datetime
@@ -94,7 +91,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _numbers(metrics: Any) -> dict[str, float]:
-    """Nested names are joined with dots."""
+    """The numbers in a tree of metrics, by their paths joined with dots."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=".") or "metric": value
         for path, value in jax.tree_util.tree_leaves_with_path(metrics)
@@ -103,6 +100,7 @@ def _numbers(metrics: Any) -> dict[str, float]:
 
 
 def _notes(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What `save` has recorded in the checkpoint's metadata."""
     if _META not in checkpoint.meta:
         raise Mismatch(f"{checkpoint} was not saved by ckptd.orbax; read it with Run.load")
     return dict(json.loads(checkpoint.meta[_META]))
@@ -116,7 +114,8 @@ def _utc(seconds: float | None = None) -> datetime.datetime:
 
 
 def _is_json(args: Any, kinds: tuple[type, type, type]) -> bool:
-    """`kinds` has the classes for JSON and for the two sorts of tree."""
+    """Whether `args` is of the first of `kinds`, the class for JSON. Raises Unsupported unless
+    it is of one of them."""
     if type(args) not in kinds:
         served = ", ".join(kind.__name__ for kind in kinds)
         raise Unsupported(f"ckptd.orbax does not serve {type(args).__name__}, only {served}")
@@ -162,11 +161,10 @@ class CheckpointManager:
         self._item_names = item_names
         self._keeper = Keeper(self.run, _META)
         self._steps: list[_Step] = []
-        self._afar: list[Checkpoint] = []  # only in the mirror
         self._newest: Checkpoint | None = None
-        self._is_training = False  # it has been offered a step to save
-        self._resumed = -1  # the furthest step that was restored before that
-        self._restored: Checkpoint | None = None  # the last, unless a save has followed
+        self._is_training = False  # `save` or `should_save` has been called
+        self._resumed = -1  # the furthest step that was restored before training began
+        self._restored: Checkpoint | None = None  # the latest restore, until a save follows
         # A rollback or a restart hides the steps after this one, until a save abandons them.
         self._cut: float = math.inf
         if not options.read_only and self.run._finder.restarts(None):
@@ -198,14 +196,12 @@ class CheckpointManager:
     def reload(self) -> None:
         """Waits for any save, and sees what other processes and the run's policy have done."""
         self._keeper.settle()
-        here = {each.id for each in local(self.run)}
-        listed = stored(self.run)
+        listed = self._keeper.listing.refresh(to_train=not self._options.read_only)
         if listed and listed[-1].step < 0:  # its commit object is garbled
             raise Damaged(
                 f"the newest checkpoint, {listed[-1]}, is damaged. To go back to the one before, "
                 f"run `ckpt rm {self.run.name}@{by_id(listed[-1])} --remote {self.run.mirror}`"
             )
-        self._afar = [each for each in listed if each.id not in here and each.step >= 0]
         self._settle()
 
     def _settle(self) -> None:
@@ -213,7 +209,7 @@ class CheckpointManager:
         try:
             self._keeper.settle()
         finally:
-            line = on_line(merged([*self._afar, *local(self.run)]))
+            line = [each for each in on_line(self._keeper.listing.known()) if each.step >= 0]
             self._newest = line[-1] if line else None
             listed = [each for each in line if each.step <= self._cut]
             self._steps = [
@@ -238,7 +234,7 @@ class CheckpointManager:
         return ranked[-1].step if ranked else None
 
     def _ranked(self, steps: list[_Step]) -> list[_Step]:
-        """The best is last."""
+        """The steps that have metrics, from worst to best by `best_fn`."""
         if (best_fn := self._options.best_fn) is None:
             return []
         scored = [each for each in steps if each.metrics is not None]
@@ -328,7 +324,8 @@ class CheckpointManager:
         kept = self._preserved(new)
         if best := self._ranked([*kept, new])[-1:]:
             meta["best_step"] = best[0].step
-        save = self.run.save(step, tree, metrics=_numbers(metrics), meta=meta)
+        tags = [_META] if new in self._to_tag([*kept, new]) else []
+        save = self.run.save(step, tree, metrics=_numbers(metrics), meta=meta, tags=tags)
         self._restored, self._cut = None, math.inf
         self._retain(new._replace(id=save.id), kept)
         if not self._options.enable_async_checkpointing:
@@ -354,18 +351,19 @@ class CheckpointManager:
         verdicts = self._which.should_preserve([*self._steps, new], context=context)
         return [each for each, stays in zip(self._steps, verdicts[:-1], strict=True) if stays]
 
+    def _to_tag(self, kept: list[_Step]) -> list[_Step]:
+        """With no limit Orbax keeps every step, and tagging them all would leave the run's policy
+        nothing to do. Then only the best and the steps on `keep_period` are tagged."""
+        if self._limited:
+            return kept
+        period = self._options.keep_period
+        return [*self._ranked(kept)[-1:], *(s for s in kept if period and s.step % period == 0)]
+
     def _retain(self, new: _Step, earlier: list[_Step]) -> None:
         """The new step stays even if the policy would drop it, since the job resumes from it."""
         steps, kept = [*self._steps, new], [*earlier, new]
-        # With no limit Orbax keeps everything, which would leave the run's policy nothing to do.
-        period, best = self._options.keep_period, self._ranked(kept)[-1:]
-        wanted = [*best, *(s for s in kept if period and s.step % period == 0)]
-        keep = {each.id for each in (kept if self._limited else wanted)}
-        self._keeper.mirror_for_sure({each.id for each in best})
-        if period and new.step % period == 0:
-            self._keeper.mirror_milestone(new.id)
+        keep = {each.id for each in self._to_tag(kept)}
         self._keeper.start(new.id, keep, {s.id for s in steps} - {s.id for s in kept})
-        self._afar = [each for each in self._afar if any(s.id == each.id for s in kept)]
         self._steps = kept if self._keeper.removes else steps
 
     def _checkpoint(self, step: SupportsIndex) -> Checkpoint:
@@ -386,7 +384,7 @@ class CheckpointManager:
         likes = dict.fromkeys(notes["items"])
         if args is not None and (items := self._items(args)):
             likes = {n: self._template(checkpoint, n, item) for n, item in items.items()}
-        with naming(_WAY_OUT):
+        with advising(_WAY_OUT):
             tree = self.run.load(
                 by_id(checkpoint),
                 like={name: trees.plain(like) for name, like in likes.items()},
@@ -399,7 +397,8 @@ class CheckpointManager:
         return ocp.args.Composite(**restored) if notes["composite"] else restored[_DEFAULT]
 
     def _note_resumed(self, checkpoint: Checkpoint, likes: dict[str, Any]) -> None:
-        """Any other restore may be only a look at an old step, such as the best."""
+        """Tells the run and the user that training goes on from `checkpoint`. Only the furthest
+        restore counts, since another may be just a look at an old step, such as the best."""
         if self._options.read_only:
             return
         with opening(self.run, by_id(checkpoint)) as opened:
@@ -459,15 +458,21 @@ class CheckpointManager:
         )
 
     def delete(self, step: SupportsIndex) -> None:
-        """Every save of the step, here and on the mirror. None is opened: it may be damaged."""
+        """Removes every save of the step, even if damaged. The mirror follows in the background."""
         self._check_writable()
         self._keeper.settle()
-        saves = [each for each in on_line(stored(self.run)) if each.step == operator.index(step)]
+        listing, step = self._keeper.listing, operator.index(step)
+        # The mirror is asked only if the store does not settle the matter.
+        is_local = any(each.step == step for each in on_line(listing.known()))
+        is_local &= all(each.step != step for each in listing.mirror_only)
+        listed = listing.known() if is_local else listing.refresh()
+        saves = [each for each in on_line(listed) if each.step == step]
         if not saves:
             raise _NoSuchStep(f'run "{self.run.name}" has no step {step}')
         for each in saves:
             self._keeper.remove(each)
-            self._afar = [other for other in self._afar if other.id != each.id]
+        if not is_local:
+            listing.refresh()
         if self._resumed == step:
             self._resumed = -1
         self._settle()
@@ -476,7 +481,8 @@ class CheckpointManager:
         return self._keeper.busy()
 
     def wait_until_finished(self) -> None:
-        """Returns once every save is durable and retention is done, or raises why not."""
+        """Returns once every save is durable, retention is done and the mirror is up to date, or
+        raises why not."""
         try:
             self._keeper.wait()
         finally:

@@ -1,6 +1,7 @@
 """Puts each checkpoint of a Hugging Face Trainer into a run, and resumes from there.
 
-The Trainer has no storage hook, so it writes its folder as ever and the first rank puts that.
+The Trainer has no storage hook, so it writes its folder as usual, and the first rank then stores
+that folder with `Run.put`.
 """
 
 import contextlib
@@ -14,18 +15,16 @@ from typing import Any
 from transformers import Trainer
 
 from ._adapters.base import (
-    Keeper,
+    advising,
     as_run,
     check_project,
     describe,
-    local,
-    naming,
     on_line,
     read_healthy,
     resuming,
-    stored,
     to_resume,
 )
+from ._adapters.keeper import Keeper
 from ._adapters.peers import Peers
 from ._adapters.trainer_folders import Folders, finished_state, step_of
 from ._warn import warn
@@ -40,7 +39,7 @@ _WAY_OUT = 'To go back to the newest sound checkpoint, pass resume_from_checkpoi
 
 
 def attach(trainer: Trainer, run: str | Run) -> Run:
-    """From now on `trainer` saves to `run`, and `train` resumes from it. Gives the Run."""
+    """Makes `trainer` save to `run`, and `train` resume from it. Gives the Run."""
     if not isinstance(trainer, Trainer):
         raise Invalid(f"expected a transformers.Trainer, not {type(trainer).__qualname__}")
     if "_save_checkpoint" in vars(trainer):
@@ -57,12 +56,12 @@ def _refusal(what: str, reason: str) -> Unsupported:
 
 
 def _has_optimizer(folder: Path) -> bool:
-    """DeepSpeed keeps it in a folder named for the step."""
+    """DeepSpeed keeps the optimizer's state in a subfolder that is named for the step."""
     return any(folder.glob("*optimizer*")) or any(folder.glob("global_step*"))
 
 
 class _Attachment:
-    """Replaces methods of one Trainer with its own."""
+    """Wraps the methods by which one Trainer saves and resumes. `_own` has the originals."""
 
     def __init__(self, trainer: Any, run: Run) -> None:
         self.run = run
@@ -95,6 +94,10 @@ class _Attachment:
     @property
     def _folders(self) -> Folders:
         return Folders(self.run, self._trainer.args.output_dir)
+
+    @property
+    def _limit(self) -> int:
+        return self._trainer.args.save_total_limit or 0
 
     def _train(
         self, resume_from_checkpoint: Any = None, trial: Any = None, *args: Any, **kwargs: Any
@@ -137,7 +140,7 @@ class _Attachment:
         return folder
 
     def _choose(self, asked: Any) -> str | None:
-        listed = stored(self.run)
+        listed = self._keeper.listing.refresh(to_train=True)
         if listed:
             check_project(self.run, listed[-1])
         if asked in (None, True, False, "latest", "healthy"):
@@ -175,7 +178,7 @@ class _Attachment:
             )
         if taken := later if asked else own:
             self._put(taken[-1], {each.step for each in on_line(listed)})
-            listed = stored(self.run)
+            listed = self._keeper.listing.refresh()
         if not listed:
             if later:
                 warn(
@@ -184,7 +187,7 @@ class _Attachment:
                 )
             return None
         if asked == "healthy":
-            return read_healthy(self.run, listed, self._fetch)
+            return self._restore_best(*read_healthy(self._keeper.listing.refresh, folders.get))
         return self._restore(to_resume(listed, False, _WAY_OUT))
 
     def _later_folders(self, listed: list[Checkpoint]) -> list[int]:
@@ -206,32 +209,34 @@ class _Attachment:
         return later
 
     def _put(self, step: int, in_run: Collection[int]) -> int:
-        """Then the best that it names, as history, if that is from before the job had a run."""
+        """Puts the folder of `step`, and gives its id. If the best step that it names is not among
+        the steps `in_run`, as when the job is older than its run, that folder is put too."""
         folders = self._folders
-        saved = folders.put(folders.of(step))
+        saved = folders.put(folders.of(step), [_TAG] if self._limit > 0 else [])
         named = (finished_state(folders.of(step)) or {}).get("best_model_checkpoint", "")
         best = step_of(named)
         places = () if best is None or best in {step, *in_run} else (folders.of(best), Path(named))
         if found := [place for place in places if folders.is_usable(place)]:
-            self._keeper.mirror_milestone(saved)  # or the later put would displace its push
-            id = folders.put(found[0])
-            self._keeper.protect(id)
-            self._keeper.mirror_for_sure({id})
+            folders.put(found[0], [_TAG])
         return saved
 
     def _may_lack_a_rank(self, step: int) -> bool:
-        """The first rank does not wait for the others' files before it writes its last."""
+        """Whether some ranks' files are missing from the folder of `step`. It may look finished
+        all the same, since the first rank writes its last file without waiting for the others."""
         written = len(list(self._folders.of(step).glob("rng_state_*.pth")))
         return 0 < written < self._peers.count
 
     def _restore(self, checkpoint: Checkpoint) -> str:
-        with naming(_WAY_OUT):
-            return self._fetch(checkpoint)
+        """Writes the checkpoint's folder under `output_dir`, and gives its path."""
+        with advising(_WAY_OUT):
+            state = self._folders.get(checkpoint)
+        return self._restore_best(checkpoint, state)
 
-    def _fetch(self, checkpoint: Checkpoint) -> str:
-        """Gives its folder. Damaged is about it alone, and not about the best that it names."""
+    def _restore_best(self, checkpoint: Checkpoint, state: dict[str, Any]) -> str:
+        """Adds the folder of the best step that the Trainer's `state` names, once `checkpoint` has
+        its own. Gives the path of the latter."""
         folders = self._folders
-        best = step_of(folders.get(checkpoint).get("best_model_checkpoint"))
+        best = step_of(state.get("best_model_checkpoint"))
         if best is not None and best != checkpoint.step:
             try:
                 folders.get(describe(self.run, str(best)))
@@ -257,7 +262,7 @@ class _Attachment:
 
     @contextlib.contextmanager
     def _without_rotation(self) -> Iterator[None]:
-        """The Trainer deletes folders by their times and numbers, whoever wrote them."""
+        """Turns off `save_total_limit`, by which the Trainer deletes folders whoever wrote them."""
         options = self._trainer.args
         limit, options.save_total_limit = options.save_total_limit, None
         try:
@@ -270,7 +275,8 @@ class _Attachment:
             return self._own["_finalize_training"](*args, **kwargs)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        """Here a save is followed by the callbacks' `on_save`, which may add to its folder."""
+        """This method saves and then calls the callbacks' `on_save`, which may add files. So the
+        folder is put only when it returns."""
         self._awaits_callbacks = True
         try:
             self._own["_maybe_log_save_evaluate"](*args, **kwargs)
@@ -294,23 +300,20 @@ class _Attachment:
             self._peers.from_first(lambda: self._store(step))
 
     def _store(self, step: int) -> None:
+        """Puts the folder of `step`, and applies `save_total_limit` to the run."""
         self._keeper.settle()
-        # A copy may be of a checkpoint that only the mirror has.
-        in_run = {*self._folders.copies(), *(each.step for each in on_line(local(self.run)))}
-        saved = self._put(step, in_run)
+        saved = self._put(step, {each.step for each in on_line(self._keeper.listing.known())})
         best = step_of(self._trainer.state.best_model_checkpoint)
         self._folders.clear(but=(step, best))
-        line = on_line(local(self.run))
+        line = on_line(self._keeper.listing.known())
         ids = {each.step: each.id for each in line}  # the latest save of each step
         keep = {id for each, id in ids.items() if each == best}
-        self._keeper.mirror_for_sure(set(keep))
-        limit = self._trainer.args.save_total_limit or 0
-        if limit <= 0:
+        if self._limit <= 0:
             self._keeper.start(saved, keep, ())
             return
         keep.add(saved)
         others = [id for id in reversed(ids.values()) if id not in keep]
-        keep.update(others[: max(0, limit - len(keep))])
+        keep.update(others[: max(0, self._limit - len(keep))])
         self._keeper.start(saved, keep, {each.id for each in line} - keep)
 
     def _save_if_signalled(

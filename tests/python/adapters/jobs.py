@@ -3,13 +3,16 @@
 import concurrent.futures
 import contextlib
 import importlib
+import json
 import logging
 import os
 import pickle
 import re
 import signal
 import socket
+import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import ckptd
@@ -79,6 +82,31 @@ def line(run):
     return [each.step for each in ckptd.Run(run).checkpoints() if not each.abandoned]
 
 
+def on_mirror(run):
+    """The steps that a Run's mirror holds."""
+    command = ["ckpt", "ls", run.name, "--remote", run.mirror, "--json"]
+    return [each["step"] for each in json.loads(subprocess.check_output(command))]
+
+
+def move_to_a_clean_node(run):
+    """Empties the store, and leaves the mirror."""
+    subprocess.run(["ckpt", "rm", "--run", run.name, "--force"], check=True)
+
+
+@contextlib.contextmanager
+def outage(run):
+    """Within it, a file stands where the Run's mirror was."""
+    os.rename(run.mirror, f"{run.mirror}.away")
+    Path(run.mirror).touch()
+    yield
+    os.unlink(run.mirror)
+    os.rename(f"{run.mirror}.away", run.mirror)
+
+
+def has_loaded_extra():
+    return "libckpt-extra" in Path("/proc/self/maps").read_text()
+
+
 def best_step(run):
     """As the daemon has it, with no adapter."""
     reader = ckptd.Run(run)
@@ -115,7 +143,7 @@ def damage(store):
 
 def rot(mirror, index):
     """Flips a bit in the last record of one of the mirror's parts, which are in order of id."""
-    part = sorted(mirror.glob("*/parts/*"))[index]
+    part = sorted(mirror.glob("*/parts/*.part"))[index]
     data = bytearray(part.read_bytes())
     data[-1] ^= 1
     part.write_bytes(data)

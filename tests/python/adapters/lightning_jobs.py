@@ -5,11 +5,24 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import shutil
+from pathlib import Path
 
 import ckptd.lightning
 import pytest
 import torch
-from jobs import another_project, best_step, bits, die, line, said, steps
+from jobs import (
+    another_project,
+    best_step,
+    bits,
+    die,
+    has_loaded_extra,
+    line,
+    move_to_a_clean_node,
+    on_mirror,
+    said,
+    steps,
+)
 from torch.utils.data import DataLoader
 
 pl = importlib.import_module(os.environ.get("LIGHTNING_PACKAGE", "lightning.pytorch"))
@@ -196,6 +209,41 @@ def going_back():
     assert first_step(ckptd.Run("run", restart=True), *keep, max_epochs=1) == 0
     assert first_step("run", *keep, max_epochs=2) == 4
     assert 24 in steps("run") and best_step("run") == 8
+    assert not has_loaded_extra()
+
+
+def across_nodes():
+    for name, policy, kept in ("plain", {}, [12, 24]), ("ruled", {"keep_every": 16}, [12, 16, 24]):
+        run = ckptd.Run(name, mirror="mirror", **policy)
+        fit(run, max_epochs=3)
+        assert on_mirror(run) == [8, 12]
+        run.close()
+        move_to_a_clean_node(run)
+        keep = {"monitor": "score", "save_top_k": 2, "save_last": True}
+        assert first_step(run, keep, *[{}] * len(policy), max_epochs=6) == 12
+        assert sorted(set(on_mirror(run))) == kept
+
+
+def after_a_lost_removal():
+    """The node is lost when its newest checkpoint has reached the mirror, but no removal has."""
+    run = ckptd.Run("lost", mirror="mirror")
+    first_step(run, {}, max_epochs=1)
+    shutil.copytree("mirror/lost", "early")
+    first_step(run, {}, max_epochs=3)
+    run.close()
+    move_to_a_clean_node(run)
+    for folder in "commits", "parts":
+        shutil.copytree(f"early/{folder}", f"mirror/lost/{folder}", dirs_exist_ok=True)
+    for mark in Path("mirror/lost").rglob("*removed*"):
+        shutil.rmtree(mark) if mark.is_dir() else mark.unlink()
+    assert on_mirror(run) == [4, 12]
+    first_step(run, {}, max_epochs=4)
+    assert on_mirror(run) == [16]
+
+
+def mirrored():
+    across_nodes()
+    after_a_lost_removal()
 
 
 class Mode(enum.Enum):

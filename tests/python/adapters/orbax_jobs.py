@@ -12,11 +12,21 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from ckptd._adapters.base import stored
 from comparing import canonical
 from flax import linen
 from flax.training.train_state import TrainState
-from jobs import best_step, die, line, said, steps
+from harness import wait_until
+from jobs import (
+    best_step,
+    die,
+    has_loaded_extra,
+    line,
+    move_to_a_clean_node,
+    on_mirror,
+    outage,
+    said,
+    steps,
+)
 
 args, policies = ocp.args, ocp.checkpoint_managers
 
@@ -119,6 +129,7 @@ def same_retention(seed):
             options
         )
         assert steps(f"same{number}") == list(kept)
+    assert not has_loaded_extra()
 
 
 def shapes(metadata):
@@ -305,34 +316,70 @@ def deleted_for_good():
         assert manager.restore(None)["x"].tolist() == [5.0, 5.0]
 
 
-def behind_a_slow_mirror():
-    run = ckptd.Run("slow", mirror="mirror")
-    mirror = run._teamed().mirror
-    options = {"max_to_keep": 1, "best_fn": loss, "best_mode": "min", "keep_period": 2}
-    with ours(run, enable_async_checkpointing=False, **options) as manager:
-        mirror.hold()
-        for step, value in enumerate([2.0, 1.0, 3.0, 4.0, 5.0, 6.0]):
-            manager.save(step, args=tree(value), metrics={"eval": {"loss": value}})
-        mirror.release()
-    subprocess.run(["ckpt", "rm", "--run", "slow", "--force"], check=True)
-    with ours(ckptd.Run("slow", mirror="mirror"), **options) as manager:
-        assert (manager.all_steps(), manager.best_step()) == ([0, 1, 2, 4, 5], 1)
-        assert [each.tags for each in stored(manager.run)] == [[]] * 5
+def across_nodes(run, expected):
+    options = {"max_to_keep": 2, "best_fn": loss, "best_mode": "min", "keep_period": 4}
+    losses = [9.0, 3.0, 2.0, 8.0, 7.0, 1.0, 6.0, 5.0]
+    for part, kept in zip([range(4), range(4, 8)], expected, strict=True):
+        with ours(run, **options) as manager:
+            if part[0]:
+                manager.restore(None)
+            for step in part:
+                manager.save(step, args=tree(1.0), metrics={"eval": {"loss": losses[step]}})
+        assert on_mirror(run) == manager.all_steps() == kept
+        move_to_a_clean_node(run)
+
+
+def through_an_outage():
+    run = ckptd.Run("outage", mirror="mirror")
+    with ours(run, max_to_keep=2) as manager:
+        for step in 1, 2:
+            manager.save(step, args=tree(1.0))
+    move_to_a_clean_node(run)
+    manager = ours(run, max_to_keep=2)
+    manager.restore(None)
+    manager.save(3, args=tree(1.0))
+    wait_until(lambda: on_mirror(run) == [2, 3], "a removal while training goes on")
+    with outage(run):
+        for step in 4, 5, 6:
+            assert manager.save(step, args=tree(1.0))
+        manager.delete(5)
+        with pytest.raises(ckptd.Error, match="mirror"):
+            manager.wait_until_finished()
+    manager.save(7, args=tree(1.0))
+    manager.close()
+    assert on_mirror(run) == [6, 7]
+
+
+def rolled_back_on_a_clean_node():
+    run = ckptd.Run("back", mirror="mirror")
+    with ours(run, max_to_keep=3) as manager:
+        for step in 1, 2, 3:
+            manager.save(step, args=tree(1.0))
+    move_to_a_clean_node(run)
+    with ours(run, max_to_keep=2) as manager:
+        manager.restore(1)
+        for step in 2, 3:
+            manager.save(step, args=tree(2.0))
+    assert manager.all_steps() == [2, 3] and on_mirror(run) == [2, 3, 2, 3]
 
 
 def past_garbled_commits():
-    commits = sorted(Path("mirror/slow/commits").iterdir())
+    commits = sorted(Path("mirror/plain/commits").iterdir())
     commits[0].write_bytes(b"garbled")
-    with ours(ckptd.Run("slow", mirror="mirror")) as manager:
-        assert manager.all_steps() == [1, 2, 4, 5]
+    with ours(ckptd.Run("plain", mirror="mirror")) as manager:
+        assert manager.all_steps() == [2, 4, 5, 7]
     commits[-1].write_bytes(b"garbled")
-    with pytest.raises(ckptd.Damaged, match="ckpt rm slow@id:6 --remote"):
-        ours(ckptd.Run("slow", mirror="mirror"))
+    with pytest.raises(ckptd.Damaged, match="ckpt rm plain@id:8 --remote"):
+        ours(ckptd.Run("plain", mirror="mirror"))
 
 
 def mirrored():
     deleted_for_good()
-    behind_a_slow_mirror()
+    across_nodes(ckptd.Run("plain", mirror="mirror"), [[0, 1, 2, 3], [0, 2, 4, 5, 7]])
+    ruled = ckptd.Run("ruled", mirror="mirror", keep_every=3)
+    across_nodes(ruled, [[0, 1, 2, 3], [0, 2, 3, 4, 5, 6, 7]])
+    through_an_outage()
+    rolled_back_on_a_clean_node()
     past_garbled_commits()
 
 

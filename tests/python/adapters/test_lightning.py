@@ -138,12 +138,8 @@ def test_the_manuals_example_runs_and_then_resumes(tmp_path):
     assert saved[-1].step == 32 and ckptd.Run("tiny").checkpoints() == saved
 
 
-def test_a_new_node_resumes_from_the_mirror(store, tmp_path):
-    run = ckptd.Run("run", mirror=tmp_path / "mirror")
-    job(FIT, tmp_path, run=run, max_epochs=3)
-    store.ckpt("rm", "--run", "run", "--force")
-    resumed = job(FIT, tmp_path, run=run)
-    assert (resumed["first_step"], resumed["best"]) == (12, "epoch=2-step=12.ckpt")
+def test_the_mirror_holds_the_top_k_across_nodes(tmp_path):
+    job("lightning_jobs.mirrored", tmp_path)
 
 
 def test_healthy_gets_past_rot_on_the_mirror(store, tmp_path):

@@ -43,7 +43,7 @@ def test_a_relative_name_is_refused_to_a_trainer_in_another_folder(tmp_path):
     job("orbax_jobs.two_folders", tmp_path)
 
 
-def test_the_mirror_has_the_best_and_the_newest_and_no_deleted_step(tmp_path):
+def test_the_mirror_holds_what_orbax_keeps_across_nodes_and_outages(tmp_path):
     job("orbax_jobs.mirrored", tmp_path)
 
 

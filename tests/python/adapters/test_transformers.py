@@ -122,12 +122,8 @@ def test_the_manuals_example_runs_and_then_resumes(tmp_path):
     assert steps("tiny") == [4, 6] and ckptd.Run("tiny").checkpoints() == saved
 
 
-def test_a_new_node_resumes_from_the_mirror(store, tmp_path):
-    run = ckptd.Run("run", mirror=tmp_path / "mirror")
-    job(TRAIN, tmp_path / "first", run=run, best=True, max_steps=6)
-    store.ckpt("rm", "--run", "run", "--force")
-    assert job(TRAIN, tmp_path / "second", run=run, best=True, max_steps=8)["steps"] == (6, 8)
-    assert steps("run") == [8]
+def test_the_mirror_holds_the_limit_and_the_best_across_nodes(tmp_path):
+    job("transformers_jobs.mirrored", tmp_path)
 
 
 def test_healthy_gets_past_rot_on_the_mirror_but_not_past_a_best_that_is_needed(store, tmp_path):

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 
 import ckptd.transformers
@@ -12,7 +11,17 @@ import pytest
 import torch
 import transformers
 from harness import wait_until
-from jobs import another_project, bits, die, line, rot, said, steps
+from jobs import (
+    another_project,
+    bits,
+    die,
+    line,
+    move_to_a_clean_node,
+    on_mirror,
+    rot,
+    said,
+    steps,
+)
 
 SCORES = {2: 3.0, 4: 1.0, 6: 4.0, 8: 2.0, 10: 5.0}  # by step; an epoch has 5 on one rank
 
@@ -182,16 +191,28 @@ def going_back():
     assert train("run", max_steps=4)["steps"] == (2, 4) and 10 in steps("run")
 
 
+def mirrored():
+    for name, policy, kept in ("plain", {}, [4, 10]), ("ruled", {"keep_every": 6}, [4, 6, 10]):
+        run = ckptd.Run(name, mirror="mirror", **policy)
+        train(run, best=True, max_steps=6, save_total_limit=2)
+        assert on_mirror(run) == [4, 6]
+        run.close()
+        move_to_a_clean_node(run)
+        shutil.rmtree("out")
+        assert train(run, best=True, save_total_limit=2)["steps"] == (6, 10)
+        assert on_mirror(run) == kept
+        shutil.rmtree("out")
+
+
 def past_rot(run):
-    for last in 2, 4, 6, 8:  # so that the mirror skips none
-        train(run, best=True, max_steps=last)
+    train(run, best=True, max_steps=8)
     run.close()
-    subprocess.run(["ckpt", "rm", "--run", run.name, "--force"], check=True)
+    move_to_a_clean_node(run)
     shutil.rmtree("out")
     for index in 1, 3:
         rot(Path(run.mirror), index)
     assert '"healthy"' in str(train(run, best=True))
-    with pytest.warns(RuntimeWarning, match="Trying run@6"):
+    with pytest.warns(RuntimeWarning, match="Trying another copy"):
         assert "needs step 4" in str(train(run, "healthy", best=True))
         assert train(run, "healthy", max_steps=7)["steps"] == (6, 7)
 

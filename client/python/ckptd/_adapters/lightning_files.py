@@ -10,8 +10,8 @@ from typing import Any
 
 
 def file_patterns(callback: Any) -> list[str]:
-    """Of a ModelCheckpoint. A logger gives each process a new version_N, and a `filename` with
-    slashes makes subfolders, which last.ckpt stays out of."""
+    """Glob patterns for the files that a ModelCheckpoint has written. A logger gives each process a
+    new version_N, and a `filename` with slashes makes subfolders, which last.ckpt stays out of."""
     folder = glob.escape(str(callback.dirpath).removeprefix("file://"))
     folder = re.sub(r"(?<![^/])version_[0-9]+(?=/checkpoints$)", "version_[0-9]*", folder)
     depths = range((callback.filename or "").count("/") + 1)
@@ -19,7 +19,7 @@ def file_patterns(callback: Any) -> list[str]:
 
 
 def newest_file(patterns: Iterable[str]) -> str | None:
-    """The newest with an optimizer, if there is such a one."""
+    """The newest matching file that has optimizer state, or else the newest of all."""
     found = {path for pattern in patterns for path in glob.glob(pattern) if os.path.isfile(path)}
     files = sorted(found, key=os.path.getmtime, reverse=True)
     return next((path for path in files if not _is_weights_only(path)), files[0] if files else None)

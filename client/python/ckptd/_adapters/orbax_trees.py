@@ -1,4 +1,5 @@
-"""Trees as Orbax sees them: whatever the classes, only dicts by text and lists are saved."""
+"""Converts trees to and from the form in which Orbax saves them. Whatever classes a tree is made
+of, that form has only lists and dicts with text keys."""
 
 import dataclasses
 from typing import Any
@@ -22,7 +23,7 @@ def _children(tree: Any) -> tuple[dict[str, Any] | list[Any], Any]:
 
 
 def plain(tree: Any) -> Any:
-    """Of a state, or of a template, whose leaves may be Orbax's metadata."""
+    """A state or a template as lists and dicts. A template's leaves may be Orbax's metadata."""
     if isinstance(tree, ocp.metadata.value.Metadata):
         return _template_of(tree)
     if tree is None or jax.tree_util.all_leaves([tree]):
@@ -36,7 +37,7 @@ def plain(tree: Any) -> Any:
 
 
 def _template_of(leaf: Any) -> Any:
-    """Without a sharding to ask for, None takes the leaf as it was saved."""
+    """The template for a leaf of Orbax's metadata. None loads the leaf as it was saved."""
     sharding = getattr(leaf, "sharding", None)
     if sharding is None:
         return None
@@ -74,7 +75,7 @@ def metadata(node: Stored, name: str = "") -> Any:
 
 
 def changed_fields(options: Any) -> list[str]:
-    """Those of a dataclass that do not have their defaults."""
+    """The names of a dataclass's fields that differ from their defaults."""
     changed = []
     for field in dataclasses.fields(options):
         factory = field.default_factory

@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 
 class Peers:
-    """Making one, and every method, is collective. Without a process group there is one rank."""
+    """All ranks must call the constructor and each method together. Without a process group there
+    is one rank."""
 
     def __init__(self) -> None:
         self.count = dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
@@ -22,7 +23,7 @@ class Peers:
             self._group = dist.new_group(backend="gloo")  # keeps checkpoints out of GPU memory
 
     def from_first(self, function: Callable[[], T]) -> T:
-        """Calls it on the first rank. Every rank gets its result, or fails with it."""
+        """Calls `function` on the first rank. Every rank gets its result, or fails with it."""
         if self.count == 1:
             return function()
         if not self.is_first:

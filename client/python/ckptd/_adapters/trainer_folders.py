@@ -32,7 +32,7 @@ def step_of(folder: str | Path | None) -> int | None:
 
 
 def finished_state(folder: Path) -> dict[str, Any] | None:
-    """The Trainer writes this file last."""
+    """The folder's trainer_state.json, which the Trainer writes last. None if it is unfinished."""
     with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError):
         if not (folder / _UNFINISHED).exists():
             return dict(json.loads((folder / _STATE).read_bytes()))
@@ -81,21 +81,21 @@ class Folders:
         return (self.of(step) / _STATE).stat().st_mtime
 
     def stands_for_step(self, folder: Path) -> bool:
-        """Whether it is a copy from the run, or one of `output_dir` that has been cleared away."""
+        """Whether the path means a step of the run: it is a copy, or is gone from `output_dir`."""
         if folder.exists():
             return self.is_copy(folder)
         return folder.resolve().parent == self.root.resolve()
 
     def is_copy(self, folder: Path) -> bool:
-        """Whether it has been put into the run, though perhaps in another node's store."""
+        """Whether the folder has been put into the run, though perhaps in another node's store."""
         return self._names_run(folder / _MARKER)
 
     def is_own(self, folder: Path) -> bool:
-        """Whether this run's job wrote it, even if that was killed before it could put it."""
+        """Whether this run's job wrote the folder, even if it was killed before the put."""
         return self.is_copy(folder) or self._names_run(_saving_marker(folder))
 
     def is_usable(self, folder: Path) -> bool:
-        """Whether it is finished, and no other run's."""
+        """Whether the folder is finished, and belongs to no other run."""
         is_marked = (folder / _MARKER).exists() or _saving_marker(folder).exists()
         return (self.is_own(folder) or not is_marked) and finished_state(folder) is not None
 
@@ -104,7 +104,8 @@ class Folders:
         self._vacate(self.of(step))
         self._mark(_saving_marker(self.of(step)))
 
-    def put(self, folder: Path) -> int:
+    def put(self, folder: Path, tags: list[str]) -> int:
+        """Stores a finished folder in the run, and gives the checkpoint's id."""
         state = finished_state(folder)
         if state is None:
             raise Invalid(f"the Trainer left no finished checkpoint in {folder}")
@@ -113,14 +114,15 @@ class Folders:
         if is_own := self.is_own(folder):  # the marker is no part of the checkpoint
             self._mark(_saving_marker(folder))
             (folder / _MARKER).unlink(missing_ok=True)
-        id = self._run.put(folder, step_of(folder), metrics=_metrics(state), meta=meta)
+        id = self._run.put(folder, step_of(folder), metrics=_metrics(state), meta=meta, tags=tags)
         if is_own:
             self._mark(folder / _MARKER)
             _saving_marker(folder).unlink()
         return id
 
     def get(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Gives its state. A folder that is there may have been cut short by a crash."""
+        """Writes the checkpoint's folder, and gives its Trainer state. A folder that is already
+        there is not trusted, since a crash may have cut it short."""
         folder = self.of(checkpoint.step)
         with tempfile.TemporaryDirectory(prefix=".ckptd-", dir=self.root) as scratch:
             fetched = Path(scratch, "checkpoint")
@@ -144,7 +146,7 @@ class Folders:
                 self._vacate(self.of(step))
 
     def _may_delete(self, folder: Path) -> bool:
-        """A file that was written into a copy after it was put is in no checkpoint."""
+        """Whether nothing would be lost. A file written after the put is in no checkpoint."""
         if not self.is_copy(folder):
             return self.is_own(folder)
         put_at = (folder / _MARKER).stat().st_mtime_ns

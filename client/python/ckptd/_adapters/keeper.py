@@ -1,0 +1,175 @@
+"""Carries out a framework's retention beside the run's own policy.
+
+What the framework keeps gets a tag, so that no policy takes it. What the framework lets go of loses
+that tag, and is removed unless the Run has keep rules, which then decide. libckpt passes each tag
+and removal on to the mirror. A crash leaves at worst a checkpoint too many.
+"""
+
+import contextlib
+import threading
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple
+
+from .._native.library import library
+from ..errors import Busy, Error, NotFound, Unreachable
+from ..info import Checkpoint
+from ..run import Run
+from .base import by_id, on_line
+from .listing import Listing
+
+
+class _Verdict(NamedTuple):
+    """What the framework has decided at one save, as checkpoint ids."""
+
+    saved: int
+    keep: Collection[int]
+    drop: Collection[int]
+
+
+class Keeper:
+    """Each save starts a thread. It first tidies the store, which the next save waits for. It then
+    tidies the checkpoints that only the mirror has, which only the end of training waits for."""
+
+    def __init__(self, run: Run, tag: str) -> None:
+        self.run = run
+        self.listing = Listing(run)
+        self.spared: list[int] = []  # ids that were dropped, and could not be removed yet
+        self._tag = tag
+        self._verdict: _Verdict | None = None  # the latest
+        self._thread: threading.Thread | None = None  # the latest, which outlasts the others
+        self._store_is_tidy: threading.Event | None = None
+        self._failure: Exception | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | dict.fromkeys(["_thread", "_store_is_tidy", "_verdict"])
+
+    @property
+    def removes(self) -> bool:
+        """Whether a dropped checkpoint is removed, and not left to the Run's keep rules."""
+        return not any(rule.startswith("keep-") for rule, _ in self.run._policy)
+
+    def busy(self) -> bool:
+        """Whether `settle` would have to wait."""
+        return self._store_is_tidy is not None and not self._store_is_tidy.is_set()
+
+    def start(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
+        """Tidies in the background, once the checkpoint with the id `saved` is durable. Call
+        `settle` before the next save, whose policy must find the tags set."""
+        self._verdict, self._store_is_tidy = _Verdict(saved, keep, drop), threading.Event()
+        arguments = self._verdict, self._store_is_tidy, self._thread
+        self._thread = threading.Thread(target=self._work, args=arguments, name="ckptd")
+        self._thread.start()
+
+    def settle(self) -> None:
+        """Returns once every save is durable and the store is tidy, or raises why not."""
+        if self._store_is_tidy:
+            self._store_is_tidy.wait()
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
+        if self.run._client:
+            self.run._client.wait(None)
+
+    def wait(self) -> None:
+        """Returns once the mirror is up to date too, or raises why not."""
+        if self._thread:
+            self._thread.join()
+        self.settle()
+        if self._verdict:
+            self._tidy_mirror(self._verdict)
+        self.run.wait()
+        if self._verdict and self.listing.mirror_only:
+            self.listing.refresh()  # the run's policy may have pruned some
+        self._verdict = None
+
+    def remove(self, checkpoint: Checkpoint) -> None:
+        """Does not wait for the mirror's copy to go. Raises Busy if the checkpoint is being read,
+        or has a tag of the user's."""
+        self._set_tag(checkpoint, False)
+        self._change(library().remove, checkpoint, False)
+
+    def _work(
+        self, verdict: _Verdict, store_is_tidy: threading.Event, earlier: threading.Thread | None
+    ) -> None:
+        try:
+            self._tidy_store(verdict)
+        except Exception as failure:
+            self._failure = failure
+            raise  # onto stderr, in case nobody waits
+        finally:
+            store_is_tidy.set()
+            if earlier:
+                earlier.join()
+        # A mirror that is down must not stop training. The next save tries again, as does `wait`.
+        with contextlib.suppress(Error):
+            if verdict is self._verdict:
+                self._tidy_mirror(verdict)
+
+    def _tidy_store(self, verdict: _Verdict) -> None:
+        listed, elsewhere = self.listing.in_store(), self.listing.mirror_only
+        if any(each.id == verdict.saved for each in (*listed, *elsewhere)):
+            spared = self._tidy(verdict, listed, _needed(listed))
+            later = [each.id for each in elsewhere if each.id in verdict.drop and self.removes]
+            self.spared = sorted({*spared, *later})
+        elif verdict is self._verdict:  # the save has failed, which the run reports
+            self._verdict = None
+
+    def _tidy_mirror(self, verdict: _Verdict) -> None:
+        """Asks the mirror nothing unless the verdict changes a checkpoint that only it has."""
+
+        def due() -> list[Checkpoint]:
+            return [
+                each
+                for each in self.listing.mirror_only
+                if each.id <= verdict.saved  # the verdict knows nothing of later saves
+                and (
+                    (each.id in verdict.keep) != (self._tag in each.tags)
+                    or (each.id in verdict.drop and self.removes and not each.tags)
+                )
+            ]
+
+        if not due():
+            return
+        listed, own = self.listing.refresh(), self.listing.in_store()
+        # A job that another has overtaken takes nothing away from the one that went on.
+        if not any(each.abandoned and own and each.uuid == own[-1].uuid for each in listed):
+            self._tidy(verdict, due(), _needed(listed))
+            self.listing.refresh()
+
+    def _tidy(self, verdict: _Verdict, listed: Iterable[Checkpoint], needed: set[int]) -> set[int]:
+        """Gives the ids that are dropped and have to stay for now."""
+        spared = needed.intersection(verdict.drop)
+        # The tags that are added come first, so that a crash in between loses nothing.
+        for each in sorted(listed, key=lambda each: each.id not in verdict.keep):
+            is_kept = each.id in verdict.keep
+            try:
+                if self.removes and each.id in verdict.drop and not (is_kept or each.id in needed):
+                    self.remove(each)
+                else:
+                    self._set_tag(each, is_kept)
+            except (Busy, Unreachable):
+                spared.add(each.id)
+            except NotFound:
+                pass  # a policy or the user was quicker
+        return spared
+
+    def _set_tag(self, checkpoint: Checkpoint, wanted: bool) -> None:
+        if wanted != (self._tag in checkpoint.tags):
+            function = library().tag if wanted else library().untag
+            with contextlib.suppress(NotFound):
+                self._change(function, checkpoint, self._tag.encode())
+
+    def _change(self, function: Any, checkpoint: Checkpoint, argument: object) -> None:
+        """Unlike the Run's methods, this does not first wait for the latest save. That wait would
+        take the news of a failed save away from the training loop."""
+        client = self.run._connected()
+        client.expect_copies()
+        client.call(function, self.run._name, by_id(checkpoint).encode(), argument)
+
+
+def _needed(listed: list[Checkpoint]) -> set[int]:
+    """The newest, the furthest and the newest healthy checkpoint. A job may need these to go on,
+    whatever the framework thinks of them."""
+    furthest = sorted(listed, key=lambda each: each.step)[-1:]
+    healthy = [each for each in on_line(listed) if each.healthy]
+    return {each.id for each in (*listed[-1:], *furthest, *healthy[-1:])}
