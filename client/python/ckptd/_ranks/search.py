@@ -9,7 +9,7 @@ import functools
 import json
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from .._native.client import Client
@@ -142,7 +142,7 @@ class Search(contextlib.ExitStack):
                 raise self._elsewhere(chosen, error) from None
         if not chosen.on_mirror:
             self.gather(lambda: self._client.wait_for_mirror(self.deadline.left))
-        return self._attempt(chosen, plan, False)
+        return self._attempt(replace(chosen, on_mirror=True), plan, False)
 
     def _attempt(self, chosen: Candidate, plan: Callable[[Opened], T], partial: bool) -> T:
         with contextlib.ExitStack() as stack:
@@ -172,7 +172,7 @@ class Search(contextlib.ExitStack):
     def _open(self, chosen: Candidate, partial: bool) -> Opened:
         options = OpenOptions(partial=partial, rank=self._seat.rank, ranks=self._seat.size)
         options.remote_only = chosen.prefers_mirror or self._leader not in chosen.holders
-        if options.remote_only and not (self._site.mirror and (chosen.on_mirror or not partial)):
+        if options.remote_only and not chosen.on_mirror:
             raise PartMissing(f"its store has no part of {chosen.info}")
         options.remote = c_path(self._site.mirror) if self._site.mirror else None
         which = f"id:{chosen.info.id}"
