@@ -30,8 +30,9 @@ struct agent {
 
 /* What a round has come to. */
 struct outcome {
-	struct error failure, push_failure;
-	json_t *report; /* as docs/protocol.md has it */
+	struct error failure;
+	struct error push_failure; /* counts only if the mirror lacks something in the end */
+	json_t *report;		   /* as docs/protocol.md has it */
 	bool is_unfinished;
 };
 
@@ -128,16 +129,6 @@ static void conclude(const struct actor *actor, const struct plan *plan, struct 
 					 "awaited", error_field(&awaited)));
 }
 
-/* Saves may go on while somebody waits. Those that came after the wait began are left for the next
- * round, once the mirror has one that is at least as new. */
-static void hide_later_saves(json_t *store, int64_t horizon_id)
-{
-	json_t *checkpoints = view_checkpoints(store);
-	for (size_t i = json_array_size(checkpoints); i-- > 0;)
-		if (field_integer(json_array_get(checkpoints, i), "id") > horizon_id)
-			json_array_remove(checkpoints, i);
-}
-
 /* Says what a failure has kept from the mirror. Before there is a plan, the store has to tell. */
 static void explain(const char *run, const json_t *store, const struct plan *plan,
 		    struct error *err)
@@ -172,65 +163,68 @@ static bool ends_round(int rc)
 	       rc == ERROR_TIMEOUT || rc == ERROR_DISCONNECTED;
 }
 
-/* Looks, plans and acts until the plan is empty. False if it has given way to an urgent round. */
-static bool run_round(struct agent *agent, bool is_waited_for, bool has_writer,
+/* Looks at the mirror, plans, and takes the action. False once the round is over. */
+static bool take_step(struct agent *agent, struct round *round, json_t *store,
 		      struct outcome *outcome)
 {
 	struct actor *actor = &agent->actor;
-	json_t *tried = json_copy(agent->once);
-	struct round round = { .tried = tried, .is_urgent = is_waited_for || !has_writer };
-	int64_t horizon_id = -1, pushed_id = 0;
-	bool is_over = false, gives_way = false;
-	while (!is_over) {
-		json_t *store = NULL, *remote = NULL;
-		struct plan plan = { 0 };
-		struct error err;
-		int rc = view_store(actor->client, actor->name, round.is_urgent, DEADLINE_NEVER,
-				    &store, &err);
-		gives_way = !is_waited_for && field_flag(json_object_get(store, "agent"), "waited");
-		is_over = gives_way || !field_present(store, "mirror");
-		if (!is_over)
-			rc = actor_look(actor, store, &remote, &err);
-		if (horizon_id < 0)
-			horizon_id = highest_id(view_checkpoints(store));
-		if (is_waited_for && pushed_id >= horizon_id)
-			hide_later_saves(store, pushed_id);
-		round.now_s = clock_wall_s();
-		if (!is_over && rc == 0 &&
-		    (rc = plan_make(store, remote, round, &plan, &err)) == 0) {
-			pushed_id = plan.pushed_id;
-			json_object_set_new(outcome->report, "pushed", json_integer(pushed_id));
-			control_call(agent, json_pack("{s:O}", "report", outcome->report), NULL,
-				     &err);
-			if ((is_over = plan.kind == ACTION_NOTHING))
-				conclude(actor, &plan, outcome);
-			else
-				rc = actor_act(actor, &plan, remote, &err);
-		}
+	json_t *remote = NULL;
+	struct plan plan = { 0 };
+	struct error err;
+	int rc = actor_look(actor, store, &remote, &err);
+	round_narrow(round, store);
+	round->now_s = clock_wall_s();
+	if (rc == 0 && (rc = plan_make(store, remote, *round, &plan, &err)) == 0) {
+		round_advance(round, &plan);
 
-		bool pushes = plan.kind == ACTION_PUSH || plan.kind == ACTION_PUSH_NEWEST;
-		bool is_fatal =
-			rc < 0 && (plan.kind == ACTION_NOTHING || (pushes && ends_round(rc)));
-		struct error *failure =
-			pushes && !is_fatal ? &outcome->push_failure : &outcome->failure;
-		if (rc < 0 && failure->code == 0) {
-			*failure = err;
-			explain(actor->name, store, &plan, failure);
-		}
-		is_over |= is_fatal;
-		json_object_set_new(tried, plan.key, json_true());
-		if (rc == 0 && pushes && field_flag(plan.subject, "doubtful"))
-			json_object_set_new(agent->once, plan.key, json_true());
-		round.gives_way = plan.kind == ACTION_PUSH_NEWEST || (round.gives_way && !pushes);
-		round.is_pruned = plan.kind == ACTION_PRUNE ||
-				  (round.is_pruned && !pushes && plan.kind != ACTION_SEND &&
-				   plan.kind != ACTION_ADOPT);
-		plan_free(&plan);
-		json_decref(store);
-		json_decref(remote);
+		/* A client that waits for one checkpoint need not wait for the whole round. */
+		json_object_set_new(outcome->report, "pushed", json_integer(round->pushed_id));
+		control_call(agent, json_pack("{s:O}", "report", outcome->report), NULL, &err);
+		if (plan.kind == ACTION_NOTHING)
+			conclude(actor, &plan, outcome);
+		else
+			rc = actor_act(actor, &plan, remote, &err);
 	}
-	json_decref(tried);
-	return !gives_way;
+
+	bool pushes = plan_pushes(&plan);
+	bool is_over = plan.kind == ACTION_NOTHING || (pushes && ends_round(rc));
+	struct error *failure = pushes && !is_over ? &outcome->push_failure : &outcome->failure;
+	if (rc < 0 && failure->code == 0) {
+		*failure = err;
+		explain(actor->name, store, &plan, failure);
+	}
+	if (rc == 0 && pushes && field_flag(plan.subject, "doubtful"))
+		json_object_set_new(agent->once, plan.key, json_true());
+	plan_free(&plan);
+	json_decref(remote);
+	return !is_over;
+}
+
+/* Takes steps until the plan is empty. False if it has stopped early because a client has begun to
+ * wait, for which only a round that begins afterwards counts. */
+static bool run_round(struct agent *agent, bool is_waited_for, bool has_writer,
+		      struct outcome *outcome)
+{
+	struct round round = { .tried = json_copy(agent->once),
+			       .is_waited_for = is_waited_for,
+			       .is_urgent = is_waited_for || !has_writer };
+	bool is_cut_short = false;
+	for (bool goes_on = true; goes_on;) {
+		json_t *store = NULL;
+		struct error err;
+		if (view_store(agent->actor.client, agent->actor.name, round.is_urgent,
+			       DEADLINE_NEVER, &store, &err) < 0) {
+			outcome->failure = err;
+			break;
+		}
+		is_cut_short =
+			!is_waited_for && field_flag(json_object_get(store, "agent"), "waited");
+		goes_on = !is_cut_short && field_present(store, "mirror") &&
+			  take_step(agent, &round, store, outcome);
+		json_decref(store);
+	}
+	json_decref(round.tried);
+	return !is_cut_short;
 }
 
 static bool enter_again(struct agent *agent)

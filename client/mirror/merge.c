@@ -9,14 +9,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool ranks_have(const json_t *ranks, int64_t rank)
-{
-	for (size_t i = 0; i < json_array_size(ranks); i++)
-		if (json_integer_value(json_array_get(ranks, i)) == rank)
-			return true;
-	return false;
-}
-
 static int set_flag(json_t *entry, const char *name, bool value)
 {
 	return json_object_set_new(entry, name, json_boolean(value));

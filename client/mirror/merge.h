@@ -34,6 +34,3 @@ int merged_check_owner(const struct merged *merged, const json_t *remote, struct
 
 /* Leaves of an entry a plain CHECKPOINT. */
 void merged_entry_strip(json_t *entry);
-
-/* Whether an array of integers has that one. */
-bool ranks_have(const json_t *ranks, int64_t rank);

@@ -24,8 +24,8 @@ struct planner {
 	struct plan *plan;
 	const json_t *policy;
 	int64_t copied_position; /* of the newest that is sound on the mirror; 0 if there is none */
-	bool is_current; /* the mirror has nothing newer than the store, so the store may prune it
-			  */
+	int64_t due_position;	 /* of the newest that the store could push; 0 if there is none */
+	bool is_current; /* the mirror has nothing newer than the store, which may prune it */
 };
 
 static json_t *entry_at(const struct planner *self, size_t index)
@@ -77,6 +77,14 @@ static bool needs_push(const struct planner *self, const json_t *entry)
 	const json_t *arrived = json_object_get(json_object_get(self->remote, "uploaded"), uuid);
 	return !has_uploaded(self, uuid, entry) || field_flag(entry, "remote") ||
 	       (long long)json_array_size(arrived) >= field_integer(entry, "ranks");
+}
+
+/* Another node's last part may arrive after this store's push, and before that node commits. So
+ * a round may try the commit though it has tried the upload. */
+static void propose_push(struct planner *self, enum action_kind kind, json_t *entry)
+{
+	bool is_uploaded = has_uploaded(self, field_text(entry, "uuid"), entry);
+	propose(self, kind, entry, is_uploaded && plan_is_spread(entry) ? "commit" : "push");
 }
 
 static bool could_be_pushed(const struct planner *self, const json_t *entry)
@@ -143,7 +151,7 @@ static void propose_older(struct planner *self, unsigned reasons)
 		bool may_wait = self->plan->is_held && item->position > self->copied_position;
 		if (item->keep & reasons && !may_wait && could_be_pushed(self, entry) &&
 		    needs_push(self, entry))
-			propose(self, ACTION_PUSH, entry, "push");
+			propose_push(self, ACTION_PUSH, entry);
 	}
 }
 
@@ -158,8 +166,22 @@ static json_t *find_uuid(const json_t *checkpoints, const json_t *change)
 	return NULL;
 }
 
+/* The mirror's newest stays until what replaces it has arrived, or a trainer that keeps only one
+ * checkpoint would have no copy meanwhile. Other nodes' parts may be lost for good, though. So
+ * those are awaited only for a newer checkpoint, and only for a removal that may be a trainer's. */
+static bool must_await_successor(const struct planner *self, const json_t *removal,
+				 bool pushes_lead)
+{
+	const json_t *newest = last_of(view_checkpoints(self->remote));
+	if (!json_equal(json_object_get(newest, "uuid"), json_object_get(removal, "uuid")))
+		return false;
+	bool is_routine = field_flag(self->store, "held") || !field_flag(removal, "informed");
+	return pushes_lead ||
+	       (is_routine && self->due_position > checkpoint_place(newest).position);
+}
+
 /* Gives whether a tag is still to be sent, without which a prune might take its checkpoint. */
-static bool propose_changes(struct planner *self, bool has_lead)
+static bool propose_changes(struct planner *self, bool pushes_lead)
 {
 	const json_t *there = view_checkpoints(self->remote);
 	const json_t *changes = json_object_get(json_object_get(self->store, "mirror"), "changes");
@@ -178,11 +200,13 @@ static bool propose_changes(struct planner *self, bool has_lead)
 			continue;
 
 		/* The daemon leaves a checkpoint that is removed during its push for the agent to
-		 * delete. The mirror's newest stays until what replaces it has arrived. */
+		 * delete. */
 		if (!is_tag && own && !merged)
 			propose(self, ACTION_FORGET, own, "forget");
+
+		/* The changes of a checkpoint's tags go before its removal. */
 		if (!is_tag && (find_uuid(changes, change) != change ||
-				(has_lead && copy && copy == last_of(there))))
+				must_await_successor(self, change, pushes_lead)))
 			continue;
 
 		/* A job that has been overtaken takes nothing away from the one that went on. */
@@ -247,6 +271,7 @@ static int take_stock(struct planner *self, struct error *err)
 			plan->owed = entry;
 		if (!item->keep || !could_be_pushed(self, entry))
 			continue;
+		self->due_position = item->position;
 		if (json_array_append_new(plan->wanted, json_integer(item->id)) < 0)
 			rc = error_memory(err);
 		if (item->doubtful)
@@ -300,8 +325,8 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 	json_t *lead = find_lead(&self);
 	bool pushes_lead = lead && needs_push(&self, lead);
 	if (pushes_lead && (round.is_urgent || !round.gives_way))
-		propose(&self, ACTION_PUSH_NEWEST, lead, "push");
-	bool has_unsent_tag = propose_changes(&self, lead || plan->is_held);
+		propose_push(&self, ACTION_PUSH_NEWEST, lead);
+	bool has_unsent_tag = propose_changes(&self, pushes_lead);
 
 	/* The newest commit carries the policy, so it is written again when that changes. */
 	json_t *newest = find_uuid(plan->merged.checkpoints, copied);
@@ -316,7 +341,7 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 
 	propose_older(&self, ~(unsigned)KEEP_PASSING);
 	if (pushes_lead)
-		propose(&self, ACTION_PUSH_NEWEST, lead, "push");
+		propose_push(&self, ACTION_PUSH_NEWEST, lead);
 	if (!lead || round.is_urgent)
 		propose_older(&self, KEEP_PASSING);
 	return 0;
@@ -326,4 +351,42 @@ void plan_free(struct plan *plan)
 {
 	json_decref(plan->wanted);
 	merged_free(&plan->merged);
+}
+
+/* Takes out of `items` those whose `field` is above `most`, and that have no `sparing` field. */
+static void drop_above(json_t *items, const char *field, int64_t most, const char *sparing)
+{
+	for (size_t i = json_array_size(items); i-- > 0;) {
+		const json_t *item = json_array_get(items, i);
+		if (field_integer(item, field) > most && !(sparing && field_present(item, sparing)))
+			json_array_remove(items, i);
+	}
+}
+
+void round_narrow(struct round *round, json_t *store)
+{
+	json_t *record = json_object_get(store, "mirror");
+	if (!round->has_looked) {
+		round->has_looked = true;
+		round->first_id = highest_id(view_checkpoints(store));
+		round->first_serial = field_integer(record, "serial");
+	}
+	if (!round->is_waited_for || round->pushed_id < round->first_id)
+		return;
+
+	/* A later removal may be of the checkpoint that a later save replaces. A later tag stays in
+	 * view, so that the prune spares its checkpoint. */
+	drop_above(view_checkpoints(store), "id", round->pushed_id, NULL);
+	drop_above(json_object_get(record, "changes"), "serial", round->first_serial, "tag");
+}
+
+void round_advance(struct round *round, const struct plan *plan)
+{
+	json_object_set_new(round->tried, plan->key, json_true());
+	round->pushed_id = MAX(round->pushed_id, plan->pushed_id);
+	if (plan_pushes(plan))
+		round->gives_way = plan->kind == ACTION_PUSH_NEWEST;
+	if (plan_pushes(plan) || plan->kind == ACTION_SEND || plan->kind == ACTION_ADOPT)
+		round->is_pruned = false;
+	round->is_pruned |= plan->kind == ACTION_PRUNE;
 }

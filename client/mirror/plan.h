@@ -5,13 +5,19 @@
 
 #include "client/mirror/merge.h"
 
-/* What one round of work remembers. Zeroed, it is a round that has done nothing. */
+/* What one round of work remembers from plan to plan. */
 struct round {
-	const json_t *tried; /* {KEY: true} of the actions that it has taken, well or badly */
-	bool is_urgent;	     /* somebody waits, or the writer is gone and no newer save will come */
-	bool gives_way;	     /* it has just pushed the newest, so the rest has a turn */
-	bool is_pruned;	     /* since it last changed the mirror */
+	json_t *tried;	    /* {KEY: true} of the actions that it has taken, well or badly */
+	bool is_waited_for; /* by a client */
+	bool is_urgent;	    /* somebody waits, or the writer is gone and no newer save will come */
 	double now_s;
+
+	/* These begin as zeros. */
+	bool gives_way;	   /* it has just pushed the newest, so the rest has a turn */
+	bool is_pruned;	   /* since it last changed the mirror */
+	int64_t pushed_id; /* the highest `pushed_id` of its plans */
+	bool has_looked;
+	int64_t first_id, first_serial; /* the store's last save and change at its first look */
 };
 
 enum action_kind {
@@ -45,6 +51,19 @@ struct plan {
 int plan_make(const json_t *store, const json_t *remote, struct round round, struct plan *plan,
 	      struct error *err);
 void plan_free(struct plan *plan);
+
+/* A trainer may go on saving while somebody waits, and the round must still end. Once the mirror
+ * has a checkpoint as new as any that the wait covers, this takes the later saves and removals out
+ * of the view `store`, which leaves them for the next round. Call it before each plan. */
+void round_narrow(struct round *round, json_t *store);
+
+/* Call it after each plan, whether or not its action has succeeded. */
+void round_advance(struct round *round, const struct plan *plan);
+
+static inline bool plan_pushes(const struct plan *plan)
+{
+	return plan->kind == ACTION_PUSH || plan->kind == ACTION_PUSH_NEWEST;
+}
 
 /* Whether other stores have parts of a checkpoint. */
 bool plan_is_spread(const json_t *checkpoint);

@@ -30,6 +30,14 @@ int view_store(ckpt_client *client, const char *run, bool settle, struct deadlin
 	return rc;
 }
 
+bool ranks_have(const json_t *ranks, int64_t rank)
+{
+	for (size_t i = 0; i < json_array_size(ranks); i++)
+		if (json_integer_value(json_array_get(ranks, i)) == rank)
+			return true;
+	return false;
+}
+
 static json_t *uploaded_parts(json_t *objects)
 {
 	json_t *uploaded = json_object(), *size;
@@ -40,8 +48,11 @@ static json_t *uploaded_parts(json_t *objects)
 			continue;
 		if (!json_object_get(uploaded, name.uuid))
 			json_object_set_new(uploaded, name.uuid, json_array());
-		json_array_append_new(json_object_get(uploaded, name.uuid),
-				      json_integer(name.rank));
+
+		/* A part that has been uploaded again has several objects. */
+		json_t *ranks = json_object_get(uploaded, name.uuid);
+		if (!ranks_have(ranks, name.rank))
+			json_array_append_new(ranks, json_integer(name.rank));
 	}
 	return uploaded;
 }

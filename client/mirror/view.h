@@ -33,6 +33,9 @@ json_t *view_newest(const json_t *remote);
 /* The highest generation that the place knows of. The view may be NULL. */
 int64_t view_generation(const json_t *view);
 
+/* Whether an array of integers has that one. */
+bool ranks_have(const json_t *ranks, int64_t rank);
+
 /* 0 for no checkpoints. */
 int64_t highest_id(const json_t *checkpoints);
 

@@ -1,6 +1,14 @@
 """What the mirror's agent must do in particular situations, which random histories seldom reach."""
 
+import functools
+import itertools
+import shutil
+
+import ckptd
+import pytest
+from cluster import Cluster
 from command_line import put
+from harness import wait_until
 
 
 def test_the_daemon_outlives_the_reads_of_a_mirrored_run(store, tmp_path):
@@ -10,3 +18,100 @@ def test_the_daemon_outlives_the_reads_of_a_mirrored_run(store, tmp_path):
         store.ckpt("mirror", "run", "--to", tmp_path / "mirror")
     store.stop()
     assert daemon.wait() == 0
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with Cluster(tmp_path, {"keep_last": 1}) as made:
+        yield made
+
+
+def save(job, ticket):
+    """Returns once it is durable in the stores."""
+    job.do("save", ticket, ticket, 0.0)
+    job.do("settle")
+
+
+def start_copied(cluster, *machines):
+    """A job whose first checkpoint is on the mirror, and whose agents are idle."""
+    job = cluster.start(*machines)
+    job.do("resume", "latest")
+    save(job, 1)
+    job.do("wait")
+    return job
+
+
+def test_a_job_with_a_further_node_resumes_what_had_not_been_copied(cluster):
+    a, b, _ = cluster.machines
+    job = start_copied(cluster, a, b)
+    a.hold()
+    save(job, 2)
+    job.kill()
+    larger = cluster.start(*cluster.machines)
+    with pytest.raises(ckptd.Timeout):
+        larger.do("resume", "latest", 1)
+    a.release()
+    assert larger.do("resume", "latest") == 2
+
+
+def test_a_checkpoint_that_has_lost_a_part_holds_up_no_removal(cluster):
+    a, b, c = cluster.machines
+    job = start_copied(cluster, a, b)
+    b.hold()
+    save(job, 2)
+    job.kill()
+    b.wipe()
+    cluster.start(a).do("remove", 1)
+    a.ckpt("mirror")
+    assert cluster.start(c).do("resume", "latest") is None
+
+
+@pytest.mark.parametrize("name", ["id:1", 1])
+def test_the_mirrors_newest_stays_until_every_node_has_sent_its_successor(cluster, name):
+    a, b, _ = cluster.machines
+    job = start_copied(cluster, a, b)
+    b.hold()
+    save(job, 2)
+    job.do("remove", name)
+    a.ckpt("mirror")
+    assert list(cluster.mirror.listed()) == [1]
+    b.release()
+    job.do("wait")
+    assert list(cluster.mirror.listed()) == [2]
+
+
+def test_a_part_that_was_uploaded_twice_counts_once(cluster):
+    a, b, _ = cluster.machines
+    job = start_copied(cluster, a, b)
+    b.hold()
+    save(job, 2)
+    a.ckpt("mirror")
+    (part,) = cluster.mirror.path.rglob("0000000002.*.part")
+    shutil.copy(part, part.with_suffix("").with_suffix(".0001000000000000.part"))
+    a.ckpt("mirror")
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_nodes_that_are_far_slower_than_the_saves_go_on_committing(cluster, count):
+    """Only one node's agent runs at a time, and several saves pass between the turns. If each node
+    pushed its own newest, no two would ever push the same checkpoint. Nobody waits."""
+    cluster.policy = {"keep_last": 10}
+    machines = cluster.machines[:count]
+    job, tickets = start_copied(cluster, *machines), itertools.count(2)
+    for machine in machines:
+        machine.hold()
+
+    def waits_for_others(rank):
+        parts = cluster.mirror.parts()
+        arrived = [each for id, _, each in parts if id == parts[-1][0]]
+        return rank in arrived and len(arrived) < count
+
+    for _ in range(3):
+        before = max(cluster.mirror.listed())
+        for rank, machine in enumerate(machines):
+            for ticket in itertools.islice(tickets, 2):
+                save(job, ticket)
+            machine.release()
+            wait_until(functools.partial(waits_for_others, rank), f"{machine} has sent its part")
+            machine.hold()
+        assert max(cluster.mirror.listed()) > before

@@ -9,3 +9,4 @@ include tests/unit/daemon/local.mk
 include tests/unit/formats/local.mk
 include tests/unit/lib/local.mk
 include tests/unit/remote/local.mk
+include tests/unit/mirror/local.mk
