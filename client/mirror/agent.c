@@ -163,18 +163,29 @@ static bool ends_round(int rc)
 	       rc == ERROR_TIMEOUT || rc == ERROR_DISCONNECTED;
 }
 
-/* Looks at the mirror, plans, and takes the action. False once the round is over. */
-static bool take_step(struct agent *agent, struct round *round, json_t *store,
+/* Looks at the mirror if `*remote` is NULL, and otherwise plans and takes the action. False once
+ * the round is over.
+ *
+ * The look is a step of its own, so that the plan has a later view of the store, and is kept over
+ * actions that change only the store. A mirror that answers more slowly than checkpoints are
+ * replaced would otherwise be offered only those that are gone. */
+static bool take_step(struct agent *agent, struct round *round, json_t *store, json_t **remote,
 		      struct outcome *outcome)
 {
 	struct actor *actor = &agent->actor;
-	json_t *remote = NULL;
 	struct plan plan = { 0 };
 	struct error err;
-	int rc = actor_look(actor, store, &remote, &err);
+	int rc = 0;
+	const char *address = field_text(json_object_get(store, "mirror"), "address");
+	if (!*remote || strcmp(field_text(*remote, "address"), address) != 0) {
+		json_decref(*remote);
+		*remote = NULL;
+		if ((rc = actor_look(actor, store, remote, &err)) == 0)
+			return true;
+	}
 	round_narrow(round, store);
 	round->now_s = clock_wall_s();
-	if (rc == 0 && (rc = plan_make(store, remote, *round, &plan, &err)) == 0) {
+	if (rc == 0 && (rc = plan_make(store, *remote, *round, &plan, &err)) == 0) {
 		round_advance(round, &plan);
 
 		/* A client that waits for one checkpoint need not wait for the whole round. */
@@ -183,7 +194,7 @@ static bool take_step(struct agent *agent, struct round *round, json_t *store,
 		if (plan.kind == ACTION_NOTHING)
 			conclude(actor, &plan, outcome);
 		else
-			rc = actor_act(actor, &plan, remote, &err);
+			rc = actor_act(actor, &plan, *remote, &err);
 	}
 
 	bool pushes = plan_pushes(&plan);
@@ -195,8 +206,11 @@ static bool take_step(struct agent *agent, struct round *round, json_t *store,
 	}
 	if (rc == 0 && pushes && field_flag(plan.subject, "doubtful"))
 		json_object_set_new(agent->once, plan.key, json_true());
+	if (plan.kind != ACTION_DISCARD && plan.kind != ACTION_FORGET) {
+		json_decref(*remote);
+		*remote = NULL;
+	}
 	plan_free(&plan);
-	json_decref(remote);
 	return !is_over;
 }
 
@@ -209,6 +223,7 @@ static bool run_round(struct agent *agent, bool is_waited_for, bool has_writer,
 			       .is_waited_for = is_waited_for,
 			       .is_urgent = is_waited_for || !has_writer };
 	bool is_cut_short = false;
+	json_t *remote = NULL;
 	for (bool goes_on = true; goes_on;) {
 		json_t *store = NULL;
 		struct error err;
@@ -220,9 +235,10 @@ static bool run_round(struct agent *agent, bool is_waited_for, bool has_writer,
 		is_cut_short =
 			!is_waited_for && field_flag(json_object_get(store, "agent"), "waited");
 		goes_on = !is_cut_short && field_present(store, "mirror") &&
-			  take_step(agent, &round, store, outcome);
+			  take_step(agent, &round, store, &remote, outcome);
 		json_decref(store);
 	}
+	json_decref(remote);
 	json_decref(round.tried);
 	return !is_cut_short;
 }
