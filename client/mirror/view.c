@@ -38,6 +38,16 @@ bool ranks_have(const json_t *ranks, int64_t rank)
 	return false;
 }
 
+static json_int_t last_part_id(json_t *objects)
+{
+	int64_t id = 0;
+	const char *name;
+	json_t *size;
+	json_object_foreach(objects, name, size)
+		id = MAX(id, object_name_id(name, ".part"));
+	return id;
+}
+
 static json_t *uploaded_parts(json_t *objects)
 {
 	json_t *uploaded = json_object(), *size;
@@ -66,11 +76,11 @@ int view_remote(const struct remote_run *run, json_t **view, struct error *err)
 	if (rc < 0)
 		return rc;
 	if ((rc = marks_list(run, &marks, err)) == 0 &&
-	    !(*view = json_pack("{s:o,s:o,s:O*,s:o,s:o,s:b}", "checkpoints", survey_listed(&survey),
-				"address", json_text(run->remote->address), "policy",
-				survey_policy(&survey), "marks", marks, "uploaded",
-				uploaded_parts(survey.objects), "missing",
-				remote_is_missing(run->remote))))
+	    !(*view = json_pack(
+		      "{s:o,s:o,s:O*,s:o,s:o,s:I,s:b}", "checkpoints", survey_listed(&survey),
+		      "address", json_text(run->remote->address), "policy", survey_policy(&survey),
+		      "marks", marks, "uploaded", uploaded_parts(survey.objects), "last_id",
+		      last_part_id(survey.objects), "missing", remote_is_missing(run->remote))))
 		rc = error_memory(err);
 	survey_free(&survey);
 	return rc;

@@ -56,6 +56,11 @@ int mirror_before_save(ckpt_client *client, const char *run, json_t *description
 		MAX(checkpoint_place(newest).position, checkpoint_place(restored).position);
 	candidate.generation = MAX(candidate.generation, position_generation(candidate.position));
 	candidate.ranks = field_integer(description, "ranks");
+
+	/* A prune sweeps a lost job's parts only once a higher id is committed. Ranks have agreed
+	 * on their id before they save, and by now the highest parts may be their own. */
+	if (candidate.ranks <= 1)
+		after_id = MAX(after_id, field_integer(remote, "last_id"));
 	candidate.writer = field_present(description, "writer") ? field_text(description, "writer")
 								: token.text;
 	if (description && !(generation = generation_choose(&place, store, remote, candidate))) {
