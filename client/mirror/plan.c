@@ -143,14 +143,14 @@ static json_t *find_lead(struct planner *self)
 	return self->plan->is_held ? agreed : newest;
 }
 
-static void propose_older(struct planner *self, unsigned reasons)
+/* Proposes the newest that is kept for one of `reasons`, and whose position is at most `limit`. */
+static void propose_kept(struct planner *self, unsigned reasons, int64_t limit)
 {
 	for (size_t i = self->plan->merged.count; i-- > 0;) {
 		json_t *entry = entry_at(self, i);
 		const struct retention_item *item = &self->plan->merged.items[i];
-		bool may_wait = self->plan->is_held && item->position > self->copied_position;
-		if (item->keep & reasons && !may_wait && could_be_pushed(self, entry) &&
-		    needs_push(self, entry))
+		if (item->keep & reasons && item->position <= limit &&
+		    could_be_pushed(self, entry) && needs_push(self, entry))
 			propose_push(self, ACTION_PUSH, entry);
 	}
 }
@@ -281,7 +281,13 @@ static int take_stock(struct planner *self, struct error *err)
 		if (item->complete && plan_is_spread(entry))
 			plan->awaited = entry;
 	}
-	plan->overtaken = first_stale;
+
+	/* The job that has the mirror's last generation may have found stale checkpoints here. */
+	const json_t *own = json_object_get(json_object_get(self->store, "mirror"), "generation");
+	bool is_last_job =
+		own && field_integer(own, "number") == field_integer(self->marks, "generation") &&
+		strcmp(field_text(own, "writer"), field_text(self->marks, "writer")) == 0;
+	plan->overtaken = is_last_job ? NULL : first_stale;
 	self->is_current =
 		!first_stale && own_newest &&
 		place_compare(checkpoint_place(own_newest),
@@ -324,6 +330,7 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 
 	json_t *lead = find_lead(&self);
 	bool pushes_lead = lead && needs_push(&self, lead);
+	plan->is_held |= lead && !pushes_lead && !round.is_urgent;
 	if (pushes_lead && (round.is_urgent || !round.gives_way))
 		propose_push(&self, ACTION_PUSH_NEWEST, lead);
 	bool has_unsent_tag = propose_changes(&self, pushes_lead);
@@ -339,11 +346,14 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 		plan->subject = (json_t *)self.policy;
 	}
 
-	propose_older(&self, ~(unsigned)KEEP_PASSING);
+	/* What is newer than the mirror's newest has its turn once the lead is committed. */
+	int64_t limit =
+		(lead || plan->is_held) && !round.is_urgent ? self.copied_position : INT64_MAX;
+	propose_kept(&self, ~(unsigned)KEEP_PASSING, limit);
 	if (pushes_lead)
 		propose_push(&self, ACTION_PUSH_NEWEST, lead);
 	if (!lead || round.is_urgent)
-		propose_older(&self, KEEP_PASSING);
+		propose_kept(&self, KEEP_PASSING, limit);
 	return 0;
 }
 

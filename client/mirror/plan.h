@@ -43,7 +43,7 @@ struct plan {
 	bool expects_others;  /* other nodes have yet to do theirs for some */
 	json_t *overtaken;    /* the first of the stale checkpoints in which the store's run ends */
 	json_t *awaited;      /* a complete checkpoint that waits for other nodes' parts; or NULL */
-	bool is_held;	      /* newer saves wait until the other nodes have caught up */
+	bool is_held;	      /* other saves wait until the other nodes have caught up */
 	struct merged merged; /* of the two views */
 };
 

@@ -115,3 +115,39 @@ def test_nodes_that_are_far_slower_than_the_saves_go_on_committing(cluster, coun
             wait_until(functools.partial(waits_for_others, rank), f"{machine} has sent its part")
             machine.hold()
         assert max(cluster.mirror.listed()) > before
+
+
+def test_the_parts_that_lost_nodes_left_on_the_mirror_are_swept(cluster):
+    a, b, c = cluster.machines
+    job = start_copied(cluster, a, b)
+    b.hold()
+    for ticket in range(2, 5):
+        save(job, ticket)
+    a.ckpt("mirror")
+    job.kill()
+    a.wipe()
+    b.wipe()
+    job = cluster.start(c)
+    job.do("resume", "latest")
+    save(job, 5)
+    job.do("wait")
+    assert [uuid for _, uuid, _ in cluster.mirror.parts()] == [cluster.mirror.listed()[5]["uuid"]]
+
+
+def test_a_new_job_can_remove_its_only_checkpoint_on_a_node_that_was_overtaken(cluster):
+    cluster.policy = {"keep_last": 3}
+    a, b, _ = cluster.machines
+    job = start_copied(cluster, a)
+    a.hold()
+    job.do("save", 2, 100, 0.0)
+    job.do("settle")
+    job.kill()
+    a.crash()
+    for ticket, machine in (3, b), (4, a):
+        job = cluster.start(machine)
+        job.do("resume", "latest")
+        save(job, ticket)
+        job.do("wait")
+    job.do("remove", f"id:{a.listed()[4]['id']}")
+    job.do("wait")
+    assert list(cluster.mirror.listed()) == [1, 3]

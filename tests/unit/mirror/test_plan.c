@@ -1,5 +1,6 @@
 /* Rounds of the mirror's plan in which something happens between two steps, with no daemon. */
 #include "client/mirror/plan.h"
+#include "proto/field.h"
 #include "tests/unit/suite.h"
 
 #include <stdlib.h>
@@ -71,6 +72,41 @@ START_TEST(a_wait_leaves_a_later_save_and_the_removal_that_follows_it_for_the_ne
 }
 END_TEST
 
+START_TEST(fast_saves_do_not_starve_an_older_checkpoint_that_is_to_last)
+{
+	json_t *store =
+		parse(STORE(CHECKPOINT(5, 1) "," CHECKPOINT(6, 1) "," CHECKPOINT(7, 1), ""));
+	json_t *remote = parse(REMOTE(CHECKPOINT(6, 1), "'u6':[0]"));
+	json_object_set_new(store, "default_policy", parse("{'keep_last':2,'keep_every':5}"));
+	struct round round = { .gives_way = true, .is_pruned = true };
+	struct plan plan;
+	struct error err;
+	ck_assert_int_eq(plan_make(store, remote, round, &plan, &err), 0);
+	ck_assert_int_eq(plan.kind, ACTION_PUSH);
+	ck_assert_int_eq(field_integer(plan.subject, "id"), 5);
+	plan_free(&plan);
+	json_decref(store);
+	json_decref(remote);
+}
+END_TEST
+
+/* A round that ends with something owed, and is not held, has failed. */
+START_TEST(a_node_that_has_sent_its_newest_part_is_held_until_the_commit)
+{
+	json_t *store = parse(STORE(CHECKPOINT(1, 2) "," CHECKPOINT(2, 2), ""));
+	json_t *remote = parse(REMOTE("", "'u2':[0]"));
+	json_object_set_new(store, "default_policy", parse("{'keep_last':2}"));
+	struct plan plan;
+	struct error err;
+	ck_assert_int_eq(plan_make(store, remote, (struct round){ 0 }, &plan, &err), 0);
+	ck_assert_int_eq(plan.kind, ACTION_NOTHING);
+	ck_assert(plan.is_held);
+	plan_free(&plan);
+	json_decref(store);
+	json_decref(remote);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("plan");
@@ -78,6 +114,8 @@ Suite *test_suite(void)
 	tcase_add_test(all, a_node_commits_when_the_last_part_arrives_after_its_own_push);
 	tcase_add_test(
 		all, a_wait_leaves_a_later_save_and_the_removal_that_follows_it_for_the_next_round);
+	tcase_add_test(all, fast_saves_do_not_starve_an_older_checkpoint_that_is_to_last);
+	tcase_add_test(all, a_node_that_has_sent_its_newest_part_is_held_until_the_commit);
 	suite_add_tcase(suite, all);
 	return suite;
 }
