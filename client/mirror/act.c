@@ -121,6 +121,7 @@ static int push(const struct actor *actor, const struct plan *plan, struct error
 	int rc = 0;
 	if (plan->kind == ACTION_PUSH_NEWEST && plan_is_spread(checkpoint))
 		rc = mark_put(&actor->run, MARK_BEGUN, checkpoint, err);
+	rc = rc == -ESTALE ? 0 : rc; /* a commit has made the mark needless, and it was swept */
 
 	/* A job that was overtaken may have committed this id first. */
 	size_t index;

@@ -128,6 +128,25 @@ static int64_t removals_floor(json_t *names)
 	return floor;
 }
 
+/* A node that is killed as it begins a push may leave half a mark. Many buckets refuse this
+ * listing, but have no such leftovers either, so a failure is ignored. */
+static void drafts_sweep(const struct remote_run *run, int64_t position)
+{
+	struct error ignored;
+	json_t *drafts = NULL, *value;
+	const char *token;
+	section_list(run, LIST_UNFINISHED, SECTION_OF_MARKS, 0, &drafts, &ignored);
+	json_object_foreach(drafts, token, value) {
+		const char *name = json_string_value(value);
+		int64_t begun = object_name_id(name, "." MARK_BEGUN);
+		if (begun > 0 && begun <= position)
+			run->remote->ops->abandon(run->remote,
+						  object_key(run, SECTION_OF_MARKS, name).text,
+						  token, &ignored);
+	}
+	json_decref(drafts);
+}
+
 int marks_sweep(const struct remote_run *run, const json_t *newest, struct error *err)
 {
 	json_t *names = NULL, *size;
@@ -144,6 +163,8 @@ int marks_sweep(const struct remote_run *run, const json_t *newest, struct error
 			rc = run->remote->ops->remove(
 				run->remote, object_key(run, SECTION_OF_MARKS, name).text, err);
 	}
+	if (rc == 0)
+		drafts_sweep(run, position);
 	json_decref(names);
 	return rc;
 }

@@ -151,3 +151,13 @@ def test_a_new_job_can_remove_its_only_checkpoint_on_a_node_that_was_overtaken(c
     job.do("remove", f"id:{a.listed()[4]['id']}")
     job.do("wait")
     assert list(cluster.mirror.listed()) == [1, 3]
+
+
+def test_half_a_mark_that_a_killed_agent_left_is_swept(cluster):
+    job = start_copied(cluster, cluster.machines[0])
+    uuid = cluster.mirror.listed()[1]["uuid"]
+    draft = cluster.mirror.path / f"run/marks/0000000001.{uuid}.begun.0123456789abcdef.tmp"
+    draft.touch()
+    save(job, 2)
+    job.do("wait")
+    assert not draft.exists()
