@@ -269,11 +269,17 @@ static int take_stock(struct planner *self, struct error *err)
 			plan->pushed_id = MAX(plan->pushed_id, item->id);
 		if (item->keep & KEEP_NEWEST && !is_copied && field_flag(entry, "damaged"))
 			plan->owed = entry;
-		if (!item->keep || !could_be_pushed(self, entry))
+		if (!could_be_pushed(self, entry))
+			continue;
+
+		/* Another node may have heard sooner that it is complete, and be sending its part.
+		 */
+		if ((item->keep || !item->complete) &&
+		    json_array_append_new(plan->wanted, json_integer(item->id)) < 0)
+			rc = error_memory(err);
+		if (!item->keep)
 			continue;
 		self->due_position = item->position;
-		if (json_array_append_new(plan->wanted, json_integer(item->id)) < 0)
-			rc = error_memory(err);
 		if (item->doubtful)
 			continue;
 		plan->owed = needs_push(self, entry) ? entry : plan->owed;

@@ -37,7 +37,7 @@ struct plan {
 	json_t *subject; /* the checkpoint, the change or the policy; valid as long as the plan */
 	char key[64];	 /* for `tried` */
 
-	json_t *wanted;	      /* [ID] of what the mirror is to have, and has not committed */
+	json_t *wanted;	      /* [ID] of the uncommitted checkpoints that a prune must spare */
 	json_t *owed;	      /* the newest of those for which this store has yet to do its share */
 	int64_t pushed_id;    /* the highest for which it has done so */
 	bool expects_others;  /* other nodes have yet to do theirs for some */

@@ -228,7 +228,7 @@ class Cluster(contextlib.ExitStack):
         for machine in self.machines:
             self.callback(machine.close)
 
-    def start(self, *machines):
-        job = Job(machines, self.mirror, self.policy)
+    def start(self, *machines, **options):
+        job = Job(machines, self.mirror, self.policy | options)
         self.callback(job.kill)
         return job

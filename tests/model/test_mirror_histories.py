@@ -169,8 +169,14 @@ class History:
         own = last(in_order(node for machine in machines for node in self.stored[machine]))
         self.counts["passed over a store's newest"] += own not in (expected, None)
         self.job = job = self.cluster.start(*machines)
+        try:
+            ticket = job.do("resume", "latest")
+        except ckptd.PartMissing:  # only remains are left, so somebody must ask for a new start
+            job.kill()
+            self.job = job = self.cluster.start(*machines, restart=True)
+            ticket = job.do("resume", "latest")
         job.number, job.ranks = next(self.numbers), len(machines)
-        job.parent = self.saved.get(job.do("resume", "latest"))
+        job.parent = self.saved.get(ticket)
         assert job.parent is expected, f"{machines} resumed {job.parent}, and not {expected}"
         self.up.update(machines)
         self.last_machines = machines

@@ -107,6 +107,23 @@ START_TEST(a_node_that_has_sent_its_newest_part_is_held_until_the_commit)
 }
 END_TEST
 
+START_TEST(a_prune_spares_the_parts_of_what_other_nodes_may_know_to_be_complete)
+{
+	json_t *store = parse(STORE(CHECKPOINT(1, 2) "," CHECKPOINT(2, 2), ""));
+	json_t *remote = parse(REMOTE(CHECKPOINT(2, 2), "'u1':[1],'u2':[0,1]"));
+	json_object_set_new(store, "default_policy", parse("{'keep_last':2}"));
+	json_object_del(json_array_get(json_object_get(store, "checkpoints"), 0), "complete");
+	struct plan plan;
+	struct error err;
+	ck_assert_int_eq(plan_make(store, remote, (struct round){ 0 }, &plan, &err), 0);
+	ck_assert_int_eq(plan.kind, ACTION_PRUNE);
+	ck_assert_int_eq(json_integer_value(json_array_get(plan.wanted, 0)), 1);
+	plan_free(&plan);
+	json_decref(store);
+	json_decref(remote);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("plan");
@@ -116,6 +133,7 @@ Suite *test_suite(void)
 		all, a_wait_leaves_a_later_save_and_the_removal_that_follows_it_for_the_next_round);
 	tcase_add_test(all, fast_saves_do_not_starve_an_older_checkpoint_that_is_to_last);
 	tcase_add_test(all, a_node_that_has_sent_its_newest_part_is_held_until_the_commit);
+	tcase_add_test(all, a_prune_spares_the_parts_of_what_other_nodes_may_know_to_be_complete);
 	suite_add_tcase(suite, all);
 	return suite;
 }
