@@ -42,7 +42,8 @@ static struct ckpt_tensor matrix(float values[ROWS][COLUMNS])
 static int64_t resume(ckpt_client *client)
 {
 	ckpt_checkpoint *checkpoint;
-	int rc = ckpt_open(client, RUN, "latest", NULL, &checkpoint);
+	struct ckpt_open_options resuming = { .size = sizeof(resuming), .unthinned = true };
+	int rc = ckpt_open(client, RUN, "latest", &resuming, &checkpoint);
 	if (rc == CKPT_NOT_FOUND)
 		return 1;
 	check(rc);

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import re
 import resource
 import select
 import signal
@@ -127,3 +128,4 @@ class Store:
         log = self.path / "daemon.log"
         text = log.read_text(errors="replace") if log.exists() else ""
         assert "Sanitizer" not in text and "runtime error" not in text, text
+        assert not re.search(r"malloc\(\)|free\(\)|corrupted double", text), text

@@ -293,7 +293,7 @@ void request_update_mirror(struct invocation *call, const json_t *checkpoint)
 	struct error err;
 	if (field_present(checkpoint, "mirrored") && !option_given(call, "local") &&
 	    field_integer(checkpoint, "uid") == geteuid() &&
-	    mirror_update(call->client, field_text(checkpoint, "run"), &err) < 0)
+	    mirror_update(call->client, field_text(checkpoint, "run"), true, &err) < 0)
 		print_diagnostic("warning: %s. The next `ckpt mirror` or job sends the change",
 				 err.message);
 }

@@ -463,6 +463,7 @@ struct ckpt_mirror_options {
 	size_t size;
 	int64_t id; /* if above 0, it is enough that this checkpoint or a later one is copied */
 	bool whole; /* CKPT_PART_MISSING unless the other nodes' parts are there too */
+	bool only_changes; /* it is enough that the tags and removals have been sent */
 };
 
 /* 0 once the mirror has all that it should of this store, if this client has saved, resumed, tagged

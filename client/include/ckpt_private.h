@@ -42,7 +42,6 @@
 #define policy_of_pairs ckpt__policy_of_pairs
 #define process_generation ckpt__process_generation
 #define process_lock ckpt__process_lock
-#define process_token ckpt__process_token
 #define process_unlock ckpt__process_unlock
 #define save_describe ckpt__save_describe
 #define save_result ckpt__save_result
@@ -55,6 +54,7 @@
 #define source_root ckpt__source_root
 #define tensor_cursor_read ckpt__tensor_cursor_read
 #define tensor_read_bytes ckpt__tensor_read_bytes
+#define uuid_random ckpt__uuid_random
 #define window_open ckpt__window_open
 
 /* client/tensor */

@@ -190,6 +190,8 @@ static bool take_step(struct agent *agent, struct round *round, json_t *store, j
 
 		/* A client that waits for one checkpoint need not wait for the whole round. */
 		json_object_set_new(outcome->report, "pushed", json_integer(round->pushed_id));
+		json_object_set_new(outcome->report, "working_on",
+				    json_integer(field_integer(plan.subject, "id")));
 		control_call(agent, json_pack("{s:O}", "report", outcome->report), NULL, &err);
 		if (plan.kind == ACTION_NOTHING)
 			conclude(actor, &plan, outcome);

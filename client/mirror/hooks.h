@@ -19,4 +19,4 @@ int mirror_notice(ckpt_client *client);
 void mirror_free(struct mirror_session *first);
 
 /* For `ckpt`: returns once the run's recorded mirror is up to date, whatever the client's is. */
-int mirror_update(ckpt_client *client, const char *run, struct error *err);
+int mirror_update(ckpt_client *client, const char *run, bool only_changes, struct error *err);

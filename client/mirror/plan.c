@@ -320,13 +320,15 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 	    (rc = take_stock(&self, err)) < 0)
 		return rc;
 
-	/* First the store learns what other nodes have decided. */
+	/* First the store learns what other nodes have decided. Each node removes its own parts of
+	 * a checkpoint of many nodes, or the name that its trainer gives would come to mean
+	 * another. */
 	size_t index;
 	json_t *checkpoint, *copied = last_of(view_checkpoints(remote));
 	struct error foreign;
 	propose_generation(&self);
 	json_array_foreach(view_checkpoints(store), index, checkpoint)
-		if (is_marked(&self, MARK_REMOVED, checkpoint))
+		if (is_marked(&self, MARK_REMOVED, checkpoint) && !view_is_partial(checkpoint))
 			propose(&self, ACTION_FORGET, checkpoint, "forget");
 	if (should_adopt(&self) &&
 	    origin_check(json_object_get(copied, "origin"),

@@ -7,6 +7,7 @@
 #include "client/mirror/merge.h"
 #include "client/mirror/session.h"
 #include "client/mirror/view.h"
+#include "client/remote/marks.h"
 #include "client/remote/tags.h"
 #include "proto/field.h"
 #include "proto/frame.h"
@@ -24,6 +25,10 @@
 /* A trainer's retention may take a checkpoint between the choice and the opening. */
 #define OPEN_TRIES 4
 
+/* Beside the public CKPT_LOOK flags. Each node of a job makes the same change, so this node's parts
+ * of a checkpoint count until it has removed them itself. */
+#define LOOK_TO_CHANGE 256
+
 /* Gives {store, remote}: the views of the places that `places` names. */
 static int look(ckpt_client *client, struct mirror_session *session, unsigned places,
 		struct deadline deadline, json_t **looked, struct error *err)
@@ -37,6 +42,13 @@ static int look(ckpt_client *client, struct mirror_session *session, unsigned pl
 	    (rc = session_open_remote(client, session, deadline, &run, err)) == 0)
 		rc = session_view_remote(session, &run, store, places & CKPT_LOOK_TO_RESUME,
 					 &remote, err);
+	size_t index;
+	json_t *own;
+	json_array_foreach(view_checkpoints(store), index, own)
+		if (places & LOOK_TO_CHANGE && view_is_partial(own))
+			json_object_del(
+				json_object_get(json_object_get(remote, "marks"), MARK_REMOVED),
+				field_text(own, "uuid"));
 	if (rc == 0 && !(*looked = json_pack("{s:O*,s:O*}", "store", store, "remote", remote)))
 		rc = error_memory(err);
 	remote_close(run.remote);
@@ -167,6 +179,8 @@ int mirror_open(ckpt_client *client, struct source_ref *ref, const char *keep_be
 		copy.remote_only = field_flag(chosen, "prefers_mirror");
 		copy.partial &= field_integer(chosen, "ranks") == ref->ranks;
 		rc = source_open_stored(client, &copy, deadline, source, err);
+		if (rc == ERROR_DAMAGED && !uuid)
+			error_format_prefix(err, "%s@%s", ref->run, which);
 		if (rc == 0 && !json_equal(json_object_get((*source)->info, "uuid"), uuid)) {
 			source_close(*source);
 			*source = NULL;
@@ -299,8 +313,8 @@ int mirror_change(ckpt_client *client, json_t *request, struct deadline deadline
 	if (rc == ERROR_NOT_FOUND) {
 		json_t *answer = NULL;
 		struct error here;
-		rc = find(client, session, CKPT_LOOK_MIRROR, &options, false, deadline, &answer,
-			  err);
+		rc = find(client, session, CKPT_LOOK_MIRROR | LOOK_TO_CHANGE, &options, false,
+			  deadline, &answer, err);
 		bool is_particular = which.kind == WHICH_ID || which.kind == WHICH_STEP ||
 				     which.kind == WHICH_TAG;
 		if (rc == 0)

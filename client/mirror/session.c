@@ -241,7 +241,7 @@ int session_wait(ckpt_client *client, struct mirror_session *session, struct mir
 
 	/* The requests have time of their own, so that a wait with no time left still asks once. */
 	int rc = 0;
-	bool is_over = false, is_whole_done = false;
+	bool is_over = false, has_result = false;
 	for (int launches = 0; rc == 0 && !is_over;) {
 		int left_ms = deadline_left_ms(wait.deadline);
 		json_t *state = NULL;
@@ -259,17 +259,16 @@ int session_wait(ckpt_client *client, struct mirror_session *session, struct mir
 		bool has_ended = is_ours && field_integer(report, "ticket") >= ticket;
 		bool may_retry = !session->has_launched && field_present(report, "error");
 		bool has_acted = false;
-		if (rc < 0 || (!is_ours && !wait.address)) {
-			is_over = true;
-		} else if (is_ours && wait.id > 0 && field_integer(report, "pushed") >= wait.id) {
+		bool is_enough = (wait.id > 0 && field_integer(report, "pushed") >= wait.id) ||
+				 (wait.only_changes && field_integer(state, "changes") == 0);
+		if (rc < 0 || (is_ours ? is_enough : !wait.address)) {
 			is_over = true;
 		} else if (has_ended && !may_retry) {
-			is_over = true;
+			is_over = has_result = true;
 			if ((rc = reported(state, "error", err)) == 0 && has_saved)
 				rc = reported(state, "overtaken", err);
 			if (rc == 0 && wait.whole)
 				rc = reported(state, "awaited", err);
-			is_whole_done = rc == 0;
 		} else if (launches == LAUNCHES_MAX) {
 			rc = error_set(
 				err, -EIO,
@@ -291,8 +290,8 @@ int session_wait(ckpt_client *client, struct mirror_session *session, struct mir
 
 	process_lock();
 	if (session->changes == changes)
-		session->ticket = rc == ERROR_TIMEOUT && !is_over ? ticket : 0;
-	if (is_whole_done)
+		session->ticket = has_result ? 0 : ticket;
+	if (has_result && rc == 0)
 		session->awaited = changes;
 	if (rc < 0 && is_over)
 		session->last_trouble = *err;

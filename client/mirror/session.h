@@ -19,8 +19,8 @@ struct mirror_session {
 	int64_t saved_id; /* of its last save since it resumed, or 0 */
 
 	uint64_t changes, awaited; /* a wait has work while these differ */
-	int64_t ticket;		   /* of a wait that has timed out since the last change, or 0 */
-	bool has_launched;	   /* the run's agent */
+	int64_t ticket;	   /* of a wait that is without a result since the last change, or 0 */
+	bool has_launched; /* the run's agent */
 
 	struct error notice;	   /* for the user, if its code is not 0 */
 	struct error last_trouble; /* the agent's, which is told only once */
@@ -52,7 +52,7 @@ void session_touch(ckpt_client *client, struct mirror_session *session);
 struct mirror_wait {
 	const char *address; /* NULL: whichever the store has recorded */
 	int64_t id;	     /* as in struct ckpt_mirror_options */
-	bool whole;
+	bool whole, only_changes;
 	struct deadline deadline;
 };
 

@@ -12,6 +12,7 @@
 
 #include "client/lib/core/client.h"
 #include "client/remote/objects.h"
+#include "proto/field.h"
 
 /* With `settle`, it first waits for the run's acknowledged saves. */
 int view_store(ckpt_client *client, const char *run, bool settle, struct deadline deadline,
@@ -46,6 +47,13 @@ int record_amend(ckpt_client *client, const char *run, const char *address, json
 static inline json_t *view_checkpoints(const json_t *view)
 {
 	return json_object_get(view, "checkpoints");
+}
+
+/* Whether a store lacks parts of one of its checkpoints. */
+static inline bool view_is_partial(const json_t *checkpoint)
+{
+	return (long long)json_array_size(json_object_get(checkpoint, "parts")) <
+	       field_integer(checkpoint, "ranks");
 }
 
 /* The last of an array, or NULL. */

@@ -37,7 +37,7 @@ int mirror_before_save(ckpt_client *client, const char *run, json_t *description
 	if ((rc = session_open_remote(client, session, DEADLINE_NEVER, &place, err)) < 0 ||
 	    (rc = view_store(client, run, false, deadline, &store, err)) < 0)
 		goto out;
-	if ((rc = process_token(&token)) < 0) {
+	if ((rc = uuid_random(&token)) < 0) {
 		error_format_errno(err, rc, "get random bytes");
 		goto out;
 	}
@@ -61,8 +61,7 @@ int mirror_before_save(ckpt_client *client, const char *run, json_t *description
 	 * on their id before they save, and by now the highest parts may be their own. */
 	if (candidate.ranks <= 1)
 		after_id = MAX(after_id, field_integer(remote, "last_id"));
-	candidate.writer = field_present(description, "writer") ? field_text(description, "writer")
-								: token.text;
+	candidate.writer = candidate.ranks > 1 ? field_text(description, "writer") : token.text;
 	if (description && !(generation = generation_choose(&place, store, remote, candidate))) {
 		rc = error_memory(err);
 		goto out;
@@ -111,7 +110,7 @@ int mirror_wait(ckpt_client *client, const struct ckpt_mirror_options *options, 
 	struct error *err = api_error();
 	struct ckpt_mirror_options own;
 	int rc = api_options(options, &own, sizeof(own), err);
-	struct mirror_wait wait = { client_mirror(client), own.id, own.whole,
+	struct mirror_wait wait = { client_mirror(client), own.id, own.whole, own.only_changes,
 				    deadline_in(timeout_ms) };
 
 	/* Sessions are only ever added at the end of the list. */
@@ -128,10 +127,11 @@ int mirror_wait(ckpt_client *client, const struct ckpt_mirror_options *options, 
 	return rc;
 }
 
-int mirror_update(ckpt_client *client, const char *run, struct error *err)
+int mirror_update(ckpt_client *client, const char *run, bool only_changes, struct error *err)
 {
 	struct mirror_session *session;
 	int rc = session_find(client, run, &session, err);
-	struct mirror_wait wait = { .deadline = client_deadline(client, 0) };
+	struct mirror_wait wait = { .only_changes = only_changes,
+				    .deadline = client_deadline(client, 0) };
 	return rc < 0 ? rc : session_wait(client, session, wait, err);
 }

@@ -160,6 +160,9 @@ int amend_remove(struct service *service, struct reference reference, bool force
 	if (rc == 0 && !force)
 		rc = check_removable(service, &change.run, &change.commit,
 				     reference.is_local ? NULL : &is_being_copied, err);
+	if (rc == 0 && !is_being_copied &&
+	    mirror_surely_lacks(service, &change.run, &change.commit))
+		reference.is_local = true;
 	int recorded =
 		rc < 0 ? rc
 		       : change_record(&change, reference, json_pack("{s:b}", "force", force), err);

@@ -141,3 +141,18 @@ bool mirror_has_writer(struct service *service, const struct run *run)
 	service_unlock(service);
 	return has_writer;
 }
+
+/* An agent says what it is working on before it begins, and notes the result before it says more.
+ */
+bool mirror_surely_lacks(struct service *service, const struct run *run,
+			 const struct commit *commit)
+{
+	json_t *agent = agent_describe(&service->agents, run->number);
+	const json_t *report = json_object_get(agent, "report");
+	bool lacks = commit->ranks == 1 && !run_has_copied(run, commit->id) &&
+		     field_flag(agent, "present") && field_present(report, "working_on") &&
+		     field_integer(report, "working_on") != commit->id &&
+		     commit->id > field_integer(report, "pushed");
+	json_decref(agent);
+	return lacks;
+}

@@ -16,3 +16,7 @@ int mirror_amend(struct service *service, uid_t uid, const char *name, const jso
 
 /* Whether a writer holds the run, or a save of it is under way. */
 bool mirror_has_writer(struct service *service, const struct run *run);
+
+/* Whether nothing of a checkpoint can be on the mirror, so that its removal need not be sent. */
+bool mirror_surely_lacks(struct service *service, const struct run *run,
+			 const struct commit *commit);

@@ -64,11 +64,12 @@ static int serve_mirror_wait(struct session *session, struct exchange *exchange,
 				   0, MIN(field_integer(request, "patience_ms"), WAIT_SLICE_MS))));
 	}
 	if (rc == 0)
-		exchange->reply =
-			json_pack("{s:I,s:O*,s:b,s:o}", "ticket", (json_int_t)ticket, "address",
-				  json_object_get(run.mirror, "address"), "has_generation",
-				  field_present(run.mirror, "generation"), "agent",
-				  agent_describe(agents, run.number));
+		exchange->reply = json_pack(
+			"{s:I,s:I,s:O*,s:b,s:o}", "ticket", (json_int_t)ticket, "changes",
+			(json_int_t)json_array_size(json_object_get(run.mirror, "changes")),
+			"address", json_object_get(run.mirror, "address"), "has_generation",
+			field_present(run.mirror, "generation"), "agent",
+			agent_describe(agents, run.number));
 	run_free(&run);
 	return rc;
 }

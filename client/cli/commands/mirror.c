@@ -112,7 +112,7 @@ static int mirror_run(struct invocation *call, struct error *err)
 	int rc = runs_find(call, &runs, err);
 	json_array_foreach(runs, index, run) {
 		if (rc == 0 && (rc = address_record(call, client, run, err)) == 0 &&
-		    mirror_update(client, field_text(run, "run"), &trouble) < 0) {
+		    mirror_update(client, field_text(run, "run"), false, &trouble) < 0) {
 			if (failure.code < 0)
 				print_diagnostic("%s", failure.message);
 			failure = trouble;

@@ -72,7 +72,7 @@ class Save:
         """
         try:
             part_has_nan(self._ticket, 0)
-            self._ticket.pending.client.wait_for_mirror(0, self.id)
+            self._ticket.pending.client.wait_for_mirror(0, id=self.id)
         except Timeout:
             return False
         return True
@@ -437,7 +437,7 @@ class Run:
         deadline = Deadline(timeout)
         self._change(library().remove, which, force, mirror, timeout)
         if mirror:
-            self._connected().wait_for_mirror(deadline.left)
+            self._connected().wait_for_mirror(deadline.left, only_changes=True)
 
     def _change(
         self,

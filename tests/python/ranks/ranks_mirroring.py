@@ -1,14 +1,17 @@
 """Scenarios for test_ranks.py: many ranks with a mirror."""
 
+import contextlib
 import json
+import os
 import shutil
-import threading
+import signal
+from pathlib import Path
 
 import ckptd
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import PATIENCE_S, wait_until
+from harness import wait_until
 from ranks import scenario
 from ranks_states import own, resumed
 
@@ -77,46 +80,53 @@ def all_ranks_go_back_together_from_a_part_that_has_rotted(job):
         part.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(ckptd.Damaged, match="rank 1"):
         resumed(job, run)
-    with pytest.warns(RuntimeWarning, match="Trying r@1"):
+    with pytest.warns(RuntimeWarning, match="Trying"):
         assert resumed(job, run, "healthy") == 1
     state = {"own": torch.zeros(64)}
-    with pytest.warns(RuntimeWarning, match="Trying r@1"):
+    with pytest.warns(RuntimeWarning, match="Trying"):
         dcp.load(state, storage_reader=run.reader("healthy"), process_group=job.group(2))
     assert torch.equal(state["own"], own(job, 1)["own"])
 
 
+@contextlib.contextmanager
+def slow_link(job):
+    """Stops the agent of this rank's node for a while."""
+    socket, agents = str(job.node(job.rank).path / "socket").encode(), []
+    for each in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            if {b"--agent", socket} <= set(each.read_bytes().split(b"\0")):
+                agents.append(int(each.parent.name))
+    (agent,) = agents
+    os.kill(agent, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(agent, signal.SIGCONT)
+
+
 @scenario(2)
 def polling_gets_the_newest_copied_though_a_rank_lags(job):
-    mirror, go_on = job.folder / "mirror", threading.Event()
+    mirror = job.folder / "mirror"
     with job.run("r", 2, mirror=mirror) as run:
-        if job.rank:  # its node's link is slow
-            pusher = run._teamed().mirror
-            push = pusher.push
-            pusher.push = lambda *arguments: go_on.wait(PATIENCE_S) and push(*arguments)
-        for step in 1, 2, 3:
-            saved = run.save(step, own(job, step))
-            if not job.rank:
-                wait_until(saved.done, "the rank that is ahead is done")
-            elif step == 1:
-                wait_until(lambda: pusher._pushing, "the slow push has begun")
-        go_on.set()
+        run.save(0, own(job, 0)).wait()
+        with slow_link(job) if job.rank else contextlib.nullcontext():
+            for step in 1, 2, 3:
+                saved = run.save(step, own(job, step))
+                if not job.rank:
+                    wait_until(saved.done, "the rank that is ahead is done")
         wait_until(saved.done, "the newest is copied")
         wait_until(lambda: 3 in remote_steps(job, mirror), "it is committed")
 
 
 @scenario(2)
-def wait_copies_what_must_be_kept_though_a_slow_mirror_skipped_it(job):
-    go_on = threading.Event()
+def what_must_be_kept_is_copied_though_a_slow_mirror_skipped_it(job):
     policy = {"keep_last": 1, "keep_best": "loss", "keep_every": 3}
     with job.run("r", 2, mirror=job.folder / "mirror", **policy) as run:
-        pusher = run._teamed().mirror
-        push = pusher.push
-        pusher.push = lambda *arguments: go_on.wait(PATIENCE_S) and push(*arguments)
-        for step, loss in enumerate([5, 1, 3, 2, 4, 6]):
-            tags = ["paper"] * (step == 2 and job.rank)
-            run.save(step, own(job, step), metrics={"loss": loss}, tags=tags)
-            wait_until(lambda: pusher._pushing, "the slow push has begun")
-        go_on.set()
+        run.save(0, own(job, 0), metrics={"loss": 5}).wait()
+        with slow_link(job):
+            for step, loss in enumerate([1, 3, 2, 4, 6], 1):
+                tags = ["paper"] * (step == 2 and job.rank)
+                run.save(step, own(job, step), metrics={"loss": loss}, tags=tags)
         run.wait()
     wipe(job, 2)
     assert remote_steps(job, run.mirror) == [0, 1, 2, 3, 5]
@@ -139,3 +149,16 @@ def what_one_rank_puts_tags_or_removes_reaches_the_mirror(job):
         run.wait()
     listed = job.node(job.rank).json("ls", "r", "--remote", mirror)
     assert [(each["step"], each["tags"]) for each in listed] == [(1, ["first"]), (2, [])]
+
+
+@scenario(2)
+def a_removal_on_each_node_in_turn_takes_one_checkpoint(job):
+    with job.run("r", 2, mirror=job.folder / "mirror") as run:
+        for step in 1, 2, 3:
+            run.save(step, own(job, step)).wait()
+        for turn in range(2):
+            if job.rank == turn:
+                run.remove("latest")
+            run.wait()
+        assert remote_steps(job, run.mirror) == [1, 2]
+        assert [each["step"] for each in job.node(job.rank).json("ls", "r")] == [1, 2]

@@ -81,17 +81,17 @@ def test_a_slow_remote_never_holds_up_a_save_and_gets_the_newest(store, s3, prox
         gate.opened.set()
         run.wait()
         assert all(each.done() for each in saves)
-    assert remote(store, s3) == [0, 5]
+    assert remote(store, s3) == [4, 5]
 
 
 def test_a_slow_remote_gets_the_best_too(store, s3, proxy):
     proxy.handle = gate = Gate(asks("put"))
-    with ckptd.Run("r", mirror=s3, keep_last=9, keep_best="loss") as run:
+    with ckptd.Run("r", mirror=s3, keep_last=1, keep_best="loss") as run:
         for step, loss in enumerate([5, 4, 1, 3, 2]):
             run.save(step, {"a": step}, metrics={"loss": loss})
             gate.wait()
         gate.opened.set()
-    assert remote(store, s3) == [0, 2, 4]
+    assert remote(store, s3) == [2, 4]
 
 
 def test_a_slow_remote_gets_what_a_tag_or_keep_every_keeps_after_the_newest(store, s3, proxy):
@@ -102,7 +102,7 @@ def test_a_slow_remote_gets_what_a_tag_or_keep_every_keeps_after_the_newest(stor
         return gate(request)
 
     proxy.handle = handle
-    with ckptd.Run("r", mirror=s3, keep_last=9, keep_every=4) as run:
+    with ckptd.Run("r", mirror=s3, keep_last=3, keep_every=4) as run:
         for step in range(1, 8):
             run.save(step, {"a": step}, tags=["saved"] * (step == 2))
             gate.wait()
@@ -111,8 +111,8 @@ def test_a_slow_remote_gets_what_a_tag_or_keep_every_keeps_after_the_newest(stor
             run.wait(timeout=0.2)
         gate.opened.set()
         run.wait()
-        assert remote(store, s3) == [1, 2, 4, 5, 7]
-    assert remote(store, s3, "tags") == [[], ["saved"], [], ["later"], []]
+        assert remote(store, s3) == [2, 4, 5, 6, 7]
+    assert remote(store, s3, "tags") == [["saved"], [], ["later"], [], []]
     assert commits[1].endswith("07.commit")
 
 
@@ -179,10 +179,20 @@ def test_a_tag_that_the_mirror_refuses_is_reported_and_sent_again(store, s3, pro
         run.tag("latest", "paper")
         with pytest.raises(ckptd.Denied, match='tag "paper"'):
             run.wait()
-        with pytest.raises(ckptd.Denied):
-            run.remove(0, force=True)
         proxy.handle = Request.forward
     assert remote(store, s3, "tags") == [["paper"]] == [each.tags for each in run.checkpoints()]
+
+
+def test_a_removal_that_the_mirror_refuses_stands_and_is_sent_again(store, s3, proxy):
+    with ckptd.Run("r", mirror=s3) as run:
+        for step in range(2):
+            run.save(step, {"a": step}).wait()
+        proxy.handle = lambda request: refusal(403, "AccessDenied")
+        with pytest.raises(ckptd.Denied, match="removal of r@id:2"):
+            run.remove(1)
+        proxy.handle = Request.forward
+        assert run.resume({"a": 0}) == 1
+    assert remote(store, s3) == [0]
 
 
 def test_what_is_removed_does_not_come_back_on_a_clean_node(store, tmp_path):
@@ -216,7 +226,6 @@ def test_removals_outlast_the_pushes_and_leave_the_newest_copied(store, s3, prox
         with pytest.raises(ckptd.Timeout):
             run.remove(0, timeout=0.3)
         gate.opened.set()
-        run.remove(0)
         run.wait()
         assert remote(store, s3) == [1]
 
@@ -248,8 +257,9 @@ def test_an_id_given_while_the_mirror_was_away_does_not_pass_for_copied(store, t
         with pytest.raises(ckptd.Unreachable):
             run.save(1, {"a": 1}).wait()
         (tmp_path / "away").rename(mirror.parent)
-        with pytest.raises(ckptd.Error, match="the next save will be copied"):
+        with pytest.raises(ckptd.Conflict, match="resume again"):
             run.wait()
+        assert run.resume({"a": 0}) == 1
         run.save(2, {"a": 2}).wait()
     assert remote(store, mirror) == [0, 2]
 
@@ -294,10 +304,12 @@ def test_healthy_gets_past_bytes_that_have_rotted_on_the_mirror(store, tmp_path)
             run.load()
         with pytest.warns(RuntimeWarning, match="SHA-256"):
             assert run.resume(state, "healthy") == 2 and state["w"].tolist() == [1] * 99
-        with pytest.warns(RuntimeWarning, match="Trying r@"):
+        run.close()
+        with pytest.warns(RuntimeWarning, match="Trying"):
             assert run.load("healthy")["w"].tolist() == [1] * 99 and run.restored.step == 1
         state["w"].zero_()
-        with pytest.warns(RuntimeWarning, match="Trying r@"):
+        run.close()
+        with pytest.warns(RuntimeWarning, match="Trying"):
             dcp.load(state, storage_reader=run.reader("healthy"))
         assert state["w"].tolist() == [1] * 99 and run.restored.step == 1
         for part in parts[:2]:
@@ -306,7 +318,7 @@ def test_healthy_gets_past_bytes_that_have_rotted_on_the_mirror(store, tmp_path)
             run.resume(state, "healthy")
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*Trying r@")
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:.*Trying")
 def test_the_dcp_reader_goes_back_only_to_what_fits_its_plan(store, tmp_path):
     with ckptd.Run("r", mirror=tmp_path / "mirror") as run:
         for step, size in enumerate([200, 99]):

@@ -139,12 +139,12 @@ class Client:
         if started == self._started and not self._has_mirror:
             _undrained.discard(self)
 
-    def wait_for_mirror(self, timeout: float | None, id: int = 0, whole: bool = False) -> None:
-        """As ckpt_mirror_wait. Once the client is closed, it gives the result of closing."""
+    def wait_for_mirror(self, timeout: float | None, **enough: int) -> None:
+        """As ckpt_mirror_wait, with its options. A closed client gives the result of closing."""
         if self._closing and self._uncopied:
             raise self._uncopied
         if self._has_mirror and not self._closing:
-            options = ctypes.byref(MirrorOptions(id=id, whole=whole))
+            options = ctypes.byref(MirrorOptions(**enough))
             with self as handle:
                 check(_wait(lambda _, ms: library().mirror_wait(handle, options, ms), 0, timeout))
 

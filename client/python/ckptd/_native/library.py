@@ -119,7 +119,7 @@ class Proposal(Sized):
 
 
 class MirrorOptions(Sized):
-    _fields_ = [("size", c_size_t), ("id", c_int64), ("whole", c_bool)]
+    _fields_ = [("size", c_size_t), ("id", c_int64), ("whole", c_bool), ("only_changes", c_bool)]
 
 
 class ChooseOptions(Sized):
