@@ -11,6 +11,8 @@ LOGS=build/logs
 UNSANITIZED=(--ignore=tests/integration/{inspect/test_samples,cli/test_usage}.py)
 # And these cap memory below what ASan maps.
 UNSANITIZED+=(--ignore=tests/integration/{daemon/test_limits,files/test_file_budgets}.py)
+# These load libckpt into Python, which has no sanitizer's runtime.
+IN_PYTHON=(--ignore=tests/model/test_mirror_{histories,agent}.py)
 
 # A sanitizer's usual exit status is 1, which ckpt also gives when it finds something.
 export ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1
@@ -28,7 +30,7 @@ run_tsan() {
 	local LAUNCHER=(setarch --addr-no-randomize)
 	"${LAUNCHER[@]}" true 2>/dev/null || LAUNCHER=()
 	build tsan '-O1 -g1 -fsanitize=thread' ckptd tests/model/actor &&
-		run_pytest tsan tests/model --numprocesses 0
+		run_pytest tsan tests/model --numprocesses 0 "${IN_PYTHON[@]}"
 }
 
 stage() {
@@ -46,7 +48,7 @@ stage() {
 	tidy) lint_tidy ;;
 	python-lint) lint_python ;;
 	pytest) build release && run_pytest release ;;
-	pytest-asan) stage asan && run_pytest asan tests/integration tests/model "${UNSANITIZED[@]}" ;;
+	pytest-asan) stage asan && run_pytest asan tests/integration tests/model "${UNSANITIZED[@]}" "${IN_PYTHON[@]}" ;;
 	tsan) run_tsan ;;
 	esac
 }

@@ -53,9 +53,13 @@ def a_job_on_clean_nodes_resumes_from_the_mirror(job):
         unmirrored.save(10, own(job, 10)).wait()
     assert resumed(job, run) == 10
     run.close()
+    job.meet(2)
+    job.node(job.rank).ckpt("mirror", "r", "--off")
+    with job.run("r", 2) as unmirrored:
+        unmirrored.save(11, own(job, 11)).wait()
     wipe(job, 2) if job.rank else job.meet(2)
-    with pytest.warns(RuntimeWarning, match="r@10 had not reached .* going back to r@9"):
-        assert resumed(job, run) == 9
+    with pytest.warns(RuntimeWarning, match="r@11 had not reached .* going back to r@10"):
+        assert resumed(job, run) == 10
 
 
 @scenario(4)
