@@ -174,6 +174,25 @@ static int explain_lack(const struct choice *choice, const json_t *entry, struct
 	return error_code(err);
 }
 
+/* Whether the stores have the last parts of a checkpoint after that one, and the mirror the others.
+ */
+static bool has_pending(const struct choice *choice, size_t chosen)
+{
+	for (size_t i = chosen + 1; choice->remote && i < choice->merged.count; i++) {
+		const json_t *entry = entry_at(choice, i),
+			     *lacking = json_object_get(entry, "lacking");
+		const json_t *arrived = json_object_get(json_object_get(choice->remote, "uploaded"),
+							field_text(entry, "uuid"));
+		bool is_pending = !is_whole(entry) && !field_flag(entry, "abandoned");
+		for (size_t rank = 0; rank < json_array_size(lacking); rank++)
+			is_pending &= ranks_have(arrived,
+						 json_integer_value(json_array_get(lacking, rank)));
+		if (is_pending)
+			return true;
+	}
+	return false;
+}
+
 static int resolve(struct choice *choice, json_t *answer, struct error *err)
 {
 	size_t count = choice->merged.count;
@@ -213,6 +232,8 @@ static int resolve(struct choice *choice, json_t *answer, struct error *err)
 				     field_integer(entry, "step")));
 		buffer_free(&ranks);
 	}
+	json_object_set_new(answer, "pending",
+			    json_boolean(is_newest && has_pending(choice, (size_t)found)));
 	return json_object_set(answer, "chosen", entry) < 0 ? error_memory(err) : 0;
 }
 

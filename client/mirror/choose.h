@@ -17,7 +17,9 @@
  *   sites           the digest of this job's stores, as in an origin
  *
  * The answer is {checkpoints, newest, fresh, chosen, notice, error}. The checkpoints are merged as
- * merge.h describes. `fresh` says that the run has nothing but the remains of a first save. Either
- * `chosen` is there, perhaps with a `notice` for the user, or else `error`, as the protocol has it.
+ * merge.h describes. `pending` says that a newer one will be whole once the stores' parts are
+ * copied, so that a resume should wait for the mirror and ask again. `fresh` says that the run has
+ * nothing but the remains of a first save. Either `chosen` is there, perhaps with a `notice` for
+ * the user, or else `error`, as the protocol has it.
  */
 int choose(const json_t *question, json_t **answer, struct error *err);

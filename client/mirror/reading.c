@@ -115,7 +115,8 @@ static int decide(ckpt_client *client, struct mirror_session *session, const jso
 		    json_array_size(json_object_get(json_object_get(own, "mirror"), "changes")) > 0)
 			session_touch(client, session);
 	}
-	if (rc == 0 && (rc = frame_error_decode(made, err)) == 0 && field_present(made, "notice")) {
+	if (rc == 0 && (rc = frame_error_decode(made, err)) == 0 && field_present(made, "notice") &&
+	    !(options->resuming && field_flag(made, "pending"))) {
 		struct error notice;
 		error_format(&notice, ERROR_PART_MISSING, "%s", field_text(made, "notice"));
 		session_tell(session, &notice);
@@ -169,6 +170,14 @@ int mirror_open(ckpt_client *client, struct source_ref *ref, const char *keep_be
 		if ((rc = find(client, session, CKPT_LOOK_MIRROR, &options, true, deadline, &answer,
 			       err)) < 0)
 			return rc;
+		if (tries == 1 && options.resuming && field_flag(answer, "pending")) {
+			json_decref(answer);
+			struct mirror_wait wait = { .address = client_mirror(client),
+						    .deadline = deadline };
+			if ((rc = session_wait(client, session, wait, err)) < 0)
+				return rc;
+			continue;
+		}
 		json_t *chosen = json_object_get(answer, "chosen"),
 		       *uuid = json_object_get(chosen, "uuid");
 		char which[32];

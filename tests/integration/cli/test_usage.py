@@ -32,10 +32,11 @@ def test_every_command_has_help_with_examples_that_parse(store):
 
 def test_the_man_page_has_every_command_and_option(store):
     page = (ROOT / "docs/man/ckpt.1").read_text().replace("\\-", "-")
+    options = []
     for command in commands(store):
         assert re.search(rf'^\.SS "?{command}\b', page, re.M), command
-        for option in re.findall(r"^  (--[a-z-]+)", store.ckpt(command, "-h").stdout, re.M):
-            assert option in page, (command, option)
+        options += re.findall(r"^  (--[a-z-]+)", store.ckpt(command, "-h").stdout, re.M)
+    assert options and not [option for option in options if option not in page]
 
 
 def test_version(store):

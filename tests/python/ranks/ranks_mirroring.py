@@ -166,3 +166,17 @@ def a_removal_on_each_node_in_turn_takes_one_checkpoint(job):
             run.wait()
         assert remote_steps(job, run.mirror) == [1, 2]
         assert [each["step"] for each in job.node(job.rank).json("ls", "r")] == [1, 2]
+
+
+@scenario(2)
+def a_resume_sends_the_last_part_of_a_checkpoint_and_takes_it(job):
+    with job.run("r", 2, mirror=job.folder / "mirror", keep_last=1) as run:
+        run.save(1, own(job, 1)).wait()
+    job.meet(2)
+    job.node(job.rank).ckpt("mirror", "r", "--off")
+    with job.run("r", 2) as unmirrored:
+        unmirrored.save(2, own(job, 2)).wait()
+    if job.rank:
+        job.node(1).ckpt("push", "r", run.mirror, "--no-commit")
+    wipe(job, 2) if job.rank else job.meet(2)
+    assert resumed(job, run) == 2

@@ -97,7 +97,12 @@ class Search(contextlib.ExitStack):
         """What to resume from. `best` is the run's keep-best rule, if it is known."""
         self._best = best
         self.look(which)
-        return _candidate(self._ask(self.which)["chosen"])
+        answer = self._ask(self.which)
+        if answer["pending"]:  # these nodes have the last parts of a newer one
+            self.gather(lambda: self._client.wait_for_mirror(self.deadline.left))
+            self.look(which)
+            answer = self._ask(self.which)
+        return _candidate(answer["chosen"])
 
     def _hello(self, which: str) -> list[Any]:
         own = self._site.propose(self._site.connect(), self.deadline)
