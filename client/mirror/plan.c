@@ -166,13 +166,40 @@ static json_t *find_uuid(const json_t *checkpoints, const json_t *change)
 	return NULL;
 }
 
+/* The checkpoint that a framework calls its best, if it is newer than all on the mirror and this
+ * store has it whole. It goes before the newest, which names it and would be of less use without
+ * it. */
+static json_t *find_unsent_best(const struct planner *self)
+{
+	const struct merged *merged = &self->plan->merged;
+	ptrdiff_t best = retention_best(NULL, merged->items, merged->count);
+	if (best < 0 || !merged->items[merged->count - 1].names_best ||
+	    merged->items[best].position <= self->copied_position)
+		return NULL;
+	json_t *entry = entry_at(self, (size_t)best);
+	return could_be_pushed(self, entry) && !plan_is_spread(entry) ? entry : NULL;
+}
+
+static void propose_lead(struct planner *self, json_t *lead)
+{
+	json_t *best = find_unsent_best(self);
+	if (best)
+		propose_push(self, ACTION_PUSH_NEWEST, best);
+	propose_push(self, ACTION_PUSH_NEWEST, lead);
+}
+
 /* The mirror's newest stays until what replaces it has arrived, or a trainer that keeps only one
- * checkpoint would have no copy meanwhile. Other nodes' parts may be lost for good, though. So
- * those are awaited only for a newer checkpoint, and only for a removal that may be a trainer's. */
+ * checkpoint would have no copy meanwhile. So does the best that it names. Other nodes' parts may
+ * be lost for good, though. So those are awaited only for a newer checkpoint, and only for a
+ * removal that may be a trainer's. */
 static bool must_await_successor(const struct planner *self, const json_t *removal,
 				 bool pushes_lead)
 {
 	const json_t *newest = last_of(view_checkpoints(self->remote));
+	const json_t *copy = find_uuid(view_checkpoints(self->remote), removal);
+	if (copy && find_unsent_best(self) &&
+	    field_integer(copy, "step") == retention_best_step(json_object_get(newest, "meta")))
+		return true;
 	if (!json_equal(json_object_get(newest, "uuid"), json_object_get(removal, "uuid")))
 		return false;
 	bool is_routine = field_flag(self->store, "held") || !field_flag(removal, "informed");
@@ -340,7 +367,7 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 	bool pushes_lead = lead && needs_push(&self, lead);
 	plan->is_held |= lead && !pushes_lead && !round.is_urgent;
 	if (pushes_lead && (round.is_urgent || !round.gives_way))
-		propose_push(&self, ACTION_PUSH_NEWEST, lead);
+		propose_lead(&self, lead);
 	bool has_unsent_tag = propose_changes(&self, pushes_lead);
 
 	/* The newest commit carries the policy, so it is written again when that changes. */
@@ -359,7 +386,7 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 		(lead || plan->is_held) && !round.is_urgent ? self.copied_position : INT64_MAX;
 	propose_kept(&self, ~(unsigned)KEEP_PASSING, limit);
 	if (pushes_lead)
-		propose_push(&self, ACTION_PUSH_NEWEST, lead);
+		propose_lead(&self, lead);
 	if (!lead || round.is_urgent)
 		propose_kept(&self, KEEP_PASSING, limit);
 	return 0;

@@ -90,6 +90,27 @@ START_TEST(fast_saves_do_not_starve_an_older_checkpoint_that_is_to_last)
 }
 END_TEST
 
+#define NAMING(id, best)                                                                           \
+	"{'id':" #id ",'step':" #id ",'uuid':'u" #id "','ranks':1,'parts':[0],'complete':true,"    \
+	"'healthy':true,'meta':{'best_step':'" #best "'}}"
+
+START_TEST(the_mirror_always_has_the_best_that_its_newest_names)
+{
+	json_t *store = parse(STORE(NAMING(3, 3) "," NAMING(4, 3),
+				    "'changes':[{'serial':1,'id':1,'uuid':'u1'}]"));
+	json_t *remote = parse(REMOTE(NAMING(1, 1) "," NAMING(2, 1), ""));
+	struct round round = { .gives_way = _i, .is_pruned = true };
+	struct plan plan;
+	struct error err;
+	ck_assert_int_eq(plan_make(store, remote, round, &plan, &err), 0);
+	ck_assert_int_eq(plan.kind, ACTION_PUSH_NEWEST);
+	ck_assert_int_eq(field_integer(plan.subject, "id"), 3);
+	plan_free(&plan);
+	json_decref(store);
+	json_decref(remote);
+}
+END_TEST
+
 /* A round that ends with something owed, and is not held, has failed. */
 START_TEST(a_node_that_has_sent_its_newest_part_is_held_until_the_commit)
 {
@@ -134,6 +155,7 @@ Suite *test_suite(void)
 	tcase_add_test(all, fast_saves_do_not_starve_an_older_checkpoint_that_is_to_last);
 	tcase_add_test(all, a_node_that_has_sent_its_newest_part_is_held_until_the_commit);
 	tcase_add_test(all, a_prune_spares_the_parts_of_what_other_nodes_may_know_to_be_complete);
+	tcase_add_loop_test(all, the_mirror_always_has_the_best_that_its_newest_names, 0, 2);
 	suite_add_tcase(suite, all);
 	return suite;
 }
