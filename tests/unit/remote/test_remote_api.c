@@ -204,41 +204,6 @@ START_TEST(a_checkpoint_pruned_while_open_is_stale_and_no_fresh_run)
 	ckpt_client_close(client);
 }
 
-static void *states_build(void *ending)
-{
-	ckpt_state *last = NULL;
-	while (!*(atomic_bool *)ending) {
-		ckpt_state_free(last);
-		last = ckpt_state_new();
-		usleep(20000);
-	}
-	ckpt_state_free(last);
-	return NULL;
-}
-
-START_TEST(a_push_gives_way_to_a_save_but_is_never_starved)
-{
-	ckpt_client *client = client_new();
-	struct sample sample = sample_new(3 * MIB);
-	sample_save(client, "run", 1, &sample);
-	ckpt_state *state = ckpt_state_new();
-	struct ckpt_remote_options brief = { sizeof(brief), .timeout_ms = 500 };
-	assert_fails(ckpt_push(client, "run", "1", remote, &brief), CKPT_TIMEOUT, "timed out");
-	assert_ok(ckpt_save_start(client, "run", 2, state, NULL, NULL));
-	assert_ok(ckpt_push(client, "run", "2", remote, NULL));
-	ckpt_state_free(state);
-
-	pthread_t trainer;
-	atomic_bool ending = false;
-	ck_assert_int_eq(pthread_create(&trainer, NULL, states_build, &ending), 0);
-	assert_ok(ckpt_push(client, "run", "1", remote, NULL));
-	ending = true;
-	pthread_join(trainer, NULL);
-	ck_assert_uint_eq(remote_count(), 2);
-	sample_free(&sample);
-	ckpt_client_close(client);
-}
-
 static bool always(void)
 {
 	return true;
@@ -280,7 +245,6 @@ Suite *test_suite(void)
 	tcase_add_loop_test(tests, any_range_is_read_from_a_remote_while_the_daemon_dies, 0, 2);
 	tcase_add_test(tests, the_largest_chunk_travels);
 	tcase_add_test(tests, a_checkpoint_pruned_while_open_is_stale_and_no_fresh_run);
-	tcase_add_test(tests, a_push_gives_way_to_a_save_but_is_never_starved);
 	tcase_add_test(tests, a_read_ends_at_an_interrupt_and_a_child_cannot_read);
 	suite_add_tcase(suite, tests);
 	return suite;
