@@ -205,7 +205,7 @@ static int survey_assess(struct survey *survey, struct error *err)
 		rc = retention_decide(NULL, 0, survey->items, survey->count, err);
 	for (size_t i = 0; rc == 0 && i < survey->count; i++)
 		if (json_object_update_new(survey_checkpoint(survey, i),
-					   json_pack("{s:b,s:b}", "superseded",
+					   json_pack("{s:n,s:b,s:b}", "mirrored", "superseded",
 						     survey->items[i].superseded, "abandoned",
 						     survey->items[i].standing != ON_LINE)) < 0)
 			rc = error_memory(err);

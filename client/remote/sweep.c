@@ -274,10 +274,31 @@ static int uploads_sweep(const struct sweep *sweep, const char *section, struct 
 	return rc;
 }
 
+/* A removal that is killed may leave the objects of its checkpoint's tags. */
+static int tags_sweep(const struct sweep *sweep, struct error *err)
+{
+	const struct survey *survey = sweep->survey;
+	json_t *orphans = json_object(), *size;
+	const char *name;
+	json_object_foreach(survey->objects, name, size) {
+		int64_t id = object_name_id(name, ".tag");
+		bool is_orphan = id > 0 && is_overtaken(sweep, name);
+		for (size_t i = 0; is_orphan && i < survey->count; i++)
+			is_orphan = survey->items[i].id != id ||
+				    buffer_has_u64(&sweep->deleted, (uint64_t)id);
+		if (is_orphan)
+			json_object_set(orphans, name, size);
+	}
+	int rc = parts_remove(sweep->run, orphans, err);
+	json_decref(orphans);
+	return rc;
+}
+
 static int leftovers_sweep(const struct sweep *sweep, const char **warning, struct error *err)
 {
 	int rc = notices_sweep(sweep->run, sweep->survey->objects, err);
-	if (rc == 0 && (rc = uploads_sweep(sweep, SECTION_OF_PARTS, err)) == 0)
+	if (rc == 0 && (rc = tags_sweep(sweep, err)) == 0 &&
+	    (rc = uploads_sweep(sweep, SECTION_OF_PARTS, err)) == 0)
 		rc = uploads_sweep(sweep, SECTION_OF_COMMITS, err);
 
 	/* Many buckets grant what checkpoints need, but not the listing of uploads. */

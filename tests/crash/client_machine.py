@@ -95,8 +95,14 @@ def check_swept(node, remote):
     """The remote takes another push, and a prune then leaves only what is listed."""
     node.ckpt("push", f"{RUN}@{LAST_STEP}", remote)
     node.ckpt("prune", RUN, "--keep-last", 1, "--remote", remote)
-    needed = sum(1 + checkpoint["ranks"] for checkpoint in listed(node, remote))
-    files = [path.name for path in remote.rglob("*") if path.is_file()]
+    kept = listed(node, remote)
+    needed = sum(1 + checkpoint["ranks"] for checkpoint in kept)
+    tags = {
+        path
+        for each in kept
+        for path in list(remote.rglob(f"*.{each['uuid']}.*.tag"))[: len(each["tags"])]
+    }
+    files = [path.name for path in remote.rglob("*") if path.is_file() and path not in tags]
     assert len(files) == needed, f"{needed} files are needed, and there are {files}"
 
 

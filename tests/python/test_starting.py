@@ -94,7 +94,7 @@ def test_a_requeued_job_restarts_only_once(store, slurm):
 def test_the_remains_of_a_first_save_are_a_fresh_run(store, origin, lineage, is_fresh):
     save_described(store, "r", step=0, id=5, rank=0, ranks=2, origin=origin, lineage=lineage)
     run = ckptd.Run("r")
-    resume = run._finder.resume_found
+    resume = run._finder.resume_together
     request = ckptd._tree.restore.Request(
         state(), True, *[ckptd._tree.keys.Patterns(None)] * 2, None, True
     )

@@ -140,7 +140,8 @@ def test_a_tag_that_races_a_removal_leaves_no_damaged_checkpoint(store, bucket, 
     proxy.handle = gate = Gate(asks("put", ".commit"))
     tag = start(store, "tag", "run", "late", "--remote", bucket.address)
     gate.wait()
-    store.ckpt("rm", "run@2", "--remote", bucket.address)
+    assert "is tagged" in fails(store, "rm", "run@2", "--remote", bucket.address)
+    store.ckpt("rm", "run@2", "--force", "--remote", bucket.address)
     gate.opened.set()
     assert "meanwhile" in tag.communicate(timeout=PATIENCE_S)[1] and tag.returncode == 3
     assert [c["step"] for c in listed(store, bucket)] == [1] and len(bucket.keys()) == 2
@@ -168,4 +169,17 @@ def test_a_tag_that_meets_a_late_sweep_loses_no_checkpoint(store, bucket, proxy)
     assert "try again" in tag.communicate(timeout=PATIENCE_S)[1]
     reprieve.opened.set()
     assert prune.communicate(timeout=PATIENCE_S)[1] == ""
-    assert [c["step"] for c in listed(store, bucket)] == [1, 2] and len(bucket.keys()) == 4
+    assert [c["step"] for c in listed(store, bucket)] == [1, 2] and len(bucket.keys()) == 5
+
+
+def test_of_two_tags_that_are_added_at_once_neither_is_lost(store, bucket, proxy):
+    push_steps(store, bucket, 1, 2)
+    proxy.handle = gate = Gate(asks("put", ".commit"))
+    slow = start(store, "tag", "run@1", "brief", "--remote", bucket.address)
+    gate.wait()
+    store.ckpt("tag", "run@1", "paper", "--remote", bucket.address)
+    gate.opened.set()
+    assert slow.communicate(timeout=PATIENCE_S)[1] == ""
+    store.ckpt("tag", "run@1", "brief", "--delete", "--remote", bucket.address)
+    store.ckpt("prune", "run", "--keep-last=1", "--remote", bucket.address)
+    assert [c["tags"] for c in listed(store, bucket)] == [["paper"], []]

@@ -18,7 +18,7 @@ def test_prune_keeps_what_a_policy_keeps(store, remote):
     assert remote.keys() == keys
     assert store.json("prune", *rules)["freed_bytes"] == planned["freed_bytes"] > 0
     assert steps(store, "run", "--remote", remote.address) == [1, 2, 5]
-    assert (len(remote.keys()), len(steps(store, "run"))) == (6, 5)
+    assert (len(remote.keys()), len(steps(store, "run"))) == (7, 5)
     capped = store.json("prune", "--remote", remote.address, "--max-size=1", status=2)
     assert "max-size" in capped["runs"][0]["warning"]
     assert steps(store, "run", "--remote", remote.address) == [1, 5]

@@ -43,7 +43,9 @@ def test_pushing_and_pulling_again_move_nothing_but_tags(store, other, remote):
     store.ckpt("tag", "run", "new")
     store.ckpt("tag", "run", "old", "--delete")
     assert store.json("push", "run", remote.address)["transferred_bytes"] == 0
-    assert (remote.keys(), listed(store, remote)[0]["tags"]) == (keys, ["new", "old"])
+    now = remote.keys()
+    assert [key for key in now if not key.endswith(".tag")] == keys
+    assert listed(store, remote)[0]["tags"] == ["new", "old"]
     again = other.json("pull", "run", remote.address)
     assert (again["transferred_bytes"], sorted(again["tags"])) == (0, ["new", "old"])
 

@@ -47,7 +47,9 @@ def test_a_clean_node_resumes_from_the_mirror_and_counts_on(store, tmp_path, mon
     assert remote(store, run.mirror, "id")[-1] == 6
     with ckptd.Run("r", mirror="") as unmirrored:
         unmirrored.save(9, state)
-    assert run.resume(state) == 10 and 9 not in remote(store, run.mirror)
+    with run:
+        assert run.resume(state) == 10
+    assert remote(store, run.mirror)[-1] == 9
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_the_best_is_found_across_the_store_and_the_mirror(store, tmp_path, rule
 
 
 def test_a_slow_remote_never_holds_up_a_save_and_gets_the_newest(store, s3, proxy):
-    proxy.handle = gate = Gate(asks("put"))
+    proxy.handle = gate = Gate(asks("put", ".part"))
     with ckptd.Run("r", mirror=s3, keep_last=2) as run:
         run.save(0, {"w": torch.zeros(9)})
         gate.wait()
@@ -85,7 +87,7 @@ def test_a_slow_remote_never_holds_up_a_save_and_gets_the_newest(store, s3, prox
 
 
 def test_a_slow_remote_gets_the_best_too(store, s3, proxy):
-    proxy.handle = gate = Gate(asks("put"))
+    proxy.handle = gate = Gate(asks("put", ".part"))
     with ckptd.Run("r", mirror=s3, keep_last=1, keep_best="loss") as run:
         for step, loss in enumerate([5, 4, 1, 3, 2]):
             run.save(step, {"a": step}, metrics={"loss": loss})
@@ -95,7 +97,7 @@ def test_a_slow_remote_gets_the_best_too(store, s3, proxy):
 
 
 def test_a_slow_remote_gets_what_a_tag_or_keep_every_keeps_after_the_newest(store, s3, proxy):
-    gate, commits = Gate(asks("put")), []
+    gate, commits = Gate(asks("put", ".part")), []
 
     def handle(request):
         commits.extend([request.key] * asks("put", ".commit")(request))
