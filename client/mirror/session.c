@@ -42,7 +42,8 @@ void mirror_free(struct mirror_session *first)
 int session_find(ckpt_client *client, const char *run, struct mirror_session **session,
 		 struct error *err)
 {
-	int rc = run_name_check(run ? run : "", err);
+	run = run ? run : "";
+	int rc = run_name_check(run, err);
 	if (rc < 0 ||
 	    (client_mirror(client) && (rc = remote_check_address(client_mirror(client), err)) < 0))
 		return rc;
@@ -108,7 +109,7 @@ static void suggest_folder(const char *folder, struct buffer *hint)
 	struct dirent **entries = NULL;
 	int count = scandir(parent, &entries, NULL, NULL);
 	for (int i = 0; i < count; i++)
-		if (entries[i]->d_name[0] != '.')
+		if (entries[i]->d_name[0] != '.' && entries[i]->d_type != DT_REG)
 			suggestion_offer(&suggestion, entries[i]->d_name);
 	if (suggestion.best)
 		buffer_printf(hint, " Did you mean %s%s?", parent, suggestion.best);

@@ -12,7 +12,8 @@ UNSANITIZED=(--ignore=tests/integration/{inspect/test_samples,cli/test_usage}.py
 # And these cap memory below what ASan maps.
 UNSANITIZED+=(--ignore=tests/integration/{daemon/test_limits,files/test_file_budgets}.py)
 # These load libckpt into Python, which has no sanitizer's runtime.
-IN_PYTHON=(--ignore=tests/model/test_mirror_{histories,agent}.py)
+IN_PYTHON=(--ignore=tests/model/test_{histories,mirror_histories,mirror_agent}.py)
+IN_PYTHON+=(--deselect=tests/integration/inspect/test_whole.py::test_partly_read_file_is_stored_but_does_not_load)
 
 # A sanitizer's usual exit status is 1, which ckpt also gives when it finds something.
 export ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1

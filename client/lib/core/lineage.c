@@ -54,11 +54,13 @@ int ckpt_lineage_new(const char *run, const struct ckpt_lineage_options *options
 				 "ckpt_lineage_new: `run` or `lineage` is NULL");
 	if (api_options(options, &own, sizeof(own), err) < 0)
 		return error_code(err);
-	ckpt_lineage *made = lineage_new(run);
-	if (!made || !(made->origin = origin_describe(options ? &own : NULL))) {
-		ckpt_lineage_free(made);
+	json_t *origin = origin_describe(options ? &own : NULL);
+	ckpt_lineage *made = origin ? lineage_new(run) : NULL;
+	if (!made) {
+		json_decref(origin);
 		return error_memory(err);
 	}
+	made->origin = origin;
 	*lineage = made;
 	return 0;
 }
