@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
+#include <unistd.h>
 
 #define TRANSFER_BUFFER_BYTES (512L << 10)
 #define CONNECT_PATIENCE_S 10L
@@ -28,10 +29,33 @@ struct handle {
 };
 
 struct http {
-	const char *ca_bundle;
+	char *ca_file, *ca_folders; /* the authorities to trust; either may be NULL */
 	pthread_mutex_t mutex;
 	struct handle *idle;
 };
+
+/* Finds the machine's authorities at run time, since the paths that libcurl was built with are
+ * another machine's if it came in a wheel. As in OpenSSL, SSL_CERT_FILE stands in for the system's
+ * file and SSL_CERT_DIR for its folder. False if memory has run out. */
+static bool authorities_find(struct http *http, const char *ca_bundle)
+{
+	const char *files[] = {
+		secure_getenv("SSL_CERT_FILE"),
+		"/etc/ssl/certs/ca-certificates.crt", /* Debian, Ubuntu, Alpine, Arch */
+		"/etc/pki/tls/certs/ca-bundle.crt",   /* Red Hat, Amazon Linux */
+		"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", /* newer Fedora */
+		"/etc/ssl/ca-bundle.pem",			     /* SUSE */
+		"/etc/ssl/cert.pem",				     /* older Alpine */
+	};
+	const char *file = ca_bundle, *folders = secure_getenv("SSL_CERT_DIR");
+	for (size_t i = 0; !file && i < sizeof(files) / sizeof(*files); i++)
+		if (files[i] && access(files[i], R_OK) == 0)
+			file = files[i];
+	if (!ca_bundle)
+		http->ca_folders = strdup(folders && *folders ? folders : "/etc/ssl/certs");
+	http->ca_file = file ? strdup(file) : NULL;
+	return (ca_bundle || http->ca_folders) && (!file || http->ca_file);
+}
 
 int http_open(const char *ca_bundle, struct http **http, struct error *err)
 {
@@ -43,7 +67,11 @@ int http_open(const char *ca_bundle, struct http **http, struct error *err)
 	struct http *made = malloc(sizeof(*made));
 	if (!made)
 		return error_memory(err);
-	*made = (struct http){ .ca_bundle = ca_bundle, .mutex = PTHREAD_MUTEX_INITIALIZER };
+	*made = (struct http){ .mutex = PTHREAD_MUTEX_INITIALIZER };
+	if (!authorities_find(made, ca_bundle)) {
+		http_close(made);
+		return error_memory(err);
+	}
 	*http = made;
 	return 0;
 }
@@ -84,6 +112,8 @@ void http_close(struct http *http)
 	for (struct handle *handle; (handle = http->idle); handle_free(handle))
 		http->idle = handle->next;
 	pipe_signal_drop(&before);
+	free(http->ca_file);
+	free(http->ca_folders);
 	free(http);
 }
 
@@ -199,7 +229,9 @@ static bool options_set(const struct http *http, CURL *easy, struct transfer *tr
 		curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
 	if (request->method[0] == 'P') {
 		curl_easy_setopt(easy, CURLOPT_UPLOAD, 1L);
+#if CURL_AT_LEAST_VERSION(7, 62, 0)
 		curl_easy_setopt(easy, CURLOPT_UPLOAD_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
+#endif
 		curl_easy_setopt(easy, CURLOPT_INFILESIZE_LARGE,
 				 (curl_off_t)request->body.size_bytes);
 		curl_easy_setopt(easy, CURLOPT_READFUNCTION, body_read);
@@ -207,12 +239,12 @@ static bool options_set(const struct http *http, CURL *easy, struct transfer *tr
 		curl_easy_setopt(easy, CURLOPT_SEEKFUNCTION, body_seek);
 		curl_easy_setopt(easy, CURLOPT_SEEKDATA, transfer);
 	}
-	if (http->ca_bundle)
-		curl_easy_setopt(easy, CURLOPT_CAPATH, NULL);
+	curl_easy_setopt(easy, CURLOPT_CAPATH, http->ca_folders);
+	curl_easy_setopt(easy, CURLOPT_PROXY_CAPATH, http->ca_folders);
+	curl_easy_setopt(easy, CURLOPT_PROXY_CAINFO, http->ca_file);
 	return headers && curl_easy_setopt(easy, CURLOPT_URL, request->url) == CURLE_OK &&
 	       curl_easy_setopt(easy, CURLOPT_CUSTOMREQUEST, request->method) == CURLE_OK &&
-	       (!http->ca_bundle ||
-		curl_easy_setopt(easy, CURLOPT_CAINFO, http->ca_bundle) == CURLE_OK);
+	       curl_easy_setopt(easy, CURLOPT_CAINFO, http->ca_file) == CURLE_OK;
 }
 
 /* libcurl has one code for a connection that is never made and for one that falls silent. */
@@ -229,6 +261,9 @@ static enum http_fault fault_of(CURLcode code, bool patience_spent)
 	case CURLE_SSL_CONNECT_ERROR:
 	case CURLE_URL_MALFORMAT:
 		return HTTP_NO_CONNECTION;
+#if !CURL_AT_LEAST_VERSION(7, 62, 0)
+	case CURLE_SSL_CACERT:
+#endif
 	case CURLE_PEER_FAILED_VERIFICATION:
 	case CURLE_SSL_CACERT_BADFILE:
 		return HTTP_UNTRUSTED;
@@ -247,8 +282,11 @@ static int transfer_drive(struct handle *handle, struct transfer *transfer, stru
 		if (curl_multi_perform(handle->multi, &running) != CURLM_OK)
 			return error_memory(err);
 		done = curl_multi_info_read(handle->multi, &running);
+
+		/* With no socket to watch, as while a name is resolved, curl_multi_wait would
+		 * return at once. curl_multi_poll would not, but libcurl 7.61 lacks it. */
 		if (!done)
-			curl_multi_poll(handle->multi, NULL, 0,
+			curl_multi_wait(handle->multi, &(struct curl_waitfd){ .fd = -1 }, 1,
 					left_ms < 0 ? POLL_MS : MIN(left_ms, POLL_MS), NULL);
 	}
 	struct http_reply *reply = transfer->reply;

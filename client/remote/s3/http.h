@@ -7,7 +7,7 @@
 
 struct http;
 
-/* `ca_bundle` may be NULL, and must outlive `http`. */
+/* TLS trusts the authorities in the file `ca_bundle`, or with NULL those of the machine. */
 int http_open(const char *ca_bundle, struct http **http, struct error *err);
 void http_close(struct http *http);
 

@@ -1,5 +1,6 @@
 """Speaking S3: listings, ranges, credentials, regions, addressing and TLS."""
 
+import os
 import ssl
 import subprocess
 
@@ -110,6 +111,8 @@ def test_tls_is_verified(store, other, seaweed, bucket, tmp_path, monkeypatch, s
         subprocess.run([*command, *options], cwd=tmp_path, check=True, capture_output=True)
 
     certify("ca")
+    subprocess.run(["openssl", "rehash", tmp_path], check=True)
+    certify("stranger")
     certify("leaf", "-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "subjectAltName=IP:127.0.0.1")
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "leaf.pem", tmp_path / "leaf.key")
@@ -117,6 +120,10 @@ def test_tls_is_verified(store, other, seaweed, bucket, tmp_path, monkeypatch, s
     with Proxy(seaweed, tls) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         assert "cannot be verified" in fails(store, "push", "run", bucket.address)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "stranger.pem"))
+        assert "cannot be verified" in fails(store, "push", "run", bucket.address)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "missing.pem"))
         monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "ca.pem"))
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url.replace("127.0.0.1", "localhost"))
         assert "cannot be verified" in fails(store, "push", "run", bucket.address)
@@ -124,3 +131,15 @@ def test_tls_is_verified(store, other, seaweed, bucket, tmp_path, monkeypatch, s
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         store.ckpt("push", "run", bucket.address)
         assert get(other, "run", "--remote", bucket.address) == files
+        monkeypatch.delenv("AWS_CA_BUNDLE")
+        for name, value in {"FILE": tmp_path / "ca.pem", "DIR": f"/missing:{tmp_path}"}.items():
+            with monkeypatch.context() as patch:
+                patch.setenv(f"SSL_CERT_{name}", str(value))
+                assert len(listed(store, bucket)) == 1
+
+        # Another distribution's /etc, which has none of the paths that libcurl was built with.
+        enter = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+        script = 'mount -t tmpfs none /etc && install -D ca.pem "$0" && ckpt ls --remote "$1"'
+        for path in "ssl/certs/ca-certificates.crt", "pki/tls/certs/ca-bundle.crt", "ssl/cert.pem":
+            command = [*enter, "sh", "-c", script, f"/etc/{path}", bucket.address]
+            assert b"run" in subprocess.check_output(command, cwd=tmp_path)
