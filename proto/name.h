@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 enum which_kind {
 	WHICH_LATEST,
@@ -23,6 +24,18 @@ struct which {
 
 /* The WHICH of RUN@WHICH. */
 int which_parse(const char *text, struct which *which, struct error *err);
+
+/* "id:N" */
+struct id_name {
+	char text[24];
+};
+
+static inline struct id_name id_name(long long id)
+{
+	struct id_name name;
+	snprintf(name.text, sizeof(name.text), "id:%lld", id);
+	return name;
+}
 
 int run_name_check(const char *name, struct error *err);
 int tag_check(const char *tag, struct error *err);

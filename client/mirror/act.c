@@ -6,21 +6,10 @@
 #include "client/remote/sweep.h"
 #include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
+#include "proto/name.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-struct id_name {
-	char text[32];
-};
-
-static struct id_name id_name(const json_t *checkpoint)
-{
-	struct id_name name;
-	snprintf(name.text, sizeof(name.text), "id:%lld", field_integer(checkpoint, "id"));
-	return name;
-}
 
 /* Takes `fields`. */
 static int amend(const struct actor *actor, json_t *fields, struct error *err)
@@ -75,6 +64,7 @@ int actor_look(struct actor *actor, const json_t *store, json_t **remote, struct
 		if ((rc = remote_open(address, DEADLINE_NEVER, &actor->run.remote, err)) < 0)
 			return rc;
 		actor->run.remote->known_commits = json_object();
+		actor->run.remote->known_bundles = json_object();
 	}
 	if ((rc = remote_run_init(&actor->run, actor->run.remote, actor->name, err)) < 0 ||
 	    (rc = view_remote(&actor->run, remote, err)) < 0 ||
@@ -106,7 +96,7 @@ int actor_look(struct actor *actor, const json_t *store, json_t **remote, struct
 
 static int remove_there(const struct actor *actor, const json_t *checkpoint, struct error *err)
 {
-	struct id_name which = id_name(checkpoint);
+	struct id_name which = id_name(field_integer(checkpoint, "id"));
 	struct revision revision = { actor->name, which.text, field_text(checkpoint, "uuid"),
 				     .leaves_no_mark = true };
 	json_t *removed = NULL;
@@ -124,20 +114,28 @@ static int push(const struct actor *actor, const struct plan *plan, struct error
 	rc = rc == -ESTALE ? 0 : rc; /* a commit has made the mark needless, and it was swept */
 
 	/* A job that was overtaken may have committed this id first. */
+	struct id_name which = id_name(field_integer(checkpoint, "id"));
 	size_t index;
 	json_t *other;
-	json_array_foreach(plan->merged.checkpoints, index, other)
-		if (rc == 0 && other != checkpoint && field_flag(other, "remote") &&
-		    field_integer(other, "id") == field_integer(checkpoint, "id") &&
-		    field_flag(other, "abandoned") &&
-		    json_array_size(json_object_get(other, "tags")) == 0 &&
-		    position_generation(checkpoint_place(other).position) <
+	json_array_foreach(plan->merged.checkpoints, index, other) {
+		if (rc < 0 || other == checkpoint || !field_flag(other, "remote") ||
+		    field_integer(other, "id") != field_integer(checkpoint, "id") ||
+		    !field_flag(other, "abandoned") ||
+		    position_generation(checkpoint_place(other).position) >=
 			    position_generation(checkpoint_place(checkpoint).position))
+			continue;
+		if (json_array_size(json_object_get(other, "tags")) == 0)
 			rc = remove_there(actor, other, err);
+		else
+			rc = error_set(err, ERROR_CONFLICT,
+				       "a job that this one overtook has a tagged checkpoint there "
+				       "under the same id; pull it elsewhere if you want it, and "
+				       "then `ckpt rm %s@%s --force --remote` it",
+				       actor->name, which.text);
+	}
 	if (rc < 0)
 		return rc;
 
-	struct id_name which = id_name(checkpoint);
 	struct transfer_order order = {
 		.ref = { .run = actor->name,
 			 .which = which.text,
@@ -155,19 +153,36 @@ static int push(const struct actor *actor, const struct plan *plan, struct error
 	return rc == ERROR_NOT_FOUND || rc == ERROR_PART_MISSING ? 0 : rc;
 }
 
+/* The mark comes first. A full mirror has no room for it, and must still be freed. */
 static int send_change(const struct actor *actor, const json_t *change, struct error *err)
 {
-	if (!field_present(change, "tag")) {
-		int rc = mark_put(&actor->run, MARK_REMOVED, change, err);
-		return rc < 0 && rc != ERROR_FULL ? rc : remove_there(actor, change, err);
-	}
-	struct id_name which = id_name(change);
+	bool is_tag = field_present(change, "tag"), deletes = field_flag(change, "delete");
+	int rc = is_tag && !deletes ? marks_clear(&actor->run, change, err)
+				    : mark_put(&actor->run, MARK_REMOVED, change, err);
+	if (rc < 0 && rc != ERROR_FULL)
+		return rc;
+	if (!is_tag)
+		return remove_there(actor, change, err);
+	struct id_name which = id_name(field_integer(change, "id"));
 	struct revision revision = { actor->name, which.text, field_text(change, "uuid"), false };
 	json_t *tagged = NULL;
-	int rc = revise_tag(actor->run.remote, revision, field_text(change, "tag"),
-			    field_flag(change, "delete"), &tagged, err);
+	rc = revise_tag(actor->run.remote, revision, field_text(change, "tag"), deletes, &tagged,
+			err);
 	json_decref(tagged);
 	return rc == ERROR_NOT_FOUND || rc == ERROR_CONFLICT ? 0 : rc;
+}
+
+/* Removes the checkpoint from the store alone, or with a `tag` only that tag. */
+static int forget(const struct actor *actor, const json_t *checkpoint, const char *tag,
+		  struct error *err)
+{
+	int rc = client_call(actor->client,
+			     json_pack("{s:s,s:s,s:s,s:s*,s:b,s:b}", "op", tag ? "tag" : "remove",
+				       "run", actor->name, "which",
+				       id_name(field_integer(checkpoint, "id")).text, "tag", tag,
+				       tag ? "delete" : "force", true, "local", true),
+			     DEADLINE_NEVER, NULL, err);
+	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
 
 /* A generation that the store had to assume is now taken for good. */
@@ -217,12 +232,7 @@ int actor_act(const struct actor *actor, const struct plan *plan, const json_t *
 				      json_pack("{s:I}", "sent", field_integer(subject, "serial")),
 				      err);
 	case ACTION_FORGET:
-		rc = client_call(actor->client,
-				 json_pack("{s:s,s:s,s:s,s:b,s:b}", "op", "remove", "run",
-					   actor->name, "which", id_name(subject).text, "force",
-					   true, "local", true),
-				 DEADLINE_NEVER, NULL, err);
-		return rc == ERROR_NOT_FOUND ? 0 : rc;
+		return forget(actor, subject, plan->tag, err);
 	case ACTION_ADOPT:
 		return amend(actor, json_pack("{s:O}", "adopt", subject), err);
 	case ACTION_PRUNE:

@@ -156,13 +156,6 @@ static void explain(const char *run, const json_t *store, const struct plan *pla
 				    address);
 }
 
-/* No other action will fare better after one of these. */
-static bool ends_round(int rc)
-{
-	return rc == ERROR_UNREACHABLE || rc == ERROR_NO_REMOTE || rc == ERROR_DENIED ||
-	       rc == ERROR_TIMEOUT || rc == ERROR_DISCONNECTED;
-}
-
 /* Looks at the mirror if `*remote` is NULL, and otherwise plans and takes the action. False once
  * the round is over.
  *
@@ -200,7 +193,8 @@ static bool take_step(struct agent *agent, struct round *round, json_t *store, j
 	}
 
 	bool pushes = plan_pushes(&plan);
-	bool is_over = plan.kind == ACTION_NOTHING || (pushes && ends_round(rc));
+	bool is_over = plan.kind == ACTION_NOTHING ||
+		       (pushes && (remote_is_down(rc) || rc == ERROR_DISCONNECTED));
 	struct error *failure = pushes && !is_over ? &outcome->push_failure : &outcome->failure;
 	if (rc < 0 && failure->code == 0) {
 		*failure = err;

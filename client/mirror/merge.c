@@ -38,8 +38,9 @@ static json_t *entry_for(json_t *by_uuid, const json_t *checkpoint)
 	return json_object_set_new(by_uuid, key, entry) < 0 ? NULL : entry;
 }
 
-/* What any copy says holds for the checkpoint. A damaged copy does not tell whether it diverged. */
-static int absorb(json_t *entry, const json_t *copy)
+/* What any copy says holds for the checkpoint. A damaged copy does not tell whether it diverged.
+ * `marks` may be NULL, and otherwise leave out the tags that were taken off on another node. */
+static int absorb(json_t *entry, const json_t *copy, const json_t *marks)
 {
 	bool diverged = field_integer(copy, "nan_count") > 0 ||
 			!(field_flag(copy, "healthy") || field_flag(copy, "damaged"));
@@ -50,19 +51,20 @@ static int absorb(json_t *entry, const json_t *copy)
 	json_t *tag;
 	struct error ignored;
 	json_array_foreach(json_object_get(copy, "tags"), index, tag)
-		if (json_is_string(tag))
+		if (json_is_string(tag) &&
+		    !marks_say_removed(marks, field_text(copy, "uuid"), json_string_value(tag)))
 			tags_change(entry, json_string_value(tag), false, &ignored);
 	return failed;
 }
 
-static int add_stored(json_t *by_uuid, const json_t *checkpoint, size_t store)
+static int add_stored(json_t *by_uuid, const json_t *checkpoint, size_t store, const json_t *marks)
 {
 	json_t *entry = entry_for(by_uuid, checkpoint);
 	if (!entry)
 		return -1;
 	char index[24];
 	snprintf(index, sizeof(index), "%zu", store);
-	int failed = absorb(entry, checkpoint) | set_flag(entry, "local", true);
+	int failed = absorb(entry, checkpoint, marks) | set_flag(entry, "local", true);
 	failed |= json_object_set(json_object_get(entry, "holders"), index,
 				  json_object_get(checkpoint, "parts"));
 	if (!field_flag(checkpoint, "complete"))
@@ -84,7 +86,7 @@ static int add_mirrored(json_t *by_uuid, const json_t *checkpoint)
 	bool is_preferred = !field_flag(entry, "local") ||
 			    (is_sound && (field_flag(entry, "damaged") ||
 					  field_flag(entry, "thinned") != is_thinned));
-	int failed = absorb(entry, checkpoint) | set_flag(entry, "remote", true);
+	int failed = absorb(entry, checkpoint, NULL) | set_flag(entry, "remote", true);
 	failed |= set_flag(entry, "on_mirror", is_sound) |
 		  set_flag(entry, "prefers_mirror", is_preferred);
 	if (is_preferred)
@@ -208,19 +210,19 @@ int merge_views(const json_t *stores, const json_t *remote, struct merged *merge
 	*merged = (struct merged){ .checkpoints = json_array() };
 	json_t *by_uuid = json_object(), *store, *checkpoint;
 	size_t at, index;
+	const json_t *marks = json_object_get(remote, "marks");
 	int failed = !by_uuid;
 	json_array_foreach(stores, at, store)
 		json_array_foreach(view_checkpoints(store), index, checkpoint)
-			failed |= add_stored(by_uuid, checkpoint, at);
+			failed |= add_stored(by_uuid, checkpoint, at, marks);
 	json_array_foreach(view_checkpoints(remote), index, checkpoint)
 		failed |= add_mirrored(by_uuid, checkpoint);
 	json_array_foreach(stores, at, store)
 		apply_changes(by_uuid, store);
 
-	const json_t *removed = json_object_get(json_object_get(remote, "marks"), MARK_REMOVED);
 	const char *key;
 	json_object_foreach(by_uuid, key, checkpoint)
-		if (!json_object_get(removed, field_text(checkpoint, "uuid")))
+		if (!marks_say_removed(marks, field_text(checkpoint, "uuid"), ""))
 			failed |= finish_entry(checkpoint, remote) |
 				  json_array_append(merged->checkpoints, checkpoint);
 	json_decref(by_uuid);

@@ -8,6 +8,7 @@
 
 #include "client/mirror/view.h"
 #include "client/remote/marks.h"
+#include "client/remote/tags.h"
 #include "proto/field.h"
 #include "proto/quantity.h"
 
@@ -237,14 +238,37 @@ static bool propose_changes(struct planner *self, bool pushes_lead)
 			continue;
 
 		/* A job that has been overtaken takes nothing away from the one that went on. */
-		bool matters = is_tag ? copy != NULL
-				      : !merged && (copy || field_integer(change, "ranks") > 1);
+		bool matters =
+			is_tag ? copy || marks_say_removed(self->marks, field_text(change, "uuid"),
+							   field_text(change, "tag"))
+			       : !merged && (copy || field_integer(change, "ranks") > 1);
 		bool sends = matters &&
 			     (adds || !self->plan->overtaken || field_flag(change, "informed"));
 		propose(self, sends ? ACTION_SEND : ACTION_DISCARD, change, "change");
 		has_unsent_tag |= sends && adds;
 	}
 	return has_unsent_tag;
+}
+
+/* Each node removes its own parts of a checkpoint of many nodes, or the name that its trainer gives
+ * would come to mean another. The merged list lacks a tag that is marked as removed. */
+static void propose_forgetting(struct planner *self)
+{
+	size_t index, at;
+	json_t *own, *tag;
+	json_array_foreach(view_checkpoints(self->store), index, own) {
+		if (is_marked(self, MARK_REMOVED, own) && !view_is_partial(own))
+			propose(self, ACTION_FORGET, own, "forget");
+		json_array_foreach(json_object_get(own, "tags"), at, tag) {
+			const json_t *entry = find_uuid(self->plan->merged.checkpoints, own);
+			const char *text = json_string_value(tag);
+			if (self->plan->kind != ACTION_NOTHING || !entry ||
+			    tags_find(entry, text) >= 0)
+				continue;
+			propose(self, ACTION_FORGET, own, mark_subject("untag", text).text);
+			self->plan->tag = self->plan->kind == ACTION_FORGET ? text : NULL;
+		}
+	}
 }
 
 /* While its writer lives, or if it has not lost, a generation that was assumed is taken. A run that
@@ -347,16 +371,11 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 	    (rc = take_stock(&self, err)) < 0)
 		return rc;
 
-	/* First the store learns what other nodes have decided. Each node removes its own parts of
-	 * a checkpoint of many nodes, or the name that its trainer gives would come to mean
-	 * another. */
-	size_t index;
-	json_t *checkpoint, *copied = last_of(view_checkpoints(remote));
+	/* First the store learns what other nodes have decided. */
+	json_t *copied = last_of(view_checkpoints(remote));
 	struct error foreign;
 	propose_generation(&self);
-	json_array_foreach(view_checkpoints(store), index, checkpoint)
-		if (is_marked(&self, MARK_REMOVED, checkpoint) && !view_is_partial(checkpoint))
-			propose(&self, ACTION_FORGET, checkpoint, "forget");
+	propose_forgetting(&self);
 	if (should_adopt(&self) &&
 	    origin_check(json_object_get(copied, "origin"),
 			 json_object_get(last_of(view_checkpoints(store)), "origin"), "",

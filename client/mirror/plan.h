@@ -27,7 +27,7 @@ enum action_kind {
 	ACTION_PUSH,
 	ACTION_SEND,	/* a tag or a removal that the store has recorded */
 	ACTION_DISCARD, /* such a change, which the mirror has no use for */
-	ACTION_FORGET,	/* the store's copy of a checkpoint that another node has removed */
+	ACTION_FORGET,	/* in the store, a checkpoint or a tag that another node has removed */
 	ACTION_ADOPT,	/* the mirror's policy, as the run's own in the store */
 	ACTION_PRUNE,
 };
@@ -35,7 +35,8 @@ enum action_kind {
 struct plan {
 	enum action_kind kind;
 	json_t *subject; /* the checkpoint, the change or the policy; valid as long as the plan */
-	char key[64];	 /* for `tried` */
+	const char *tag; /* to forget, or NULL for the whole checkpoint */
+	char key[96];	 /* for `tried` */
 
 	json_t *wanted;	      /* [ID] of the uncommitted checkpoints that a prune must spare */
 	json_t *owed;	      /* the newest of those for which this store has yet to do its share */

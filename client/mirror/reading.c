@@ -87,6 +87,11 @@ static int decide(ckpt_client *client, struct mirror_session *session, const jso
 	if (rc < 0)
 		return rc;
 	session_learn(session, json_object_get(made, "newest"), generation);
+	process_lock();
+	json_array_foreach(json_object_get(made, "checkpoints"), index, each)
+		if (field_flag(each, "stale"))
+			session->stale_id = MAX(session->stale_id, field_integer(each, "id"));
+	process_unlock();
 
 	/* A job may have died after its last part was durable, and before it could say so. */
 	json_array_foreach(json_object_get(made, "checkpoints"), index, each) {
@@ -180,8 +185,8 @@ int mirror_open(ckpt_client *client, struct source_ref *ref, const char *keep_be
 		}
 		json_t *chosen = json_object_get(answer, "chosen"),
 		       *uuid = json_object_get(chosen, "uuid");
-		char which[32];
-		snprintf(which, sizeof(which), "id:%lld", field_integer(chosen, "id"));
+		struct id_name name = id_name(field_integer(chosen, "id"));
+		const char *which = name.text;
 		struct source_ref copy = *ref;
 		copy.which = which;
 		copy.remote = field_flag(chosen, "remote") ? client_mirror(client) : NULL;
@@ -221,12 +226,6 @@ int mirror_open(ckpt_client *client, struct source_ref *ref, const char *keep_be
 	}
 }
 
-static bool is_down(int rc)
-{
-	return rc == ERROR_UNREACHABLE || rc == ERROR_NO_REMOTE || rc == ERROR_DENIED ||
-	       rc == ERROR_TIMEOUT;
-}
-
 int mirror_list(ckpt_client *client, const char *run, struct deadline deadline, json_t **items,
 		struct error *err)
 {
@@ -247,7 +246,7 @@ int mirror_list(ckpt_client *client, const char *run, struct deadline deadline, 
 		  err);
 
 	/* An empty list would let a program start at step 0, so that needs the mirror's word. */
-	if (is_down(rc) && json_array_size(view_checkpoints(stored)) > 0) {
+	if (remote_is_down(rc) && json_array_size(view_checkpoints(stored)) > 0) {
 		error_format_prefix(err, "only the store's checkpoints of run \"%s\" are listed",
 				    run);
 		session_tell(session, err);
@@ -287,7 +286,7 @@ static int change_found(ckpt_client *client, const char *run, json_t *request, j
 	int rc = 0;
 	if (field_flag(found, "local")) {
 		json_object_set_new(request, "which",
-				    json_sprintf("id:%lld", field_integer(found, "id")));
+				    json_string(id_name(field_integer(found, "id")).text));
 		rc = client_call(client, json_incref(request), deadline, NULL, err);
 	}
 	if ((rc < 0 && rc != ERROR_NOT_FOUND) || !field_flag(found, "remote"))
@@ -313,11 +312,15 @@ int mirror_change(ckpt_client *client, json_t *request, struct deadline deadline
 		return rc;
 
 	/* A writer's store has its newest checkpoints, so the trainer need not wait for the mirror.
-	 */
+	 * A stale checkpoint there may have the name of another on the mirror, though. */
+	process_lock();
+	json_t *quick = json_pack("{s:I}", "above_id", (json_int_t)session->stale_id);
+	process_unlock();
+	json_object_update(quick, request);
 	bool is_known_here =
 		has_saved(session) && (which.kind == WHICH_ID ||
 				       (which.kind != WHICH_BEST && field_present(request, "tag")));
-	rc = is_known_here ? client_call(client, json_incref(request), deadline, NULL, err)
+	rc = is_known_here ? client_call(client, json_incref(quick), deadline, NULL, err)
 			   : ERROR_NOT_FOUND;
 	if (rc == ERROR_NOT_FOUND) {
 		json_t *answer = NULL;
@@ -329,11 +332,12 @@ int mirror_change(ckpt_client *client, json_t *request, struct deadline deadline
 		if (rc == 0)
 			rc = change_found(client, session->run, request,
 					  json_object_get(answer, "chosen"), deadline, err);
-		else if (is_down(rc) && is_particular &&
-			 client_call(client, json_incref(request), deadline, NULL, &here) == 0)
+		else if (remote_is_down(rc) && is_particular &&
+			 client_call(client, json_incref(quick), deadline, NULL, &here) == 0)
 			rc = 0;
 		json_decref(answer);
 	}
+	json_decref(quick);
 	if (rc == 0)
 		session_touch(client, session);
 	return rc;

@@ -11,6 +11,7 @@ struct mirror_session {
 
 	json_t *newest;	    /* the newest CHECKPOINT that it has heard of anywhere, or NULL */
 	int64_t generation; /* the highest that it has heard of */
+	int64_t stale_id;   /* the highest id of a stale checkpoint that it has seen, or 0 */
 	json_t *spoilt;	    /* [UUID] of those whose bytes on the mirror have failed their check */
 
 	bool has_floor;	     /* the store's ids have been moved above the mirror's */

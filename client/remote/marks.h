@@ -6,19 +6,31 @@
 
 #define SECTION_OF_MARKS "marks"
 
-#define MARK_REMOVED "removed" /* from every store too */
+#define MARK_REMOVED "removed" /* from every store too; also for a tag */
 #define MARK_DROPPED "dropped" /* from the remote alone */
 #define MARK_BEGUN "begun"     /* some node is uploading its parts */
 
+/* What a mark is about: a checkpoint, or with a `tag` other than "" that tag of the checkpoint. */
+struct mark_subject {
+	char text[UUID_TEXT_BYTES + 17];
+};
+
+struct mark_subject mark_subject(const char *uuid, const char *tag);
+
 /* Gives {generation, writer, removed, dropped, begun}: the highest generation that has been taken,
- * or 0; its writer; and for each kind of mark {UUID: position}. */
+ * or 0; its writer; and for each kind of mark {SUBJECT: position}. */
 int marks_list(const struct remote_run *run, json_t **marks, struct error *err);
 
-/* `checkpoint` needs its id, uuid and lineage. */
+static inline bool marks_say_removed(const json_t *marks, const char *uuid, const char *tag)
+{
+	return json_object_get(json_object_get(marks, MARK_REMOVED), mark_subject(uuid, tag).text);
+}
+
+/* `checkpoint` needs its id, uuid and lineage. If it has a `tag`, the mark is about that. */
 int mark_put(const struct remote_run *run, const char *kind, const json_t *checkpoint,
 	     struct error *err);
 
-/* Takes back the marks of a removal, since somebody pushes the checkpoint again by hand. */
+/* Takes back the marks that mark_put would write, and for a checkpoint also those of its tags. */
 int marks_clear(const struct remote_run *run, const json_t *checkpoint, struct error *err);
 
 /* Deletes the marks that the commit of `newest` has made needless. */

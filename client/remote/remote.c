@@ -58,6 +58,7 @@ void remote_close(struct remote *remote)
 		return;
 	free(remote->address);
 	json_decref(remote->known_commits);
+	json_decref(remote->known_bundles);
 	remote->ops->close(remote);
 }
 

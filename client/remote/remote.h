@@ -80,9 +80,9 @@ struct remote {
 	char *address;		  /* as the user gave it, for messages */
 	struct deadline deadline; /* of every call */
 
-	/* If set, surveys keep here the commits that they have read, for an owner who takes many
-	 * and uses the remote on one thread. It is closed with the remote. */
-	json_t *known_commits;
+	/* If set, these keep the commits and the bundles of marks that have been read, for an owner
+	 * who looks often and uses the remote on one thread. They are closed with the remote. */
+	json_t *known_commits, *known_bundles;
 };
 
 /* Fails for what is neither an S3 prefix nor a folder, without repeating it. */
@@ -106,6 +106,13 @@ static inline bool remote_is_missing(const struct remote *remote)
 static inline int remote_settle(struct remote *remote, const char *folder, struct error *err)
 {
 	return remote->ops->settle ? remote->ops->settle(remote, folder, err) : 0;
+}
+
+/* Whether a failure means that no other call to the remote would fare better for now. */
+static inline bool remote_is_down(int rc)
+{
+	return rc == ERROR_UNREACHABLE || rc == ERROR_NO_REMOTE || rc == ERROR_DENIED ||
+	       rc == ERROR_TIMEOUT;
 }
 
 int remote_timeout(const struct remote *remote, struct error *err);

@@ -33,8 +33,12 @@ static int change_begin(struct change *change, struct service *service, struct r
 	if (rc < 0 ||
 	    (rc = resolve_run(service, reference.uid, reference.run, &change->run, err)) < 0)
 		return rc;
-	return resolve_checkpoint(service, &change->run, reference.which, false, &change->commit,
-				  err);
+	rc = resolve_checkpoint(service, &change->run, reference.which, false, &change->commit,
+				err);
+	if (rc == 0 && change->commit.id <= reference.above_id)
+		return error_set(err, ERROR_NOT_FOUND,
+				 "that checkpoint is older than was asked for");
+	return rc;
 }
 
 static int change_write(struct change *change, struct error *err)

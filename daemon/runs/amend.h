@@ -8,6 +8,7 @@ struct reference {
 	const char *run;
 	const char *which; /* NULL: latest */
 	bool is_local;	   /* a tag or a removal is not to reach the run's mirror */
+	int64_t above_id;  /* a checkpoint with this id or a lower one is not found */
 };
 
 /* Each gives the checkpoint's description. */

@@ -14,7 +14,7 @@
 struct globs {
 	size_t count;
 	const char *patterns[POLICY_ENTRIES_MAX];
-	bool matched[POLICY_ENTRIES_MAX];
+	unsigned matched[POLICY_ENTRIES_MAX]; /* the readings by which each has matched */
 	size_t matches;
 };
 
@@ -25,11 +25,12 @@ static bool match(struct globs *globs, const char *name, char separator)
 	bool any = false;
 	for (size_t i = 0; i < globs->count; i++) {
 		const char *pattern = globs->patterns[i];
-		if (key_matches(pattern, name, separator) ||
-		    (last && !strchr(pattern, '/') && key_matches(pattern, last + 1, '/'))) {
-			any = globs->matched[i] = true;
-			globs->matches++;
-		}
+		unsigned readings = key_matches(pattern, name, separator);
+		if (last && !strchr(pattern, '/'))
+			readings |= key_matches(pattern, last + 1, '/');
+		globs->matched[i] |= readings;
+		globs->matches += readings != 0;
+		any |= readings != 0;
 	}
 	return any;
 }
@@ -77,7 +78,10 @@ static int drop_matches(struct layout *layout, struct globs *globs, struct error
 	struct pruning pruning = { .globs = globs };
 	int rc = layout->root ? key_walk(layout->root, prune_children, &pruning) : 0;
 	buffer_free(&pruning.key);
-	return rc < 0 ? error_memory(err) : 0;
+	rc = rc < 0 ? error_memory(err) : 0;
+	for (size_t i = 0; rc == 0 && i < globs->count; i++)
+		rc = key_pattern_check_seen(globs->patterns[i], globs->matched[i], err);
+	return rc;
 }
 
 /* One part on its way from the old manifest to the new. */

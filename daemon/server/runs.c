@@ -17,7 +17,8 @@
 static int unpack_reference(struct session *session, struct exchange *exchange,
 			    struct reference *reference, struct error *err)
 {
-	*reference = (struct reference){ .is_local = field_flag(exchange->request, "local") };
+	*reference = (struct reference){ .is_local = field_flag(exchange->request, "local"),
+					 .above_id = field_integer(exchange->request, "above_id") };
 	int rc = exchange_unpack(exchange, err, "{s?s}", "which", &reference->which);
 	if (rc == 0 &&
 	    (rc = session_name_run(session, exchange, &reference->uid, &reference->run, err)) == 0)

@@ -164,6 +164,10 @@ class Rank:
         if self.rank == 0:
             self.run.tag(which, "kept")
 
+    def untag(self, which):
+        if self.rank == 0:
+            self.run.untag(which, "kept")
+
     def remove(self, which):
         """As the adapters remove: without waiting for the mirror."""
         if self.rank == 0:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import shutil
+import uuid
 
 import ckptd
 import pytest
@@ -131,7 +132,7 @@ def test_the_parts_that_lost_nodes_left_on_the_mirror_are_swept(cluster):
     job.do("resume", "latest")
     save(job, 5)
     job.do("wait")
-    assert [uuid for _, uuid, _ in cluster.mirror.parts()] == [cluster.mirror.listed()[5]["uuid"]]
+    assert [each for _, each, _ in cluster.mirror.parts()] == [cluster.mirror.listed()[5]["uuid"]]
 
 
 def test_a_new_job_can_remove_its_only_checkpoint_on_a_node_that_was_overtaken(cluster):
@@ -155,9 +156,82 @@ def test_a_new_job_can_remove_its_only_checkpoint_on_a_node_that_was_overtaken(c
 
 def test_half_a_mark_that_a_killed_agent_left_is_swept(cluster):
     job = start_copied(cluster, cluster.machines[0])
-    uuid = cluster.mirror.listed()[1]["uuid"]
-    draft = cluster.mirror.path / f"run/marks/0000000001.{uuid}.begun.0123456789abcdef.tmp"
+    own = cluster.mirror.listed()[1]["uuid"]
+    draft = cluster.mirror.path / f"run/marks/0000000001.{own}.begun.0123456789abcdef.tmp"
     draft.touch()
     save(job, 2)
     job.do("wait")
     assert not draft.exists()
+
+
+def go_on(cluster, machine, ticket):
+    job = cluster.start(machine)
+    job.do("resume", "latest")
+    save(job, ticket)
+    job.do("wait")
+    return job
+
+
+def test_a_tag_that_was_taken_off_stays_off_until_it_is_given_again(cluster):
+    a, b, _ = cluster.machines
+    job = start_copied(cluster, a)
+    job.do("tag", 1)
+    job.do("close")
+    job = go_on(cluster, b, 2)
+    job.do("untag", 1)
+    job.do("close")
+    assert list(cluster.mirror.listed()) == [2]
+
+    a.ckpt("mirror")
+    assert list(cluster.mirror.listed()) == [2]
+    assert a.listed()[1]["tags"] == []
+    a.ckpt("tag", "run@1", "kept")
+    a.ckpt("mirror")
+    assert a.listed()[1]["tags"] == cluster.mirror.listed()[1]["tags"] == ["kept"]
+
+
+def test_a_removal_is_remembered_however_many_follow(cluster):
+    cluster.policy = {"keep_last": 3}
+    a, b, c = cluster.machines
+    start_copied(cluster, a).do("close")
+    job = go_on(cluster, b, 2)
+    job.do("remove", 1)
+    job.do("wait")
+    marks = cluster.mirror.path / "run/marks"
+    (mark,) = marks.glob("*.removed")
+    for number in range(1, 1500):
+        position = int(mark.name.split(".")[0]) + number
+        shutil.copy(mark, marks / f"{position:010}.{uuid.UUID(int=number)}.removed")
+    for ticket in 3, 4, 5:
+        save(job, ticket)
+        job.do("wait")
+    assert not list(marks.glob("*.removed"))
+
+    a.await_agents()
+    a.stop()
+    shutil.copytree(a.path, c.path, ignore=shutil.ignore_patterns("socket"))
+    a.ckpt("mirror")
+    assert a.listed() == {}
+
+    # A push by hand takes the removal back.
+    c.ckpt("tag", "run@1", "kept", "--local")
+    c.ckpt("push", "run@1", cluster.mirror.path)
+    c.ckpt("mirror")
+    assert 1 in c.listed() and 1 in cluster.mirror.listed()
+
+
+@pytest.mark.parametrize("name", ["id:2", 2])
+def test_a_writer_does_not_take_a_stale_checkpoint_for_its_namesake(cluster, name):
+    cluster.policy = {"keep_last": 5}
+    a, b, _ = cluster.machines
+    job = start_copied(cluster, a)
+    a.hold()
+    job.do("save", 20, 2, 0.0)
+    job.do("settle")
+    job.kill()
+    a.crash()
+    go_on(cluster, b, 2).do("close")
+    job = go_on(cluster, a, 3)
+    job.do("tag", name)
+    job.do("wait")
+    assert cluster.mirror.listed()[2]["tags"] == ["kept"]

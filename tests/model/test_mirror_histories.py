@@ -157,8 +157,8 @@ class History:
             self.release(machines)
             self.come_to_rest()
 
-        # A node that returns may have the last part of a checkpoint. Its commit and the prune that
-        # follows would race with the resume, so the node is given time for them.
+        # A node that returns may have the last part of a checkpoint whose other parts are on the
+        # mirror. The oracle counts only commits, so the node is first given time to make that one.
         begun, whole = {uuid for _, uuid, _ in self.mirror.parts()}, self.survivors(machines)
         for machine in set(machines) - self.up:
             if any(e["uuid"] in begun and n not in whole for n, e in self.stored[machine].items()):

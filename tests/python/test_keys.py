@@ -192,3 +192,12 @@ def test_the_pattern_that_a_message_offers_names_only_its_key(key):
 def test_a_malformed_pattern_cannot_enter_a_policy():
     with pytest.raises(ckptd.Invalid, match="never closed"):
         ckptd.Run("r", thin="optimizer.[0:2")
+
+
+def test_an_ambiguous_thin_pattern_drops_nothing(store):
+    with ckptd.Run("r") as run:
+        for step in range(3):
+            run.save(step, {"w[0]": step, "w0": step})
+    done = store.ckpt("prune", "r", "--thin", "w[0]", status=None)
+    assert "is ambiguous" in done.stdout + done.stderr
+    assert ckptd.Run("r").load(0) == {"w[0]": 0, "w0": 0}

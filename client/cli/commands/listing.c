@@ -91,7 +91,7 @@ static void health_cell(struct table *table, const json_t *checkpoint)
 	} else if (nan_count > 0) {
 		buffer_printf(&text, "%lld NaN", nan_count);
 	} else if (!field_flag(checkpoint, "healthy")) {
-		buffer_printf(&text, "NaN");
+		buffer_printf(&text, "diverged");
 	} else {
 		buffer_printf(&text, "ok");
 		style = STYLE_GREEN;

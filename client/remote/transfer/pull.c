@@ -80,8 +80,8 @@ static int part_pull(struct pull *pull, uint32_t rank, struct error *err)
 
 static int local_look(struct pull *pull, struct error *err)
 {
-	char which[32];
-	snprintf(which, sizeof(which), "id:%lld", field_integer(pull->checkpoint, "id"));
+	struct id_name name = id_name(field_integer(pull->checkpoint, "id"));
+	const char *which = name.text;
 	struct source_ref ref = { .run = pull->run.name, .which = which };
 	struct channel channel;
 	channel_open(&channel, pull->client);
@@ -130,8 +130,8 @@ static int description_make(struct pull *pull, struct error *err)
 /* Takes `fields`. */
 static int local_change(const struct pull *pull, const char *op, json_t *fields, struct error *err)
 {
-	char which[32];
-	snprintf(which, sizeof(which), "id:%lld", field_integer(pull->checkpoint, "id"));
+	struct id_name name = id_name(field_integer(pull->checkpoint, "id"));
+	const char *which = name.text;
 	json_t *request = json_pack("{s:s,s:s,s:s,s:b}", "op", op, "run", pull->run.name, "which",
 				    which, "local", true);
 	if (json_object_update_new(request, fields) < 0) {
