@@ -1,4 +1,4 @@
-/* Bounded reads. */
+/* Reads numbers and byte strings from untrusted bytes, and never past their end. */
 #include "proto/cursor.h"
 
 #include <string.h>

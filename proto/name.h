@@ -8,13 +8,14 @@
 #include <stdint.h>
 #include <stdio.h>
 
+/* How a reference such as "latest", "500" or "id:7" chooses a checkpoint of a run. */
 enum which_kind {
 	WHICH_LATEST,
 	WHICH_HEALTHY,
 	WHICH_BEST,
-	WHICH_STEP, /* number */
-	WHICH_ID,   /* number */
-	WHICH_TAG,  /* the text itself */
+	WHICH_STEP, /* the step is in which.number */
+	WHICH_ID,   /* the id is in which.number */
+	WHICH_TAG,  /* the reference's whole text is the tag */
 };
 
 struct which {

@@ -7,5 +7,6 @@
  * an integer. */
 void real_spell(double value, bool single, struct buffer *out);
 
-/* "[33, 16]". A caller's negative extent shows as that. */
+/* Appends a shape, such as "[33, 16]". Extents are printed as signed numbers, so that a message
+ * about a negative extent shows the value that the caller gave. */
 void shape_spell(uint32_t dims, const uint64_t *shape, struct buffer *out);

@@ -7,7 +7,8 @@
 #include "proto/cursor.h"
 #include "proto/error.h"
 
-/* These numbers are on disk, and are those of enum ckpt_kind. */
+/* These numbers are on disk, and are those of enum ckpt_kind. The comment beside a kind names the
+ * field of struct node that holds its value. */
 enum node_kind {
 	NODE_NONE = 0,
 	NODE_BOOL = 1,	  /* integer */

@@ -5,8 +5,8 @@
 #include "daemon/core/digest_map.h"
 #include "daemon/core/service.h"
 
-/* A running total, which pretends to drop the references of one part after another. Set `service`,
- * `uid` and `view`, and zero the rest. */
+/* Adds up the disk space that checkpoints hold, and what deleting them in turn would free. Nothing
+ * is deleted. Set `service`, `uid` and `view`, and zero the rest. */
 struct tally {
 	struct service *service;
 	uid_t uid;
@@ -16,11 +16,21 @@ struct tally {
 		TALLY_AS_STORED, /* both count records as they are */
 	} view;
 	uint64_t held_bytes;	   /* of every chunk that was met, each once */
-	uint64_t freed_bytes;	   /* of those that lost their last reference */
+	uint64_t freed_bytes;	   /* of the chunks that would lose their last reference */
 	struct digest_map dropped; /* references so far, of chunks that have several or a base */
-	struct buffer unused;	 /* struct indexed_chunk, whose dependants are yet to be seen to */
-	uint64_t growth_bytes;	 /* to come out of what is freed next */
-	struct digest_map roots; /* whole chunks in held_bytes, with what a delta has left unpaid */
+
+	/* struct indexed_chunk: chunks that would lose their last reference, and are not yet in
+	 * freed_bytes. What each frees depends on the deltas that have it as their base. */
+	struct buffer unused;
+
+	/* How much the remaining deltas would grow by being stored whole. It is subtracted from
+	 * the next bytes that are freed. */
+	uint64_t growth_bytes;
+
+	/* For TALLY_ALONE: the whole chunks that end the chains met so far. The first chunk met of
+	 * a chain is counted as whole, so its stored size is kept here, to be counted in place of
+	 * the whole chunk's if that is met later. */
+	struct digest_map roots;
 };
 
 void tally_free(struct tally *tally);

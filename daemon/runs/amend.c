@@ -1,4 +1,5 @@
-/* Tags, removals, completion marks and policies. */
+/* Carries out a user's requests to tag or remove a checkpoint, to mark it complete, to remove a run
+ * and to set a run's policy. */
 #include "daemon/runs/amend.h"
 
 #include "daemon/core/catalog.h"
@@ -172,8 +173,9 @@ int amend_remove(struct service *service, struct reference reference, bool force
 		       : change_record(&change, reference, json_pack("{s:b}", "force", force), err);
 	rc = recorded == ERROR_FULL ? 0 : recorded;
 
-	/* A push that is under way may finish, or a mirror that is slower than the saves would
-	 * never get any. The agent then finds the record, and deletes the checkpoint. */
+	/* A checkpoint that the mirror's agent is copying is not deleted yet: if removals cut
+	 * copies short, a mirror that is slower than the saves would never get a checkpoint. After
+	 * the copy, the agent finds the removal in the run's file and deletes the checkpoint. */
 	if (rc == 0 && (!is_being_copied || recorded < 0))
 		rc = catalog_delete(service, change.run.number, &change.commit.id, 1, err);
 	if (rc == 0 && recorded < 0 && catalog_write_run(service, &change.run, err) < 0)

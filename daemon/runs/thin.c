@@ -52,7 +52,8 @@ static bool keep_child(struct node *child, void *context)
 	if (!match(pruning->globs, buffer_text(&pruning->key), '.'))
 		return true;
 
-	/* In a sequence it leaves a None, so that the others keep their places. */
+	/* A child that matches is dropped from a dict or an object. In a sequence it becomes None,
+	 * so that the later children keep their indexes. */
 	bool in_sequence = !child->key;
 	*child = (struct node){ .kind = NODE_NONE };
 	return in_sequence;

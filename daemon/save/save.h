@@ -95,7 +95,9 @@ struct save_data {
 
 int save_feed(struct save *save, struct save_data data, uint64_t *released, struct error *err);
 
-/* Gives {checkpoint, new_bytes, prune}. `result` may be NULL. */
+/* Waits until a save that has all its data is durable or has failed. `*result` becomes
+ * {checkpoint, new_bytes}, with an error under "prune" if the run's policy could not be applied
+ * afterwards. `result` may be NULL. */
 int save_wait(struct save *save, json_t **result, struct error *err);
 
 enum save_phase save_phase(struct save *save);
@@ -103,7 +105,8 @@ enum save_phase save_phase(struct save *save);
 /* The connection lets go. A save that was not acknowledged is abandoned. */
 void save_close(struct save *save);
 
-/* Waits for the acknowledged saves of a run; perhaps only those whose writer is gone. */
+/* Waits until a run's acknowledged saves have ended. With `only_orphans`, it waits only for the
+ * saves whose writer is gone. */
 void saves_settle(struct service *service, uid_t uid, const char *run, bool only_orphans);
 
 /* If the caller is a mirror's agent, waits a moment while a trainer is copying its state, so that

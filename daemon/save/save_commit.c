@@ -241,7 +241,8 @@ int save_commit(struct save *save, struct error *err)
 	}
 	draft_discard(&service->store, &manifest);
 
-	/* The save has succeeded whatever becomes of the prune, and its writer is told of both. */
+	/* The checkpoint is durable by now, so a failure to apply the run's policy does not fail
+	 * the save. The writer gets that error beside the result. */
 	struct error failure;
 	if (rc == 0 && prune_by_policy(service, run, NULL, &failure) < 0)
 		json_object_set_new(save->result, "prune", frame_error_encode(&failure));

@@ -7,7 +7,8 @@
 
 #include <sys/param.h>
 
-/* Enough to keep every worker fed, and little to fault in. */
+/* The largest window that save_at_once asks for. It is large enough to keep the daemon's workers
+ * busy, and no larger, since the window is used once and the first touch of each page is slow. */
 #define ONE_SHOT_RING_BYTES (64 * MIB)
 
 static int save_at_once(ckpt_client *client, ckpt_save *save, const struct save_input *input,
