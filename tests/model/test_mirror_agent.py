@@ -209,7 +209,7 @@ def test_a_removal_is_remembered_however_many_follow(cluster):
 
     a.await_agents()
     a.stop()
-    shutil.copytree(a.path, c.path, ignore=shutil.ignore_patterns("socket"))
+    shutil.copytree(a.path, c.path, ignore=shutil.ignore_patterns("socket", "pid"))
     a.ckpt("mirror")
     assert a.listed() == {}
 

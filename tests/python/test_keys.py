@@ -198,6 +198,6 @@ def test_an_ambiguous_thin_pattern_drops_nothing(store):
     with ckptd.Run("r") as run:
         for step in range(3):
             run.save(step, {"w[0]": step, "w0": step})
-    done = store.ckpt("prune", "r", "--thin", "w[0]", status=None)
+    done = store.ckpt("prune", "r", "--thin", "w[0]:1", status=None)
     assert "is ambiguous" in done.stdout + done.stderr
     assert ckptd.Run("r").load(0) == {"w[0]": 0, "w0": 0}
