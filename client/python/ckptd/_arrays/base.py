@@ -9,7 +9,7 @@ import importlib
 import math
 import sys
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._native.library import TENSOR_STRUCT, c_array
@@ -51,6 +51,10 @@ class Boxes(list[Memory]):
     last place in a Memory, where an ordinary tensor has the object that keeps it alive."""
 
     keeper: object = None
+    whole = False  # they cover the tensor, which can then be saved without other ranks
+    identity: Hashable = None  # equal for tied tensors; None: the first box's address tells
+    # For each box, the ranks that hold it, if the framework guarantees that their copies are equal.
+    holders: Sequence[Hashable] = ()
 
 
 class Packer:

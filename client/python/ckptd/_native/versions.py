@@ -18,6 +18,8 @@ OLDEST = {
     "pytorch_lightning": "2.4",
     "transformers": "4.47",
     "accelerate": "1.2",
+    "peft": "0.14",
+    "deepspeed": "0.16",
     "jax": "0.4.38",
     "orbax.checkpoint": "0.11",
 }

@@ -8,10 +8,10 @@ import contextlib
 import decimal
 import gc
 import types
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from .._arrays.base import Arrays, Boxes, Packer, Source
+from .._arrays.base import Arrays, Boxes, Memory, Packer, Source
 from .._native.library import (
     BIGINT,
     BOOL,
@@ -63,7 +63,7 @@ class Flattened:
         self._classifier = Classifier()
         self._known = self._classifier.known
         self._packer = Packer()
-        self._tensors: dict[bytes, Node] = {}  # equal descriptions are the same elements
+        self._tensors: dict[Hashable, Node] = {}  # equal descriptions are the same elements
         self._kept: list[object] = []
         self._path: list[object] = []
         self._ancestors: set[int] = set()
@@ -104,21 +104,28 @@ class Flattened:
         return self._unknown(value)
 
     def tensor(self, source: Source) -> Node:
-        if type(source[0][3]) is Boxes:
-            raise _only_a_shard("a DTensor or ShardedTensor")
-        return self._new_tensor(source)
+        boxes = source[0][3]
+        if type(boxes) is not Boxes:
+            return self._new_tensor(source)
+        if not boxes.whole:
+            raise _only_a_shard("a sharded array")
+        return self._new_tensor(source, boxes[1:])
 
-    def _new_tensor(self, source: Source) -> Node:
+    def _new_tensor(self, source: Source, further: Sequence[Memory] = ()) -> Node:
+        """`further` has the boxes of a sharded tensor that follow its first."""
         memory, type_name, notes = source
         self._kept.append(memory)
         packed = self._packer.pack(memory)
-        tied = self._tensors.get(packed)
+        identity = type(memory[3]) is Boxes and memory[3].identity or packed
+        tied = self._tensors.get(identity)
         if tied:
             node: Node = self._lib.new_tie(self.handle, type_name, tied)
         else:
             node = self._lib.new_tensor(self.handle, type_name, packed)
-            if memory[1]:  # empty arrays may all have address 0
-                self._tensors[packed] = node
+            for box in further:
+                self._lib.add_shard(self.handle, node, self._packer.pack(box))
+            if memory[1] or identity is not packed:  # empty arrays may all have address 0
+                self._tensors[identity] = node
         if notes:
             self._note(node, notes)
         return node
@@ -244,7 +251,7 @@ class Flattened:
 def _only_a_shard(what: str) -> Refusal:
     return Refusal(
         f"it is {what}, of which this rank holds only a shard. Give the run "
-        "group=torch.distributed.group.WORLD, and save on every rank"
+        'group=torch.distributed.group.WORLD or group="jax", and save on every rank'
     )
 
 
