@@ -2,7 +2,7 @@
 ACLOCAL_AMFLAGS = -I m4
 
 AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir) -include $(top_srcdir)/client/include/ckpt_private.h \
-	$(EVENT_CFLAGS) $(SQLITE_CFLAGS) $(ZSTD_CFLAGS) $(CRYPTO_CFLAGS) $(XXHASH_CFLAGS) \
+	$(OLD_GLIBC) $(EVENT_CFLAGS) $(SQLITE_CFLAGS) $(ZSTD_CFLAGS) $(CRYPTO_CFLAGS) $(XXHASH_CFLAGS) \
 	$(JANSSON_CFLAGS) $(ZLIB_CFLAGS) $(CURL_CFLAGS) $(CHECK_CFLAGS)
 AM_CFLAGS = -std=c11 -pthread -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
 	-Wformat=2 -Wno-format-truncation -Wvla -fstack-protector-strong
@@ -36,6 +36,10 @@ if HAVE_CHECK
 include tests/unit/local.mk
 include tests/fuzz/local.mk
 endif
+
+# These have the version in them, and make does not notice a changed flag.
+$(libckpt_la_OBJECTS) $(client_lib_libclient_la_OBJECTS) $(client_remote_libremote_la_OBJECTS) \
+	$(daemon_libdaemon_la_OBJECTS) $(ckptd_OBJECTS): $(top_srcdir)/configure.ac
 
 dist-hook:
 	chmod -R u+w $(distdir)

@@ -1,5 +1,5 @@
 AC_PREREQ([2.69])
-AC_INIT([ckptd], [0.1.0])
+AC_INIT([ckptd], [0.2.0])
 AC_CONFIG_SRCDIR([proto/frame.h])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIR([m4])
@@ -18,17 +18,24 @@ AC_C_BIGENDIAN([AC_MSG_ERROR([ckptd needs a little-endian machine])])
 AC_CHECK_SIZEOF([size_t])
 AS_IF([test "$ac_cv_sizeof_size_t" != 8], [AC_MSG_ERROR([ckptd needs a 64-bit machine])])
 
-# CKPT_NEED(VARIABLE, pkg-config module, Debian package)
+# CKPT_NEED(VARIABLE, pkg-config module, Red Hat package, Debian package)
+# `./setup distros` builds and tests on these minimums.
 AC_DEFUN([CKPT_NEED], [PKG_CHECK_MODULES([$1], [$2], [],
-  [AC_MSG_ERROR([$2 is missing; on Debian or Ubuntu: apt install $3])])])
-CKPT_NEED([EVENT], [libevent_core >= 2.1], [libevent-dev])
-CKPT_NEED([SQLITE], [sqlite3 >= 3.37], [libsqlite3-dev])
-CKPT_NEED([ZSTD], [libzstd >= 1.4], [libzstd-dev])
-CKPT_NEED([CRYPTO], [libcrypto >= 3.0], [libssl-dev])
-CKPT_NEED([XXHASH], [libxxhash >= 0.8], [libxxhash-dev])
-CKPT_NEED([JANSSON], [jansson >= 2.13], [libjansson-dev])
-CKPT_NEED([CURL], [libcurl >= 7.66], [libcurl4-openssl-dev])
-CKPT_NEED([ZLIB], [zlib], [zlib1g-dev])
+  [AC_MSG_ERROR([$2 is missing; apt install $4, or dnf install $3])])])
+CKPT_NEED([EVENT], [libevent_core >= 2.1.8], [libevent-devel], [libevent-dev])
+CKPT_NEED([SQLITE], [sqlite3 >= 3.26], [sqlite-devel], [libsqlite3-dev])
+CKPT_NEED([ZSTD], [libzstd >= 1.4.4], [libzstd-devel], [libzstd-dev])
+CKPT_NEED([CRYPTO], [libcrypto >= 1.1.1], [openssl-devel], [libssl-dev])
+CKPT_NEED([XXHASH], [libxxhash >= 0.8], [xxhash-devel], [libxxhash-dev])
+CKPT_NEED([JANSSON], [jansson >= 2.13], [jansson-devel], [libjansson-dev])
+CKPT_NEED([CURL], [libcurl >= 7.61.1], [libcurl-devel], [libcurl4-openssl-dev])
+CKPT_NEED([ZLIB], [zlib >= 1.2.11], [zlib-devel], [zlib1g-dev])
+
+AC_CHECK_FUNC([statx], [], [AC_MSG_ERROR([ckptd needs glibc 2.28 or newer])])
+AC_CHECK_DECL([MADV_POPULATE_WRITE], [], [OLD_GLIBC='-include $(top_srcdir)/proto/old_glibc.h'],
+  [[#include <sys/mman.h>]])
+AC_CHECK_FUNC([closefrom], [], [OLD_GLIBC='-include $(top_srcdir)/proto/old_glibc.h'])
+AC_SUBST([OLD_GLIBC])
 
 # A missing symbol should fail the link, and not the loading of a library. Clang's sanitizers leave
 # their own symbols for the program to define.

@@ -34,6 +34,7 @@ proto_libproto_la_SOURCES = \
 	proto/lineage.h \
 	proto/name.c \
 	proto/name.h \
+	proto/old_glibc.h \
 	proto/policy.c \
 	proto/policy.h \
 	proto/quantity.c \

@@ -9,7 +9,7 @@
 
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_key_t context_key;
-static EVP_MD *sha256;
+static const EVP_MD *sha256;
 
 /* No chunk can be stored or checked without its address, and a crash loses nothing committed. */
 static _Noreturn void digest_fail(void)
@@ -24,10 +24,14 @@ static void context_free(void *context)
 	EVP_MD_CTX_free(context);
 }
 
-/* OpenSSL 3 would otherwise look the algorithm up, under a lock, on every call. */
 static void digest_set_up(void)
 {
+#if OPENSSL_VERSION_NUMBER >= 0x30000000
+	/* OpenSSL 3 would otherwise look the algorithm up, under a lock, on every call. */
 	sha256 = EVP_MD_fetch(NULL, "SHA256", NULL);
+#else
+	sha256 = EVP_sha256();
+#endif
 	if (!sha256 || pthread_key_create(&context_key, context_free) != 0)
 		digest_fail();
 }
@@ -48,7 +52,7 @@ struct digest digest_of(const void *bytes, size_t size)
 {
 	struct digest digest;
 	EVP_MD_CTX *context = context_of_thread();
-	if (!EVP_DigestInit_ex2(context, sha256, NULL) || !EVP_DigestUpdate(context, bytes, size) ||
+	if (!EVP_DigestInit_ex(context, sha256, NULL) || !EVP_DigestUpdate(context, bytes, size) ||
 	    !EVP_DigestFinal_ex(context, digest.bytes, NULL))
 		digest_fail();
 	return digest;

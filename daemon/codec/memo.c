@@ -30,12 +30,16 @@ struct entry {
 static pthread_once_t once = PTHREAD_ONCE_INIT;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct entry (*sets)[WAYS]; /* the most recently used first; NULL if set-up failed */
-static EVP_CIPHER *gcm;
+static const EVP_CIPHER *gcm;
 static uint8_t key[16];
 
 static void set_up(void)
 {
+#if OPENSSL_VERSION_NUMBER >= 0x30000000
 	gcm = EVP_CIPHER_fetch(NULL, "AES-128-GCM", NULL);
+#else
+	gcm = EVP_aes_128_gcm();
+#endif
 	if (!gcm || RAND_priv_bytes(key, sizeof(key)) != 1 ||
 	    !(sets = malloc(SETS * sizeof(*sets))))
 		return;
@@ -50,7 +54,7 @@ static bool compute_tag(const void *bytes, size_t size, uint8_t tag[16])
 	static const uint8_t nonce[12];
 	int written;
 	EVP_CIPHER_CTX *context = EVP_CIPHER_CTX_new();
-	bool done = context && EVP_EncryptInit_ex2(context, gcm, key, nonce, NULL) &&
+	bool done = context && EVP_EncryptInit_ex(context, gcm, NULL, key, nonce) &&
 		    EVP_EncryptUpdate(context, NULL, &written, bytes, (int)size) &&
 		    EVP_EncryptFinal_ex(context, tag, &written) &&
 		    EVP_CIPHER_CTX_ctrl(context, EVP_CTRL_GCM_GET_TAG, 16, tag) > 0;

@@ -78,7 +78,10 @@ static int sync_log(sqlite3_file *file, int flags)
 	int rc = checked->plain->xSync(file, flags);
 	if (rc != SQLITE_OK) {
 		checked->methods.xWrite = refuse_write;
-		fs_unlink(AT_FDCWD, sqlite3_filename_database(checked->name));
+		char main_name[64];
+		snprintf(main_name, sizeof(main_name), "%.*s",
+			 (int)(strlen(checked->name) - strlen("-wal")), checked->name);
+		fs_unlink(AT_FDCWD, main_name);
 	}
 	return rc;
 }

@@ -26,7 +26,7 @@ static void insert_details(struct txn *txn, const struct commit *commit)
 	for (size_t i = 0; i < commit_part_count(commit); i++)
 		txn_run(txn,
 			"INSERT INTO manifest(number, uid, run, id, cited) VALUES (?, ?, ?, ?, 1)"
-			" ON CONFLICT DO UPDATE SET cited = 1",
+			" ON CONFLICT(number) DO UPDATE SET cited = 1",
 			SQL_ARGS(sql_int(commit_part_at(commit, i)->manifest), sql_int(commit->uid),
 				 sql_int(commit->run), sql_int(commit->id)));
 }

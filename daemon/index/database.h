@@ -19,8 +19,8 @@ struct index {
 	bool in_memory;
 	bool filling;
 	uint64_t generation;
-	int64_t committed_changes; /* SQLite's count of changed rows before this transaction */
-	int64_t last_found_row;	   /* of a chunk; only a guess at where the next will be */
+	uint32_t committed_changes; /* SQLite's count of changed rows before this transaction */
+	int64_t last_found_row;	    /* of a chunk; only a guess at where the next will be */
 	bool holding_keys;
 	struct key_table held_keys;
 	int (*fill)(void *context, struct error *err);
@@ -39,6 +39,10 @@ const char *checked_vfs_register(void);
 
 #define CHECKED_PAGE_BYTES 4096
 #define CHECKED_RESERVE_BYTES 8
+
+#ifndef SQLITE_FCNTL_RESERVE_BYTES
+#define SQLITE_FCNTL_RESERVE_BYTES 38 /* SQLite 3.32 */
+#endif
 
 extern const char index_schema[];
 #define INDEX_SCHEMA_VERSION 8

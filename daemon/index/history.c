@@ -98,8 +98,9 @@ int index_run_news_handled(struct index *index, struct run_news handled, struct 
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn))
 		txn_run(&txn,
-			"UPDATE run SET news = iif(news = ?2, 0, news),"
-			" exposures = iif(exposures = ?3, 0, exposures) WHERE number = ?1",
+			"UPDATE run SET news = CASE news WHEN ?2 THEN 0 ELSE news END,"
+			" exposures = CASE exposures WHEN ?3 THEN 0 ELSE exposures END"
+			" WHERE number = ?1",
 			SQL_ARGS(sql_int(handled.run), sql_int(handled.changes),
 				 sql_int(handled.exposures)));
 	return txn.rc;

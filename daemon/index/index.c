@@ -66,6 +66,16 @@ static const char settings[] =
 	"PRAGMA mmap_size = 0;" USUAL_CACHE "PRAGMA wal_autocheckpoint = 4096;"
 	"PRAGMA journal_size_limit = 16777216;";
 
+/* Keeps the end of each page free for its checksum. SQLite 3.32 changed the call for that, and the
+ * library may be newer than the header that this was compiled with. */
+static int reserve_checksums(sqlite3 *db)
+{
+	int bytes = CHECKED_RESERVE_BYTES;
+	if (sqlite3_libversion_number() < 3032000)
+		return sqlite3_test_control(SQLITE_TESTCTRL_RESERVE, db, bytes);
+	return sqlite3_file_control(db, "main", SQLITE_FCNTL_RESERVE_BYTES, &bytes);
+}
+
 static int connect_to(struct index *index, bool in_memory, struct error *err)
 {
 	char path[64] = ":memory:";
@@ -75,10 +85,9 @@ static int connect_to(struct index *index, bool in_memory, struct error *err)
 
 	int flags = SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX;
 	int rc = sqlite3_open_v2(path, &index->db, flags, checked_vfs_register());
-	int reserve = CHECKED_RESERVE_BYTES;
 	long version = 0;
 	if (rc == SQLITE_OK)
-		rc = sqlite3_file_control(index->db, "main", SQLITE_FCNTL_RESERVE_BYTES, &reserve);
+		rc = reserve_checksums(index->db);
 	if (rc == SQLITE_OK)
 		rc = sqlite3_exec(index->db, settings, NULL, NULL, NULL);
 	if (rc == SQLITE_OK)

@@ -1,6 +1,7 @@
 /* Runs an untrusted query on a snapshot. */
 #include "daemon/index/query.h"
 
+#include "daemon/index/snapshot.h"
 #include "daemon/store/fs.h"
 #include "proto/buffer.h"
 #include "proto/frame.h"
@@ -115,14 +116,45 @@ static int prepare_query(struct query *query, const char *sql, sqlite3_stmt **st
 	return 0;
 }
 
-static int open_image(struct query *query, uint8_t *image, size_t size, struct error *err)
+/* SQLite has a hard limit of its own only from 3.31, so its allocator is wrapped. */
+static sqlite3_mem_methods plain_memory;
+static int64_t memory_bytes_max = INT64_MAX;
+
+static void *limited_malloc(int size)
 {
+	return sqlite3_memory_used() + size > memory_bytes_max ? NULL : plain_memory.xMalloc(size);
+}
+
+static void *limited_realloc(void *old, int size)
+{
+	int64_t wanted = sqlite3_memory_used() - plain_memory.xSize(old) + size;
+	return wanted > memory_bytes_max ? NULL : plain_memory.xRealloc(old, size);
+}
+
+static void wrap_allocator(void)
+{
+	/* With locks, the wrappers would ask for the one that their caller holds. */
+	sqlite3_config(SQLITE_CONFIG_SINGLETHREAD);
+	sqlite3_config(SQLITE_CONFIG_MEMSTATUS, 1);
+	sqlite3_config(SQLITE_CONFIG_GETMALLOC, &plain_memory);
+	sqlite3_mem_methods limited = plain_memory;
+	limited.xMalloc = limited_malloc;
+	limited.xRealloc = limited_realloc;
+	sqlite3_config(SQLITE_CONFIG_MALLOC, &limited);
+}
+
+static int open_image(struct query *query, const char *image, size_t size, struct error *err)
+{
+	wrap_allocator();
 	if (sqlite3_open(":memory:", &query->db) != SQLITE_OK ||
-	    sqlite3_deserialize(query->db, "main", image, (sqlite3_int64)size, (sqlite3_int64)size,
-				SQLITE_DESERIALIZE_READONLY) != SQLITE_OK ||
 	    sqlite3_exec(query->db, "PRAGMA temp_store = MEMORY", NULL, NULL, NULL) != SQLITE_OK)
 		return failed(query, err);
-	sqlite3_hard_heap_limit64(QUERY_MEMORY_BYTES_MAX);
+	int rc = snapshot_load(query->db, image, size, err);
+	if (rc < 0)
+		return rc;
+	if (sqlite3_exec(query->db, "PRAGMA query_only = ON", NULL, NULL, NULL) != SQLITE_OK)
+		return failed(query, err);
+	memory_bytes_max = sqlite3_memory_used() + (int64_t)QUERY_MEMORY_BYTES_MAX;
 	sqlite3_limit(query->db, SQLITE_LIMIT_LENGTH, VALUE_BYTES_MAX);
 	sqlite3_limit(query->db, SQLITE_LIMIT_COLUMN, 64);
 	sqlite3_limit(query->db, SQLITE_LIMIT_ATTACHED, 0);
@@ -149,7 +181,7 @@ static int answer(const struct buffer *request, json_t *result, struct error *er
 	size_t sql_bytes = strlen(sql) + 1;
 	struct query query = { 0 };
 	sqlite3_stmt *statement = NULL;
-	int rc = open_image(&query, request->data + sql_bytes, request->size - sql_bytes, err);
+	int rc = open_image(&query, sql + sql_bytes, request->size - sql_bytes, err);
 	if (rc == 0 && (rc = prepare_query(&query, sql, &statement, err)) == 0)
 		rc = collect_rows(&query, statement, result, err);
 	sqlite3_finalize(statement);
@@ -173,7 +205,7 @@ int query_main(void)
 	prctl(PR_SET_PDEATHSIG, SIGKILL);
 	alarm(2 * QUERY_S_MAX);
 	prctl(PR_SET_NAME, QUERY_PROGRAM_NAME);
-	close_range(STDERR_FILENO + 1, ~0U, 0);
+	closefrom(STDERR_FILENO + 1);
 	be_first_to_be_killed();
 
 	struct buffer request = { 0 };

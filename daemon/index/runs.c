@@ -17,7 +17,7 @@ int index_run_put(struct index *index, const struct run *run, int64_t mark, stru
 	while (dumped && txn_attempt(&txn))
 		txn_run(&txn,
 			"INSERT INTO run(number, uid, name, last_id, policy, mark, mirror)"
-			" VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT DO UPDATE"
+			" VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7) ON CONFLICT(number) DO UPDATE"
 			" SET uid = ?2, name = ?3, last_id = max(last_id, ?4), policy = ?5,"
 			" mark = ?6, mirror = ?7, news = news + 1",
 			SQL_ARGS(sql_int(run->number), sql_int(run->uid), sql_text(run->name),

@@ -1,4 +1,5 @@
-/* Fills a snapshot. */
+/* A snapshot travels as descriptions in JSON, and the query's process makes the tables. Red Hat's
+ * SQLite is built without the calls that would pass a whole database. */
 #include "daemon/index/snapshot.h"
 
 #include "daemon/index/txn.h"
@@ -6,6 +7,7 @@
 #include "proto/policy.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 enum table {
 	RUNS,
@@ -39,44 +41,60 @@ static const char *const inserts[TABLES] = {
 	"INSERT INTO tags VALUES (:run, :owner, :id, :step, @tag)",
 };
 
+/* Each record is the number of its table in one byte, a description, and a NUL. */
 struct snapshot {
-	sqlite3 *db;
-	sqlite3_stmt *inserts[TABLES];
+	struct buffer records;
 };
-
-static int failed(struct snapshot *snapshot, struct error *err)
-{
-	return error_set(err, -ENOMEM, "SQL: %s", sqlite3_errmsg(snapshot->db));
-}
 
 int snapshot_new(struct snapshot **snapshot, struct error *err)
 {
-	struct snapshot *made = calloc(1, sizeof(*made));
-	if (!made)
-		return error_memory(err);
-	int rc = sqlite3_open_v2(":memory:", &made->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_NOMUTEX,
-				 NULL);
-	if (rc == SQLITE_OK)
-		rc = sqlite3_exec(made->db, schema, NULL, NULL, NULL);
-	for (enum table table = 0; rc == SQLITE_OK && table < TABLES; table++)
-		rc = sqlite3_prepare_v2(made->db, inserts[table], -1, &made->inserts[table], NULL);
-	if (rc != SQLITE_OK) {
-		rc = failed(made, err);
-		snapshot_free(made);
-		return rc;
-	}
-	*snapshot = made;
-	return 0;
+	*snapshot = calloc(1, sizeof(**snapshot));
+	return *snapshot ? 0 : error_memory(err);
 }
 
 void snapshot_free(struct snapshot *snapshot)
 {
-	if (!snapshot)
-		return;
-	for (enum table table = 0; table < TABLES; table++)
-		sqlite3_finalize(snapshot->inserts[table]);
-	sqlite3_close(snapshot->db);
+	if (snapshot)
+		buffer_free(&snapshot->records);
 	free(snapshot);
+}
+
+static int add(struct snapshot *snapshot, uint8_t table, json_t *description, struct error *err)
+{
+	char *text = json_dumps(description, JSON_COMPACT);
+	if (!text)
+		return error_memory(err);
+	buffer_put(&snapshot->records, &table, 1);
+	buffer_put(&snapshot->records, text, strlen(text) + 1);
+	free(text);
+	return snapshot->records.failed ? error_memory(err) : 0;
+}
+
+int snapshot_add_run(struct snapshot *snapshot, json_t *run, struct error *err)
+{
+	return add(snapshot, RUNS, run, err);
+}
+
+int snapshot_add_checkpoint(struct snapshot *snapshot, json_t *checkpoint, struct error *err)
+{
+	return add(snapshot, CHECKPOINTS, checkpoint, err);
+}
+
+int snapshot_image(struct snapshot *snapshot, struct buffer *out, struct error *err)
+{
+	buffer_put(out, snapshot->records.data, snapshot->records.size);
+	buffer_free(&snapshot->records);
+	return out->failed ? error_memory(err) : 0;
+}
+
+struct tables {
+	sqlite3 *db;
+	sqlite3_stmt *inserts[TABLES];
+};
+
+static int failed(struct tables *tables, struct error *err)
+{
+	return error_set(err, -ENOMEM, "SQL: %s", sqlite3_errmsg(tables->db));
 }
 
 static struct sql_value value_of(const json_t *field)
@@ -90,10 +108,10 @@ static struct sql_value value_of(const json_t *field)
 	return (struct sql_value){ .type = SQL_NULL };
 }
 
-static int insert(struct snapshot *snapshot, enum table table, const json_t *description,
+static int insert(struct tables *tables, enum table table, const json_t *description,
 		  const struct sql_value *extra, struct error *err)
 {
-	sqlite3_stmt *statement = snapshot->inserts[table];
+	sqlite3_stmt *statement = tables->inserts[table];
 	struct sql_value args[24] = { 0 };
 	for (int i = 0; i < sqlite3_bind_parameter_count(statement); i++) {
 		const char *name = sqlite3_bind_parameter_name(statement, i + 1);
@@ -102,47 +120,62 @@ static int insert(struct snapshot *snapshot, enum table table, const json_t *des
 	}
 	bool done =
 		sql_bind(statement, args) == SQLITE_OK && sqlite3_step(statement) == SQLITE_DONE;
-	int rc = done ? 0 : failed(snapshot, err);
+	int rc = done ? 0 : failed(tables, err);
 	sqlite3_reset(statement);
 	return rc;
 }
 
-int snapshot_add_run(struct snapshot *snapshot, json_t *run, struct error *err)
+static int insert_run(struct tables *tables, json_t *run, struct error *err)
 {
 	struct buffer policy = { 0 };
 	policy_format(json_object_get(run, "policy"), &policy);
-	int rc = insert(snapshot, RUNS, run, SQL_ARGS(sql_text(buffer_text(&policy))), err);
+	int rc = insert(tables, RUNS, run, SQL_ARGS(sql_text(buffer_text(&policy))), err);
 	buffer_free(&policy);
 	return rc;
 }
 
-int snapshot_add_checkpoint(struct snapshot *snapshot, json_t *checkpoint, struct error *err)
+static int insert_checkpoint(struct tables *tables, json_t *checkpoint, struct error *err)
 {
 	char *meta = json_dumps(json_object_get(checkpoint, "meta"), JSON_COMPACT);
-	int rc = insert(snapshot, CHECKPOINTS, checkpoint, SQL_ARGS(sql_text(meta)), err);
+	int rc = insert(tables, CHECKPOINTS, checkpoint, SQL_ARGS(sql_text(meta)), err);
 	free(meta);
 
 	const char *name;
 	json_t *value;
 	json_object_foreach(json_object_get(checkpoint, "metrics"), name, value)
 		if (rc == 0)
-			rc = insert(snapshot, METRICS, checkpoint,
+			rc = insert(tables, METRICS, checkpoint,
 				    SQL_ARGS(sql_text(name), sql_real(json_metric_value(value))),
 				    err);
 	const json_t *tags = json_object_get(checkpoint, "tags");
 	for (size_t i = 0; rc == 0 && i < json_array_size(tags); i++)
-		rc = insert(snapshot, TAGS, checkpoint, SQL_ARGS(value_of(json_array_get(tags, i))),
+		rc = insert(tables, TAGS, checkpoint, SQL_ARGS(value_of(json_array_get(tags, i))),
 			    err);
 	return rc;
 }
 
-int snapshot_image(struct snapshot *snapshot, struct buffer *out, struct error *err)
+int snapshot_load(sqlite3 *db, const char *image, size_t size, struct error *err)
 {
-	sqlite3_int64 size;
-	unsigned char *image = sqlite3_serialize(snapshot->db, "main", &size, 0);
-	if (!image)
-		return error_memory(err);
-	buffer_put(out, image, (size_t)size);
-	sqlite3_free(image);
-	return out->failed ? error_memory(err) : 0;
+	struct tables tables = { .db = db };
+	int rc = sqlite3_exec(db, schema, NULL, NULL, NULL);
+	for (enum table table = 0; rc == SQLITE_OK && table < TABLES; table++)
+		rc = sqlite3_prepare_v2(db, inserts[table], -1, &tables.inserts[table], NULL);
+	if (rc != SQLITE_OK)
+		rc = failed(&tables, err);
+
+	for (size_t at = 0; rc == 0 && at < size;) {
+		size_t length = strnlen(image + at + 1, size - at - 1);
+		json_t *description = json_loadb(image + at + 1, length, JSON_ALLOW_NUL, NULL);
+		if (!description)
+			rc = error_memory(err);
+		else if (image[at] == RUNS)
+			rc = insert_run(&tables, description, err);
+		else
+			rc = insert_checkpoint(&tables, description, err);
+		json_decref(description);
+		at += length + 2;
+	}
+	for (enum table table = 0; table < TABLES; table++)
+		sqlite3_finalize(tables.inserts[table]);
+	return rc;
 }

@@ -7,6 +7,7 @@
 #include "proto/error.h"
 
 #include <jansson.h>
+#include <sqlite3.h>
 
 struct snapshot;
 
@@ -17,5 +18,8 @@ void snapshot_free(struct snapshot *snapshot);
 int snapshot_add_run(struct snapshot *snapshot, json_t *run, struct error *err);
 int snapshot_add_checkpoint(struct snapshot *snapshot, json_t *checkpoint, struct error *err);
 
-/* Appends the database as SQLite would have it in a file. */
+/* Moves all that was added to the end of `out`, as an image to send to the query's process. */
 int snapshot_image(struct snapshot *snapshot, struct buffer *out, struct error *err);
+
+/* Makes an image's tables in an empty database. */
+int snapshot_load(sqlite3 *db, const char *image, size_t size, struct error *err);

@@ -23,9 +23,10 @@ void txn_refuse(struct txn *txn, int code, const char *message)
 		txn->rc = error_set(txn->err, code, "%s", message);
 }
 
-static int64_t total_changes(const struct index *index)
+/* The count wraps around, so only differences mean anything. */
+static uint32_t total_changes(const struct index *index)
 {
-	return index->db ? sqlite3_total_changes64(index->db) : 0;
+	return index->db ? (uint32_t)sqlite3_total_changes(index->db) : 0;
 }
 
 static void end_transaction(struct txn *txn, bool commit)
@@ -42,7 +43,7 @@ static void end_transaction(struct txn *txn, bool commit)
 
 static bool is_due(const struct txn *txn)
 {
-	int64_t changes = total_changes(txn->index);
+	uint32_t changes = total_changes(txn->index);
 	if (open_batch && !txn->must_commit)
 		return changes - txn->index->committed_changes >=
 		       (open_batch->large ? LARGE_BATCH_CHANGES : BATCH_CHANGES);

@@ -19,7 +19,7 @@ struct txn {
 	int rc;
 	int attempts;
 	int failure; /* SQLite's */
-	int64_t changes_before;
+	uint32_t changes_before;
 	bool must_commit; /* even in a batch, or if no row has changed */
 	bool rebuild_in_memory;
 };

@@ -45,8 +45,7 @@ def symbols(*arguments):
 
 @pytest.fixture
 def extra():
-    (path,) = BUILD.glob(".libs/libckpt-extra-*.so")
-    return path
+    return (BUILD / ".libs/libckpt-extra.so").resolve()
 
 
 @pytest.fixture
