@@ -25,15 +25,12 @@ static int compare_ids(const void *left, const void *right)
 	return (a > b) - (a < b);
 }
 
-/* [[FIRST, LAST]] of the ids of the store's checkpoints that are sound on the mirror. */
-static json_t *copied_ranges(const json_t *store, const json_t *remote)
+/* [[FIRST, LAST]] of the ids of the store's checkpoints whose UUIDs are keys of `chosen`. */
+static json_t *id_ranges(const json_t *store, const json_t *chosen)
 {
-	json_t *sound = json_object(), *ranges = json_array(), *open = NULL, *checkpoint;
+	json_t *ranges = json_array(), *open = NULL, *checkpoint;
 	struct buffer own = { 0 };
 	size_t index;
-	json_array_foreach(view_checkpoints(remote), index, checkpoint)
-		if (!field_flag(checkpoint, "damaged"))
-			json_object_set_new(sound, field_text(checkpoint, "uuid"), json_true());
 	json_array_foreach(view_checkpoints(store), index, checkpoint)
 		buffer_put(&own, (const void *)&checkpoint, sizeof(json_t *));
 	if (own.size)
@@ -41,7 +38,7 @@ static json_t *copied_ranges(const json_t *store, const json_t *remote)
 	for (size_t i = 0; i < BUFFER_COUNT(&own, json_t *); i++) {
 		checkpoint = BUFFER_ITEMS(&own, json_t *)[i];
 		json_t *id = json_object_get(checkpoint, "id");
-		if (!json_object_get(sound, field_text(checkpoint, "uuid")))
+		if (!json_object_get(chosen, field_text(checkpoint, "uuid")))
 			open = NULL;
 		else if (open)
 			json_array_set(open, 1, id);
@@ -49,8 +46,32 @@ static json_t *copied_ranges(const json_t *store, const json_t *remote)
 			open = last_of(ranges);
 	}
 	buffer_free(&own);
-	json_decref(sound);
 	return ranges;
+}
+
+/* Takes `set`, and writes it to the store's record if it is news. A full store must still be
+ * copied. */
+static int note(const struct actor *actor, const json_t *store, json_t *set, json_int_t after_id,
+		struct error *err)
+{
+	bool is_news = false;
+	const char *name;
+	json_t *value;
+	json_object_foreach(set, name, value)
+		is_news |=
+			!json_equal(value, json_object_get(json_object_get(store, "mirror"), name));
+	int rc = is_news ? amend(actor, json_pack("{s:O,s:I}", "set", set, "after_id", after_id),
+				 err)
+			 : 0;
+	json_decref(set);
+	return rc == ERROR_FULL ? 0 : rc;
+}
+
+int actor_note_waived(const struct actor *actor, const json_t *store, const struct plan *plan,
+		      struct error *err)
+{
+	return note(actor, store, json_pack("{s:o}", "waived", id_ranges(store, plan->waived)), 0,
+		    err);
 }
 
 int actor_look(struct actor *actor, const json_t *store, json_t **remote, struct error *err)
@@ -67,31 +88,23 @@ int actor_look(struct actor *actor, const json_t *store, json_t **remote, struct
 		actor->run.remote->known_bundles = json_object();
 	}
 	if ((rc = remote_run_init(&actor->run, actor->run.remote, actor->name, err)) < 0 ||
-	    (rc = view_remote(&actor->run, remote, err)) < 0 ||
-	    (rc = view_check_intact(record, *remote, actor->name, err)) < 0)
+	    (rc = view_remote(&actor->run, remote, err)) < 0)
 		return rc;
 
-	/* The store's ids go on above the mirror's, and its policy is `agreed` while both have it.
-	 */
-	json_t *policy = json_object_get(store, "policy");
-	json_t *set =
-		json_pack("{s:o,s:b,s:O*}", "copied", copied_ranges(store, *remote), "reached",
-			  !view_is_empty(*remote), "policy",
-			  json_equal(policy, json_object_get(*remote, "policy")) ? policy : NULL);
-	bool is_news = false;
-	const char *name;
-	json_t *value;
-	json_object_foreach(set, name, value)
-		is_news |= !json_equal(value, json_object_get(record, name));
-	if (is_news)
-		rc = amend(actor,
-			   json_pack("{s:O,s:I}", "set", set, "after_id",
-				     (json_int_t)highest_id(view_checkpoints(*remote))),
-			   err);
-	json_decref(set);
-
-	/* A full store must still be copied. */
-	return rc == ERROR_FULL ? 0 : rc;
+	/* The store learns what is copied and the mirror's highest id. It also records the policy
+	 * while both have the same, for should_adopt in plan.c. */
+	json_t *policy = json_object_get(store, "policy"), *sound = json_object(), *checkpoint;
+	size_t index;
+	json_array_foreach(view_checkpoints(*remote), index, checkpoint)
+		if (!field_flag(checkpoint, "damaged"))
+			json_object_set_new(sound, field_text(checkpoint, "uuid"), json_true());
+	rc = note(actor, store,
+		  json_pack("{s:o,s:b,s:O*}", "copied", id_ranges(store, sound), "reached",
+			    field_flag(record, "reached") || !view_is_empty(*remote), "policy",
+			    json_equal(policy, json_object_get(*remote, "policy")) ? policy : NULL),
+		  highest_id(view_checkpoints(*remote)), err);
+	json_decref(sound);
+	return rc < 0 ? rc : view_check_intact(record, *remote, actor->name, err);
 }
 
 static int remove_there(const struct actor *actor, const json_t *checkpoint, struct error *err)

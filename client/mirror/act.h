@@ -15,5 +15,9 @@ struct actor {
 /* Gives the view of the mirror that the view `store` names, and notes in the store what it has. */
 int actor_look(struct actor *actor, const json_t *store, json_t **remote, struct error *err);
 
+/* Tells the store which of its checkpoints the mirror is not meant to have. */
+int actor_note_waived(const struct actor *actor, const json_t *store, const struct plan *plan,
+		      struct error *err);
+
 int actor_act(const struct actor *actor, const struct plan *plan, const json_t *remote,
 	      struct error *err);

@@ -188,8 +188,8 @@ static bool take_step(struct agent *agent, struct round *round, json_t *store, j
 		control_call(agent, json_pack("{s:O}", "report", outcome->report), NULL, &err);
 		if (plan.kind == ACTION_NOTHING)
 			conclude(actor, &plan, outcome);
-		else
-			rc = actor_act(actor, &plan, *remote, &err);
+		rc = plan.kind == ACTION_NOTHING ? actor_note_waived(actor, store, &plan, &err)
+						 : actor_act(actor, &plan, *remote, &err);
 	}
 
 	bool pushes = plan_pushes(&plan);

@@ -1,3 +1,5 @@
+/* merge.c joins the views into one list, and says of each checkpoint whether its copy in the stores
+ * or on the mirror is the one to read (`prefers_mirror`). This file picks the checkpoint. */
 #include "client/mirror/choose.h"
 
 #include "client/mirror/merge.h"

@@ -4,7 +4,7 @@
 
 #include "client/lib/core/extra.h"
 
-int mirror_before_save(ckpt_client *client, const char *run, json_t *description,
+int mirror_before_save(ckpt_client *client, const char *run, json_t *description, bool is_guest,
 		       struct error *err);
 void mirror_after_save(ckpt_client *client, const char *run, int64_t id, bool is_guest);
 int mirror_open(ckpt_client *client, struct source_ref *ref, const char *keep_best,

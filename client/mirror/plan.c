@@ -320,6 +320,9 @@ static int take_stock(struct planner *self, struct error *err)
 			plan->pushed_id = MAX(plan->pushed_id, item->id);
 		if (item->keep & KEEP_NEWEST && !is_copied && field_flag(entry, "damaged"))
 			plan->owed = entry;
+		if (!is_copied && (is_stale || is_marked(self, MARK_DROPPED, entry) ||
+				   (item->complete && !item->keep)))
+			json_object_set_new(plan->waived, field_text(entry, "uuid"), json_true());
 		if (!could_be_pushed(self, entry))
 			continue;
 
@@ -355,7 +358,7 @@ static int take_stock(struct planner *self, struct error *err)
 int plan_make(const json_t *store, const json_t *remote, struct round round, struct plan *plan,
 	      struct error *err)
 {
-	*plan = (struct plan){ .wanted = json_array() };
+	*plan = (struct plan){ .wanted = json_array(), .waived = json_object() };
 	json_t *own_policy = json_object_get(store, "policy"), *stores = json_pack("[O]", store);
 	struct planner self = {
 		store,
@@ -414,6 +417,7 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 void plan_free(struct plan *plan)
 {
 	json_decref(plan->wanted);
+	json_decref(plan->waived);
 	merged_free(&plan->merged);
 }
 

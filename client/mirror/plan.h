@@ -38,9 +38,10 @@ struct plan {
 	const char *tag; /* to forget, or NULL for the whole checkpoint */
 	char key[96];	 /* for `tried` */
 
-	json_t *wanted;	      /* [ID] of the uncommitted checkpoints that a prune must spare */
-	json_t *owed;	      /* the newest of those for which this store has yet to do its share */
-	int64_t pushed_id;    /* the highest for which it has done so */
+	json_t *wanted;	   /* [ID] of the uncommitted checkpoints that a prune must spare */
+	json_t *waived;	   /* {UUID: true} of the store's that the mirror lacks and is not to get */
+	json_t *owed;	   /* the newest of those for which this store has yet to do its share */
+	int64_t pushed_id; /* the highest for which it has done so */
 	bool expects_others;  /* other nodes have yet to do theirs for some */
 	json_t *overtaken;    /* the first of the stale checkpoints in which the store's run ends */
 	json_t *awaited;      /* a complete checkpoint that waits for other nodes' parts; or NULL */

@@ -268,6 +268,9 @@ int session_wait(ckpt_client *client, struct mirror_session *session, struct mir
 			is_over = has_result = true;
 			if ((rc = reported(state, "error", err)) == 0 && has_saved)
 				rc = reported(state, "overtaken", err);
+			struct error overtaken;
+			if (wait.tells_overtaken && reported(state, "overtaken", &overtaken) < 0)
+				session_tell(session, &overtaken);
 			if (rc == 0 && wait.whole)
 				rc = reported(state, "awaited", err);
 		} else if (launches == LAUNCHES_MAX) {

@@ -55,6 +55,7 @@ struct mirror_wait {
 	int64_t id;	     /* as in struct ckpt_mirror_options */
 	bool whole, only_changes;
 	struct deadline deadline;
+	bool tells_overtaken; /* as a notice, if the client has saved nothing itself */
 };
 
 /* Has the run's agent bring the mirror up to date, and gives the agent's failure. */

@@ -12,7 +12,11 @@
 /* How long a first save waits for the mirror. */
 #define FIRST_LOOK_MS 2000
 
-int mirror_before_save(ckpt_client *client, const char *run, json_t *description, struct error *err)
+/* A trainer's agent sees the import long before the trainer has made so many saves. */
+#define IMPORT_ID_GAP 1000
+
+int mirror_before_save(ckpt_client *client, const char *run, json_t *description, bool is_guest,
+		       struct error *err)
 {
 	struct mirror_session *session;
 	int rc = session_find(client, run, &session, err);
@@ -61,6 +65,12 @@ int mirror_before_save(ckpt_client *client, const char *run, json_t *description
 	 * on their id before they save, and by now the highest parts may be their own. */
 	if (candidate.ranks <= 1)
 		after_id = MAX(after_id, field_integer(remote, "last_id"));
+
+	/* An import must not take the next id of a trainer that is running on another node. */
+	if (is_guest && field_integer(description, "step") >= 0 &&
+	    field_integer(description, "step") < field_integer(newest, "step") &&
+	    after_id > highest_id(view_checkpoints(store)))
+		after_id += IMPORT_ID_GAP;
 	candidate.writer = candidate.ranks > 1 ? field_text(description, "writer") : token.text;
 	if (description && !(generation = generation_choose(&place, store, remote, candidate))) {
 		rc = error_memory(err);
@@ -110,8 +120,8 @@ int mirror_wait(ckpt_client *client, const struct ckpt_mirror_options *options, 
 	struct error *err = api_error();
 	struct ckpt_mirror_options own;
 	int rc = api_options(options, &own, sizeof(own), err);
-	struct mirror_wait wait = { client_mirror(client), own.id, own.whole, own.only_changes,
-				    deadline_in(timeout_ms) };
+	struct mirror_wait wait = { client_mirror(client),   own.id, own.whole, own.only_changes,
+				    deadline_in(timeout_ms), false };
 
 	/* Sessions are only ever added at the end of the list. */
 	process_lock();
@@ -132,6 +142,7 @@ int mirror_update(ckpt_client *client, const char *run, bool only_changes, struc
 	struct mirror_session *session;
 	int rc = session_find(client, run, &session, err);
 	struct mirror_wait wait = { .only_changes = only_changes,
-				    .deadline = client_deadline(client, 0) };
+				    .deadline = client_deadline(client, 0),
+				    .tells_overtaken = true };
 	return rc < 0 ? rc : session_wait(client, session, wait, err);
 }

@@ -20,7 +20,8 @@ enum block_type {
 };
 
 #define LITERALS_HEADER_BYTES 5
-#define LITERALS_CODED_SIZES_18 0x0e /* with a code of their own, in four streams */
+/* The bits of a zstd literals header for a new Huffman code, four streams and 18-bit sizes. */
+#define LITERALS_CODED_SIZES_18 0x0e
 #define STREAMS 4
 #define JUMP_TABLE_BYTES 6
 

@@ -22,7 +22,8 @@ enum method {
 #define CODED_BYTES_MIN 64  /* a shorter plane cannot repay any header */
 
 /* Building a code takes microseconds, which many tiny tensors would multiply, to save a few bytes.
- * Shorter planes are only checked for zeros, and short ones get a sample only after a glance. */
+ * So a plane below HUFFMAN_BYTES_MIN tries only the sparse encoding, and a plane of up to
+ * GLANCED_BYTES_MAX stays raw if it looks like noise. */
 #define HUFFMAN_BYTES_MIN 384
 #define GLANCED_BYTES_MAX 4096
 

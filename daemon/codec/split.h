@@ -49,7 +49,7 @@ bool split_read(struct codec *codec, struct cursor *in, uint8_t *plain, size_t s
 /* The first listed type that has the lanes of what split_write wrote, or NULL. */
 const struct dtype *split_dtype(struct cursor *in);
 
-/* Joins the tile that starts at lane `at`, and returns where in `plain` it lies. */
+/* Interleaves one tile of the planes into `plain`, from lane `at` on. Returns its byte offset. */
 size_t split_join(const struct codec *codec, const struct split *split,
 		  const uint8_t *const planes[LANE_BYTES_MAX], size_t at, bool rotate,
 		  uint8_t *plain);

@@ -68,7 +68,7 @@ struct indexed_file {
 
 /* Here and below, a list that is asked for replaces what its buffer held. */
 
-/* Those of one section, in the order of store_list. */
+/* Lists the indexed files of one section of the store, in the order of store_list. */
 int index_files(struct index *index, enum section section, struct buffer *files, struct error *err);
 int index_highest_number(struct index *index, uint64_t *number, struct error *err);
 
@@ -221,7 +221,8 @@ struct indexed_pack {
 	uint64_t dead_bytes;
 };
 
-/* The packs with dead bytes that can be proved so, the least live bytes first. */
+/* Lists the packs with dead bytes, those with the fewest live bytes first. While any chunk lacks a
+ * record, it leaves out the packs that cannot be read in full. */
 int index_packs_with_dead_bytes(struct index *index, struct buffer *packs, struct error *err);
 
 /* Forgets some chunks that have no reference, are no base and are not pinned. Start with a zeroed
@@ -310,7 +311,8 @@ struct staged_checkpoint {
 int index_checkpoint_stages(struct index *index, uint64_t run, struct buffer *stages,
 			    struct error *err);
 
-/* Unless the file has changed since; a mark of 0 stands for any. */
+/* Sets a checkpoint's stage of compaction, unless its commit file has changed since the mark in
+ * `staged` was taken. A mark of 0 stands for any. */
 int index_checkpoint_set_stage(struct index *index, uint64_t run,
 			       const struct staged_checkpoint *staged, struct error *err);
 

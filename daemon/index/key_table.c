@@ -1,4 +1,5 @@
-/* Open addressing. A key is part of a digest, and so needs no hashing. */
+/* A table from chunks' keys to their rows, with open addressing. A key is part of a digest, and so
+ * needs no hashing. */
 #include "daemon/index/key_table.h"
 
 #include <stdlib.h>

@@ -30,7 +30,8 @@ static const char schema[] =
 	"REAL);"
 	"CREATE TABLE tags(run TEXT, owner TEXT, id INTEGER, step INTEGER, tag TEXT);";
 
-/* A parameter is named for the field of the description that fills it, or else for `extra`. */
+/* A parameter :NAME is bound to that field of the JSON description, and @NAME to the next value of
+ * `extra`. */
 static const char *const inserts[TABLES] = {
 	"INSERT INTO runs VALUES (:run, :owner, :uid, :checkpoints, :newest_step, :time,"
 	" :logical_bytes, @policy, :mirror, :unmirrored, :unmirrored_since)",

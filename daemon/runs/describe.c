@@ -181,7 +181,7 @@ static int add_newest(struct service *service, const struct run *run, json_t *it
 	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
 
-/* Counts what is on the run's line and has no copy on its mirror. */
+/* Counts what is on the run's line, and ought to be on its mirror but is not. */
 static int add_unmirrored(struct service *service, const struct run *run, json_t *item,
 			  struct error *err)
 {
@@ -192,6 +192,7 @@ static int add_unmirrored(struct service *service, const struct run *run, json_t
 	for (size_t i = 0; i < BUFFER_COUNT(&list, struct retention_item); i++) {
 		const struct retention_item *each = &BUFFER_ITEMS(&list, struct retention_item)[i];
 		if (each->complete && each->standing == ON_LINE && !run_has_copied(run, each->id) &&
+		    !run_ranges_have(run, "waived", each->id) &&
 		    (count++ == 0 || each->time_s < since_s))
 			since_s = each->time_s;
 	}

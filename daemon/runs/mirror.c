@@ -70,8 +70,9 @@ static int amend_record(struct run *run, const json_t *request, struct error *er
 	bool is_late = number < field_integer(json_object_get(run->mirror, "generation"), "number");
 	const char *name;
 	json_object_foreach(set, name, value) {
-		bool is_known = strcmp(name, "copied") == 0 || strcmp(name, "reached") == 0 ||
-				strcmp(name, "policy") == 0 || (value == generation && !is_late);
+		bool is_known = strcmp(name, "copied") == 0 || strcmp(name, "waived") == 0 ||
+				strcmp(name, "reached") == 0 || strcmp(name, "policy") == 0 ||
+				(value == generation && !is_late);
 		if (is_known && json_object_set_new(run->mirror, name, json_deep_copy(value)) < 0)
 			return error_memory(err);
 	}

@@ -22,7 +22,7 @@
 #define SAVES_PER_CHECK 8
 
 /* One chunk of the stream, as a turn works on it. */
-struct cut {
+struct save_chunk {
 	uint32_t blob;
 	uint32_t size;
 	struct nonfinite nonfinite;
@@ -37,7 +37,7 @@ struct turn {
 	struct worker *worker;
 	struct stretch stretch;
 	size_t first_chunk, count;
-	struct cut cuts[TURN_CHUNKS];
+	struct save_chunk chunks[TURN_CHUNKS];
 	struct pack_writer *writer; /* taken when the first new chunk is met */
 	uint64_t trusted_pack;
 	uint64_t new_bytes;
@@ -88,7 +88,8 @@ static int take_turn(struct turn *turn, struct error *err)
 	while (turn->count < TURN_CHUNKS && save->taken - turn->stretch.from < budget &&
 	       can_cut(save)) {
 		uint32_t size = cut_size(save);
-		turn->cuts[turn->count++] = (struct cut){ .blob = save->blob, .size = size };
+		turn->chunks[turn->count++] =
+			(struct save_chunk){ .blob = save->blob, .size = size };
 		save->taken += size;
 	}
 	ASSERT(save->taken <= save->filled);
@@ -106,11 +107,11 @@ static void end_turn(struct turn *turn)
 	pthread_mutex_lock(&save->lock);
 	uint64_t end = turn->stretch.from;
 	for (size_t i = 0; save->rc == 0 && i < turn->count; i++) {
-		const struct cut *cut = &turn->cuts[i];
-		end += cut->size;
+		const struct save_chunk *own = &turn->chunks[i];
+		end += own->size;
 		BUFFER_ITEMS(&save->chunks, struct manifest_chunk)
-		[turn->first_chunk + i] = (struct manifest_chunk){ end, cut->digest };
-		nonfinite_add(&save->nonfinite[cut->blob], cut->nonfinite);
+		[turn->first_chunk + i] = (struct manifest_chunk){ end, own->digest };
+		nonfinite_add(&save->nonfinite[own->blob], own->nonfinite);
 	}
 	save->new_bytes += turn->new_bytes;
 	TAILQ_REMOVE(&save->in_window, &turn->stretch, link);
@@ -124,56 +125,56 @@ static void end_turn(struct turn *turn)
 /* Whether to read back a chunk that is already stored. Bit rot shows only on reading, and during a
  * save the trainer still has the good bytes. Each save checks a different share, chosen by
  * digest. */
-static bool is_due_for_check(const struct save *save, const struct cut *cut)
+static bool is_due_for_check(const struct save *save, const struct save_chunk *own)
 {
-	return cut->digest.bytes[0] % SAVES_PER_CHECK == save->commit.id % SAVES_PER_CHECK;
+	return own->digest.bytes[0] % SAVES_PER_CHECK == save->commit.id % SAVES_PER_CHECK;
 }
 
-static bool is_untouched(struct turn *turn, const struct cut *cut)
+static bool is_untouched(struct turn *turn, const struct save_chunk *own)
 {
 	struct fs_status status;
 	struct error ignored;
-	if (cut->pack != turn->trusted_pack &&
-	    store_stat(&turn->save->service->store, STORE_KEY(SECTION_PACKS, cut->pack), &status,
+	if (own->pack != turn->trusted_pack &&
+	    store_stat(&turn->save->service->store, STORE_KEY(SECTION_PACKS, own->pack), &status,
 		       &ignored) == 0 &&
-	    status.mark == cut->pack_mark)
-		turn->trusted_pack = cut->pack;
-	return cut->pack == turn->trusted_pack;
+	    status.mark == own->pack_mark)
+		turn->trusted_pack = own->pack;
+	return own->pack == turn->trusted_pack;
 }
 
 /* Whether the stored copy of a chunk can be shared. It is decoded first if its turn for a check has
  * come, or if its pack has changed since it was indexed. */
-static bool is_intact(struct turn *turn, const struct cut *cut)
+static bool is_intact(struct turn *turn, const struct save_chunk *own)
 {
 	struct save *save = turn->save;
 	struct error ignored;
-	if (!is_due_for_check(save, cut) && is_untouched(turn, cut))
+	if (!is_due_for_check(save, own) && is_untouched(turn, own))
 		return true;
 
 	/* The chunk has no base, so chunk_read leaves the spare buffers free for its output. */
-	if (chunk_read(save->service, turn->worker, save->commit.uid, &cut->digest, false,
-		       turn->worker->spare[0], cut->size, &ignored) == 0)
+	if (chunk_read(save->service, turn->worker, save->commit.uid, &own->digest, false,
+		       turn->worker->spare[0], own->size, &ignored) == 0)
 		return true;
 	save->found_damage = true;
 	return false;
 }
 
-static int look_up(struct save *save, struct cut *cuts, size_t count, struct error *err)
+static int look_up(struct save *save, struct save_chunk *chunks, size_t count, struct error *err)
 {
 	int rc = 0;
 	service_lock(save->service);
-	for (struct cut *cut = cuts; rc == 0 && cut < cuts + count; cut++) {
+	for (struct save_chunk *own = chunks; rc == 0 && own < chunks + count; own++) {
 		struct indexed_chunk chunk;
-		if (!cut->is_first)
+		if (!own->is_first)
 			continue;
-		rc = index_chunk_get(save->service->index, save->commit.uid, &cut->digest, &chunk,
+		rc = index_chunk_get(save->service->index, save->commit.uid, &own->digest, &chunk,
 				     err);
 
 		/* A damaged chunk or a delta counts as absent. Storing it whole again heals the
 		 * damage, and keeps the newest checkpoint free of deltas. */
 		if (rc == 0 && !chunk.damaged && !chunk.has_base) {
-			cut->pack = chunk.pack;
-			cut->pack_mark = chunk.pack_mark;
+			own->pack = chunk.pack;
+			own->pack_mark = chunk.pack_mark;
 		}
 		if (rc == ERROR_NOT_FOUND)
 			rc = 0;
@@ -219,43 +220,43 @@ static int return_writer(struct turn *turn, struct error *err)
 	return rc;
 }
 
-static const struct dtype *cut_dtype(const struct save *save, const struct cut *cut)
+static const struct dtype *chunk_dtype(const struct save *save, const struct save_chunk *own)
 {
-	return blob_dtype(&save->layout.blobs[cut->blob]);
+	return blob_dtype(&save->layout.blobs[own->blob]);
 }
 
-static int store_chunk(struct turn *turn, const struct cut *cut, const uint8_t *plain,
+static int store_chunk(struct turn *turn, const struct save_chunk *own, const uint8_t *plain,
 		       struct error *err)
 {
-	if (!cut->is_first || (cut->pack && is_intact(turn, cut))) {
-		turn->save->shared_bytes += cut->size;
+	if (!own->is_first || (own->pack && is_intact(turn, own))) {
+		turn->save->shared_bytes += own->size;
 		return 0;
 	}
 	int rc = turn->writer ? 0 : take_writer(turn, err);
 	if (rc < 0)
 		return rc;
 
-	struct record record = { .plain_bytes = cut->size,
-				 .checksum = checksum_of(plain, cut->size),
-				 .digest = cut->digest };
+	struct record record = { .plain_bytes = own->size,
+				 .checksum = checksum_of(plain, own->size),
+				 .digest = own->digest };
 	record.body_bytes = (uint32_t)codec_encode(
-		turn->worker->codec, cut_dtype(turn->save, cut), plain, cut->size,
+		turn->worker->codec, chunk_dtype(turn->save, own), plain, own->size,
 		pack_next_body(turn->writer, false), &record.codec);
 	turn->new_bytes += record_footprint(&record);
 	return pack_add(turn->writer, record, err);
 }
 
 /* `plain` holds the chunks, one after another. */
-static int store_group(struct turn *turn, struct cut *cuts, size_t count, const uint8_t *plain,
-		       struct error *err)
+static int store_group(struct turn *turn, struct save_chunk *chunks, size_t count,
+		       const uint8_t *plain, struct error *err)
 {
 	struct save *save = turn->save;
-	for (size_t i = 0, at = 0; i < count; at += cuts[i++].size) {
-		struct cut *cut = &cuts[i];
-		cut->nonfinite = nonfinite_count(cut_dtype(save, cut), plain + at, cut->size);
-		cut->digest = save->window->dense_saves < DENSE_SAVES
-				      ? memo_digest_of(save->commit.uid, plain + at, cut->size)
-				      : digest_of(plain + at, cut->size);
+	for (size_t i = 0, at = 0; i < count; at += chunks[i++].size) {
+		struct save_chunk *own = &chunks[i];
+		own->nonfinite = nonfinite_count(chunk_dtype(save, own), plain + at, own->size);
+		own->digest = save->window->dense_saves < DENSE_SAVES
+				      ? memo_digest_of(save->commit.uid, plain + at, own->size)
+				      : digest_of(plain + at, own->size);
 	}
 
 	/* A chunk is pinned before it is looked up, so GC either sees the pin or has already taken
@@ -263,12 +264,12 @@ static int store_group(struct turn *turn, struct cut *cuts, size_t count, const 
 	bool pinned = true;
 	pthread_mutex_lock(&save->lock);
 	for (size_t i = 0; pinned && i < count; i++)
-		pinned = digest_map_add(&save->pinned, &cuts[i].digest, &cuts[i].is_first);
+		pinned = digest_map_add(&save->pinned, &chunks[i].digest, &chunks[i].is_first);
 	pthread_mutex_unlock(&save->lock);
 
-	int rc = pinned ? look_up(save, cuts, count, err) : error_memory(err);
-	for (size_t i = 0, at = 0; rc == 0 && i < count; at += cuts[i++].size)
-		rc = store_chunk(turn, &cuts[i], plain + at, err);
+	int rc = pinned ? look_up(save, chunks, count, err) : error_memory(err);
+	for (size_t i = 0, at = 0; rc == 0 && i < count; at += chunks[i++].size)
+		rc = store_chunk(turn, &chunks[i], plain + at, err);
 	return rc;
 }
 
@@ -279,12 +280,12 @@ void save_turn(struct task *task, struct worker *worker)
 	int rc = take_turn(&turn, &err);
 	uint64_t offset = turn.stretch.from;
 	for (size_t first = 0, end = 0; rc == 0 && first < turn.count; first = end) {
-		size_t size = turn.cuts[end++].size;
-		while (end < turn.count && size + turn.cuts[end].size <= GROUP_BYTES)
-			size += turn.cuts[end++].size;
+		size_t size = turn.chunks[end++].size;
+		while (end < turn.count && size + turn.chunks[end].size <= GROUP_BYTES)
+			size += turn.chunks[end++].size;
 		window_read(turn.save->window, offset, worker->plain, size);
 		offset += size;
-		rc = store_group(&turn, &turn.cuts[first], end - first, worker->plain, &err);
+		rc = store_group(&turn, &turn.chunks[first], end - first, worker->plain, &err);
 	}
 	if (rc < 0)
 		save_fail(turn.save, &err);

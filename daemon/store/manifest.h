@@ -76,7 +76,7 @@ int manifest_each_chunk(struct manifest *manifest,
 				     struct error *err),
 			void *context, struct error *err);
 
-/* Likewise for bytes [from, to) of the stream, which begin and end where chunks do. */
+/* Visits the chunks in bytes [from, to) of the stream, which begin and end where chunks do. */
 int manifest_each_in_range(struct manifest *manifest, uint64_t from, uint64_t to,
 			   int (*visit)(const struct chunk_place *, void *, struct error *),
 			   void *context, struct error *err);

@@ -14,11 +14,11 @@ void run_free(struct run *run)
 	*run = (struct run){ 0 };
 }
 
-bool run_has_copied(const struct run *run, int64_t id)
+bool run_ranges_have(const struct run *run, const char *name, int64_t id)
 {
 	size_t index;
 	json_t *range;
-	json_array_foreach(json_object_get(run->mirror, "copied"), index, range)
+	json_array_foreach(json_object_get(run->mirror, name), index, range)
 		if (json_integer_value(json_array_get(range, 0)) <= id &&
 		    id <= json_integer_value(json_array_get(range, 1)))
 			return true;

@@ -16,8 +16,14 @@ struct run {
 	json_t *mirror; /* the record that docs/format.md describes; NULL without a mirror */
 };
 
-/* Whether the mirror had that checkpoint when its agent last looked. */
-bool run_has_copied(const struct run *run, int64_t id);
+/* Whether the id is in the ranges that the record of the run's mirror has under `name`. */
+bool run_ranges_have(const struct run *run, const char *name, int64_t id);
+
+/* Whether the mirror had a sound copy when its agent last looked. */
+static inline bool run_has_copied(const struct run *run, int64_t id)
+{
+	return run_ranges_have(run, "copied", id);
+}
 
 /* Accepts a zeroed run, and leaves one. */
 void run_free(struct run *run);

@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import json
+import os
 import shutil
 import uuid
 
@@ -235,3 +237,50 @@ def test_a_writer_does_not_take_a_stale_checkpoint_for_its_namesake(cluster, nam
     job.do("tag", name)
     job.do("wait")
     assert cluster.mirror.listed()[2]["tags"] == ["kept"]
+
+
+def unmirrored(machine):
+    (run,) = json.loads(machine.ckpt("ls", "--json").stdout)
+    return run["unmirrored"]
+
+
+def test_only_what_the_mirror_ought_to_have_counts_as_unmirrored(cluster):
+    cluster.policy = {"keep_last": 2}
+    a, b, _ = cluster.machines
+    for ticket, machine in enumerate([a, b, b, a], 1):
+        go_on(cluster, machine, ticket).do("close")
+    assert list(a.listed()) == [1, 4] and list(cluster.mirror.listed()) == [3, 4]
+    assert unmirrored(a) == 0
+
+    shutil.rmtree(cluster.mirror.path / "run")
+    assert "has nothing of it" in a.ckpt("mirror", status=2).stderr
+    assert unmirrored(a) > 0
+
+
+def test_ckpt_mirror_says_that_a_node_was_overtaken(cluster):
+    a, b, _ = cluster.machines
+    old = start_copied(cluster, a)
+    go_on(cluster, b, 3)
+    save(old, 2)
+    assert "another job has gone on" in a.ckpt("mirror").stderr
+
+
+def test_a_mistyped_address_does_not_replace_the_mirror(cluster):
+    a = cluster.machines[0]
+    start_copied(cluster, a).do("close")
+    a.ckpt("mirror", "--to", cluster.mirror.share / "no/such/folder", status=2)
+    assert f"up to date in {cluster.mirror.path}" in a.ckpt("mirror").stdout
+
+
+def test_an_import_on_another_node_leaves_the_trainer_its_ids(cluster, tmp_path):
+    cluster.policy = {"keep_last": 5}
+    a, b, _ = cluster.machines
+    (tmp_path / "old").write_text("weights")
+    os.utime(tmp_path / "old", (0, 0))
+    job = start_copied(cluster, a)
+    words = "put", "run", tmp_path / "old", "--step", 0, "--metric", "ticket=0"
+    b.ckpt(*words, env=b.env | {"CKPT_MIRROR": str(cluster.mirror.path)})
+    for ticket in 2, 3:
+        save(job, ticket)
+        job.do("wait")
+    assert sorted(cluster.mirror.listed()) == [0, 1, 2, 3]

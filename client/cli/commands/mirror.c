@@ -43,6 +43,21 @@ static int agent_run(ckpt_client *client, const char *run, struct error *err)
 	return 0;
 }
 
+/* A mistyped address must not replace a good one. */
+static int address_check(ckpt_client *client, const char *name, struct error *err)
+{
+	struct remote_run run = { 0 };
+	json_t *view = NULL;
+	int rc;
+	if ((rc = remote_open(client_mirror(client), client_deadline(client, 0), &run.remote,
+			      err)) == 0 &&
+	    (rc = remote_run_init(&run, run.remote, name, err)) == 0)
+		rc = view_remote(&run, &view, err);
+	json_decref(view);
+	remote_close(run.remote);
+	return rc;
+}
+
 /* Naming the mirror again also says that whatever it has lost is to be copied anew. */
 static int address_record(struct invocation *call, ckpt_client *client, const json_t *run,
 			  struct error *err)
@@ -52,7 +67,7 @@ static int address_record(struct invocation *call, ckpt_client *client, const js
 		call->operand_count > 0 && !field_present(run, "mirror") && client_mirror(client);
 	if (!is_named && !is_off && !inherits)
 		return 0;
-	int rc = is_off ? 0 : remote_check_address(client_mirror(client), err);
+	int rc = is_off ? 0 : address_check(client, field_text(run, "run"), err);
 	return rc < 0 ? rc
 		      : record_amend(
 				client, field_text(run, "run"), is_off ? "" : client_mirror(client),
@@ -66,8 +81,9 @@ static void run_print(const json_t *run, bool has_failed)
 	long long lacking = field_integer(run, "unmirrored");
 	if (!*address)
 		print_line("%s has no mirror.", name);
-	else if (lacking == 0 && !has_failed)
-		print_line("%s is up to date in %s.", name, address);
+	else if (lacking == 0)
+		print_line("%s %s up to date in %s.", name, has_failed ? "may not be" : "is",
+			   address);
 	else
 		print_line("%s has %lld checkpoint%s that %s lacks; `ckpt ls` marks them.", name,
 			   lacking, plural(lacking), address);
@@ -117,6 +133,8 @@ static int mirror_run(struct invocation *call, struct error *err)
 				print_diagnostic("%s", failure.message);
 			failure = trouble;
 		}
+		if (mirror_notice(client) < 0)
+			print_diagnostic("warning: %s", ckpt_last_error());
 	}
 	json_decref(runs);
 	runs = NULL;

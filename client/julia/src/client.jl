@@ -175,7 +175,7 @@ function drain_at_exit()
         # A signal runs this hook on top of the call that it interrupted, which will never end.
         current_task() in client.callers && continue
         for failure in drain(client)
-            println(stderr, "ckptd: a checkpoint was not saved: ", failure.message)
+            println(stderr, "ckptd: a checkpoint was not saved, or not mirrored: ", failure.message)
             failed = true
         end
     end

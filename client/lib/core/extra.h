@@ -25,7 +25,7 @@ struct extra {
 	 * moves the store's ids above the mirror's. The second sees that the save will be copied.
 	 */
 	int (*mirror_before_save)(ckpt_client *client, const char *run, json_t *description,
-				  struct error *err);
+				  bool is_guest, struct error *err);
 	void (*mirror_after_save)(ckpt_client *client, const char *run, int64_t id, bool is_guest);
 
 	/* As source_open_stored, from the store or the mirror. If it reads the latter, `spoilt`

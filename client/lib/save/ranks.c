@@ -67,7 +67,7 @@ int ckpt_propose(ckpt_client *client, const char *run, int64_t timeout_ms,
 	const struct extra *mirror;
 	int rc = call_check(client, run, err);
 	if (rc < 0 || (rc = extra_for_mirror(client, &mirror, err)) < 0 ||
-	    (mirror && (rc = mirror->mirror_before_save(client, run, NULL, err)) < 0))
+	    (mirror && (rc = mirror->mirror_before_save(client, run, NULL, false, err)) < 0))
 		return rc;
 
 	json_t *reply;

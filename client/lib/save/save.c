@@ -38,7 +38,7 @@ int save_start(ckpt_client *client, const json_t *description, const struct save
 		rc = extra_for_mirror(client, &mirror, err);
 	if (rc == 0 && mirror)
 		rc = mirror->mirror_before_save(client, made->run, made->submission.description,
-						err);
+						input->one_shot, err);
 	if (rc == 0 && input->one_shot)
 		rc = save_at_once(client, made, input, deadline, err);
 	else if (rc == 0)

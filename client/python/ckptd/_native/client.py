@@ -229,7 +229,7 @@ def _release_abandoned() -> None:
 def _drain_all() -> bool:
     """Reports each failure on stderr; true if there was one."""
     failures = [error for client in list(_undrained) for error in client.drain()]
-    lines = [f"a checkpoint was not saved: {error}" for error in failures]
+    lines = [f"a checkpoint was not saved, or not mirrored: {error}" for error in failures]
     lines += [str(error) for error in policy_faults.values()]
     _undrained.clear()
     policy_faults.clear()
