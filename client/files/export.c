@@ -1,6 +1,7 @@
 /* Names the tensors to export and writes their safetensors header. */
 #include "client/files/export.h"
 
+#include "client/files/saved_folder.h"
 #include "client/files/tree_json.h"
 #include "client/formats/formats.h"
 #include "proto/frame.h"
@@ -45,6 +46,8 @@ static int entry_gather(const struct key_visit *visit, void *context)
 {
 	struct gathering *gathering = context;
 	struct export_plan *plan = gathering->plan;
+	if (visit->depth == 1 && saved_folder_is_recipes(visit->node))
+		return 1;
 	bool selected = selection_has(gathering->selection, visit->key, '.');
 	if (gathering->several)
 		selected |= selection_has(
@@ -63,13 +66,14 @@ static int entry_gather(const struct key_visit *visit, void *context)
 
 /* Where several documents have a tensor of one name, puts each document's name in front.
  * `owners` is an empty table, in which each name gets the index of its only document, or -1. */
-static bool names_qualify(const struct source *source, struct export_plan *plan, json_t *owners)
+static bool names_qualify(const struct document *documents, struct export_plan *plan,
+			  json_t *owners)
 {
 	struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
 	bool ok = true;
 	for (size_t i = 0; ok && i < plan->count; i++) {
 		const json_t *owner = json_object_get(owners, entries[i].name);
-		json_int_t own = entries[i].document - source->documents;
+		json_int_t own = entries[i].document - documents;
 		if (owner && json_integer_value(owner) != own)
 			own = -1;
 		ok = json_object_set_new(owners, entries[i].name, json_integer(own)) == 0;
@@ -195,13 +199,38 @@ static int header_write(const struct source *source, struct export_plan *plan, s
 	return 0;
 }
 
+/* The source's documents. In a saved folder each file that is no plain one is a document, so that
+ * its tensors get the names that they would have if the folder had been put. */
+static const struct document *documents_of(const struct source *source, struct arena *arena,
+					   uint32_t *count)
+{
+	*count = source->document_count;
+	if (source->kind != LAYOUT_TREE || *count != 1 ||
+	    !saved_folder_is_folder(source->documents->root))
+		return source->documents;
+	struct node *root = source->documents->root;
+	struct document *documents = arena_array(arena, root->child_count, sizeof(*documents));
+	if (!documents)
+		return source->documents;
+	*count = 0;
+	node_foreach(child, root)
+		if (node_has_children(child) && child->key->kind == NODE_STRING &&
+		    !saved_folder_is_recipes(child))
+			documents[(*count)++] =
+				(struct document){ .name = child->key->text.bytes, .root = child };
+	return documents;
+}
+
 int export_plan_make(const struct source *source, struct selection *selection,
 		     struct export_plan *plan, struct error *err)
 {
-	struct gathering gathering = { plan, selection, .several = source->document_count > 1 };
+	uint32_t count;
+	const struct document *documents = documents_of(source, &plan->arena, &count);
+	struct gathering gathering = { plan, selection,
+				       .several = count > 1 || documents != source->documents };
 	int rc = 0;
-	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
-		gathering.document = &source->documents[i];
+	for (uint32_t i = 0; rc == 0 && i < count; i++) {
+		gathering.document = &documents[i];
 		rc = key_walk(gathering.document->root, entry_gather, &gathering);
 	}
 	buffer_free(&gathering.text);
@@ -210,7 +239,7 @@ int export_plan_make(const struct source *source, struct selection *selection,
 		return rc;
 
 	json_t *table = json_object();
-	bool named = table && (source->document_count == 1 || names_qualify(source, plan, table)) &&
+	bool named = table && (count == 1 || names_qualify(documents, plan, table)) &&
 		     json_object_clear(table) == 0 && names_number(plan, table);
 	json_decref(table);
 	if (!named)

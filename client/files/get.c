@@ -1,6 +1,7 @@
 /* Decides which files a get writes, and supplies their bytes to the target. */
 #include "client/files/get.h"
 
+#include "client/files/saved_folder.h"
 #include "client/files/source_files.h"
 #include "client/files/target.h"
 #include "client/files/tree_json.h"
@@ -231,8 +232,32 @@ static int tensors_write(struct get *get, const char *name, bool with_tree, stru
 	return rc;
 }
 
+/* Writes a tree as the files that it stands for, if any, or else as safetensors and JSON. */
+static int tree_write(struct get *get, struct error *err)
+{
+	struct saved_folder folder = { 0 };
+	int rc = saved_folder_open(&folder, get->source, &get->selection, err);
+	if (rc == 0)
+		rc = tensors_write(get, TENSORS_NAME, true, err);
+	else if (rc > 0 &&
+		 (rc = selection_check(&get->selection, "file", get->source->name, err)) == 0) {
+		struct target_plan target = get->target;
+		target.files = BUFFER_ITEMS(&folder.files, struct file);
+		target.file_count = BUFFER_COUNT(&folder.files, struct file);
+		target.fill = saved_folder_fill;
+		target.context = &folder;
+		for (size_t i = 0; i < target.file_count; i++) {
+			get->result.file_count += target.files[i].kind != FILE_FOLDER;
+			get->result.size_bytes += target.files[i].size_bytes;
+		}
+		rc = target_write(&target, err);
+	}
+	saved_folder_close(&folder);
+	return rc;
+}
+
 /* With `name`, writes one safetensors file of that name. Without, writes the files that were
- * put, or a tree as safetensors and JSON. */
+ * put, or the tree. */
 static int get_run(struct source *source, const char *folder, const char *name,
 		   const struct ckpt_get_options *given, struct progress progress,
 		   struct get_result *result, struct error *err)
@@ -248,8 +273,10 @@ static int get_run(struct source *source, const char *folder, const char *name,
 			    .progress = progress },
 	};
 	rc = selection_open(&get.selection, &options, err);
-	if (rc == 0 && (name || source->kind == LAYOUT_TREE))
-		rc = tensors_write(&get, name ? name : TENSORS_NAME, !name, err);
+	if (rc == 0 && name)
+		rc = tensors_write(&get, name, false, err);
+	else if (rc == 0 && source->kind == LAYOUT_TREE)
+		rc = tree_write(&get, err);
 	else if (rc == 0)
 		rc = files_write(&get, err);
 	selection_close(&get.selection);

@@ -12,7 +12,8 @@ struct get_result {
 	uint64_t untyped_count; /* tensors written as bytes, since safetensors lacks their dtype */
 };
 
-/* Files as they were put; a tree as tensors.safetensors and tree.json. */
+/* Files as they were put, or as an adapter saved them; any other tree as tensors.safetensors and
+ * tree.json. */
 int get_folder(struct source *source, const char *folder, const struct ckpt_get_options *options,
 	       struct progress progress, struct get_result *result, struct error *err);
 

@@ -1,5 +1,5 @@
 noinst_LTLIBRARIES += client/files/libfiles.la
-client_files_libfiles_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS)
+client_files_libfiles_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS) $(ZLIB_LIBS)
 client_files_libfiles_la_SOURCES = \
 	client/files/block_cache.c client/files/block_cache.h \
 	client/files/draft.c client/files/draft.h \
@@ -10,6 +10,7 @@ client_files_libfiles_la_SOURCES = \
 	client/files/inventory_reader.c client/files/inventory_reader.h \
 	client/files/put.c client/files/put.h \
 	client/files/recipe.c client/files/recipe.h \
+	client/files/saved_folder.c client/files/saved_folder.h \
 	client/files/selection.c client/files/selection.h \
 	client/files/source_backend.h \
 	client/files/source_disk.c \

@@ -54,6 +54,7 @@
 #define source_root ckpt__source_root
 #define tensor_cursor_read ckpt__tensor_cursor_read
 #define tensor_read_bytes ckpt__tensor_read_bytes
+#define tensor_read_many ckpt__tensor_read_many
 #define uuid_random ckpt__uuid_random
 #define window_open ckpt__window_open
 

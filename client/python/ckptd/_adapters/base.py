@@ -2,10 +2,13 @@
 and the user about it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .._native.lineage import Lineage
+from .._ranks.group import Group
 from .._ranks.search import past_damage
 from .._tree.stored import Opened
 from .._warn import log
@@ -24,6 +27,40 @@ def as_run(run: str | Run) -> Run:
     if run._group is not None:
         raise Unsupported(f"the framework coordinates its own ranks; leave group= out of {run!r}")
     return run
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Gives a module or an object other attributes for a while."""
+    own = vars(owner)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes.keys() - before.keys():
+            own.pop(name, None)
+        own.update(before)
+
+
+def as_group(run: Run, group: Group | None) -> contextlib.AbstractContextManager[None]:
+    """Makes the run's calls collective for a while. Outside, the user's Run stays one that a single
+    rank may wait for, and that reads all of a checkpoint."""
+    return replaced(run, _group=group)
+
+
+def check_seams(owner: Any, package: str, seams: Mapping[str, Sequence[str]]) -> None:
+    """Raises Unsupported unless `owner` has each of these private functions, and they take the
+    parameters given, first and in this order."""
+    for name, parameters in seams.items():
+        function = getattr(owner, name, None)
+        takes = list(inspect.signature(function).parameters) if callable(function) else None
+        if takes is None or [p for p in takes if p != "self"][: len(parameters)] != [*parameters]:
+            version = getattr(sys.modules.get(package), "__version__", "")
+            raise Unsupported(
+                f"ckptd does not fit {package} {version}, which has no "
+                f"{name}({', '.join(parameters)}); upgrade ckptd, or install an earlier {package}"
+            )
 
 
 def by_id(checkpoint: Checkpoint) -> str:

@@ -3,27 +3,36 @@
 What the framework keeps gets a tag, so that no policy takes it. What the framework lets go of loses
 that tag, and is removed unless the Run has keep rules, which then decide. libckpt passes each tag
 and removal on to the mirror. A crash leaves at worst a checkpoint too many.
+
+While the Run has a group, every rank makes each call. One rank for each store then does the work.
 """
 
 import contextlib
 import threading
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
 
 from .._native.library import library
+from .._ranks.group import Deadline, Group
 from ..errors import Busy, Error, NotFound, Unreachable
 from ..info import Checkpoint
-from ..run import Run
+from ..run import Run, Save
 from .base import by_id, on_line
 from .listing import Listing
 
+# Is given the checkpoints up to a save, and gives the ids to keep and those to drop.
+Rule = Callable[[list[Checkpoint]], tuple[Collection[int], Collection[int]]]
 
-class _Verdict(NamedTuple):
+
+@dataclass
+class _Verdict:
     """What the framework has decided at one save, as checkpoint ids."""
 
     saved: int
-    keep: Collection[int]
-    drop: Collection[int]
+    keep: Collection[int] = ()
+    drop: Collection[int] = ()
+    rule: Rule | None = None  # fills in `keep` and `drop`, in the background
 
 
 class Keeper:
@@ -39,9 +48,10 @@ class Keeper:
         self._thread: threading.Thread | None = None  # the latest, which outlasts the others
         self._store_is_tidy: threading.Event | None = None
         self._failure: Exception | None = None
+        self._aside: Group | None = None  # for the threads, one after another
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | dict.fromkeys(["_thread", "_store_is_tidy", "_verdict"])
+        return vars(self) | dict.fromkeys(["_thread", "_store_is_tidy", "_verdict", "_aside"])
 
     @property
     def removes(self) -> bool:
@@ -52,31 +62,53 @@ class Keeper:
         """Whether `settle` would have to wait."""
         return self._store_is_tidy is not None and not self._store_is_tidy.is_set()
 
-    def start(self, saved: int, keep: Collection[int], drop: Collection[int]) -> None:
-        """Tidies in the background, once the checkpoint with the id `saved` is durable. Call
-        `settle` before the next save, whose policy must find the tags set."""
-        self._verdict, self._store_is_tidy = _Verdict(saved, keep, drop), threading.Event()
-        arguments = self._verdict, self._store_is_tidy, self._thread
+    def start(self, saved: int | Save, keep: Collection[int], drop: Collection[int]) -> None:
+        """Tidies in the background, once the checkpoint `saved` is complete. One that ranks have
+        just saved together must be given as its Save. Call `settle` before the next save, whose
+        policy must find the tags set."""
+        self._start(saved, _Verdict(getattr(saved, "id", saved), keep, drop))
+
+    def follow(self, saved: int | Save, rule: Rule) -> threading.Event:
+        """As `start`, for a framework that never comes to keep an earlier save, and so need not
+        wait for anything. The event is set once the store is tidy."""
+        return self._start(saved, _Verdict(getattr(saved, "id", saved), rule=rule))
+
+    def _start(self, saved: int | Save, verdict: _Verdict) -> threading.Event:
+        together = saved if isinstance(saved, Save) and self.run._group else None
+        if together and not self._aside:
+            self._aside = self.run._seat.aside()
+        before, tidy = self._store_is_tidy, threading.Event()
+        self._verdict, self._store_is_tidy = verdict, tidy
+        arguments = verdict, together, before, tidy, self._thread
         self._thread = threading.Thread(target=self._work, args=arguments, name="ckptd")
         self._thread.start()
+        return tidy
+
+    def report(self) -> None:
+        """Raises, once, what has gone wrong in the background so far."""
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
     def settle(self) -> None:
         """Returns once every save is durable and the store is tidy, or raises why not."""
         if self._store_is_tidy:
             self._store_is_tidy.wait()
-        failure, self._failure = self._failure, None
-        if failure:
-            raise failure
+        self.report()
         if self.run._client:
             self.run._client.wait(None)
 
     def wait(self) -> None:
         """Returns once the mirror is up to date too, or raises why not."""
-        if self._thread:
-            self._thread.join()
-        self.settle()
-        if self._verdict:
-            self._tidy_mirror(self._verdict)
+
+        def tidy() -> None:
+            if self._thread:
+                self._thread.join()
+            self.settle()
+            if self._verdict:
+                self._tidy_mirror(self._verdict)
+
+        self.run._seat.gather("wait", tidy, Deadline(None))
         self.run.wait()
         if self._verdict and self.listing.mirror_only:
             self.listing.refresh()  # the run's policy may have pruned some
@@ -89,10 +121,20 @@ class Keeper:
         self._change(library().remove, checkpoint, False)
 
     def _work(
-        self, verdict: _Verdict, store_is_tidy: threading.Event, earlier: threading.Thread | None
+        self,
+        verdict: _Verdict,
+        together: Save | None,
+        before: threading.Event | None,
+        store_is_tidy: threading.Event,
+        earlier: threading.Thread | None,
     ) -> None:
         try:
-            self._tidy_store(verdict)
+            if before:
+                before.wait()
+            if together and self._aside:
+                together._complete(self._aside)
+            if not together or self.run._leads:
+                self._tidy_store(verdict)
         except Exception as failure:
             self._failure = failure
             raise  # onto stderr, in case nobody waits
@@ -108,7 +150,11 @@ class Keeper:
     def _tidy_store(self, verdict: _Verdict) -> None:
         listed, elsewhere = self.listing.in_store(), self.listing.mirror_only
         if any(each.id == verdict.saved for each in (*listed, *elsewhere)):
-            spared = self._tidy(verdict, listed, _needed(listed))
+            if verdict.rule:
+                known = [each for each in self.listing.known() if each.id <= verdict.saved]
+                verdict.keep, verdict.drop = verdict.rule(known)
+            judged = [each for each in listed if each.id <= verdict.saved]
+            spared = self._tidy(verdict, judged, _needed(listed))
             later = [each.id for each in elsewhere if each.id in verdict.drop and self.removes]
             self.spared = sorted({*spared, *later})
         elif verdict is self._verdict:  # the save has failed, which the run reports

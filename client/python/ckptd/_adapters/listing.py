@@ -5,6 +5,7 @@ libckpt merges that look with what the store has now. A run without a mirror tak
 listing, which does not load libckpt-extra.
 """
 
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -49,6 +50,26 @@ class Listing:
             name = self._run.name
             raise NotFound(f'run "{name}" has only unfinished checkpoints; `ckpt ls` shows them')
         return _complete(listed)
+
+    def together(self, to_train: bool = False) -> list[Checkpoint]:
+        """As `refresh`, but collective over the run's group, and of all the ranks' stores. The
+        remains of a job that died in its first save count as nothing."""
+        if not self._run._group:
+            return self.refresh(to_train)
+        with self._run._finder.search(self._run._group, None) as search:
+            try:  # this also sends the mirror the last parts of a checkpoint, and so completes it
+                search.choose(lambda: "latest", None)
+            except NotFound:
+                if not search.fresh and not _complete(search.checkpoints):
+                    raise
+
+            def look_at_mirror() -> None:
+                if self._run.mirror and self._run._seat.rank == 0:
+                    with contextlib.suppress(NotFound):
+                        self.refresh()
+
+            search.gather(look_at_mirror)
+            return _complete(search.checkpoints)
 
     def in_store(self) -> list[Checkpoint]:
         if self._run.mirror:

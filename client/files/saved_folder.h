@@ -1,0 +1,44 @@
+/* A tree that stands for a training framework's files. An adapter saves one straight from memory,
+ * and `get` writes the files that the framework would have written.
+ *
+ * The root is a dict by file name. A plain file is bytes or a uint8 tensor. Any other file is the
+ * tree of what it holds, and has a recipe under its name in the root's "__files__". If the root has
+ * "__file__" instead, the whole tree is the one file whose recipe is there.
+ *
+ * A recipe is a dict. Its "text" is the file without its tensors: bytes, or a uint8 tensor. Its
+ * "holes" is a JSON array, in order of the offset in the text at which each hole is filled:
+ *
+ *	[offset, key, dtype, size_bytes]	the elements of the tensor with that key
+ *	[offset, index]				the CRC-32 of the tensor in that earlier hole
+ *
+ * So nothing here knows a file format. Where the ranks saved different values, the lowest rank's
+ * is taken. */
+#pragma once
+
+#include "client/tensor/tensor_read.h"
+
+struct saved_folder {
+	struct arena arena;
+	struct buffer files;	/* struct file, each folder before its contents */
+	struct buffer segments; /* the bytes of all the files, end to end */
+	struct source *source;
+	size_t next_segment;
+	uint64_t segment_done_bytes;
+	struct tensor_cursor cursor; /* in the next segment, if that is a tensor */
+};
+
+struct selection;
+
+/* Whether the child of the root holds recipes, and so is no part of the state. */
+bool saved_folder_is_recipes(const struct node *child);
+bool saved_folder_is_folder(const struct node *root);
+
+/* Fills a zeroed folder with the selected files. Gives 1, or 0 if the tree stands for no files or
+ * no longer fits its recipes, as after some of a file's keys were thinned. */
+int saved_folder_open(struct saved_folder *folder, struct source *source,
+		      struct selection *selection, struct error *err);
+void saved_folder_close(struct saved_folder *folder);
+
+/* The `fill` of a target_plan, whose context is the folder. */
+int saved_folder_fill(void *context, uint8_t *out, size_t capacity, size_t *size,
+		      struct error *err);
