@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from ._native.client import Client, Drainable
 from ._native.library import NEXT_STEP, GetOptions, c_path, c_text, library
@@ -29,7 +29,7 @@ from ._native.policy import PolicyWatch
 from ._native.site import Site, Ticket
 from ._native.versions import current_versions
 from ._ranks.finder import NEWEST, Finder, Which
-from ._ranks.group import ALONE, Deadline, Group
+from ._ranks.group import ALONE, Deadline, Group, group_of
 from ._ranks.team import Order, Team, part_has_nan
 from ._tree.flatten import Flattened, collector_paused
 from ._tree.keys import Globs, Patterns, as_list
@@ -64,6 +64,11 @@ class Save:
         part_has_nan(self._ticket, timeout)
         self._ticket.pending.client.wait_for_mirror(timeout and deadline.left)
 
+    def _complete(self, group: Group) -> None:
+        """Returns once it is complete on every node. Collective over `group`, on any thread."""
+        if self._team:
+            self._team.complete(self._ticket, group)
+
     def done(self) -> bool:
         """Whether it is durable yet, and with a mirror copied or overtaken. Raises if it failed.
 
@@ -86,7 +91,8 @@ class Run:
     `store` and `socket` override CKPT_STORE and CKPT_SOCKET. `staging_bytes` caps the shared
     memory through which a state passes.
 
-    With `group`, each rank saves one part; `save`, `wait`, `resume` and `warm` are collective.
+    `group` is a torch.distributed process group, or "jax" for the processes of jax.distributed.
+    Each rank then saves one part, and `save`, `wait`, `resume` and `warm` are collective.
     `per_rank` has patterns of keys that belong to a rank even where their values happen to agree.
     `mirror` is "s3://BUCKET/PREFIX" or a folder, and overrides CKPT_MIRROR; "" means none.
 
@@ -109,7 +115,7 @@ class Run:
         store: Path | None = None,
         socket: Path | None = None,
         staging_bytes: int | None = None,
-        group: "ProcessGroup | None" = None,
+        group: "ProcessGroup | Literal['jax'] | None" = None,
         per_rank: Globs = None,
         mirror: Path | None = None,
         restart: bool = False,
@@ -141,8 +147,9 @@ class Run:
         address = self.mirror or (None if mirror is None else "")
         self._site = Site(name, self._name, client_options, address, lineage)
         self._watch = PolicyWatch(name, self._policy)
-        self._group = None if group is None else _torch_group(group)
+        self._group = None if group is None else group_of(group)
         self._per_rank = Patterns(per_rank)
+        self._lenient = False  # another number of ranks gets rank 0's copy of what differed
         self._team: Team | None = None
         self._client: Client | None = None
         self._policy_sent_at: int | None = None  # the client's count of failures then
@@ -160,6 +167,15 @@ class Run:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _join(self, group: object) -> None:
+        """Gives the run a group later than its constructor, as an adapter does."""
+        self._group = group_of(group)
+
+    @property
+    def _leads(self) -> bool:
+        """Whether this rank was, at the last save, the first of those that use its store."""
+        return not self._team or self._team.leads
+
     def _connected(self) -> Client:
         with _connecting:
             if self._client is None:
@@ -171,7 +187,7 @@ class Run:
     def _teamed(self) -> Team:
         with _connecting:
             if self._team is None or self._team.pid != os.getpid():
-                self._team = Team(self._site, self._connected(), self._per_rank)
+                self._team = Team(self._site, self._connected(), self._per_rank, self._lenient)
                 weakref.finalize(self, _abandon, weakref.ref(self._team.marker)).atexit = False
             return self._team
 
@@ -461,12 +477,6 @@ os.register_at_fork(
     after_in_parent=_connecting.release,
     after_in_child=_connecting.release,
 )
-
-
-def _torch_group(group: object) -> Group:
-    from ._ranks.torch_group import TorchGroup
-
-    return TorchGroup(group)
 
 
 def _abandon(reference: "weakref.ref[Drainable]") -> None:

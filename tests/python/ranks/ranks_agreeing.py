@@ -129,9 +129,9 @@ def a_part_that_is_elsewhere_or_lost_is_an_error(job):
 
 @scenario(5)
 def a_rank_that_never_calls_hangs_no_other(job):
-    from ckptd._ranks import torch_group as _torch_group
+    from ckptd._ranks import group as _group
 
-    group, _torch_group.GRACE_S = dist.new_group([0, 1]), 0.1
+    group, _group.GRACE_S = dist.new_group([0, 1]), 0.1
     if job.rank == 0:
         run = ckptd.Run("r", group=group, store=job.node(0).path)
         with pytest.raises(ckptd.Timeout, match="did not hear from all 2 ranks"):

@@ -1,5 +1,7 @@
 """Saves and restores JAX arrays on any device, and the classes that are registered as pytrees."""
 
+import ctypes
+import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from contextlib import nullcontext
@@ -7,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src.sharding_impls import physical_sharding
 
 from .._native.library import DICT, OBJECT
 from .._tree.classes import (
@@ -19,7 +22,7 @@ from .._tree.classes import (
 )
 from .._tree.forms import Branch, Form, Items, Refusal, Stateful, class_name, values_of
 from .._tree.stored import Stored
-from .base import Arrays, Landing, Shape, Source
+from .base import Arrays, Boxes, Landing, Layout, Memory, Shape, Source
 from .numpy import Array, aligned_empty, dtype_name, memory_of, stored_dtype
 
 Box = tuple[Shape, Shape]  # its start and its shape
@@ -36,24 +39,88 @@ def _box(index: tuple[slice, ...], shape: Shape) -> Box:
     return tuple(each.start for each in ranges), tuple(map(len, ranges))
 
 
-def _on_host(array: Any) -> Array:
-    """The array's elements as a NumPy array: a view if it is one shard on the CPU, or else a copy.
-    JAX caches a host copy for as long as its array lives, so copies are made from temporary
-    arrays."""
-    if array.is_deleted():
-        raise Refusal("its buffer was donated or deleted; save what the step returned")
-    if array.is_fully_replicated:
-        return _shard_on_host(array.addressable_data(0))
-    if not array.is_fully_addressable:
-        raise Refusal("some of its shards are in other processes; gather it first")
-    whole = np.empty(array.shape, array.dtype)
-    for shard in array.addressable_shards:
-        if shard.replica_id == 0:
-            whole[shard.index] = _shard_on_host(shard.data)
-    return whole
+@functools.lru_cache(maxsize=8192)
+def _own_boxes(sharding: Any, shape: Shape) -> list[tuple[Any, Box, frozenset[int]]]:
+    """The distinct boxes that this process holds: for each, a device here that has it, and all
+    the processes that do."""
+    boxes = {dev: _box(index, shape) for dev, index in sharding.devices_indices_map(shape).items()}
+    holders: dict[Box, set[int]] = {}
+    for device, box in boxes.items():
+        holders.setdefault(box, set()).add(device.process_index)
+    own = {box: device for device, box in boxes.items() if device in sharding.addressable_devices}
+    return [(own[box], box, frozenset(holders[box])) for box in sorted(own)]
 
 
-def _shard_on_host(shard: Any) -> Array:
+def _sharded_memory(array: Any, identity: object) -> Memory:
+    """Describes an array that spans devices, shard by shard. JAX guarantees that the copies of an
+    array which spans processes are equal, so the ranks need not read them to compare them."""
+    boxes, own = Boxes(), _own_boxes(array.sharding, array.shape)
+    is_local = array.is_fully_addressable
+    boxes.whole = is_local or array.is_fully_replicated and bool(own)
+    boxes.identity, boxes.keeper = id(identity), identity
+    boxes.holders = () if is_local else [holders for _, _, holders in own]
+    # Ranks compare the arrays that are local to each, which they can do only on the host.
+    is_compared = is_local and jax.process_count() > 1
+    array.block_until_ready()
+    shards = {shard.device: shard.data for shard in array.addressable_shards}
+    for device, (start, _), _ in own:
+        shard = shards[device]
+        memory = None if is_compared else _memory_in_place(shard)
+        layout, *rest = memory or memory_of(_on_host(shard))
+        if layout.shape != array.shape:
+            layout = layout._replace(start=start, global_shape=array.shape)
+        boxes.append((layout, *rest))
+    if boxes:
+        return (*boxes[0][:3], boxes)
+    origin = (0,) * array.ndim
+    size = array.dtype.itemsize
+    return Layout(dtype_name(array.dtype), size, origin, None, origin, array.shape), 0, None, boxes
+
+
+class _DLTensor(ctypes.Structure):
+    """As in dlpack.h."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("dims", ctypes.c_int32),
+        ("dtype_code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_DL_STREAMS = {1: None, 2: 0}  # by device type: host memory, and CUDA with its default stream
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _memory_in_place(shard: Any) -> Memory | None:
+    """The shard's own buffer, if libckpt can read that: row-major, on the CPU or a CUDA device."""
+    try:
+        capsule = shard.__dlpack__()
+    except (RuntimeError, TypeError, ValueError, BufferError):  # a TPU, say, or a dtype like int4
+        return None
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    layout = Layout(dtype_name(shard.dtype), shard.dtype.itemsize, shard.shape)
+    if tensor.device_type not in _DL_STREAMS or tensor.bits != 8 * layout.element_size:
+        return None
+    row_major = 1
+    for dim in reversed(range(shard.ndim if tensor.strides else 0)):
+        if layout.shape[dim] > 1 and tensor.strides[dim] != row_major:
+            return None
+        row_major *= layout.shape[dim]
+    return layout, tensor.data + tensor.byte_offset, _DL_STREAMS[tensor.device_type], capsule
+
+
+def _on_host(shard: Any) -> Array:
+    """The elements of an array on one device: a view on the CPU, or else a copy. JAX caches a host
+    copy for as long as its array lives, so the copy is made from a temporary array."""
     if next(iter(shard.devices())).platform != "cpu":
         shard = jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard])
     return np.asarray(shard)
@@ -135,17 +202,24 @@ class _Jax(Arrays):
     def source(self, array: Any) -> Source:
         if isinstance(array, jax.ShapeDtypeStruct):
             raise Refusal("it is a ShapeDtypeStruct, and has no values")
+        if array.is_deleted():
+            raise Refusal("its buffer was donated or deleted; save what the step returned")
         notes: dict[str, Any] = {}
+        data = array
         if _is_key(array):
             notes["prng_impl"] = str(jax.random.key_impl(array))
-            if not array.is_deleted():
-                array = jax.random.key_data(array)
+            data = jax.random.key_data(array)
         elif array.weak_type:
             notes["weak_type"] = True
-        memory = memory_of(_on_host(array))
-        device = next(iter(array.sharding.device_set))
-        if device.platform != "cpu":
-            notes["device"] = min(map(str, array.sharding.device_set))
+        devices = array.sharding.device_set
+        if not _is_cpu(next(iter(devices))):
+            notes["device"] = str(min(devices, key=lambda device: device.id))
+        if not data.size:
+            memory = memory_of(np.empty(data.shape, data.dtype))
+        elif len(devices) == 1 and data.is_fully_addressable:
+            memory = memory_of(_on_host(data.addressable_data(0)))
+        else:
+            memory = _sharded_memory(data, array)
         return memory, b"jax.Array", notes
 
     def spec(self, like: Any) -> tuple[str, Shape]:
@@ -168,52 +242,60 @@ class _Jax(Arrays):
             sharding.mesh, jax.sharding.Mesh
         ):
             sharding = None  # an abstract mesh has no devices
-        committed = sharding is not None and getattr(like, "committed", True)
-        if committed and not _is_key(like):
-            return self._land_shards(node, dtype, sharding)
+        impl = node.notes.get("prng_impl")
+        if like is not None:
+            impl = like.dtype._impl if _is_key(like) else None
+
+        def typed(array: Any) -> Any:
+            if impl is not None:
+                return jax.random.wrap_key_data(array, impl=impl)
+            return _weakly_typed(array) if node.notes.get("weak_type") else array
+
+        if sharding is not None and getattr(like, "committed", True):
+            if impl is not None:
+                sharding = physical_sharding(jax.core.ShapedArray(like.shape, like.dtype), sharding)
+            return self._land_shards(node, dtype, sharding, typed)
         host = aligned_empty(node.shape, dtype)
         if sharding is None:
             device = jax.local_devices(backend="cpu")[0] if like is None else None
         else:
             device = next(iter(sharding.addressable_devices))
-        impl = node.notes.get("prng_impl")
-        if like is not None:
-            impl = like.dtype._impl if _is_key(like) else None
 
         def finish() -> Any:
             # An array that is not committed to a device can join a computation on any device.
             with jax.default_device(device) if device else nullcontext():
-                array = jax.block_until_ready(jax.device_put(host))
-                if impl is not None:
-                    array = jax.random.wrap_key_data(array, impl=impl)
-                elif node.notes.get("weak_type"):
-                    array = _weakly_typed(array)
-            return jax.device_put(array, sharding) if committed else array
+                return typed(jax.block_until_ready(jax.device_put(host)))
 
         return Landing([memory_of(host)], finish, staged=not _is_cpu(device))
 
     @staticmethod
-    def _land_shards(node: Stored, dtype: Any, sharding: Any) -> Landing:
+    def _land_shards(
+        node: Stored, dtype: Any, sharding: Any, typed: Callable[[Any], Any]
+    ) -> Landing:
         """Reads each of this process's shards once, however many devices hold it."""
-        indexes = sharding.addressable_devices_indices_map(node.shape)
-        boxes = {_box(index, node.shape) for index in indexes.values()}
-        hosts = {box: aligned_empty(box[1], dtype) for box in boxes}
-
-        def shard(index: Any) -> Array:
-            return hosts[_box(index, node.shape)]
+        hosts = {
+            box: aligned_empty(box[1], dtype) for _, box, _ in _own_boxes(sharding, node.shape)
+        }
 
         def finish() -> Any:
-            array = jax.make_array_from_callback(node.shape, sharding, shard)
-            jax.block_until_ready(array)
-            return _weakly_typed(array) if node.notes.get("weak_type") else array
+            array = _assembled(node.shape, dtype, sharding, hosts.__getitem__)
+            return typed(jax.block_until_ready(array))
 
         memories = [memory_of(host, start or None) for (start, _), host in hosts.items()]
-        return Landing(memories, finish, staged=not all(map(_is_cpu, indexes)))
+        on_cpu = all(map(_is_cpu, sharding.addressable_devices))
+        return Landing(memories, finish, staged=not on_cpu)
 
     def filled(self, like: Any, number: Any) -> Any:
-        array = jax.numpy.full_like(like, number)
-        committed = like.sharding is not None and getattr(like, "committed", True)
-        return jax.device_put(array, like.sharding) if committed else array
+        if like.sharding is None or not getattr(like, "committed", True):
+            return jax.numpy.full_like(like, number)
+        return _assembled((), like.dtype, like.sharding, lambda _: np.full((), number, like.dtype))
+
+
+def _assembled(shape: Shape, dtype: Any, sharding: Any, host: Callable[[Box], Array]) -> Any:
+    """An array from the boxes that this process holds. Unlike device_put, it is not collective."""
+    # JAX needs the dtype only from a process that holds no shard, and older releases refuse it.
+    extra = {} if sharding.addressable_devices else {"dtype": dtype}
+    return jax.make_array_from_callback(shape, sharding, lambda at: host(_box(at, shape)), **extra)
 
 
 def _is_cpu(device: Any) -> bool:

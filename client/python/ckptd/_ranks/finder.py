@@ -178,6 +178,22 @@ class Finder:
 
         return past_damage(which_text(which), attempt)
 
+    def read_together(
+        self, which: Which, timeout: float | None, plan: Callable[[Opened], Restoring]
+    ) -> tuple[Restoring, Any]:
+        """As `read`, but collective, so that it finds the parts that other nodes have. `plan` must
+        make its Restoring with `check`."""
+        if self.seat.size == 1:
+            return self.read(which, timeout, plan)
+        with self.search(self.seat, timeout) as search:
+
+            def attempt(chosen: Candidate) -> tuple[Restoring, Any]:
+                restoring = search.prepare(chosen, plan)
+                return restoring, restoring.finish(search.everywhere)
+
+            chosen = search.choose(lambda: which_text(which), self.best_rule)
+            return search.past_damage(chosen, attempt)
+
     def _open(self, which: str, timeout: float | None, options: OpenOptions) -> Opened:
         options.keep_best = self.best_rule and self.best_rule.encode()
         return Opened(self.client(), self.site.c_name, which, timeout, options)

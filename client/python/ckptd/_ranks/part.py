@@ -7,6 +7,7 @@ rank's own, so that joining the parts drops nothing."""
 import ctypes
 import hashlib
 import sys
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,11 +35,9 @@ class Elements:
     node: Node
     boxes: list[Memory]
     first: "Entry"
+    lots: list[list[Memory]]  # the boxes, split by the ranks that hold them; each has one writer
+    trusted: bool  # the framework guarantees that the ranks' copies are equal
     own: bool = False  # under some name, it belongs to this rank alone
-
-    @property
-    def size_bytes(self) -> int:
-        return sum(box[0].size_bytes for box in self.boxes)
 
 
 @dataclass(slots=True)
@@ -61,21 +60,30 @@ class Entry:
 class Part(Flattened):
     _alone = False
 
-    def __init__(self, skip: Patterns, per_rank: Patterns) -> None:
+    def __init__(self, skip: Patterns, per_rank: Patterns, lenient: bool = False) -> None:
+        """With `lenient`, another number of ranks gets rank 0's copy of whatever differs."""
         super().__init__(skip)
         self.entries: list[Entry] = []
+        self.rows: list[tuple[Entry, list[Memory]]] = []  # what each row of the outline stands for
+        self._lenient = lenient
         self._per_rank = per_rank
-        self._elements: dict[bytes, Elements] = {}
+        self._elements: dict[Hashable, Elements] = {}
         self._tensor_count = 0
         self._listing = True
 
     def outline(self) -> list[list[int]]:
-        """A name, a box and a size for each entry. Only elements that are stored have a box."""
+        """A row for each entry, or for each of its lots: a name, a box and a size. Only elements
+        that are stored have a box."""
+        self.rows = [
+            (entry, lot)
+            for entry in self.entries
+            for lot in (entry.written.lots if entry.written else [[]])
+        ]
         outline = []
-        for entry in self.entries:
-            box = size = 0
-            if (elements := entry.written) and (size := elements.size_bytes):
-                box = digest_of([(each[0].start, each[0].shape) for each in elements.boxes]) >> 14
+        for entry, lot in self.rows:
+            box = 0
+            if size := sum(each[0].size_bytes for each in lot):
+                box = digest_of([(each[0].start, each[0].shape) for each in lot]) >> 14
             outline.append([digest_of(entry.path), box + bool(size), size])
         return outline
 
@@ -96,19 +104,26 @@ class Part(Flattened):
         return [next(of_host) >> 2 if host else next(of_devices) for host in in_host]
 
     def settle(self, differing: set[int], others_write: set[int]) -> None:
-        """Both are indexes of entries."""
-        entries = self.entries
-        for index in differing:
-            self._make_own(entries[index], entries[index : entries[index].end])
+        """Both are indexes of rows."""
+        entries, differ = self.entries, {id(self.rows[row][0]) for row in differing}
+        for index, entry in enumerate(entries):
+            if id(entry) in differ:
+                self._make_own(entry, entries[index : entry.end])
         end = 0
         for index, entry in enumerate(entries):
-            if index < end:
-                continue
-            if entry.own or entry.elements and entry.elements.own:
+            if index >= end and (entry.own or entry.elements and entry.elements.own):
                 end = entry.end
-                self._note(entry.node, {PER_RANK_NOTE: "first" if _is_buffer(entry) else "own"})
-            elif index in others_write:
-                self._lib.omit(self.handle, entry.node)
+                first = _is_buffer(entry) or self._lenient and entry.facts != "own"
+                self._note(entry.node, {PER_RANK_NOTE: "first" if first else "own"})
+
+        left_out = {id(self.rows[row][1]) for row in others_write}
+        for elements in self._elements.values():
+            lots = [lot for lot in elements.lots if elements.own or id(lot) not in left_out]
+            if not lots:
+                self._lib.omit(self.handle, elements.node)
+            elif len(elements.lots) > 1:
+                for box in (box for lot in lots for box in lot):
+                    self._lib.add_shard(self.handle, elements.node, self._packer.pack(box))
 
     @staticmethod
     def _make_own(entry: Entry, below: list[Entry]) -> None:
@@ -188,27 +203,37 @@ class Part(Flattened):
 
     def tensor(self, source: Source) -> Node:
         memory = source[0]
-        layout = memory[0]
-        sharded = type(memory[3]) is Boxes
-        boxes: list[Memory] = memory[3] if type(memory[3]) is Boxes else [memory]
-        packed = self._packer.pack(memory)
-        elements = self._elements.get(packed) if memory[1] else None
-        node = self._new_tensor(source)
+        layout, held = memory[0], memory[3] if type(memory[3]) is Boxes else None
+        boxes: list[Memory] = [memory] if held is None else held
+        lots = _lots(held) if held and held.holders else [boxes]
+        if len(lots) > 1:  # the node starts with an empty box, and `settle` adds those to write
+            empty = layout._replace(shape=(0,) * len(layout.shape), strides=None)
+            source = (empty, 0, None, held), source[1], source[2]
+        node = self._new_tensor(source, boxes[1:] if len(lots) == 1 else ())
         self._tensor_count += 1
         if not boxes:  # this rank holds nothing of it, and so has no say
             self._lib.omit(self.handle, node)
             return node
-        index = self._open((layout.dtype, layout.global_shape or layout.shape, sharded))
+        index = self._open((layout.dtype, layout.global_shape or layout.shape, held is not None))
         entry = self.entries[index]
-        if elements:
+        identity = held and held.identity or (self._packer.pack(memory) if memory[1] else id(entry))
+        if elements := self._elements.get(identity):
             elements.first.ties.append(entry.path)
             entry.ties.append(elements.first.path)
         else:
-            elements = self._elements[packed] = Elements(node, boxes, entry)
-            for box in boxes[1:]:
-                self._lib.add_shard(self.handle, node, self._packer.pack(box))
+            elements = Elements(node, boxes, entry, lots, bool(held and held.holders))
+            self._elements[identity] = elements
         entry.elements = elements
         return self._close(index, node)
+
+
+def _lots(boxes: Boxes) -> list[list[Memory]]:
+    """Ranks mostly hold the same boxes or none in common, which makes one lot. They overlap in part
+    where a mesh's axis is split unevenly among the processes."""
+    lots: dict[Hashable, list[Memory]] = {}
+    for box, holders in zip(boxes, boxes.holders, strict=True):
+        lots.setdefault(holders, []).append(box)
+    return list(lots.values())
 
 
 def _is_per_rank(value: object) -> bool:

@@ -181,7 +181,12 @@ class Search(contextlib.ExitStack):
             raise PartMissing(f"its store has no part of {chosen.info}")
         options.remote = c_path(self._site.mirror) if self._site.mirror else None
         which = f"id:{chosen.info.id}"
-        opened = Opened(self._client, self._site.c_name, which, self.deadline.left, options)
+        try:
+            opened = Opened(self._client, self._site.c_name, which, self.deadline.left, options)
+        except NotFound:  # the store's retention may have taken it since the look
+            if options.remote_only or not chosen.on_mirror:
+                raise
+            return self._open(replace(chosen, prefers_mirror=True), partial)
         if opened.info.uuid != chosen.info.uuid:
             with opened:
                 raise Error(f"{chosen.info} was replaced while it was being opened; try again")

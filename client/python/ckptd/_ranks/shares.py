@@ -63,13 +63,16 @@ class Shares:
 
     def _digests(self, part: Part, client: Client) -> list[tuple[int, int]]:
         digests, slots, tensors = [], [], []
-        for entry, (name, box, _) in zip(part.entries, self._own, strict=True):
+        for (entry, _), (name, box, _) in zip(part.rows, self._own, strict=True):
             if (slot := self._slots.get((name, 0))) is not None:
                 own = entry.own or bool(entry.elements and entry.elements.own)
                 digests.append((slot, digest_of((entry.facts, entry.ties, own))))
             if box and (slot := self._slots.get((name, box))) is not None:
-                slots.append(slot)
-                tensors.append(entry)
+                if entry.elements and entry.elements.trusted:
+                    digests.append((slot, 0))
+                else:
+                    slots.append(slot)
+                    tensors.append(entry)
         return digests + list(zip(slots, part.digests(client, tensors), strict=True))
 
 

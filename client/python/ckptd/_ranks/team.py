@@ -49,12 +49,13 @@ class Order:
 
 
 class Team:
-    def __init__(self, site: Site, client: Client, per_rank: Patterns) -> None:
+    def __init__(self, site: Site, client: Client, per_rank: Patterns, lenient: bool) -> None:
         self.pid = os.getpid()
         self.site, self.client = site, client
         self.writer: bytes | None = None  # under which the ranks hold the run together
         self.marker = Worker()
-        self._per_rank = per_rank
+        self.leads = True  # at the last save, this rank was the first of those that use its store
+        self._per_rank, self._lenient = per_rank, lenient
         self._lock = threading.Lock()
         self._open: dict[int, Ticket] = {}  # not yet known to be durable on every rank
         self._durable: Ticket | None = None  # the newest that is
@@ -65,7 +66,7 @@ class Team:
         deadline = Deadline(order.timeout)
         if group is None:
             return self._save_alone(order, deadline)
-        with Part(Patterns(order.skip), self._per_rank) as part:
+        with Part(Patterns(order.skip), self._per_rank, self._lenient) as part:
             offers, failure = self._share("save", order, part, group, deadline)
 
             def stage() -> Ticket:
@@ -77,7 +78,7 @@ class Team:
 
     def warm(self, order: Order, group: Group) -> None:
         deadline = Deadline(None)
-        with Part(Patterns(order.skip), self._per_rank) as part:
+        with Part(Patterns(order.skip), self._per_rank, self._lenient) as part:
             failure = self._share("warm", order, part, group, deadline)[1]
 
             def prepare() -> None:
@@ -167,7 +168,8 @@ class Team:
         options.uuid = lead["uuid"].encode()
         options.writer = self.writer = lead["writer"].encode()
         pending = self.client.start_save(self.site.c_name, lead["step"], part.handle, options)
-        marks = len(set(daemons)) > 1 and daemons.index(daemons[rank]) == rank
+        self.leads = daemons.index(daemons[rank]) == rank
+        marks = len(set(daemons)) > 1 and self.leads
         place = lead["uuid"], rank, len(offers)
         return Ticket(options.id, lead["step"], pending, *place, marks)
 

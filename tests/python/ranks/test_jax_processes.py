@@ -1,0 +1,57 @@
+"""Jobs of several JAX processes. Two are killed, two resume, and then three take over on clean
+nodes. The jobs check their own states, and the tests here check what they have stored."""
+
+import signal
+
+import numpy as np
+import pytest
+from harness import BUILD, Store
+from jax_processes import launch, stop_daemons
+from processes import preload
+
+preload("orbax.checkpoint")
+
+GRID = np.arange(12 * 24, dtype=np.float32).reshape(12, 24)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = tmp_path_factory.mktemp("jax")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PATH", str(BUILD), prepend=":")
+        for name in "CKPT_SOCKET", "CKPT_MIRROR":
+            patch.delenv(name, raising=False)
+        try:
+            launch("jax_jobs.first", made, [0, 1], status=-signal.SIGKILL)
+            launch("jax_jobs.second", made, [0, 1])
+            launch("jax_jobs.third", made, [2, 3, 3])
+            yield made
+        finally:
+            stop_daemons(made)
+
+
+def listed(folder, node, *args):
+    return Store(folder / f"node{node}").json("ls", *args)
+
+
+def test_a_killed_job_resumes_and_each_node_keeps_the_same_steps(folder):
+    for node in 0, 1:
+        assert [each["step"] for each in listed(folder, node, "train")] == [5, 6]
+
+
+def test_each_shard_is_written_once(folder):
+    first, second = listed(folder, 0, "kinds", "--remote", folder / "mirror")
+    keys, local, own = 12 * 2 * 4, 3 * 4, 2 * 2 * 4
+    assert first["logical_bytes"] == GRID.size * (4 + 2 + 4 + 1) + keys + local + own
+    assert second["logical_bytes"] == GRID.nbytes
+
+
+def test_get_gives_whole_arrays_that_safetensors_loads(folder):
+    from safetensors import safe_open
+
+    store = Store(folder / "node9")
+    store.ckpt("get", "kinds@1", folder / "got", "--remote", folder / "mirror")
+    with safe_open(folder / "got" / "tensors.safetensors", "numpy") as file:
+        assert (file.get_tensor("tied") == GRID).all()
+        assert (file.get_tensor("keys") == GRID[:, :2]).all()
+        assert file.get_tensor("own.1").tolist() == [1, 1]
