@@ -87,7 +87,7 @@ def four_uneven_shards_restore_on_one_three_or_five_ranks(job):
         assert all(torch.equal(exported[key], tensor) for key, tensor in WHOLE.items())
         tree = ckptd.Run("shared", store=job.node(0).path).load()
         assert tree["seen"] == dict.fromkeys(range(4), 10)
-        with pytest.raises(ckptd.Unsupported, match="DTensor.*group="):
+        with pytest.raises(ckptd.Unsupported, match="only a shard.*group="):
             ckptd.Run("alone", store=job.node(0).path).save(0, shards(job.mesh(1)))
 
 
