@@ -13,6 +13,12 @@ from s3_server import Proxy, Seaweed
 
 os.environ["CKPT_LIBRARY"] = str(BUILD / ".libs" / "libckpt.so")
 
+# None of the user's own AWS settings applies. harness.py has turned the instance's role off.
+for name in [name for name in os.environ if name.startswith("AWS_")]:
+    if name != "AWS_EC2_METADATA_DISABLED":
+        del os.environ[name]
+os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
+
 # A shell's background job ignores SIGINT, and would pass that on to the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -22,6 +22,12 @@ PATIENCE_S = 120
 
 SYS_PIDFD_OPEN = 434
 
+# No test or benchmark may ask a cloud machine for its own credentials. A test of that lookup turns
+# it on for a child process, together with the address of a mock.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+for name in [name for name in os.environ if name.startswith("AWS_CONTAINER_")]:
+    del os.environ[name]
+
 
 def wait_until(condition, what):
     """Polls until `condition` gives something true, and returns that."""

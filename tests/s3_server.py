@@ -29,12 +29,14 @@ def query_text(query):
     return "&".join(f"{name}={quote(query[name], safe='')}" for name in sorted(query))
 
 
-def authorization(method, path, query, headers, region="us-east-1", key=(KEY_ID, SECRET)):
+def authorization(
+    method, path, query, headers, region="us-east-1", key=(KEY_ID, SECRET), service="s3"
+):
     """Signature Version 4 over exactly these headers."""
     names, stamp = sorted(headers), headers["x-amz-date"]
     lines = [method, path, query_text(query), *(f"{name}:{headers[name]}" for name in names)]
     request = "\n".join([*lines, "", ";".join(names), headers["x-amz-content-sha256"]])
-    scope = f"{stamp[:8]}/{region}/s3/aws4_request"
+    scope = f"{stamp[:8]}/{region}/{service}/aws4_request"
     text = f"AWS4-HMAC-SHA256\n{stamp}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
     digest = f"AWS4{key[1]}".encode()
     for message in [*scope.split("/"), text]:
@@ -145,6 +147,7 @@ class Seaweed:
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_SHARED_CREDENTIALS_FILE": str(self.folder / "no-credentials"),
             "AWS_CONFIG_FILE": str(self.folder / "no-config"),
+            "AWS_EC2_METADATA_DISABLED": "true",
             "no_proxy": "*",
         }
 

@@ -16,6 +16,12 @@ client_remote_libremote_la_SOURCES = \
 	client/remote/survey.c client/remote/survey.h \
 	client/remote/sweep.c client/remote/sweep.h \
 	client/remote/tags.c client/remote/tags.h \
+	client/remote/s3/aws_profile.c client/remote/s3/aws_profile.h \
+	client/remote/s3/credential_chain.c \
+	client/remote/s3/credential_fetch.c \
+	client/remote/s3/credential_process.c \
+	client/remote/s3/credential_source.h \
+	client/remote/s3/credentials.c client/remote/s3/credentials.h \
 	client/remote/s3/http.c client/remote/s3/http.h \
 	client/remote/s3/http_reply.c \
 	client/remote/s3/s3.c client/remote/s3/s3.h \

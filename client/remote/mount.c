@@ -7,6 +7,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/vfs.h>
+
+#define FUSE_TYPE 0x65735546
 
 /* By name alone: resolving an entry would hang on any share whose server is away. */
 static bool names_match(const char *entry, const char *folder)
@@ -37,4 +40,30 @@ bool mount_is_missing(const char *folder)
 	return realpath(folder, resolved) && strcmp(resolved, "/") != 0 &&
 	       table_has(fstab ? fstab : _PATH_MNTTAB, folder, resolved) == 1 &&
 	       table_has("/proc/self/mounts", folder, resolved) == 0;
+}
+
+bool mount_is_mountpoint_s3(const char *folder)
+{
+	struct statfs status;
+	char resolved[PATH_MAX], line[2 * PATH_MAX];
+	if (statfs(folder, &status) < 0 || status.f_type != FUSE_TYPE ||
+	    !realpath(folder, resolved))
+		return false;
+	FILE *table = setmntent("/proc/self/mounts", "re");
+	if (!table)
+		return false;
+
+	/* Of the mounts at or above the folder, the deepest counts, and among those the last. */
+	bool found = false;
+	size_t deepest = 0;
+	for (struct mntent entry; getmntent_r(table, &entry, line, sizeof(line));) {
+		size_t length = strlen(entry.mnt_dir);
+		if (length >= deepest && strncmp(entry.mnt_dir, resolved, length) == 0 &&
+		    strchr("/", resolved[length])) {
+			deepest = length;
+			found = strcmp(entry.mnt_fsname, "mountpoint-s3") == 0;
+		}
+	}
+	endmntent(table);
+	return found;
 }

@@ -1,5 +1,6 @@
-/* A folder as a remote, on any filesystem that renames atomically. An object is written as
- * KEY.NONCE.tmp, synced, and renamed, so a crash leaves at worst such a file. */
+/* A folder as a remote, on any filesystem where a renamed file appears whole. An object is written
+ * as KEY.NONCE.tmp, synced, and renamed, so a crash leaves at worst such a file. That holds also
+ * where a rename is a copy and a removal, as on gcsfuse. */
 #include "client/remote/mount.h"
 #include "client/remote/remote.h"
 #include "client/remote/workers.h"
@@ -187,13 +188,9 @@ static int folder_list(struct remote *remote, enum listing_of kind, const char *
 	return rc < 0 ? fail(rc, "list", path.text, err) : 0;
 }
 
-static int folder_get(struct remote *remote, const char *key, struct download *download,
-		      struct error *err)
+static int file_read(const char *path, struct download *download)
 {
-	if (deadline_passed(remote->deadline))
-		return remote_timeout(remote, err);
-	struct path path = path_of(remote, key);
-	int fd = open(path.text, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+	int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
 	int rc = fd < 0 ? -errno : 0;
 	download->size_bytes = 0;
 	for (ssize_t got = 1; rc == 0 && got && download->size_bytes < download->most_bytes;) {
@@ -207,9 +204,22 @@ static int folder_get(struct remote *remote, const char *key, struct download *d
 	}
 	if (fd >= 0)
 		close(fd);
+	return rc;
+}
+
+static int folder_get(struct remote *remote, const char *key, struct download *download,
+		      struct error *err)
+{
+	if (deadline_passed(remote->deadline))
+		return remote_timeout(remote, err);
+	struct path path = path_of(remote, key);
+	int rc = file_read(path.text, download);
+
+	/* NFS and gcsfuse say ESTALE of a file that another node has replaced or removed. */
+	if (rc == -ESTALE)
+		rc = file_read(path.text, download);
 	if ((rc == -ENOENT || rc == -ENOTDIR) && root_check(remote, err) < 0)
 		return error_code(err);
-	/* NFS says ESTALE of a file that another node has removed. */
 	return rc < 0 ? fail(rc == -ESTALE ? -ENOENT : rc, "read", path.text, err) : 0;
 }
 
@@ -279,13 +289,27 @@ static int name_give(const char *from, const char *to, bool exclusive)
 	return errno == ENOENT ? -ESTALE : -errno;
 }
 
+/* Mountpoint takes a file's bytes only in order, cannot rename, and by default cannot remove the
+ * draft that would be left. */
+static int writing_check(const struct remote *remote, struct error *err)
+{
+	struct path root = path_parent(path_of(remote, ""));
+	if (!mount_is_mountpoint_s3(access(root.text, F_OK) == 0 ? root.text
+								 : path_parent(root).text))
+		return 0;
+	return error_set(err, ERROR_UNSUPPORTED,
+			 "%s is on Mountpoint for Amazon S3, which cannot rename files; name the "
+			 "bucket itself, as s3://BUCKET/PREFIX",
+			 root.text);
+}
+
 static int folder_put(struct remote *remote, const char *key, const struct upload *upload,
 		      struct error *err)
 {
 	uint64_t nonce;
 	int rc;
 	struct audience audience = audience_of(remote);
-	if ((rc = remote_nonce(&nonce, err)) < 0 ||
+	if ((rc = writing_check(remote, err)) < 0 || (rc = remote_nonce(&nonce, err)) < 0 ||
 	    (rc = folders_make(remote, key, audience, err)) < 0)
 		return rc;
 	struct path path = path_of(remote, key);

@@ -1,9 +1,11 @@
-/* S3's replies, and AWS's credentials and config files. This file stands in for http.c, which only
- * drives libcurl and is then not linked, so nothing here can reach a network.
+/* The replies of S3 and of what gives credentials, and AWS's credentials and config files. This
+ * file stands in for http.c and credential_process.c, which are then not linked, so nothing here
+ * can reach a network or run a program.
  *
  * An input's first piece is a letter for what to do. Each further piece is one reply: a digit for
- * its fault, then lines of headers up to an empty one, then the body. After 'f', the pieces are the
- * two files instead. After 'e', each is a message, in which the server also repeats the secret. */
+ * its fault, then lines of headers up to an empty one, then the body. A program's output is a piece
+ * too. After 'f', the two files come before the replies, and after 'c' a container's URL does.
+ * After 'e', each piece is a message, in which the server also repeats the secret. */
 #include "client/remote/s3/s3.h"
 #include "client/remote/s3/xml.h"
 #include "proto/limits.h"
@@ -21,6 +23,14 @@
 #define FAILURE(status, code)                                                                      \
 	REPLY(status, "<Error><Code>" code "</Code><Message>a &amp; &#x62; " SECRET                \
 		      "</Message><Region>us-west-2</Region></Error>")
+
+#define KEYS_JSON                                                                                  \
+	"{\"Version\": 1, \"AccessKeyId\": \"a\", \"SecretAccessKey\": \"b\", \"Token\": \"c\", "  \
+	"\"SessionToken\": \"c\", \"Expiration\": \"2030-01-02T03:04:05.6+01:00\"}"
+#define KEYS_XML                                                                                   \
+	"<Credentials><AccessKeyId>a</AccessKeyId><SecretAccessKey>b</SecretAccessKey>"            \
+	"<SessionToken>c</SessionToken><Expiration>2030-01-02T03:04:05Z</Expiration></"            \
+	"Credentials>"
 
 static const char credentials[] = "[default]\naws_access_key_id = AKIA0\n"
 				  "aws_secret_access_key = " SECRET "\naws_session_token = t0k3n\n";
@@ -92,6 +102,17 @@ int http_perform(struct http *http, const struct http_request *request, struct h
 	return 0;
 }
 
+int credential_process_run(const json_t *command, struct deadline deadline, struct buffer *output,
+			   struct buffer *complaints, struct error *err)
+{
+	struct cursor piece = piece_next(&replies);
+	int status = cursor_u8(&piece) == '1';
+
+	(void)command, (void)deadline, (void)err;
+	buffer_put(status ? complaints : output, piece.at, piece.left);
+	return status;
+}
+
 static void use_only_scratch_files(void)
 {
 	static bool done;
@@ -103,6 +124,7 @@ static void use_only_scratch_files(void)
 	clearenv();
 	setenv("AWS_SHARED_CREDENTIALS_FILE", scratch_path("credentials"), 1);
 	setenv("AWS_CONFIG_FILE", scratch_path("config"), 1);
+	setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", "http://127.0.0.1:1", 1);
 }
 
 /* A multipart upload then ends after its first reply, before megabytes are hashed. */
@@ -186,6 +208,23 @@ static void write_files(struct cursor first, struct cursor second)
 	scratch_write("config", second.at, second.left);
 }
 
+static void keys_forget(void)
+{
+	struct credentials *fixed;
+	struct error err;
+	json_t *keys;
+
+	setenv("AWS_ACCESS_KEY_ID", "a", 1);
+	setenv("AWS_SECRET_ACCESS_KEY", "b", 1);
+	if (credentials_open(&(struct s3_settings){ .region = "r" }, NULL, &fixed, &err) == 0) {
+		REQUIRE(credentials_get(fixed, DEADLINE_NEVER, &keys, &err) == 0);
+		json_decref(keys);
+		credentials_close(fixed);
+	}
+	unsetenv("AWS_ACCESS_KEY_ID");
+	unsetenv("AWS_SECRET_ACCESS_KEY");
+}
+
 static void run(const uint8_t *bytes, size_t size)
 {
 	struct cursor own = cursor_over(credentials, strlen(credentials)), config = { 0 };
@@ -203,7 +242,20 @@ static void run(const uint8_t *bytes, size_t size)
 		own = piece_next(&replies);
 		config = piece_next(&replies);
 	}
-	write_files(own, config);
+	write_files(letter == 'c' ? config : own, config);
+	unsetenv("AWS_CONTAINER_CREDENTIALS_FULL_URI");
+	if (letter == 'c') {
+		struct cursor piece = piece_next(&replies);
+		char *url = strndup(piece.left ? (const char *)piece.at : "", piece.left);
+
+		setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", url, 1);
+		free(url);
+	}
+
+	/* The process keeps its last keys. Fixed ones take their place, so that an input does the
+	 * same whichever came before it. */
+	if (letter == 'f' || letter == 'c')
+		keys_forget();
 
 	/* Past its deadline, a remote waits for no retry. */
 	if (described(remote_open("s3://bucket/p", (struct deadline){ 1 }, &remote, &err), &err) <
@@ -247,6 +299,20 @@ static void seed(void)
 		     "[profile \"default\"]\nregion = eu-west-1\nmax_attempts = 3\nservices = s\n"
 		     "ca_bundle = ca.pem\ns3 =\n  addressing_style = virtual\n[services s]\ns3 =\n"
 		     "  endpoint_url = http://s3.invalid:80/base/\n");
+	seed_literal("f" PIECE_MARK PIECE_MARK "[default]\nrole_arn = a:b\nsource_profile = p\n"
+		     "external_id = e\nduration_seconds = 900\n[profile p]\n"
+		     "credential_process = \"a b\" 'c' d\\ e\n" PIECE_MARK
+		     "0" KEYS_JSON REPLY("200", KEYS_XML) FAILURE("400", "ExpiredToken") PIECE_MARK
+		     "1it failed\n");
+	seed_literal("f" PIECE_MARK PIECE_MARK "[default]\nrole_arn = a\n"
+		     "web_identity_token_file = /dev/null\n" FAILURE("400", "Throttling")
+			     FAILURE("403", "AccessDenied"));
+	seed_literal("f" PIECE_MARK PIECE_MARK
+		     "[default]\nmetadata_service_timeout = 2\n" REPLY("200", "token")
+			     REPLY("200", "role\n") REPLY("200", KEYS_JSON)
+				     REPLY("206", "12345678"));
+	seed_literal("c" PIECE_MARK "http://[::1]:80/a" REPLY("200", KEYS_JSON)
+			     REPLY("206", "12345678"));
 }
 
 const struct target s3_target = { "s3", seed, run };

@@ -16,6 +16,9 @@ int main(void)
 
 	/* Check's own limit of four seconds would make each test a timed one. */
 	setenv("CK_DEFAULT_TIMEOUT", "300", 0);
+
+	/* A test without S3 credentials must not ask the machine for its own. */
+	setenv("AWS_EC2_METADATA_DISABLED", "true", 1);
 	SRunner *runner = srunner_create(test_suite());
 	srunner_run_all(runner, CK_ENV);
 	int failed = srunner_ntests_failed(runner);

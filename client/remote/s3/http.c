@@ -225,6 +225,8 @@ static bool options_set(const struct http *http, CURL *easy, struct transfer *tr
 	curl_easy_setopt(easy, CURLOPT_HEADERDATA, transfer->reply);
 	curl_easy_setopt(easy, CURLOPT_WRITEFUNCTION, reply_write);
 	curl_easy_setopt(easy, CURLOPT_WRITEDATA, transfer);
+	if (request->is_direct)
+		curl_easy_setopt(easy, CURLOPT_PROXY, "");
 	if (request->download)
 		curl_easy_setopt(easy, CURLOPT_BUFFERSIZE, TRANSFER_BUFFER_BYTES);
 	if (request->method[0] == 'P') {

@@ -25,6 +25,7 @@ struct http_request {
 	struct download *download; /* takes a successful reply's body; may be NULL */
 	long patience_s;	   /* how long to wait while no byte moves */
 	struct deadline deadline;
+	bool is_direct; /* never through a proxy */
 };
 
 enum http_fault {
@@ -40,7 +41,7 @@ struct http_reply {
 	char cause[256]; /* of a fault */
 	long status;
 	struct buffer body; /* unless it went to the download */
-	char etag[256], bucket_region[64];
+	char etag[256], bucket_region[64], server[16];
 };
 
 /* Fails only for the deadline, memory, or the body's source. Clears the reply first; the caller

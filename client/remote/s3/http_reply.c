@@ -35,6 +35,7 @@ void http_reply_take_header(struct http_reply *reply, const char *bytes, size_t 
 	if (strncmp(line, "HTTP/", 5) == 0)
 		reply->status = strtol(line + strcspn(line, " "), NULL, 10);
 	header_take(line, "etag:", reply->etag, sizeof(reply->etag));
+	header_take(line, "server:", reply->server, sizeof(reply->server));
 	header_take(line, "x-amz-bucket-region:", reply->bucket_region,
 		    sizeof(reply->bucket_region));
 }

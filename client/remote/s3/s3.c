@@ -49,12 +49,14 @@ static const char *unless_empty(struct buffer *text)
 
 static struct s3_call page_request(struct listing *listing)
 {
+	/* MinIO takes this listing's prefix for a whole key, and lists every upload without one. */
+	const char *uploads_prefix = listing->s3->is_minio ? NULL : buffer_text(&listing->prefix);
 	if (listing->kind == LIST_UNFINISHED)
 		return (struct s3_call){
 			.target = { "GET",
 				    NULL,
 				    { { "key-marker", unless_empty(&listing->token) },
-				      { "prefix", buffer_text(&listing->prefix) },
+				      { "prefix", uploads_prefix },
 				      { "upload-id-marker", unless_empty(&listing->upload_marker) },
 				      { "uploads", "" } } },
 			.result = "ListMultipartUploadsResult",
@@ -147,6 +149,7 @@ static int s3_remove(struct remote *remote, const char *key, struct error *err)
 static void s3_close(struct remote *remote)
 {
 	struct s3 *s3 = (struct s3 *)remote;
+	credentials_close(s3->credentials);
 	http_close(s3->http);
 	arena_free(&s3->settings.arena);
 	free(s3);
@@ -173,6 +176,8 @@ int remote_s3_new(const char *bucket_and_prefix, struct remote **remote, struct 
 	int rc = s3_settings_load(&made->settings, bucket_and_prefix, err);
 	if (rc == 0)
 		rc = http_open(made->settings.ca_bundle, &made->http, err);
+	if (rc == 0)
+		rc = credentials_open(&made->settings, made->http, &made->credentials, err);
 	if (rc < 0)
 		s3_close(&made->remote);
 	else

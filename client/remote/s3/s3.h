@@ -2,6 +2,7 @@
  * may make calls on one `struct s3`. */
 #pragma once
 
+#include "client/remote/s3/credentials.h"
 #include "client/remote/s3/http.h"
 #include "client/remote/s3/s3_sign.h"
 #include "proto/cursor.h"
@@ -16,13 +17,15 @@
 struct s3 {
 	struct remote remote;
 	struct http *http;
+	struct credentials *credentials;
 	long first_patience_s, patience_s;
 	atomic_bool answered;	   /* the endpoint has answered at least once */
 	atomic_bool unconditional; /* the endpoint has refused If-None-Match */
+	atomic_bool is_minio;
 
-	pthread_mutex_t mutex; /* guards the rest: the region and the credentials can change */
+	pthread_mutex_t mutex; /* guards the settings' region, which can change */
 	struct s3_settings settings;
-	unsigned changes; /* how often `settings` has changed */
+	unsigned changes; /* how often the region has changed */
 };
 
 struct s3_call {
@@ -40,6 +43,9 @@ struct s3_call {
 /* Signs and sends a request, and sends it again after a transient failure. A missing key is
  * -ENOENT, a missing upload -ESTALE, and a key that is taken ERROR_CONFLICT. */
 int s3_call(struct s3 *s3, struct s3_call *call, struct error *err);
+
+/* Sleeps before the next try, after so many have failed. */
+void s3_back_off(int attempts, struct deadline deadline);
 
 int s3_put(struct remote *remote, const char *key, const struct upload *upload, struct error *err);
 int s3_abandon(struct remote *remote, const char *key, const char *upload_id, struct error *err);

@@ -1,6 +1,7 @@
 /* One S3 request: what its reply means, and when to send it again. */
 #include "client/remote/s3/s3.h"
 #include "client/remote/s3/xml.h"
+#include "proto/field.h"
 #include "proto/limits.h"
 
 #include <poll.h>
@@ -12,17 +13,26 @@
 #define BACKOFF_MOST_MS 20000
 #define SLOW_PATIENCE_S 900
 
-/* An endpoint that has never answered is more likely wrong than down, so it gets fewer tries. */
-#define COLD_ATTEMPTS 3
-#define COLD_SILENCES 2
-/* A try that meets silence takes far longer than one that is refused, so there are fewer of them.
- */
+/* A try that meets silence takes far longer than one that is refused, so there are fewer of them,
+ * and fewer still while the endpoint has never answered. */
 #define SILENCES 3
+#define COLD_SILENCES 2
+
+/* The codes for keys that have expired, which some servers have then forgotten altogether, and all
+ * the codes that fault the keys and not the request. */
+#define KEYS_EXPIRED " ExpiredToken TokenRefreshRequired InvalidAccessKeyId "
+#define KEYS_REJECTED                                                                              \
+	KEYS_EXPIRED                                                                               \
+		"SignatureDoesNotMatch InvalidToken InvalidTokenId InvalidSecurity Unauthorized "
+
+/* A source may give new keys without end, and all for another service. */
+#define REJECTIONS 3
 
 struct verdict {
 	char code[64]; /* S3's, such as "SlowDown"; "" if the reply has none */
 	char region[64];
 	char detail[512]; /* for the user */
+	char origin[512]; /* of the keys that signed the request */
 };
 
 static bool is_among(const char *code, const char *words)
@@ -32,21 +42,8 @@ static bool is_among(const char *code, const char *words)
 	return *code && strstr(words, word);
 }
 
-/* Some servers repeat the request in their error message, credentials and all. */
-static void secrets_hide(const struct s3_credentials *credentials, struct buffer *text)
-{
-	const char *secrets[] = { credentials->secret, credentials->token, credentials->key_id };
-	for (size_t i = 0; i < 3; i++) {
-		size_t length = secrets[i] ? strlen(secrets[i]) : 0;
-		for (uint8_t *at = text->data;
-		     length && at &&
-		     (at = memmem(at, text->size - (size_t)(at - text->data), secrets[i], length));
-		     at += length)
-			memset(at, '*', length);
-	}
-}
-
-static void verdict_read(struct s3 *s3, const struct http_reply *reply, struct verdict *verdict)
+static void verdict_read(const json_t *keys, const struct http_reply *reply,
+			 struct verdict *verdict)
 {
 	struct cursor in = cursor_over(reply->body.data, reply->body.size), error = { 0 };
 	if (!xml_next(&in, "Error", &error))
@@ -56,9 +53,8 @@ static void verdict_read(struct s3 *s3, const struct http_reply *reply, struct v
 	snprintf(verdict->region, sizeof(verdict->region), "%s",
 		 reply->bucket_region[0] ? reply->bucket_region : xml_text(error, "Region", &text));
 	xml_text(error, "Message", &text);
-	pthread_mutex_lock(&s3->mutex);
-	secrets_hide(&s3->settings.credentials, &text);
-	pthread_mutex_unlock(&s3->mutex);
+	keys_hide(keys, &text);
+	snprintf(verdict->origin, sizeof(verdict->origin), "%s", field_text(keys, "origin"));
 	if (reply->fault != HTTP_ANSWERED && !verdict->code[0])
 		snprintf(verdict->detail, sizeof(verdict->detail), "%s", reply->cause);
 	else
@@ -90,12 +86,13 @@ static bool is_transient(const struct http_reply *reply, const struct verdict *v
 	       reply->status == 408 || reply->status == 429 ||
 	       is_among(verdict->code, " InternalError ServiceUnavailable SlowDown RequestTimeout "
 				       "BadDigest IncompleteBody XAmzContentSHA256Mismatch "
-				       "OperationAborted ConditionalRequestConflict ");
+				       "OperationAborted ConditionalRequestConflict "
+				       "ThrottlingException KMS.ThrottlingException ");
 }
 
-/* Follows a redirect to another region, or rereads expired credentials. True if this thread or
- * another has changed the settings since the request was signed, so that a new try may succeed. */
-static bool settings_refresh(struct s3 *s3, unsigned changes, const struct verdict *verdict)
+/* Follows a redirect to another region. True if this thread or another has changed the region since
+ * the request was signed, so that a new try may succeed. */
+static bool region_follow(struct s3 *s3, unsigned changes, const struct verdict *verdict)
 {
 	struct s3_settings *settings = &s3->settings;
 	pthread_mutex_lock(&s3->mutex);
@@ -107,9 +104,6 @@ static bool settings_refresh(struct s3 *s3, unsigned changes, const struct verdi
 		const char *region = arena_string(&settings->arena, verdict->region);
 		settings->region = region ? region : settings->region;
 		s3->changes++;
-	} else if (s3->changes == changes &&
-		   is_among(verdict->code, " ExpiredToken TokenRefreshRequired ")) {
-		s3->changes += s3_settings_renew(settings);
 	}
 	bool mended = s3->changes != changes;
 	pthread_mutex_unlock(&s3->mutex);
@@ -120,7 +114,7 @@ static int refusal_explain(const struct s3 *s3, const struct s3_call *call,
 			   const struct verdict *verdict, const char *host, struct error *err)
 {
 	const char *code = verdict->code, *detail = verdict->detail, *address = s3->remote.address;
-	const char *origin = s3->settings.credentials.origin, *method = call->target.method;
+	const char *origin = verdict->origin, *method = call->target.method;
 	const char *key = call->target.key ? call->target.key : "the listing";
 	long status = call->reply.status;
 	if (is_among(code, " NoSuchBucket "))
@@ -137,13 +131,19 @@ static int refusal_explain(const struct s3 *s3, const struct s3_call *call,
 		return error_set(err, ERROR_DENIED,
 				 "this machine's clock is too far from that of %s; set it right",
 				 host);
-	if (is_among(code, " InvalidAccessKeyId SignatureDoesNotMatch InvalidToken ExpiredToken "
-			   "TokenRefreshRequired InvalidSecurity "))
+	if (is_among(code, KEYS_REJECTED))
 		return error_set(
 			err, ERROR_DENIED,
 			"%s rejects the credentials from %s (%s); check the access key, its "
 			"secret and any session token",
 			host, origin, detail);
+	if (status / 100 == 4 && !is_transient(&call->reply, verdict) &&
+	    (strncmp(code, "KMS.", 4) == 0 || strstr(detail, " kms:")))
+		return error_set(
+			err, ERROR_DENIED,
+			"the credentials from %s cannot use the KMS key of %s (%s); the key "
+			"must be enabled, and allow them kms:GenerateDataKey and kms:Decrypt",
+			origin, address, detail);
 	if (status == 401 || status == 403)
 		return error_set(
 			err, ERROR_DENIED,
@@ -211,16 +211,16 @@ static bool has_tries_left(const struct s3 *s3, const struct s3_call *call, int 
 	if (attempts >= s3->settings.attempts || (call->slow && silences > 0))
 		return false;
 	return s3->answered ? silences < SILENCES
-			    : attempts < COLD_ATTEMPTS && silences < COLD_SILENCES;
+			    : attempts < s3->settings.cold_attempts && silences < COLD_SILENCES;
 }
 
-static int call_send(struct s3 *s3, struct s3_call *call, long patience_s, unsigned *changes,
-		     struct error *err)
+static int call_send(struct s3 *s3, struct s3_call *call, const json_t *keys, long patience_s,
+		     unsigned *changes, struct error *err)
 {
 	struct buffer url = { 0 }, headers = { 0 };
 	pthread_mutex_lock(&s3->mutex);
 	*changes = s3->changes;
-	int rc = s3_sign(&s3->settings, &call->target, time(NULL), &url, &headers, err);
+	int rc = s3_sign(&s3->settings, keys, &call->target, time(NULL), &url, &headers, err);
 	pthread_mutex_unlock(&s3->mutex);
 	struct http_request request = {
 		.method = call->target.method,
@@ -235,14 +235,16 @@ static int call_send(struct s3 *s3, struct s3_call *call, long patience_s, unsig
 		rc = http_perform(s3->http, &request, &call->reply, err);
 	if (call->reply.status)
 		s3->answered = true;
+	if (strncmp(call->reply.server, "MinIO", 5) == 0)
+		s3->is_minio = true;
 	buffer_free(&url);
 	buffer_free(&headers);
-	return rc == ERROR_TIMEOUT ? remote_timeout(&s3->remote, err) : rc;
+	return rc;
 }
 
 /* Sleeps for between half and all of a doubling delay. The time is random so that ranks that
  * failed together do not all try again together. */
-static void back_off(int attempts, struct deadline deadline)
+void s3_back_off(int attempts, struct deadline deadline)
 {
 	uint64_t most_ms =
 		MIN((uint64_t)BACKOFF_FIRST_MS << MIN(attempts - 1, 16), BACKOFF_MOST_MS);
@@ -259,21 +261,45 @@ int s3_call(struct s3 *s3, struct s3_call *call, struct error *err)
 {
 	if (call->deadline.at_ms == 0)
 		call->deadline = s3->remote.deadline;
-	for (int attempts = 1, silences = 0;; attempts++) {
+	json_t *keys = NULL;
+	int rc = 0;
+	for (int attempts = 1, silences = 0, rejections = 0;; attempts++) {
 		unsigned changes;
-		int rc = call_send(s3, call, patience_of(s3, call, silences), &changes, err);
-		if (rc < 0)
-			return rc;
+		json_decref(keys);
+		keys = NULL;
+		if ((rc = credentials_get(s3->credentials, call->deadline, &keys, err)) < 0 ||
+		    (rc = call_send(s3, call, keys, patience_of(s3, call, silences), &changes,
+				    err)) < 0)
+			break;
 		struct verdict verdict;
-		verdict_read(s3, &call->reply, &verdict);
+		verdict_read(keys, &call->reply, &verdict);
 		if (has_succeeded(call, &verdict))
-			return 0;
+			break;
 		silences += call->reply.fault == HTTP_SILENT;
-		if (attempts <= s3->settings.attempts && settings_refresh(s3, changes, &verdict))
+
+		/* A new region or new keys are worth a try even after the last. */
+		struct error trouble = { 0 };
+		if (is_among(verdict.code, KEYS_REJECTED) && rejections++ < REJECTIONS &&
+		    credentials_replace(s3->credentials, keys, is_among(verdict.code, KEYS_EXPIRED),
+					call->deadline, &trouble))
 			continue;
-		if (!has_tries_left(s3, call, attempts, silences) ||
-		    !is_transient(&call->reply, &verdict))
-			return failure_explain(s3, call, &verdict, attempts, err);
-		back_off(attempts, call->deadline);
+		if (attempts <= s3->settings.attempts && region_follow(s3, changes, &verdict))
+			continue;
+		if (has_tries_left(s3, call, attempts, silences) &&
+		    is_transient(&call->reply, &verdict)) {
+			s3_back_off(attempts, call->deadline);
+			continue;
+		}
+		rc = failure_explain(s3, call, &verdict, attempts, err);
+		if (trouble.code < 0) {
+			*err = trouble;
+			rc = error_prefix(err,
+					  "%s rejects the credentials from %s (%s), and no others "
+					  "are to be had",
+					  s3->remote.address, verdict.origin, verdict.code);
+		}
+		break;
 	}
+	json_decref(keys);
+	return rc == ERROR_TIMEOUT ? remote_timeout(&s3->remote, err) : rc;
 }

@@ -1,5 +1,4 @@
-/* A bucket's endpoint, region and credentials, from the environment and AWS's shared files. No
- * metadata service is asked, and no credential program is run. */
+/* A bucket's endpoint and region, from the environment and AWS's shared files. */
 #pragma once
 
 #include "proto/arena.h"
@@ -7,14 +6,9 @@
 
 #include <stdbool.h>
 
-struct s3_credentials {
-	const char *key_id, *secret;
-	const char *token;  /* or NULL */
-	const char *origin; /* where they were found, for messages */
-};
-
 struct s3_settings {
-	struct arena arena; /* owns every string */
+	struct arena arena;  /* owns every string */
+	const char *service; /* "s3", or "sts", which gives credentials and has no bucket */
 	const char *bucket;
 	const char *prefix; /* "", or ends in '/' */
 	const char *region;
@@ -26,14 +20,14 @@ struct s3_settings {
 
 	const char *ca_bundle; /* or NULL */
 	int attempts;
-	struct s3_credentials credentials;
+	int cold_attempts; /* while the endpoint has never answered */
 };
 
 /* Fills zeroed settings, whose arena the caller frees whatever this gives. */
 int s3_settings_load(struct s3_settings *settings, const char *bucket_and_prefix,
 		     struct error *err);
 
-/* Reads the credentials again, as a tool may have renewed them. True if they have changed. */
-bool s3_settings_renew(struct s3_settings *settings);
+/* Sets the scheme, the host and the base. A NULL `url` means AWS's own endpoint. */
+int s3_endpoint_parse(struct s3_settings *settings, const char *url, struct error *err);
 
 bool s3_region_is_valid(const char *region);

@@ -3,9 +3,11 @@
 import os
 import shutil
 import struct
+import subprocess
 
 import pytest
 from command_line import floats, put, steps
+from harness import PATIENCE_S
 from remotes import (
     Folder,
     fails,
@@ -55,6 +57,25 @@ def test_listing_and_pruning_need_no_daemon_and_a_copied_folder_works(store, oth
     other.ckpt("prune", "--remote", "copy/", "--keep-last=1", cwd=tmp_path)
     assert steps(other, "run", "--remote", tmp_path / "copy") == [2]
     assert not other.path.exists()
+
+
+@pytest.mark.skipif(os.geteuid() != 0 and not os.environ.get("CI"), reason="mounting needs root")
+def test_mountpoint_for_s3_can_be_read_and_is_refused_for_writing(store, tmp_path):
+    """bindfs stands in for it, with a mount table that gives one of two mounts its name."""
+    (bucket := tmp_path / "bucket").mkdir()
+    push_steps(store, Folder(bucket / "old"), 1)
+    put(store, "run", 2)
+    script = r"""mkdir mount mount2; bindfs bucket mount; bindfs bucket mount2
+        sed "\| $PWD/mount |s/^[^ ]*/mountpoint-s3/" /proc/mounts > table
+        run() { sh -ec 'mount --bind table /proc/$$/mounts; exec ckpt "$@"' sh "$@"; }
+        run get run out --remote mount/old; run push run mount2/other
+        for folder in old new; do run push run mount/$folder && exit 1; done; true"""
+    command = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", "sh", "-ec", script]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert done.returncode == 0 and done.stderr.count("on Mountpoint for") == 2, done.stderr
+    assert (tmp_path / "out/weights.bin").read_text() == "weights of step 1"
+    assert sorted(os.listdir(bucket)) == ["old", "other"]
+    assert Folder(bucket).unfinished() == []
 
 
 def modes_below(folder):

@@ -1,4 +1,4 @@
-"""Speaking S3: listings, ranges, credentials, regions, addressing and TLS."""
+"""Speaking S3: listings, ranges, regions, addressing and TLS."""
 
 import os
 import ssl
@@ -16,7 +16,7 @@ from remotes import (
     tensors,
     weights,
 )
-from s3_server import BUCKET, Proxy, refusal
+from s3_server import BUCKET, Proxy, Reply, refusal
 
 
 def test_listings_are_followed_to_their_last_page(store, seaweed, s3, proxy):
@@ -54,32 +54,21 @@ def test_reading_one_file_fetches_only_its_ranges(store, bucket, proxy, seed):
     assert sum(len(reply.body) for reply in replies) < 3 * MIB
 
 
-def test_a_profile_gives_keys_that_are_renewed_when_they_expire(store, s3, proxy, monkeypatch):
-    credentials, config = store.path.parent / "credentials", store.path.parent / "config"
-    text = (
-        "[default]\naws_access_key_id=wrong\n\n[lab]\n# renewed hourly\naws_access_key_id = {0}\n"
-    )
-    text += "aws_secret_access_key = secret-{0}\naws_session_token = token/{0}==\n"
-    credentials.write_text(text.format("old"))
-    config.write_text("[profile lab]\nregion = eu-north-1\n")
-    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(credentials))
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
-    monkeypatch.setenv("AWS_PROFILE", "lab")
-
+def test_a_killed_upload_is_pruned_on_minio(store, bucket, proxy):
     def handle(request):
-        age = request.headers["x-amz-security-token"][6:-2]
-        assert request.is_signed(region="eu-north-1", key=(age, f"secret-{age}"))
-        if request.kind == "put" and age == "old":
-            credentials.write_text(text.format("new"))
-            return refusal(400, "ExpiredToken")
-        return request.resign()
+        """MinIO takes the prefix of a listing of uploads for a whole key."""
+        is_empty = request.kind == "uploads" and request.query.get("prefix")
+        reply = Reply(200, {}, b"<ListMultipartUploadsResult/>") if is_empty else request.forward()
+        reply.headers["server"] = "MinIO"
+        return reply
 
+    push_steps(store, bucket, 1, 2)
+    neighbour = Bucket(bucket.seaweed, bucket.address + "-other")
+    for remote in bucket, neighbour:
+        remote.begin_upload(bucket.keys(".part")[0])
     proxy.handle = handle
-    put(store, "run", 1)
-    store.ckpt("push", "run", s3)
-    assert steps(store, "run", "--remote", s3) == [1] and proxy.count("put") == 3
+    store.ckpt("prune", "run", "--remote", bucket.address, "--keep-last=1")
+    assert (len(bucket.unfinished()), len(neighbour.unfinished())) == (0, 1)
 
 
 def test_a_buckets_region_is_learnt_and_conditions_are_optional(store, bucket, proxy):

@@ -71,6 +71,13 @@ def test_each_kind_of_request_outlives_a_fault(store, other, bucket, proxy, seed
     assert get(other, "run") == files
 
 
+def test_an_endpoint_that_has_never_answered_gets_all_its_tries(store, s3, proxy, monkeypatch):
+    faults = [FAULTS["dropped"]] * 3 + [lambda request: refusal(400, "KMS.ThrottlingException")]
+    proxy.handle = lambda request: faults.pop(0)(request) if faults else request.forward()
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "5")
+    assert store.json("ls", "--remote", s3) == [] and not faults
+
+
 def test_a_failing_upload_is_aborted(store, bucket, proxy, seed, monkeypatch):
     monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
     put(store, "run", 1, files=large(seed))
@@ -119,5 +126,7 @@ def test_each_way_of_not_getting_through_has_its_own_message(store, s3, proxy, m
     says("does not answer as S3")
     proxy.handle = lambda request: refusal(403, "RequestTimeTooSkewed")
     says("clock")
+    proxy.handle = lambda request: refusal(400, "KMS.DisabledException")
+    says("cannot use the KMS key")
     proxy.handle = lambda request: refusal(403, "AccessDenied", f"{request.headers} {SECRET}")
     says("may not GET", SESSION_TOKEN=SECRET + "-token")
