@@ -1,6 +1,7 @@
 /* Any setting is an option too, so there is no table of them here. */
 #include "daemon/arguments.h"
 
+#include "proto/address.h"
 #include "proto/buffer.h"
 #include "proto/quantity.h"
 
@@ -9,7 +10,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#define STORE_CONFIG_NAME "ckptd.conf"
 #define ON_DEMAND_IDLE_EXIT_S 60
 
 const char arguments_help[] =

@@ -8,7 +8,11 @@
 #define SYSTEM_SOCKET_PATH "/run/ckptd/socket"
 #define STORE_SOCKET_NAME "socket" /* every daemon listens here, inside its store */
 #define STORE_FORMAT_NAME "format" /* a folder with this file is a store */
+#define STORE_CONFIG_NAME "ckptd.conf"
 #define STORE_LOG_NAME "daemon.log"
+
+/* Of the socket of a daemon that a client has started. Every other daemon's is open to all. */
+#define ON_DEMAND_SOCKET_MODE 0600
 
 /* A second daemon for one store exits with this status. */
 #define EXIT_STORE_LOCKED 75

@@ -19,6 +19,8 @@ proto_libproto_la_SOURCES = \
 	proto/error.c \
 	proto/error.h \
 	proto/field.h \
+	proto/filesystem.c \
+	proto/filesystem.h \
 	proto/frame.c \
 	proto/frame.h \
 	proto/key.c \

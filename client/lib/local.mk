@@ -7,6 +7,7 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/core/channel.c client/lib/core/channel.h \
 	client/lib/core/client.c client/lib/core/client.h \
 	client/lib/core/connection.c client/lib/core/connection.h \
+	client/lib/core/default_store.c client/lib/core/default_store.h \
 	client/lib/core/extra.h \
 	client/lib/core/info.c client/lib/core/info.h \
 	client/lib/core/keys.c \
@@ -14,9 +15,11 @@ client_lib_libclient_la_SOURCES = \
 	client/lib/core/lineage.c client/lib/core/lineage.h \
 	client/lib/core/list.c \
 	client/lib/core/origin.c client/lib/core/origin.h \
+	client/lib/core/place.c client/lib/core/place.h \
 	client/lib/core/process.c client/lib/core/process.h \
 	client/lib/core/settings.c client/lib/core/settings.h \
 	client/lib/core/start.c client/lib/core/start.h \
+	client/lib/core/whereabouts.c client/lib/core/whereabouts.h \
 	client/lib/core/window.c client/lib/core/window.h \
 	client/lib/read/checkpoint.c \
 	client/lib/read/parts.c client/lib/read/parts.h \

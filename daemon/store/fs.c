@@ -1,17 +1,15 @@
 /* The real system calls behind fs.h. */
 #include "daemon/store/fs.h"
 
+#include "proto/filesystem.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
-#include <sys/sysmacros.h>
 #include <sys/vfs.h>
 #include <unistd.h>
-
-#define FUSE_TYPE 0x65735546
-#define V9FS_TYPE 0x01021997
 
 static int result(int rc)
 {
@@ -145,30 +143,6 @@ int fs_list(int dir_fd, void (*visit)(const char *name, void *context), void *co
 	return rc;
 }
 
-static bool is_network_type(uint32_t type)
-{
-	/* NFS, SMB, CIFS, SMB2, Ceph, Lustre, GPFS, BeeGFS, PanFS, WekaFS, AFS, kAFS. */
-	static const uint32_t types[] = { 0x6969,     0x517b,	  0xff534d42, 0xfe534d42,
-					  0x00c36400, 0x0bd00bd0, 0x47504653, 0x19830326,
-					  0xaad7aaea, 0x18031977, 0x5346414f, 0x6b414653 };
-	for (size_t i = 0; i < sizeof(types) / sizeof(*types); i++)
-		if (types[i] == type)
-			return true;
-	return false;
-}
-
-/* FUSE, which includes virtiofs, and 9p keep their locks to one mount, so two daemons could each
- * hold the store through a mount of its own. Two kinds have no second mount: a disk's (fuseblk),
- * and the root of a container or a VM (fuse-overlayfs, gVisor, Kata). */
-static bool is_forwarded(int fd, uint32_t type)
-{
-	struct stat own, root;
-	if (type != FUSE_TYPE && type != V9FS_TYPE)
-		return false;
-	return fstat(fd, &own) < 0 || stat("/", &root) < 0 ||
-	       (major(own.st_dev) == 0 && own.st_dev != root.st_dev);
-}
-
 int fs_space(int fd, struct fs_space *space)
 {
 	struct statfs info;
@@ -178,7 +152,6 @@ int fs_space(int fd, struct fs_space *space)
 	uint64_t unit = (uint64_t)info.f_frsize;
 	space->total_bytes = info.f_blocks ? info.f_blocks * unit : INT64_MAX;
 	space->free_bytes = info.f_blocks ? info.f_bavail * unit : INT64_MAX;
-	space->on_network =
-		is_network_type((uint32_t)info.f_type) || is_forwarded(fd, (uint32_t)info.f_type);
+	space->on_network = filesystem_is_shared(fd, (uint32_t)info.f_type);
 	return 0;
 }

@@ -2,6 +2,7 @@
  * threads were doing at the fork. */
 #include "client/lib/core/client.h"
 
+#include "client/lib/core/default_store.h"
 #include "client/lib/core/extra.h"
 #include "client/lib/core/launch.h"
 #include "client/lib/core/lineage.h"
@@ -143,9 +144,15 @@ static int explain_absence(const struct ckpt_client_options *options, struct err
 int client_connect(ckpt_client *client, struct deadline deadline, struct connection **connection,
 		   struct error *err)
 {
+	if (client->settings.refusal.code < 0) {
+		*err = client->settings.refusal;
+		return error_code(err);
+	}
 	const struct ckpt_client_options *options = client_options(client);
 	struct deadline patience = deadline_in(HANDOVER_PATIENCE_MS), relaunch = deadline_in(0);
 	for (int launches = 0;;) {
+		if (default_store_claim(options->store, err) < 0)
+			return error_code(err);
 		int rc = connection_open(client->settings.socket_path, deadline, connection, err);
 		if (rc != -ECONNREFUSED && rc != ERROR_DISCONNECTED)
 			return rc;

@@ -4,6 +4,7 @@
 #include "client/lib/core/origin.h"
 #include "client/lib/core/process.h"
 #include "client/lib/core/start.h"
+#include "client/lib/core/whereabouts.h"
 #include "client/lib/save/save_handle.h"
 #include "proto/field.h"
 #include "proto/lineage.h"
@@ -239,10 +240,12 @@ int lineage_describe(ckpt_client *client, ckpt_lineage *lineage,
 				 json_sprintf("%016" PRIx64, options->stores)) < 0))
 		rc = error_memory(err);
 	json_decref(fields);
-	if (rc < 0)
+	if (rc < 0) {
 		lineage_note_save(lineage, NULL);
-	else if (is_first)
+	} else if (is_first) {
 		start_note_job(client);
+		whereabouts_note(client, lineage->run);
+	}
 	return rc;
 }
 

@@ -1,6 +1,7 @@
 /* Decides which daemon a client uses: an option, then the environment, then the defaults. */
 #include "client/lib/core/settings.h"
 
+#include "client/lib/core/default_store.h"
 #include "client/tensor/parallel.h"
 #include "proto/address.h"
 #include "proto/buffer.h"
@@ -8,7 +9,6 @@
 #include "proto/quantity.h"
 
 #include <linux/limits.h>
-#include <pwd.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -42,32 +42,25 @@ static int make_absolute(struct arena *arena, const char **path, struct error *e
 	return join(arena, here, *path, path, err);
 }
 
-static int default_store(struct arena *arena, const char **store, struct error *err)
+static int choose_default(struct settings *settings, struct error *err)
 {
-	/* The XDG specification says to ignore a relative path. */
-	const char *data = variable("XDG_DATA_HOME");
-	if (data && *data == '/')
-		return join(arena, data, "ckptd", store, err);
+	struct ckpt_client_options *options = &settings->options;
+	char store[PATH_MAX];
 
-	char strings[4096];
-	struct passwd entry, *user = NULL;
-	const char *home = variable("HOME");
-	if (!home && getpwuid_r(getuid(), &entry, strings, sizeof(strings), &user) == 0 && user)
-		home = user->pw_dir;
-	if (!home)
-		return error_set(err, ERROR_INVALID,
-				 "there is no home folder to keep a store in; set CKPT_STORE");
-	return join(arena, home, ".local/share/ckptd", store, err);
-}
-
-static void find_hidden_store(struct settings *settings)
-{
-	const char *store, *stamp;
-	struct error ignored;
-	if (default_store(&settings->arena, &store, &ignored) == 0 &&
-	    join(&settings->arena, store, "format", &stamp, &ignored) == 0 &&
-	    access(stamp, R_OK) == 0)
-		settings->hidden_store = store;
+	/* A system daemon that is closed to this user is an error later, not a second store. */
+	if (access(SYSTEM_SOCKET_PATH, F_OK) == 0 || errno == EACCES) {
+		options->socket = SYSTEM_SOCKET_PATH;
+		if (default_store_find(store))
+			settings->hidden_store = arena_string(&settings->arena, store);
+		return 0;
+	}
+	if (default_store_choose(options->mirror && *options->mirror, store, &settings->refusal) <
+	    0) {
+		settings->socket_path = "";
+		return 0;
+	}
+	options->store = arena_string(&settings->arena, store);
+	return options->store ? 0 : error_memory(err);
 }
 
 static int choose_daemon(struct settings *settings, struct error *err)
@@ -78,12 +71,10 @@ static int choose_daemon(struct settings *settings, struct error *err)
 		options->store = variable("CKPT_STORE");
 	}
 
-	/* A system daemon that is closed to this user is an error later, not a second store. */
-	if (!options->socket && !options->store &&
-	    (access(SYSTEM_SOCKET_PATH, F_OK) == 0 || errno == EACCES)) {
-		options->socket = SYSTEM_SOCKET_PATH;
-		find_hidden_store(settings);
-	}
+	if (!options->socket && !options->store && choose_default(settings, err) < 0)
+		return error_code(err);
+	if (settings->refusal.code < 0)
+		return 0;
 
 	if (options->socket) {
 		options->store = NULL;
@@ -92,9 +83,7 @@ static int choose_daemon(struct settings *settings, struct error *err)
 		return rc;
 	}
 
-	int rc = options->store ? 0 : default_store(&settings->arena, &options->store, err);
-	if (rc == 0)
-		rc = make_absolute(&settings->arena, &options->store, err);
+	int rc = make_absolute(&settings->arena, &options->store, err);
 	if (rc < 0)
 		return rc;
 	return join(&settings->arena, options->store, STORE_SOCKET_NAME, &settings->socket_path,
@@ -157,11 +146,11 @@ int settings_resolve(const struct ckpt_client_options *given, struct settings *s
 {
 	int rc = api_options(given, &settings->options, sizeof(settings->options), err);
 	if (rc == 0)
+		rc = choose_mirror(settings, err);
+	if (rc == 0)
 		rc = choose_daemon(settings, err);
 	if (rc == 0)
 		rc = choose_program(settings, err);
-	if (rc == 0)
-		rc = choose_mirror(settings, err);
 	if (rc == 0)
 		rc = choose_staging(&settings->options, err);
 	return rc;

@@ -12,6 +12,10 @@ struct settings {
 	struct ckpt_client_options options;
 	const char *socket_path; /* `socket`, or the one in `store` */
 
+	/* Why there is no default store; then neither is set. Only a connection fails for it, since
+	 * some calls, such as listing a remote, need no daemon. */
+	struct error refusal;
+
 	/* The user's default store, if it exists and the system service was chosen over it. */
 	const char *hidden_store;
 };

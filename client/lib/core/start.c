@@ -1,6 +1,7 @@
 #include "client/lib/core/start.h"
 
 #include "client/lib/core/origin.h"
+#include "client/lib/core/whereabouts.h"
 #include "proto/field.h"
 #include "proto/frame.h"
 
@@ -76,6 +77,8 @@ int start_check(ckpt_client *client, const char *run, struct error *err)
 			"them, or begin again with restart=True. Set CKPT_MIRROR, and a job "
 			"resumes on any node",
 			run);
+	if (!client_mirror(client) && whereabouts_check(client, run, err) < 0)
+		return error_code(err);
 	start_note_job(client);
 	return check_hidden_store(client, run, err);
 }
