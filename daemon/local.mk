@@ -53,6 +53,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/save/save_health.c \
 	daemon/save/save_lineage.c \
 	daemon/server/connection.c \
+	daemon/server/handover.c daemon/server/handover.h \
 	daemon/server/listener.c daemon/server/listener.h \
 	daemon/server/mirror.c \
 	daemon/server/records.c \

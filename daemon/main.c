@@ -2,6 +2,7 @@
 #include "daemon/arguments.h"
 #include "daemon/index/query.h"
 #include "daemon/log.h"
+#include "daemon/server/handover.h"
 #include "daemon/server/server.h"
 
 #include <fcntl.h>
@@ -110,7 +111,8 @@ static int start_listening(struct listeners *listeners, const struct service *se
 {
 	struct buffer path = { 0 };
 	buffer_printf(&path, "%s/" STORE_SOCKET_NAME, service->store.path);
-	int rc = listeners_add(listeners, buffer_text(&path), on_demand ? 0600 : 0666, err);
+	int rc = listeners_add(listeners, buffer_text(&path),
+			       on_demand ? ON_DEMAND_SOCKET_MODE : 0666, err);
 	buffer_free(&path);
 	if (rc == 0 && service->config->socket)
 		rc = listeners_add(listeners, service->config->socket, 0666, err);
@@ -131,8 +133,15 @@ static int serve(struct arguments *arguments, const struct config *config, struc
 	struct buffer stoppers = { 0 };
 	struct service service;
 	int rc = listeners_inherit(&listeners, err);
-	if (rc < 0 || (rc = service_open(&service, config,
-					 arguments->on_demand ? 0 : LOCK_PATIENCE_MS, err)) < 0)
+	if (rc < 0)
+		return rc;
+
+	/* An older client may start its own daemon again in the instant that the store is free. */
+	do
+		rc = service_open(&service, config, arguments->on_demand ? 0 : LOCK_PATIENCE_MS,
+				  err);
+	while (rc == ERROR_BUSY && arguments->on_demand && handover_request(config->store));
+	if (rc < 0)
 		return rc;
 	if (arguments->on_demand)
 		log_to_store(&service.store);

@@ -41,6 +41,7 @@ proto_libproto_la_SOURCES = \
 	proto/policy.h \
 	proto/quantity.c \
 	proto/quantity.h \
+	proto/release.h \
 	proto/retention.c \
 	proto/retention.h \
 	proto/spelling.c \

@@ -9,6 +9,7 @@
 #include "proto/frame.h"
 #include "proto/lineage.h"
 #include "proto/name.h"
+#include "proto/release.h"
 #include "proto/suggest.h"
 
 #include <dirent.h>
@@ -172,8 +173,8 @@ static int reported(const json_t *state, const char *name, struct error *err)
 }
 
 /* Sees that the run has that mirror and an agent, given the reply to a "mirror_wait". An agent that
- * fails, and that another client has started, may merely lack this one's credentials. Sets
- * `has_acted` if the reply is out of date now. */
+ * fails, and that another client has started, may merely lack this one's credentials, and one
+ * of an older release gives way too. Sets `has_acted` if the reply is out of date now. */
 static int provide_agent(ckpt_client *client, struct mirror_session *session, const char *address,
 			 const json_t *state, struct deadline deadline, bool *has_acted,
 			 struct error *err)
@@ -183,7 +184,8 @@ static int provide_agent(ckpt_client *client, struct mirror_session *session, co
 	process_lock();
 	bool launches = !field_flag(agent, "present") ||
 			(!session->has_launched &&
-			 field_present(json_object_get(agent, "report"), "error"));
+			 (field_present(json_object_get(agent, "report"), "error") ||
+			  release_is_older(field_text(agent, "release"), PACKAGE_VERSION)));
 	session->has_launched |= launches;
 	session->has_generation &= !moves && field_flag(state, "has_generation");
 	process_unlock();

@@ -108,7 +108,8 @@ int agent_enter(struct agents *agents, uint64_t run, const struct caller *caller
 {
 	struct agent_seat *seat = seat_lock(agents, run, true);
 	int rc = seat ? 0 : error_memory(err);
-	if (has_agent(seat) && !field_present(seat->report, "error"))
+	if (has_agent(seat) && !field_present(seat->report, "error") &&
+	    !release_is_older(seat->agent->release, caller->release))
 		rc = error_set(err, ERROR_BUSY, "process %d is copying the run to its mirror",
 			       seat->agent->pid);
 	if (rc == 0) {
@@ -149,8 +150,9 @@ enum agent_turn agent_await(struct agents *agents, uint64_t run, const struct ca
 json_t *agent_describe(struct agents *agents, uint64_t run)
 {
 	struct agent_seat *seat = seat_lock(agents, run, false);
-	json_t *description = json_pack("{s:b,s:b,s:o*}", "present", has_agent(seat), "waited",
-					is_waited_for(seat), "report",
+	json_t *description = json_pack("{s:b,s:s*,s:b,s:o*}", "present", has_agent(seat),
+					"release", has_agent(seat) ? seat->agent->release : NULL,
+					"waited", is_waited_for(seat), "report",
 					seat ? json_deep_copy(seat->report) : NULL);
 	pthread_mutex_unlock(&agents->mutex);
 	return description;

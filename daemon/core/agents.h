@@ -34,8 +34,8 @@ void agents_release(struct agents *agents, const struct caller *caller);
 
 /* ---- For an agent ---- */
 
-/* Makes the caller the run's agent. ERROR_BUSY if there is one, unless its last round failed: a new
- * process may have better credentials. */
+/* Makes the caller the run's agent. ERROR_BUSY if there is one, unless that is of an older release,
+ * or its last round failed: a new process may have better credentials. */
 int agent_enter(struct agents *agents, uint64_t run, const struct caller *caller,
 		struct error *err);
 
@@ -58,8 +58,8 @@ int64_t agents_ticket(struct agents *agents);
 
 /* ---- For other clients ---- */
 
-/* {present, waited, report}: whether the run has an agent, whether somebody waits for it, and what
- * it has last reported. */
+/* {present, release, waited, report}: whether the run has an agent, of which release, whether
+ * somebody waits for it, and what it has last reported. */
 json_t *agent_describe(struct agents *agents, uint64_t run);
 
 /* Asks for a round, and waits until the deadline for one with that ticket or a later one to end. It

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "daemon/index/index.h"
+#include "proto/release.h"
 
 struct caller {
 	uid_t uid;
 	pid_t pid;
 	bool is_operator;
+	char release[RELEASE_BYTES_MAX]; /* of the peer's library, or "" */
 	atomic_bool gone; /* the connection has closed, or the daemon is stopping: give up */
 };
 

@@ -109,6 +109,16 @@ static void on_signal(evutil_socket_t fd, short what, void *context)
 	server_drain(server);
 }
 
+/* After an upgrade. systemd keeps the socket, and starts the new program for the next client. */
+static bool is_replaced(const struct server *server)
+{
+	char program[PATH_MAX] = "";
+	bool is_socket_inherited = !server->listeners->all[0].path;
+	return is_socket_inherited &&
+	       readlink("/proc/self/exe", program, sizeof(program) - 1) > 0 &&
+	       strstr(program, " (deleted)");
+}
+
 static void on_tick(evutil_socket_t fd, short what, void *context)
 {
 	(void)fd, (void)what;
@@ -123,7 +133,8 @@ static void on_tick(evutil_socket_t fd, short what, void *context)
 		server->busy_ms = now_ms;
 	int64_t idle_ms = (int64_t)service->config->idle_exit_s * 1000;
 	bool idle = idle_ms > 0 && now_ms - server->busy_ms >= idle_ms;
-	if (!store_exists(&service->store) || (!compact_poll(service, idle) && idle))
+	if (!store_exists(&service->store) || is_replaced(server) ||
+	    (!compact_poll(service, idle) && idle))
 		server_drain(server);
 }
 

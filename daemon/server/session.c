@@ -3,10 +3,12 @@
 
 #include "daemon/runs/describe.h"
 #include "daemon/runs/resolve.h"
+#include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
 
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
@@ -148,6 +150,8 @@ static int serve_hello(struct session *session, struct exchange *exchange, struc
 			"speaks protocol %d; upgrade or restart the daemon",
 			version, (unsigned long long)features, PACKAGE_VERSION, PROTOCOL_VERSION);
 	session->greeted = true;
+	snprintf(session->caller.release, sizeof(session->caller.release), "%s",
+		 field_text(exchange->request, "release"));
 	exchange->reply = json_pack("{s:i,s:i,s:s,s:i,s:o}", "version", PROTOCOL_VERSION,
 				    "features", PROTOCOL_FEATURES, "daemon", PACKAGE_VERSION, "pid",
 				    session->service->self.pid, "store",

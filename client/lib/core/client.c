@@ -150,10 +150,20 @@ int client_connect(ckpt_client *client, struct deadline deadline, struct connect
 	}
 	const struct ckpt_client_options *options = client_options(client);
 	struct deadline patience = deadline_in(HANDOVER_PATIENCE_MS), relaunch = deadline_in(0);
+	bool may_upgrade = options->store && !client->start_forbidden;
 	for (int launches = 0;;) {
 		if (default_store_claim(options->store, err) < 0)
 			return error_code(err);
 		int rc = connection_open(client->settings.socket_path, deadline, connection, err);
+
+		/* If this release's daemon cannot take over, the older one goes on serving. */
+		if (rc == 0 && may_upgrade && connection_has_older_daemon(*connection)) {
+			connection_close(*connection);
+			*connection = NULL;
+			may_upgrade = false;
+			launch_daemon(options->daemon_program, options->store, deadline, err);
+			continue;
+		}
 		if (rc != -ECONNREFUSED && rc != ERROR_DISCONNECTED)
 			return rc;
 		if (rc == -ECONNREFUSED && (!options->store || client->start_forbidden))

@@ -3,8 +3,10 @@
 
 #include "client/lib/core/process.h"
 #include "proto/address.h"
+#include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"
+#include "proto/release.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -17,6 +19,7 @@ struct connection {
 	int fd;
 	uint64_t generation;
 	bool broken; /* closed, or somewhere inside a frame */
+	bool has_older_daemon;
 };
 
 int descriptor_wait(int fd, short events, struct deadline deadline)
@@ -245,8 +248,9 @@ static int connect_path(int fd, const char *path, struct deadline deadline, stru
 
 static int shake_hands(struct connection *connection, struct deadline deadline, struct error *err)
 {
-	json_t *hello = json_pack("{s:s, s:i, s:i}", "op", "hello", "version", PROTOCOL_VERSION,
-				  "features", PROTOCOL_FEATURES);
+	json_t *hello =
+		json_pack("{s:s, s:i, s:i, s:s}", "op", "hello", "version", PROTOCOL_VERSION,
+			  "features", PROTOCOL_FEATURES, "release", PACKAGE_VERSION);
 	json_t *reply;
 	int rc = connection_call(connection, (struct request){ .json = hello }, deadline, &reply,
 				 NULL, err);
@@ -257,6 +261,8 @@ static int shake_hands(struct connection *connection, struct deadline deadline, 
 		rc = error_set(err, ERROR_UNSUPPORTED,
 			       "the daemon needs a protocol that libckpt " PACKAGE_VERSION
 			       " lacks; install one release of both");
+	connection->has_older_daemon =
+		release_is_older(field_text(reply, "daemon"), PACKAGE_VERSION);
 	json_decref(reply);
 	return rc;
 }
@@ -282,6 +288,11 @@ int connection_open(const char *path, struct deadline deadline, struct connectio
 	}
 	*connection = made;
 	return 0;
+}
+
+bool connection_has_older_daemon(const struct connection *connection)
+{
+	return connection->has_older_daemon;
 }
 
 bool connection_is_usable(const struct connection *connection)

@@ -26,6 +26,9 @@ void connection_close(struct connection *connection);
 int connection_open(const char *path, struct deadline deadline, struct connection **connection,
 		    struct error *err);
 
+/* Whether the daemon is of an older release than this library. */
+bool connection_has_older_daemon(const struct connection *connection);
+
 /* Between calls: false if an earlier call broke it, or the daemon has hung up. Accepts NULL. */
 bool connection_is_usable(const struct connection *connection);
 

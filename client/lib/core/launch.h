@@ -13,5 +13,6 @@
 int launch_program(const char *program, const char *const *arguments, const char *purpose,
 		   struct deadline deadline, struct error *err);
 
+/* The daemon takes the place of an older one that was started on demand. */
 int launch_daemon(const char *program, const char *store, struct deadline deadline,
 		  struct error *err);
