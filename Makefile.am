@@ -16,7 +16,7 @@ dist_man_MANS =
 CLEANFILES =
 EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md pyproject.toml setup docs examples client/julia client/python \
 	$(srcdir)/tests/*.py tests/requirements.txt \
-	tests/bench tests/crash tests/data tests/install tests/integration tests/python tests/scripts
+	tests/bench tests/crash tests/data tests/install tests/integration tests/live tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
 
 include proto/local.mk
