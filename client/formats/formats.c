@@ -288,6 +288,13 @@ static int compare_documents(const void *left, const void *right)
 		      ((const struct document *)right)->name);
 }
 
+static void sort_documents(struct scan *scan)
+{
+	if (scan->documents.size > 0)
+		qsort(scan->documents.data, BUFFER_COUNT(&scan->documents, struct document),
+		      sizeof(struct document), compare_documents);
+}
+
 static int read_whole_folder(struct scan *scan)
 {
 	int rc = each_unclaimed(scan, read_folder);
@@ -304,10 +311,11 @@ static int read_whole_folder(struct scan *scan)
 	size_t count = BUFFER_COUNT(&scan->documents, struct document);
 	if (count == 1 && folder_documents == 1)
 		documents->name = "";
-	if (count > 1)
-		qsort(documents, count, sizeof(*documents), compare_documents);
+	sort_documents(scan);
 	rc = each_unclaimed(scan, read_index);
-	return rc < 0 ? rc : shard_names_check(scan);
+	if (rc == 0)
+		rc = shard_names_check(scan);
+	return rc < 0 ? rc : zero_join(scan);
 }
 
 static void *keep_array(struct arena *arena, const struct buffer *items)
@@ -336,6 +344,20 @@ static int publish(struct scan *scan, struct reading *reading)
 	return 0;
 }
 
+static int finish(struct scan *scan, int rc, struct reading *reading)
+{
+	if (rc == 0)
+		rc = publish(scan, reading);
+	if (rc < 0)
+		reading_free(reading);
+	buffer_free(&scan->documents);
+	buffer_free(&scan->blobs);
+	buffer_free(&scan->storages);
+	buffer_free(&scan->problems);
+	buffer_free(&scan->checksums);
+	return rc;
+}
+
 int formats_read(const struct file_set *files, struct reading *reading, struct error *err)
 {
 	struct scan scan = { .files = files, .arena = &reading->arena, .err = err };
@@ -347,16 +369,21 @@ int formats_read(const struct file_set *files, struct reading *reading, struct e
 	scan_budget_open(&scan);
 
 	int rc = files->is_folder ? read_whole_folder(&scan) : each_unclaimed(&scan, read_file);
-	if (rc == 0)
-		rc = publish(&scan, reading);
-	if (rc < 0)
-		reading_free(reading);
-	buffer_free(&scan.documents);
-	buffer_free(&scan.blobs);
-	buffer_free(&scan.storages);
-	buffer_free(&scan.problems);
-	buffer_free(&scan.checksums);
-	return rc;
+	return finish(&scan, rc, reading);
+}
+
+int formats_join(const struct document *documents, uint32_t count, struct reading *reading,
+		 struct error *err)
+{
+	struct scan scan = { .files = &(struct file_set){ 0 },
+			     .arena = &reading->arena,
+			     .err = err };
+
+	/* There are no files whose size would give a budget, so the fixed limits alone hold. */
+	scan.memory.reserve = scan.work.reserve = PARSED_BYTES_MAX;
+	buffer_put(&scan.documents, documents, count * sizeof(*documents));
+	sort_documents(&scan);
+	return finish(&scan, scan.documents.failed ? error_memory(err) : zero_join(&scan), reading);
 }
 
 void reading_free(struct reading *reading)

@@ -106,6 +106,16 @@ struct reading {
 int formats_read(const struct file_set *files, struct reading *reading, struct error *err);
 void reading_free(struct reading *reading);
 
+/* The joined weights of a DeepSpeed ZeRO folder are a document of format "deepspeed", which has
+ * this name inside that folder. Its tensors view the blobs of the ranks' own documents. */
+#define ZERO_WEIGHTS_NAME "fp32_weights"
+
+/* For trees that stand for a folder's files and were never written as such. Fills a zeroed reading
+ * with those documents, the joined ones that formats_read would add, and the problems of joining.
+ * The reading has no blobs: all pieces index the caller's. */
+int formats_join(const struct document *documents, uint32_t count, struct reading *reading,
+		 struct error *err);
+
 /* Reads all that a checksum covers. ERROR_DAMAGED if they differ; `*key` is then that of a tensor
  * in those bytes, or "". */
 int checksum_verify(const struct file_set *files, const struct reading *reading,

@@ -44,7 +44,9 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/pickle/pickle_tree.c client/formats/pickle/pickle_tree.h \
 	client/formats/torch/dcp.c \
 	client/formats/torch/dcp_safetensors.c \
+	client/formats/torch/flat.c client/formats/torch/flat.h \
 	client/formats/torch/torch.h \
 	client/formats/torch/torch_legacy.c \
 	client/formats/torch/torch_types.c \
-	client/formats/torch/torch_zip.c
+	client/formats/torch/torch_zip.c \
+	client/formats/torch/zero.c

@@ -69,3 +69,7 @@ int shard_index_read(struct scan *scan, uint32_t file);
 
 /* Reports the shards that are absent where there is no index, and only names tell their count. */
 int shard_names_check(struct scan *scan);
+
+/* Checks the ranks of the DeepSpeed checkpoints among the documents, which are sorted by name, and
+ * appends the joined weights of each. */
+int zero_join(struct scan *scan);

@@ -140,6 +140,9 @@ uint32_t scan_find(const struct scan *scan, const char *folder, const char *name
 /* The entries under a folder, at any depth, are [*first, *end). */
 void scan_folder_range(const struct scan *scan, const char *folder, uint32_t *first, uint32_t *end);
 
+/* The document of that name, or NULL. The documents must have been sorted by name. */
+struct document *scan_document(const struct scan *scan, const char *name);
+
 /* Reads exactly `size` decoded bytes. */
 int scan_read(struct scan *scan, const struct storage *from, uint64_t offset, void *out,
 	      size_t size);

@@ -2,6 +2,7 @@
 #include "client/formats/scan.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define MEASURE_STEP_BYTES (16 * KIB)
@@ -77,6 +78,20 @@ void scan_folder_range(const struct scan *scan, const char *folder, uint32_t *fi
 {
 	*first = bisect(scan, folder, strlen(folder), false);
 	*end = bisect(scan, folder, strlen(folder), true);
+}
+
+static int compare_name(const void *name, const void *document)
+{
+	return strcmp(name, ((const struct document *)document)->name);
+}
+
+struct document *scan_document(const struct scan *scan, const char *name)
+{
+	size_t count = BUFFER_COUNT(&scan->documents, struct document);
+
+	return count ? bsearch(name, scan->documents.data, count, sizeof(struct document),
+			       compare_name)
+		     : NULL;
 }
 
 int scan_decode(struct scan *scan, struct decoder *decoder, uint64_t offset, void *out, size_t size,

@@ -13,20 +13,6 @@ bool name_is_shard_index(const char *name)
 		strstr(name_base(name), ".bin.index."));
 }
 
-static int compare_name(const void *name, const void *document)
-{
-	return strcmp(name, ((const struct document *)document)->name);
-}
-
-static struct document *find_document(const struct scan *scan, const char *name)
-{
-	size_t count = BUFFER_COUNT(&scan->documents, struct document);
-
-	return count ? bsearch(name, scan->documents.data, count, sizeof(struct document),
-			       compare_name)
-		     : NULL;
-}
-
 /* Takes the tensors that the shard really holds off the map. */
 static void tick_off(json_t *weight_map, const struct document *shard, const char *listed_as)
 {
@@ -55,7 +41,7 @@ static int check_entry(struct scan *scan, const char *index, const char *folder,
 		return scan_report(scan, rc, name, "", true);
 	}
 
-	struct document *shard = find_document(scan, name);
+	struct document *shard = scan_document(scan, name);
 	if (!shard && scan_has_problem(scan, name))
 		return 0;
 	if (!shard) {

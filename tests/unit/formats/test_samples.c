@@ -177,12 +177,39 @@ START_TEST(encoded_blobs_read_alike_in_any_order)
 }
 END_TEST
 
+START_TEST(trees_without_files_join_as_their_files_do)
+{
+	struct sample *sample = sample_load("deepspeed/stage3");
+	const struct reading *files = sample_read(sample);
+	const struct document *last = &files->documents[files->document_count - 1];
+	struct buffer expected = { 0 }, elements = { 0 };
+	struct reading trees = { 0 };
+	struct error err;
+
+	ck_assert_str_eq(last->name, ZERO_WEIGHTS_NAME);
+	ck_assert_int_eq(formats_join(files->documents, files->document_count - 1, &trees, &err),
+			 0);
+	ck_assert_uint_eq(trees.document_count, files->document_count);
+
+	const struct node *joined = trees.documents[trees.document_count - 1].root;
+	sample_elements(sample, node_child(last->root, "conv.weight")->tensor, &expected, &err);
+	sample_elements(sample, node_child(joined, "conv.weight")->tensor, &elements, &err);
+	ck_assert_uint_eq(elements.size, sizeof(float[5][5][2]));
+	ck_assert_mem_eq(elements.data, expected.data, elements.size);
+	buffer_free(&expected);
+	buffer_free(&elements);
+	reading_free(&trees);
+	sample_free(sample);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("samples");
 	TCase *tests = tcase_create("samples");
 
 	tcase_add_test(tests, every_tensor_matches_in_key_dtype_shape_and_hash);
+	tcase_add_test(tests, trees_without_files_join_as_their_files_do);
 	tcase_add_test(tests, formats_are_told_by_content);
 	tcase_add_loop_test(tests, encoded_blobs_read_alike_in_any_order, 0, 3);
 	suite_add_tcase(suite, tests);
