@@ -31,6 +31,16 @@ BENCHMARKS = {
             "distilgpt2": "a fine-tuning of distilbert/distilgpt2",
         }.items()
     },
+    **{
+        f"stacks-{name}": (
+            "stacks:stalls",
+            (name,),
+            f"the stall under {name}, beside its own saver",
+        )
+        for name in sorted(
+            path.stem.removeprefix("stack_") for path in Path(__file__).parent.glob("stack_*.py")
+        )
+    },
     "put-1x": ("files:put", (1,), "ckpt put of 829 MB beside cp and sync; cores and memory"),
     "put-10x": ("files:put", (10,), "the same at ten times the size"),
     "show": ("files:show", (), "ckpt show of 5 GB files: bytes read and memory"),
@@ -47,7 +57,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(
         prog="./setup bench",
         description="Measures ckptd. A missed target is reported; a wrong restore fails the run.",
-        epilog="\n".join(f"  {name:17}{entry[2]}" for name, entry in BENCHMARKS.items()),
+        epilog="\n".join(f"  {name:20}{entry[2]}" for name, entry in BENCHMARKS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
