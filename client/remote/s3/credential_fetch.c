@@ -77,10 +77,10 @@ static int keys_new(const char *id, const char *secret, const char *token, const
 	if (!*id || !*secret)
 		return error_set(err, ERROR_DENIED, "its answer has no %s",
 				 *id ? "SecretAccessKey" : "AccessKeyId");
-	if (!fits_a_header(id, false) || !fits_a_header(token, false))
+	if (!fits_a_header(id, false) || !fits_a_header(token, false) || strpbrk(id, "\"'"))
 		return error_set(err, ERROR_DENIED,
-				 "the access key id or the session token has a space or a control "
-				 "character");
+				 "the access key id or the session token has a space, a quote or a "
+				 "control character; give each bare, with no comment after it");
 	if (*expiration && !time_parse(expiration, &expires_s))
 		return error_set(err, ERROR_DENIED,
 				 "its Expiration is no time like 2030-01-02T03:04:05Z");

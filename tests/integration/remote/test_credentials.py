@@ -81,6 +81,14 @@ def test_a_mirror_goes_on_through_expiries_of_every_kind(store, seaweed, s3, tmp
             )
 
 
+def test_a_process_keeps_its_keys_from_one_push_to_the_next(store, s3, proxy, issuer):
+    for step in 1, 2, 3:
+        put(store, "run", step)
+    store.ckpt("mirror", "run", "--to", s3, env=issuer.environment("process", store.env))
+    assert proxy.count("put") > 3
+    assert len(issuer.issued) <= 2  # the command has fetched keys once, and so has its agent
+
+
 def test_the_threads_of_an_upload_share_one_renewal(store, s3, proxy, issuer, seed):
     both = threading.Barrier(2, issuer.expire, PATIENCE_S)
 
@@ -151,6 +159,7 @@ def test_each_failure_names_its_source_and_shows_no_secret(store, s3, proxy, iss
     says('profile "lab": its answer is not JSON', "process", program=f"echo {SECRET}")
     says('lacks "Version": 1', "process", program=printing(Version=2))
     says("has no AccessKeyId", "process", program=printing(AccessKeyId=None))
+    says("a quote", "process", program=printing(AccessKeyId='"a"'))
     says("Expiration is no time", "process", program=printing(Expiration="tomorrow"))
     says("prints more than", "process", program="while :; do printf %1000s; done")
     says("timed out", "process", "--timeout=0.2", program="exec sleep 1000")
