@@ -3,7 +3,7 @@ ACLOCAL_AMFLAGS = -I m4
 
 AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir) -include $(top_srcdir)/client/include/ckpt_private.h \
 	$(OLD_GLIBC) $(EVENT_CFLAGS) $(SQLITE_CFLAGS) $(ZSTD_CFLAGS) $(CRYPTO_CFLAGS) $(XXHASH_CFLAGS) \
-	$(JANSSON_CFLAGS) $(ZLIB_CFLAGS) $(CURL_CFLAGS) $(CHECK_CFLAGS)
+	$(JANSSON_CFLAGS) $(ZLIB_CFLAGS) $(CURL_CFLAGS) $(FUSE_CFLAGS) $(CHECK_CFLAGS)
 AM_CFLAGS = -std=c11 -pthread -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes \
 	-Wformat=2 -Wno-format-truncation -Wvla -fstack-protector-strong
 

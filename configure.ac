@@ -30,6 +30,7 @@ CKPT_NEED([XXHASH], [libxxhash >= 0.8], [xxhash-devel], [libxxhash-dev])
 CKPT_NEED([JANSSON], [jansson >= 2.13], [jansson-devel], [libjansson-dev])
 CKPT_NEED([CURL], [libcurl >= 7.61.1], [libcurl-devel], [libcurl4-openssl-dev])
 CKPT_NEED([ZLIB], [zlib >= 1.2.11], [zlib-devel], [zlib1g-dev])
+CKPT_NEED([FUSE], [fuse3 >= 3.2], [fuse3-devel], [libfuse3-dev])
 
 AC_CHECK_FUNC([statx], [], [AC_MSG_ERROR([ckptd needs glibc 2.28 or newer])])
 AC_CHECK_DECL([MADV_POPULATE_WRITE], [], [OLD_GLIBC='-include $(top_srcdir)/proto/old_glibc.h'],

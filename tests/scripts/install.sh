@@ -46,7 +46,7 @@ install_build_packages() {
 
 install_test_packages() {
 	install_build_packages check clang-format clang-tidy shellcheck git groff-base systemd \
-		bindfs e2fsprogs mount openssl util-linux python3
+		bindfs e2fsprogs fuse3 mount openssl rsync util-linux python3
 }
 
 # Where Clang's runtimes are a package of their own, it only recommends them. llvm has the tools
