@@ -118,6 +118,14 @@ const char *client_hidden_store(const ckpt_client *client)
 	return client->settings.hidden_store;
 }
 
+int client_check_lasting(const ckpt_client *client, struct error *err)
+{
+	if (client->settings.doubt.code == 0 || client_mirror(client))
+		return 0;
+	*err = client->settings.doubt;
+	return error_code(err);
+}
+
 const char *client_socket_path(const ckpt_client *client)
 {
 	return client->settings.socket_path;

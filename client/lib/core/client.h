@@ -29,6 +29,9 @@ const char *client_socket_path(const ckpt_client *client);
 /* As in struct settings. */
 const char *client_hidden_store(const ckpt_client *client);
 
+/* Fails if what the client saves would have its only copy in a default store that may be wiped. */
+int client_check_lasting(const ckpt_client *client, struct error *err);
+
 /* The head of a list that lineage.c keeps. */
 ckpt_lineage **client_lineages(ckpt_client *client);
 

@@ -134,44 +134,47 @@ static void find_local_store(struct candidate *best)
 	}
 }
 
-/* A configuration there says that the user wants the store there, wherever that is. */
+/* A configuration there is the user's word that the place will do, wherever it is. */
 static bool stays_home(const char *store, struct place *place)
 {
-	if (holds(store, STORE_FORMAT_NAME) || holds(store, STORE_CONFIG_NAME))
-		return true;
-	*place = place_judge(store);
-	return place->kind <= PLACE_DOUBTFUL;
+	*place = holds(store, STORE_CONFIG_NAME) ? (struct place){ PLACE_LASTS }
+						 : place_judge(store);
+	return place->kind <= PLACE_DOUBTFUL || holds(store, STORE_FORMAT_NAME);
 }
 
-int default_store_choose(bool has_mirror, char store[PATH_MAX], struct error *err)
+int default_store_choose(char store[PATH_MAX], struct error *doubt, struct error *err)
 {
-	struct place home;
+	struct place place;
 	if (!find_home_store(store))
 		return error_set(err, ERROR_INVALID,
 				 "there is no home folder to keep a store in; set CKPT_STORE");
-	if (stays_home(store, &home))
-		return 0;
 
-	struct candidate local;
-	find_local_store(&local);
-	if (local.merit == CANDIDATE_NONE && has_mirror && home.kind == PLACE_WIPED)
-		return 0;
-	if (local.merit == CANDIDATE_NONE)
-		return error_set(err, ERROR_INVALID,
-				 "there is no default store, since %s %s and no local disk is open "
-				 "to you in the usual places. Name a folder on one: export "
-				 "CKPT_STORE=/FOLDER/ckptd",
-				 store, home.why);
-	if (local.place.kind != PLACE_LASTS && !has_mirror)
-		return error_set(
-			err, ERROR_INVALID,
-			"there is no default store, since %s %s and %s %s. Set CKPT_MIRROR "
-			"to a shared folder or a bucket, which then keeps the checkpoints. "
-			"Or, if you know that this or another local folder lasts: export "
-			"CKPT_STORE=%s",
-			store, home.why, local.store, local.place.why, local.store);
+	struct candidate local = { CANDIDATE_NONE };
+	if (!stays_home(store, &place)) {
+		find_local_store(&local);
+		if (local.merit == CANDIDATE_NONE && place.kind == PLACE_SHARED)
+			return error_set(
+				err, ERROR_INVALID,
+				"there is no default store, since %s %s and no local disk is open "
+				"to you in the usual places. Name a folder on one: export "
+				"CKPT_STORE=/FOLDER/ckptd",
+				store, place.why);
+	}
 
-	memcpy(store, local.store, PATH_MAX);
+	/* A home is meant to last, so there only a sign of the contrary counts. */
+	bool may_be_wiped = place.kind == PLACE_WIPED;
+	if (local.merit != CANDIDATE_NONE) {
+		memcpy(store, local.store, PATH_MAX);
+		place = local.place;
+		may_be_wiped = place.kind != PLACE_LASTS;
+	}
+	if (may_be_wiped)
+		error_format(doubt, ERROR_INVALID,
+			     "no place for a store is known to last here: the best, %s, %s. Set "
+			     "CKPT_MIRROR to a shared folder or a bucket, which then keeps the "
+			     "checkpoints. Or, if this or another local folder will do: export "
+			     "CKPT_STORE=%s",
+			     store, place.why, store);
 	return 0;
 }
 

@@ -7,9 +7,9 @@
 #include <linux/limits.h>
 #include <stdbool.h>
 
-/* Gives the user's store, which may not exist yet. With a mirror the checkpoints outlive the store,
- * so a disk that may be wiped will do. */
-int default_store_choose(bool has_mirror, char store[PATH_MAX], struct error *err);
+/* Gives the user's store, which may not exist yet. If it may be wiped, `doubt` gets the error for a
+ * save without a mirror; otherwise that is left as it is. */
+int default_store_choose(char store[PATH_MAX], struct error *doubt, struct error *err);
 
 /* Call before each connection. A store outside the home is in a folder where anyone could take its
  * name, also after it has been wiped. So this makes the store's folder, or checks that it is the

@@ -54,8 +54,7 @@ static int choose_default(struct settings *settings, struct error *err)
 			settings->hidden_store = arena_string(&settings->arena, store);
 		return 0;
 	}
-	if (default_store_choose(options->mirror && *options->mirror, store, &settings->refusal) <
-	    0) {
+	if (default_store_choose(store, &settings->doubt, &settings->refusal) < 0) {
 		settings->socket_path = "";
 		return 0;
 	}
@@ -146,11 +145,11 @@ int settings_resolve(const struct ckpt_client_options *given, struct settings *s
 {
 	int rc = api_options(given, &settings->options, sizeof(settings->options), err);
 	if (rc == 0)
-		rc = choose_mirror(settings, err);
-	if (rc == 0)
 		rc = choose_daemon(settings, err);
 	if (rc == 0)
 		rc = choose_program(settings, err);
+	if (rc == 0)
+		rc = choose_mirror(settings, err);
 	if (rc == 0)
 		rc = choose_staging(&settings->options, err);
 	return rc;

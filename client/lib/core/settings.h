@@ -15,6 +15,7 @@ struct settings {
 	/* Why there is no default store; then neither is set. Only a connection fails for it, since
 	 * some calls, such as listing a remote, need no daemon. */
 	struct error refusal;
+	struct error doubt; /* why the default store may be wiped */
 
 	/* The user's default store, if it exists and the system service was chosen over it. */
 	const char *hidden_store;

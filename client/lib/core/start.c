@@ -63,6 +63,8 @@ static int check_hidden_store(ckpt_client *client, const char *run, struct error
 
 int start_check(ckpt_client *client, const char *run, struct error *err)
 {
+	if (client_check_lasting(client, err) < 0)
+		return error_code(err);
 	bool known = true;
 	int rc = origin_is_requeued() && !client_mirror(client)
 			 ? job_meet(client, false, &known, err)

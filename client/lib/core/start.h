@@ -8,5 +8,6 @@
  * can only make a later start more careful, so none is reported. */
 void start_note_job(ckpt_client *client);
 
-/* ERROR_CONFLICT, with the ways on, if a start at step 0 would be a guess. */
+/* ERROR_CONFLICT, with the ways on, if a start at step 0 would be a guess. It also fails as
+ * client_check_lasting does, so that a job hears of that before it has trained. */
 int start_check(ckpt_client *client, const char *run, struct error *err);

@@ -34,7 +34,8 @@ int save_start(ckpt_client *client, const json_t *description, const struct save
 
 	/* A description that has a lineage is that of a copy, as in a pull, and of no new save. */
 	const struct extra *mirror = NULL;
-	if (rc == 0 && !field_present(description, "lineage"))
+	if (rc == 0 && !field_present(description, "lineage") &&
+	    (rc = client_check_lasting(client, err)) == 0)
 		rc = extra_for_mirror(client, &mirror, err);
 	if (rc == 0 && mirror)
 		rc = mirror->mirror_before_save(client, made->run, made->submission.description,

@@ -88,14 +88,15 @@ def test_a_home_on_a_disk_holds_it_unless_that_is_cleaned(machine):
     assert machine.put() == LOCAL_STORE
 
 
-@pytest.mark.parametrize("home", ["/run/home", "/run/memory"])
-def test_a_store_that_is_in_the_home_already_is_found(machine, home):
-    store = f"{home}/.local/share/ckptd"
-    machine.env["HOME"] = home
-    machine.run(f"mkdir -p {store}; echo 'allow_network_store = yes' >{store}/ckptd.conf")
-    assert machine.put() == store
-    machine.run(f"rm {store}/ckptd.conf")
-    assert machine.put() == store
+def test_a_store_that_is_in_the_home_already_is_found(machine):
+    machine.run(f"mkdir -p {HOME_STORE}; echo 'allow_network_store = yes' >{HOME_STORE}/ckptd.conf")
+    assert machine.put() == HOME_STORE
+    machine.run(f"rm {HOME_STORE}/ckptd.conf")
+    assert machine.put() == HOME_STORE
+
+    machine.env["HOME"] = "/run/memory"
+    machine.run("ckpt put old file --store ~/.local/share/ckptd")
+    assert "old" in machine.run("ckpt ls") and "is in memory" in machine.refusal()
 
 
 @pytest.mark.parametrize(
@@ -114,14 +115,12 @@ def test_a_disk_that_may_be_wiped_needs_a_mirror_or_the_users_word(machine, arra
     machine.run(f"{private}; {arrange}")
     machine.env |= env
     refusal = machine.refusal()
-    assert f"{HOME_STORE} is on a network filesystem" in refusal and reason in refusal
+    assert LOCAL_STORE in refusal and reason in refusal
     machine.run("CKPT_MIRROR=/run/home/mirror ckpt put mirrored file")
 
-    # The store exists now, and lasts no better for that. Listing a remote needs none.
-    assert "mirrored" in machine.run("ckpt ls --remote /run/home/mirror")
-    assert machine.refusal() == refusal
-    line = refusal[refusal.index("export CKPT_STORE=") :].strip()
-    assert "mirrored" in machine.run(f"{line}; ckpt ls")
+    # The store can be read now, and lasts no better for that.
+    assert "mirrored" in machine.run("ckpt ls") and machine.refusal() == refusal
+    machine.run(refusal[refusal.index("export CKPT_STORE=") :] + "ckpt put run file")
 
 
 def test_rules_that_delete_nothing_of_it_do_not_count(machine):
@@ -140,6 +139,10 @@ def test_with_no_disk_to_trust_the_error_has_the_line_to_set(machine, arrange):
     assert "export CKPT_STORE=" in machine.refusal()
     machine.env["HOME"] = "/run/memory"
     assert machine.put() == "/run/memory/.local/share/ckptd"
+
+    # Listing a remote needs no store.
+    machine.env["HOME"] = "/run/home"
+    assert "run" in machine.run("ckpt ls --remote $CKPT_MIRROR")
 
 
 def test_names_that_are_not_the_users_alone_are_passed_over_for_good(machine):
