@@ -172,6 +172,13 @@ static int reported(const json_t *state, const char *name, struct error *err)
 	return rc;
 }
 
+static bool has_older_agent(const json_t *state)
+{
+	const json_t *agent = json_object_get(state, "agent");
+	return field_flag(agent, "present") &&
+	       release_is_older(field_text(agent, "release"), PACKAGE_VERSION);
+}
+
 /* Sees that the run has that mirror and an agent, given the reply to a "mirror_wait". An agent that
  * fails, and that another client has started, may merely lack this one's credentials, and one
  * of an older release gives way too. Sets `has_acted` if the reply is out of date now. */
@@ -185,7 +192,7 @@ static int provide_agent(ckpt_client *client, struct mirror_session *session, co
 	bool launches = !field_flag(agent, "present") ||
 			(!session->has_launched &&
 			 (field_present(json_object_get(agent, "report"), "error") ||
-			  release_is_older(field_text(agent, "release"), PACKAGE_VERSION)));
+			  has_older_agent(state)));
 	session->has_launched |= launches;
 	session->has_generation &= !moves && field_flag(state, "has_generation");
 	process_unlock();
@@ -259,7 +266,8 @@ int session_wait(ckpt_client *client, struct mirror_session *session, struct mir
 		bool is_ours =
 			field_present(state, "address") &&
 			(!wait.address || strcmp(field_text(state, "address"), wait.address) == 0);
-		bool has_ended = is_ours && field_integer(report, "ticket") >= ticket;
+		bool replaces = !session->has_launched && has_older_agent(state);
+		bool has_ended = is_ours && !replaces && field_integer(report, "ticket") >= ticket;
 		bool may_retry = !session->has_launched && field_present(report, "error");
 		bool has_acted = false;
 		bool is_enough = (wait.id > 0 && field_integer(report, "pushed") >= wait.id) ||
