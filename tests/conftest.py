@@ -19,6 +19,9 @@ for name in [name for name in os.environ if name.startswith("AWS_")]:
         del os.environ[name]
 os.environ["AWS_CONFIG_FILE"] = os.environ["AWS_SHARED_CREDENTIALS_FILE"] = os.devnull
 
+# The tests' models are tiny, so JAX would spend far longer optimising them than running them.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+
 # A shell's background job ignores SIGINT, and would pass that on to the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

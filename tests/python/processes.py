@@ -1,5 +1,6 @@
 """Other processes for tests: a restore must work without anything that the saver had in memory."""
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -23,6 +24,8 @@ def preload(*modules):
 
 
 def _call(file, name, args, environment, results):
+    # Trainers collect garbage, which would copy every page of the frameworks' objects.
+    gc.freeze()
     os.environ.clear()
     os.environ.update(environment)
     sys.modules["torch"].set_num_threads(1)

@@ -2,7 +2,11 @@
 
 import ckptd
 from jobs import KILLED
+from processes import preload
 from torchrun import ranks
+
+# Once DeepSpeed is installed, every job of Hugging Face's Trainer imports it too.
+preload("deepspeed_on_cpu")
 
 
 def test_a_killed_job_goes_on_bit_for_bit_with_ckptd_or_without(store, other, tmp_path):

@@ -5,7 +5,8 @@ import pytest
 from jobs import KILLED, damage, job, loopback, rot, steps, two_ranks
 from processes import preload
 
-preload("lightning.pytorch", "pytorch_lightning")
+# Lightning imports gcsfs, where it is installed, to tell what kind of filesystem a path is on.
+preload("lightning.pytorch", "pytorch_lightning", "gcsfs")
 
 FIT = "lightning_jobs.fit"
 pytestmark = pytest.mark.usefixtures("store")
