@@ -10,12 +10,14 @@ lint_format() {
 }
 
 lint_tidy() {
-	c_files '*.c' | xargs -0 -P "$(nproc)" -I {} nice -n 19 clang-tidy --quiet {} -- \
+	local flags
+	read -ra flags < <(sed -n 's/^CKPT_NEED([^,]*, \[\([^] ]*\).*/\1/p' configure.ac | xargs pkg-config --cflags)
+	c_files '*.c' | xargs -0 -P "$(nproc)" -I {} clang-tidy --quiet {} -- "${flags[@]}" \
 		-std=c11 -D_GNU_SOURCE -DPACKAGE_VERSION='"0"' -DBINDIR='"/bin"' -I. -Iclient/include 2>&1 | sed '/ warnings\? generated\.$/d'
 }
 
 lint_shell() {
-	shellcheck --external-sources --check-sourced setup .ci/run
+	shellcheck --external-sources --check-sourced setup .ci/run tests/live/run
 }
 
 lint_manuals() {
