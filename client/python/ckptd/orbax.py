@@ -3,20 +3,21 @@
 A checkpoint is a tree with a key for each item, "default" if there is only the unnamed one.
 """
 
+import contextlib
 import datetime
 import glob
+import inspect
 import json
 import math
 import operator
 import os
 import warnings
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, SupportsIndex
 
 import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_manager as their_manager
-from orbax.checkpoint._src.metadata.tree import build_default_tree_metadata
 
 from ._adapters import orbax_trees as trees
 from ._adapters.base import (
@@ -30,9 +31,18 @@ from ._adapters.base import (
     to_resume,
 )
 from ._adapters.keeper import Keeper
+from ._adapters.orbax_items import Wanted, as_json, kind_of, to_store
+from ._adapters.orbax_options import Rules, Step, refuse
+from ._adapters.orbax_processes import SharedKeeper
+from ._arrays.jax import _key_name
 from ._native.lineage import Lineage
+from ._native.versions import require_supported
+from ._ranks.group import Deadline, group_of
 from ._tree.changes import changes
-from .errors import Conflict, Damaged, Invalid, Mismatch, NotFound, Unsupported
+from ._tree.keys import Patterns
+from ._tree.restore import Request
+from ._tree.stored import Opened
+from .errors import Conflict, Damaged, Invalid, Mismatch, NotFound
 from .info import Checkpoint
 from .run import Run
 
@@ -40,15 +50,8 @@ __all__ = ["CheckpointManager"]
 
 _META = "orbax"
 _DEFAULT = "default"
+_NEW = 0  # in place of the id of a checkpoint that has yet to be saved
 _WAY_OUT = "To go back, restore an earlier step, and train on from there."
-_LIMITS = ("max_to_keep", "keep_period", "keep_time_interval")
-_OPTIONS = (
-    *("save_interval_steps", "save_on_steps", "should_save_fn", "save_decision_policy"),
-    *(*_LIMITS, "best_fn", "best_mode", "keep_checkpoints_without_metrics", "preservation_policy"),
-    *("read_only", "enable_async_checkpointing"),
-    # These ask for what the daemon always does.
-    *("create", "cleanup_tmp_directories", "enable_background_delete"),
-)
 
 
 class _NoSuchStep(NotFound, FileNotFoundError):
@@ -59,41 +62,14 @@ class _NoSuchItem(NotFound, KeyError):
     __str__ = NotFound.__str__
 
 
-class _Step(NamedTuple):
-    """A saved step, with the fields that Orbax's policies read and the checkpoint's id."""
-
-    step: int
-    time: datetime.datetime
-    metrics: Any
-    id: int = 0
-
-
-def _refuse(owner: str, names: Collection[str]) -> None:
-    if names:
-        raise Unsupported(f"ckptd.orbax does not serve {', '.join(names)} of {owner}; leave it out")
-
-
-def _check_fields(options: Any, served: Collection[str]) -> None:
-    _refuse(type(options).__name__, [n for n in trees.changed_fields(options) if n not in served])
-
-
 def _given(arguments: Mapping[str, Any]) -> list[str]:
     return [name for name, value in arguments.items() if value is not None]
-
-
-def _as_json(value: Any) -> Any:
-    def listed(array: Any) -> Any:
-        if not hasattr(array, "tolist"):
-            raise Unsupported(f"{type(array).__qualname__} cannot be saved as JSON")
-        return array.tolist()
-
-    return json.loads(json.dumps(value, default=listed))
 
 
 def _numbers(metrics: Any) -> dict[str, float]:
     """The numbers in a tree of metrics, by their paths joined with dots."""
     return {
-        jax.tree_util.keystr(path, simple=True, separator=".") or "metric": value
+        ".".join(str(_key_name(entry)) for entry in path) or "metric": value
         for path, value in jax.tree_util.tree_leaves_with_path(metrics)
         if isinstance(value, int | float)
     }
@@ -113,22 +89,10 @@ def _utc(seconds: float | None = None) -> datetime.datetime:
     )
 
 
-def _is_json(args: Any, kinds: tuple[type, type, type]) -> bool:
-    """Whether `args` is of the first of `kinds`, the class for JSON. Raises Unsupported unless
-    it is of one of them."""
-    if type(args) not in kinds:
-        served = ", ".join(kind.__name__ for kind in kinds)
-        raise Unsupported(f"ckptd.orbax does not serve {type(args).__name__}, only {served}")
-    _check_fields(args, ["item"])
-    return type(args) is kinds[0]
-
-
-_SAVES = ocp.args.JsonSave, ocp.args.StandardSave, ocp.args.PyTreeSave
-_RESTORES = ocp.args.JsonRestore, ocp.args.StandardRestore, ocp.args.PyTreeRestore
-
-
 class CheckpointManager:
-    """Takes a run's name or a Run where Orbax's takes a directory."""
+    """Takes a run's name or a Run where Orbax's takes a directory.
+
+    With several processes, all call the constructor, `save`, `restore` and `delete` together."""
 
     def __init__(
         self,
@@ -139,28 +103,23 @@ class CheckpointManager:
         item_names: Sequence[str] | None = None,
         **others: Any,
     ) -> None:
-        _refuse("CheckpointManager", _given(others))
-        if jax.process_count() > 1:
-            raise Unsupported("ckptd.orbax does not serve jax.distributed, only one process")
-        self.run = as_run(run)
+        require_supported("jax", "orbax.checkpoint")
+        refuse("CheckpointManager", _given(others))
+        self._group = group = group_of("jax")
+        self.run = run if isinstance(run, Run) and run._group is group else as_run(run)
         if isinstance(run, str) and not os.path.isabs(run):  # to Orbax's users it is a path
             self.run._site.lineage = Lineage(self.run._name, False, False, by_folder=True)
         self._options = options = options or ocp.CheckpointManagerOptions()
-        _check_fields(options, _OPTIONS)
-        limits = [name for name in _LIMITS if getattr(options, name) is not None]
-        if options.preservation_policy and limits:
-            raise Invalid(f"give either preservation_policy or {limits[0]}, not both")
-        self._limited = options.preservation_policy or options.max_to_keep is not None
-        self._when = options.save_decision_policy or (
-            their_manager._get_default_save_decision_policy(options)
-        )
-        self._which = options.preservation_policy or (
-            their_manager._get_default_preservation_policy(options)
-        )
-        self._metadata = _as_json(dict(metadata or {}))
+        self._rules = Rules(options)
+        self._metadata = as_json(dict(metadata or {}))
         self._item_names = item_names
-        self._keeper = Keeper(self.run, _META)
-        self._steps: list[_Step] = []
+        self._shared: SharedKeeper | None = None
+        if group.size > 1:
+            self.run._join(group)
+            self.run._lenient = True  # Orbax saves only process 0's copy of what is not sharded
+            self._shared = SharedKeeper(self.run, _META)
+        self._keeper = self._shared or Keeper(self.run, _META)
+        self._steps: list[Step] = []
         self._newest: Checkpoint | None = None
         self._is_training = False  # `save` or `should_save` has been called
         self._resumed = -1  # the furthest step that was restored before training began
@@ -169,7 +128,7 @@ class CheckpointManager:
         self._cut: float = math.inf
         if not options.read_only and self.run._finder.restarts(None):
             self._cut = -1
-        self.reload()
+        self._reload_together()
         if not self._newest:
             self._check_name()
 
@@ -204,6 +163,15 @@ class CheckpointManager:
             )
         self._settle()
 
+    def _reload_together(self) -> None:
+        if self._shared:
+            self._gather("reload", self._shared.settle)
+            self._shared.listing.survey()
+        self.reload()
+
+    def _gather(self, call: str, work: Callable[[], Any]) -> list[Any]:
+        return self._group.gather(call, work, Deadline(None))
+
     def _settle(self) -> None:
         """As `reload`, without asking the mirror."""
         try:
@@ -213,7 +181,7 @@ class CheckpointManager:
             self._newest = line[-1] if line else None
             listed = [each for each in line if each.step <= self._cut]
             self._steps = [
-                _Step(step, _utc(each.time), _notes(each)["metrics"], each.id)
+                Step(step, _utc(each.time), _notes(each)["metrics"], each.id)
                 for step, each in sorted({each.step: each for each in listed}.items())
             ]
             if listed:  # as in Orbax, the first root metadata stays
@@ -230,16 +198,8 @@ class CheckpointManager:
     def best_step(self) -> int | None:
         if self._options.best_fn is None:
             return self.latest_step()
-        ranked = self._ranked(self._steps)
+        ranked = self._rules.ranked(self._steps)
         return ranked[-1].step if ranked else None
-
-    def _ranked(self, steps: list[_Step]) -> list[_Step]:
-        """The steps that have metrics, from worst to best by `best_fn`."""
-        if (best_fn := self._options.best_fn) is None:
-            return []
-        scored = [each for each in steps if each.metrics is not None]
-        reverse = self._options.best_mode == "min"
-        return sorted(scored, key=lambda each: best_fn(each.metrics), reverse=reverse)
 
     def reached_preemption(self, step: int) -> bool:
         return bool(ocp.utils.reached_preemption(step))
@@ -250,7 +210,8 @@ class CheckpointManager:
         restored, latest = self._restored, self.latest_step()
         if not self._is_training and self._newest:
             check_project(self.run, self._newest)
-        if not self._is_training and latest is None:
+        has_remains = self._shared and self._shared.listing.has_remains
+        if not self._is_training and latest is None and not has_remains:
             self.run._finder.start_fresh()
         is_blind = not (self.run.restored or self.run._site.lineage.has_saved)
         if is_blind and latest and 0 < step < latest:  # some programs offer step 0, then restore
@@ -278,15 +239,8 @@ class CheckpointManager:
             warnings.warn(message, stacklevel=2)
         if self._options.read_only or latest is not None and step <= latest:
             return False
-        saving = self.is_saving_in_progress()
-        context = ocp.checkpoint_managers.DecisionContext(
-            is_saving_in_progress=saving,
-            in_progress_step=latest if saving else None,
-            reached_preemption=self.reached_preemption(step),
-            multiprocessing_options=self._options.multiprocessing_options,
-            cancel_in_progress_save=lambda: None,  # the daemon finishes what it has taken
-        )
-        return bool(self._when.should_save(_Step(step, _utc(), None), self._steps, context=context))
+        now = self.is_saving_in_progress(), self.reached_preemption(step)
+        return self._rules.is_due(Step(step, _utc(), None), self._steps, *now)
 
     def save(
         self,
@@ -299,38 +253,59 @@ class CheckpointManager:
         **others: Any,
     ) -> bool:
         """Whether it saved. Returns once the state is copied, and may be donated."""
-        _refuse("save", _given(others))
+        refuse("save", _given(others))
         step, items = operator.index(step), self._items(args)
-        as_json = [name for name, item in items.items() if _is_json(item, _SAVES)]
+        kinds = {name: kind_of(item) for name, item in items.items()}
         if not force and not self.should_save(step):
             return False
+        # The processes' clocks and metrics may differ, so the first one's verdict counts.
+        verdict = self._gather("save", lambda: self._verdict(step, metrics, force))[0]
+        tree = {name: to_store(item, kinds[name], self._group) for name, item in items.items()}
+        metrics = verdict["metrics"]
+        notes = {
+            "composite": isinstance(args, ocp.args.Composite),
+            "items": kinds,
+            "metrics": metrics,
+            "custom_metadata": as_json(dict(custom_metadata or {})),
+            "root_metadata": self._metadata,
+        }
+        meta = {_META: json.dumps(notes)} | verdict["meta"]
+        tags = [_META] if _NEW in verdict["tag"] else []
+        save = self.run.save(step, tree, metrics=_numbers(metrics), meta=meta, tags=tags)
+        self._restored, self._cut = None, math.inf
+
+        keep, drop = {save.id if id == _NEW else id for id in verdict["tag"]}, set(verdict["drop"])
+        if self._shared:
+            self._shared.follow(save, keep, drop)
+        else:
+            self._keeper.start(save.id, keep, drop)
+        earlier = [each for each in self._steps if each.id not in drop or not self._keeper.removes]
+        self._steps = [*earlier, Step(step, _utc(), metrics, save.id)]
+        if not self._options.enable_async_checkpointing:
+            self._settle()
+        return True
+
+    def _verdict(self, step: int, metrics: Any, force: bool) -> dict[str, Any] | None:
+        """Raises if the step cannot be saved. On the first process, gives the ids to tag and to
+        drop. The new step stays even if the policy would drop it, since the job resumes from it."""
         self._check_writable()
         self._settle()
         if force:
             self._note_training(step)
         if step in self.all_steps():
             raise their_manager.StepAlreadyExistsError(f"{self.run.name}@{step} already exists")
-        tree = {n: (_as_json if n in as_json else trees.plain)(a.item) for n, a in items.items()}
-        metrics = _as_json(metrics)
-        notes = {
-            "composite": isinstance(args, ocp.args.Composite),
-            "items": {name: "json" if name in as_json else "tree" for name in items},
-            "metrics": metrics,
-            "custom_metadata": _as_json(dict(custom_metadata or {})),
-            "root_metadata": self._metadata,
+        if self._group.rank > 0:
+            return None
+        new = Step(step, _utc(), as_json(metrics), _NEW)
+        ids = {_NEW, *(each.id for each in self._rules.preserved([*self._steps, new]))}
+        kept = [each for each in (*self._steps, new) if each.id in ids]
+        ranked = self._rules.ranked(kept)
+        return {
+            "metrics": new.metrics,
+            "meta": {"best_step": ranked[-1].step} if ranked else {},
+            "tag": [each.id for each in self._rules.to_tag(kept)],
+            "drop": [each.id for each in self._steps if each.id not in ids],
         }
-        meta: dict[str, Any] = {_META: json.dumps(notes)}
-        new = _Step(step, _utc(), metrics)
-        kept = self._preserved(new)
-        if best := self._ranked([*kept, new])[-1:]:
-            meta["best_step"] = best[0].step
-        tags = [_META] if new in self._to_tag([*kept, new]) else []
-        save = self.run.save(step, tree, metrics=_numbers(metrics), meta=meta, tags=tags)
-        self._restored, self._cut = None, math.inf
-        self._retain(new._replace(id=save.id), kept)
-        if not self._options.enable_async_checkpointing:
-            self._settle()
-        return True
 
     def _items(self, args: Any) -> dict[str, Any]:
         if args is None:
@@ -345,71 +320,57 @@ class CheckpointManager:
         if self._options.read_only:
             raise Invalid(f'the manager of run "{self.run.name}" is read_only')
 
-    def _preserved(self, new: _Step) -> list[_Step]:
-        """The earlier steps that Orbax's policy keeps, once there is `new`."""
-        context = ocp.checkpoint_managers.PreservationContext()
-        verdicts = self._which.should_preserve([*self._steps, new], context=context)
-        return [each for each, stays in zip(self._steps, verdicts[:-1], strict=True) if stays]
-
-    def _to_tag(self, kept: list[_Step]) -> list[_Step]:
-        """With no limit Orbax keeps every step, and tagging them all would leave the run's policy
-        nothing to do. Then only the best and the steps on `keep_period` are tagged."""
-        if self._limited:
-            return kept
-        period = self._options.keep_period
-        return [*self._ranked(kept)[-1:], *(s for s in kept if period and s.step % period == 0)]
-
-    def _retain(self, new: _Step, earlier: list[_Step]) -> None:
-        """The new step stays even if the policy would drop it, since the job resumes from it."""
-        steps, kept = [*self._steps, new], [*earlier, new]
-        keep = {each.id for each in self._to_tag(kept)}
-        self._keeper.start(new.id, keep, {s.id for s in steps} - {s.id for s in kept})
-        self._steps = kept if self._keeper.removes else steps
-
     def _checkpoint(self, step: SupportsIndex) -> Checkpoint:
         self._keeper.settle()
+        step = operator.index(step)
+        # Among several processes, the listing knows more than this node's store.
+        listed = on_line(self._shared.listing.known()) if self._shared else []
+        if saves := [each for each in listed if each.step == step]:
+            return saves[-1]
         try:
-            return describe(self.run, str(operator.index(step)))
+            return describe(self.run, str(step))
         except NotFound as error:
             raise _NoSuchStep(str(error)) from None
 
     def restore(self, step: SupportsIndex | None = None, *, args: Any = None, **others: Any) -> Any:
         """The item, or a Composite of them. A step of None is the latest."""
-        _refuse("restore", _given(others))
+        refuse("restore", _given(others))
         checkpoint = self._to_restore(step)
         notes = _notes(checkpoint)
         composite = isinstance(args, ocp.args.Composite)
         if args is not None and composite != notes["composite"]:
             raise Mismatch(f"{checkpoint} was saved {'without' if composite else 'with'} Composite")
-        likes = dict.fromkeys(notes["items"])
-        if args is not None and (items := self._items(args)):
-            likes = {n: self._template(checkpoint, n, item) for n, item in items.items()}
+        items = (args is not None and self._items(args)) or dict.fromkeys(notes["items"])
+        for name, item in items.items():
+            self._check_item(checkpoint, name, item)
+        # Only the furthest restore is a resume, since another may be just a look at an old step.
+        resumes = not (self._is_training or self._options.read_only)
+        resumes &= checkpoint.step > self._resumed
+        wanted: dict[str, Wanted] = {}
+        changed: list[str] = []
+
+        def request(opened: Opened) -> Request:
+            root = opened.root()
+            wanted.update({n: Wanted(n, item, root.child(n)) for n, item in items.items()})
+            like = {name: each.like for name, each in wanted.items()}
+            changed[:] = changes(like, root, ()) if resumes else ()
+            only = Patterns([glob.escape(name) for name in items])
+            skip = Patterns(self.run._skip + [key for each in wanted.values() for key in each.skip])
+            return Request(like, False, only, skip, None, True, None, self._group.size)
+
         with advising(_WAY_OUT):
-            tree = self.run.load(
-                by_id(checkpoint),
-                like={name: trees.plain(like) for name, like in likes.items()},
-                only=[glob.escape(name) for name in likes],
-            )
+            tree = self.run._load(by_id(checkpoint), None, request, together=True)
         self._restored = checkpoint
-        if not self._is_training and checkpoint.step > self._resumed:
-            self._note_resumed(checkpoint, likes)
-        restored = {name: trees.dressed(like, tree[name], name) for name, like in likes.items()}
+        if resumes:
+            self._resumed = checkpoint.step
+            self.run._finder.note_resumed(checkpoint, changed)
+        restored = {name: each.finish(tree) for name, each in wanted.items()}
         return ocp.args.Composite(**restored) if notes["composite"] else restored[_DEFAULT]
 
-    def _note_resumed(self, checkpoint: Checkpoint, likes: dict[str, Any]) -> None:
-        """Tells the run and the user that training goes on from `checkpoint`. Only the furthest
-        restore counts, since another may be just a look at an old step, such as the best."""
-        if self._options.read_only:
-            return
-        with opening(self.run, by_id(checkpoint)) as opened:
-            plain = {name: trees.plain(like) for name, like in likes.items()}
-            changed = list(changes(plain, opened.root(), ()))
-        self._resumed = checkpoint.step
-        self.run._finder.note_resumed(checkpoint, changed)
-
     def _to_restore(self, step: SupportsIndex | None) -> Checkpoint:
+        if step is None or self._shared:
+            self._reload_together()
         if step is None:
-            self.reload()
             if not self._steps:
                 raise _NoSuchStep(f'run "{self.run.name}" has no checkpoint')
             return to_resume([self._checkpoint(self._steps[-1].step)], False, _WAY_OUT)
@@ -419,26 +380,21 @@ class CheckpointManager:
         return checkpoint
 
     @staticmethod
-    def _template(checkpoint: Checkpoint, name: str, args: Any) -> Any:
+    def _check_item(checkpoint: Checkpoint, name: str, args: Any) -> None:
         kinds = _notes(checkpoint)["items"]
         if name not in kinds:
             raise _NoSuchItem(f'{checkpoint} has no item "{name}"; it has {", ".join(kinds)}')
-        if args is None:
-            return None
-        if _is_json(args, _RESTORES) != (kinds[name] == "json"):
+        if args is not None and kind_of(args) != kinds[name]:
             raise Mismatch(f'"{name}" of {checkpoint} was not saved for {type(args).__name__}')
-        return None if kinds[name] == "json" else args.item
 
     def item_metadata(self, step: SupportsIndex) -> Any:
-        """Shapes and dtypes, without reading an array. That of a JSON item is None."""
+        """Shapes and dtypes, without reading an array. An item that is no tree has None."""
         checkpoint = self._checkpoint(step)
         notes = _notes(checkpoint)
         with opening(self.run, by_id(checkpoint)) as opened:
             nodes = opened.root().children
         items = dict.fromkeys(notes["items"]) | {
-            node.name: build_default_tree_metadata(trees.metadata(node))
-            for node in nodes
-            if notes["items"][node.name] == "tree"
+            node.name: trees.metadata(node) for node in nodes if notes["items"][node.name] == "tree"
         }
         return ocp.args.Composite(**items) if notes["composite"] else items[_DEFAULT]
 
@@ -446,9 +402,11 @@ class CheckpointManager:
         return next((each.metrics for each in self._steps if each.step == step), None)
 
     def metadata(self, step: SupportsIndex | None = None) -> Any:
-        """A step's StepMetadata, or the RootMetadata."""
+        """A step's StepMetadata, or the RootMetadata. Older releases have only the root's dict."""
+        if "step" not in inspect.signature(ocp.CheckpointManager.metadata).parameters:
+            return as_json(self._metadata)
         if step is None:
-            return ocp.metadata.RootMetadata(custom_metadata=_as_json(self._metadata))
+            return ocp.metadata.RootMetadata(custom_metadata=as_json(self._metadata))
         checkpoint = self._checkpoint(step)
         return ocp.metadata.StepMetadata(
             item_metadata=self.item_metadata(step),
@@ -460,18 +418,30 @@ class CheckpointManager:
     def delete(self, step: SupportsIndex) -> None:
         """Removes every save of the step, even if damaged. The mirror follows in the background."""
         self._check_writable()
-        self._keeper.settle()
         listing, step = self._keeper.listing, operator.index(step)
-        # The mirror is asked only if the store does not settle the matter.
-        is_local = any(each.step == step for each in on_line(listing.known()))
-        is_local &= all(each.step != step for each in listing.mirror_only)
-        listed = listing.known() if is_local else listing.refresh()
-        saves = [each for each in on_line(listed) if each.step == step]
-        if not saves:
+        saves: list[Checkpoint] = []
+
+        def find() -> tuple[bool, bool]:
+            self._keeper.settle()
+            # The mirror is asked only if the store does not settle the matter.
+            is_local = any(each.step == step for each in on_line(listing.known()))
+            is_local &= all(each.step != step for each in listing.mirror_only)
+            listed = listing.known() if is_local else listing.refresh()
+            saves.extend(each for each in on_line(listed) if each.step == step)
+            return bool(saves), is_local
+
+        def remove() -> None:
+            for each in saves:
+                with contextlib.suppress(NotFound):  # another process was quicker
+                    self._keeper.remove(each)
+
+        found, is_local = zip(*self._gather("delete", find), strict=True)
+        if not any(found):
             raise _NoSuchStep(f'run "{self.run.name}" has no step {step}')
-        for each in saves:
-            self._keeper.remove(each)
-        if not is_local:
+        self._gather("delete", remove)
+        if self._shared:
+            self._shared.listing.forget(step)
+        if not all(is_local):
             listing.refresh()
         if self._resumed == step:
             self._resumed = -1

@@ -5,9 +5,8 @@ import ctypes
 import datetime
 import os
 import threading
-import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from ._native.client import Client, Drainable
@@ -35,6 +34,7 @@ from ._tree.flatten import Flattened, collector_paused
 from ._tree.keys import Globs, Patterns, as_list
 from ._tree.restore import Request, Restoring
 from ._tree.stored import Opened
+from ._warn import warn
 from .errors import Invalid, NotFound, Skipped, Timeout
 from .info import Checkpoint
 
@@ -320,17 +320,25 @@ class Run:
         """
         patterns = _only(only), self._patterns_to_skip(skip)
         request = Request(like, False, *patterns, rename, strict, arrays, self._seat.size)
+        try:
+            return self._load(which, timeout, lambda _: request, together=False)
+        except NotFound:
+            if which_text(which) in NEWEST and not only and not rename:
+                self._site.lineage.found_nothing()
+            raise
 
-        def plan(opened: Opened) -> Restoring:
-            return Restoring(opened, request, check=bool(self.mirror and self._group))
-
+    def _load(
+        self,
+        which: Which,
+        timeout: float | None,
+        request: Callable[[Opened], Request],
+        together: bool,
+    ) -> Any:
+        """With `together` it is collective."""
+        check = self._seat.size > 1 and bool(together or self.mirror)
+        read = self._finder.read_together if together else self._finder.read
         with collector_paused():  # until the plan, many objects for each tensor, is gone again
-            try:
-                restoring, tree = self._finder.read(which, timeout, plan)
-            except NotFound:
-                if which_text(which) in NEWEST and not only and not rename:
-                    self._site.lineage.found_nothing()
-                raise
+            restoring, tree = read(which, timeout, lambda o: Restoring(o, request(o), check))
             self._site.lineage.loaded(restoring.info)
             self._note_restored(restoring)
             del restoring
@@ -383,7 +391,7 @@ class Run:
     def _note_restored(self, restoring: Restoring) -> None:
         self.restored, self.skipped = restoring.info, restoring.skipped
         if self.skipped:
-            warnings.warn(self.skipped, stacklevel=3)
+            warn(self.skipped)  # type: ignore[arg-type]
 
     def checkpoints(self) -> list[Checkpoint]:
         """Those of this store and of the mirror, oldest first, once the saves under way have ended.

@@ -1,5 +1,7 @@
 """Programs for test_orbax.py. Most run once with Orbax's manager and once with ckptd's."""
 
+import datetime
+import inspect
 import os
 import random
 import subprocess
@@ -28,7 +30,9 @@ from jobs import (
     steps,
 )
 
-args, policies = ocp.args, ocp.checkpoint_managers
+args = ocp.args
+HAS_POLICIES = hasattr(ocp.CheckpointManagerOptions, "preservation_policy")
+HAS_STEP_METADATA = "step" in inspect.signature(ocp.CheckpointManager.metadata).parameters
 
 
 def theirs(name, metadata=None, **options):
@@ -75,7 +79,7 @@ def loss(metrics):
 
 OPTIONS = [
     {"save_interval_steps": 3, "save_on_steps": [4]},
-    {"max_to_keep": 2, "keep_period": 3},
+    {"max_to_keep": 2, "keep_period": 3, "keep_time_interval": datetime.timedelta(hours=1)},
     {"max_to_keep": 2, "best_fn": loss, "best_mode": "min"},
     {
         "max_to_keep": 1,
@@ -85,9 +89,11 @@ OPTIONS = [
     },
     {"should_save_fn": lambda step, _: step % 3 == 1, "enable_async_checkpointing": False},
     {
-        "save_decision_policy": policies.FixedIntervalPolicy(2),
-        "preservation_policy": policies.LatestN(2),
-    },
+        "save_decision_policy": ocp.checkpoint_managers.FixedIntervalPolicy(2),
+        "preservation_policy": ocp.checkpoint_managers.LatestN(2),
+    }
+    if HAS_POLICIES
+    else {"max_to_keep": 1, "should_keep_fn": lambda step: step % 3 == 0},
 ]
 
 
@@ -118,7 +124,8 @@ def root_metadata_log(make, name):
     for step, given in enumerate([None, {"model": "first"}, None, {"model": "second"}, None]):
         with make(name, given, max_to_keep=1) as manager:
             manager.save(step, args=args.JsonSave({}))
-            log.append(manager.metadata().custom_metadata)
+            root = manager.metadata()
+            log.append(root.custom_metadata if HAS_STEP_METADATA else root)
     return log
 
 
@@ -132,8 +139,12 @@ def same_retention(seed):
     assert not has_loaded_extra()
 
 
+def bare_tree(metadata):
+    return getattr(metadata, "tree", metadata)
+
+
 def shapes(metadata):
-    return jax.tree.map(lambda leaf: (leaf.shape, np.dtype(leaf.dtype).name), metadata.tree)
+    return jax.tree.map(lambda leaf: (leaf.shape, np.dtype(leaf.dtype).name), bare_tree(metadata))
 
 
 def values_log(make, name):
@@ -152,7 +163,9 @@ def values_log(make, name):
     with make(name) as manager:
         with pytest.raises(FileNotFoundError):
             manager.restore(None)
-        manager.save(1, args=saved, custom_metadata={"commit": "abc"})
+        manager.save(
+            1, args=saved, **{"custom_metadata": {"commit": "abc"}} if HAS_STEP_METADATA else {}
+        )
         with pytest.raises(ValueError, match="already exists"):
             manager.save(1, args=saved, force=True)
     with make(name) as manager:
@@ -168,7 +181,9 @@ def values_log(make, name):
         )
         assert type(typed.state) is TrainState and typed.big["x"].sharding == sharding
         metadata = manager.item_metadata(1)
-        like = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), metadata.state.tree)
+        like = jax.tree.map(
+            lambda leaf: np.zeros(leaf.shape, leaf.dtype), bare_tree(metadata.state)
+        )
         again = manager.restore(1, args=args.Composite(state=args.StandardRestore(like)))
         with pytest.raises(KeyError):
             manager.restore(1, args=args.Composite(absent=args.JsonRestore()))
@@ -179,11 +194,50 @@ def values_log(make, name):
             **{f"typed {item}": typed[item] for item in typed},
             "again": again.state,
             "shapes": [shapes(metadata.state), shapes(metadata.extra), metadata.config],
-            "custom": manager.metadata(1).custom_metadata,
+            "custom": HAS_STEP_METADATA and manager.metadata(1).custom_metadata,
         }
         manager.delete(1)
         assert not manager.all_steps()
     return {key: comparable(value) for key, value in log.items()}
+
+
+def restore_args_log(make, name):
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    spec = jax.sharding.PartitionSpec("x")
+    sharding = jax.sharding.NamedSharding(mesh, spec)
+    params = {"w": jnp.arange(8.0), "b": [jnp.ones(2), np.arange(4, dtype=np.float32)]}
+    state = {"params": params, "moments": {"w": jnp.zeros(8), "beta": 0.5}, "step": 3}
+    halves = jax.tree.map(lambda x: jax.device_put(x.astype(jnp.bfloat16), sharding), params)
+    target = state | {"params": halves}
+    by_hand = {
+        "params": {
+            "w": ocp.ArrayRestoreArgs(mesh=mesh, mesh_axes=spec),
+            "b": [ocp.RestoreArgs(np.ndarray, np.float16), ocp.ArrayRestoreArgs(sharding=sharding)],
+        },
+        "moments": {"w": ocp.RestoreArgs(np.ndarray), "beta": ocp.RestoreArgs()},
+        "step": ocp.RestoreArgs(float),
+    }
+    constructed = ocp.checkpoint_utils.construct_restore_args
+    asked = {
+        "constructed": args.PyTreeRestore(target, constructed(target)),
+        "by hand": args.PyTreeRestore(restore_args=by_hand),
+    }
+    if hasattr(args.PyTreeRestore, "partial_restore"):
+        some = {"params": {"w": halves["w"], "added": jnp.ones(3)}, "moments": {"beta": 0.0}}
+        asked["partial"] = args.PyTreeRestore(some, constructed(some), partial_restore=True)
+        asked["placeholder"] = args.PyTreeRestore(state | {"step": ocp.PLACEHOLDER})
+    with make(name) as manager:
+        manager.save(1, args=args.PyTreeSave(state))
+        manager.wait_until_finished()
+        restored = {key: manager.restore(1, args=each) for key, each in asked.items()}
+        with pytest.raises(ckptd.Mismatch if make is ours else (ValueError, KeyError)):
+            manager.restore(1, args=args.PyTreeRestore({"absent": halves["w"]}))
+
+    def described(leaf):
+        shard = leaf.addressable_data(0).shape if isinstance(leaf, jax.Array) else None
+        return type(leaf), str(getattr(leaf, "dtype", "")), shard, np.asarray(leaf).tolist()
+
+    return jax.tree.map(described, restored)
 
 
 def comparable(tree):
@@ -205,6 +259,14 @@ def same_values():
     assert made.keys() == own.keys()
     for key in own:
         assert made[key] == own[key], key
+    own, made = restore_args_log(theirs, "own-args"), restore_args_log(ours, "args")
+    for key in own:
+        assert made[key] == own[key], (key, made[key], own[key])
+    with ours("keys") as manager:
+        keys = {"key": jax.random.split(jax.random.key(3))}
+        manager.save(1, args=args.PyTreeSave(keys))
+        how = {"key": ocp.ArrayRestoreArgs(sharding=keys["key"].sharding)}
+        assert (manager.restore(1, args=args.PyTreeRestore(keys, how))["key"] == keys["key"]).all()
 
 
 def tree(value):

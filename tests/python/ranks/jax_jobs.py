@@ -6,75 +6,24 @@ import tracemalloc
 import ckptd
 import jax
 import jax.numpy as jnp
+import jax_orbax_jobs as with_orbax
 import numpy as np
-import optax
 import pytest
 from ckptd._ranks import group as groups
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax_processes import die
-
-OPTIMIZER = optax.adam(0.1)
-LAST_STEP = 6
-GRID = np.arange(12 * 24, dtype=np.float32).reshape(12, 24)
-
-
-def sharding(*spec, shape=(-1, 2), devices=None):
-    mesh = Mesh(np.reshape(devices or jax.devices(), shape), ("x", "y"))
-    return NamedSharding(mesh, PartitionSpec(*spec))
-
-
-def spread(array, *spec, **mesh):
-    return jax.make_array_from_callback(array.shape, sharding(*spec, **mesh), array.__getitem__)
-
-
-def abstract(array, *spec, **mesh):
-    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding(*spec, **mesh))
-
-
-def shards(tree):
-    """The bits that this process holds."""
-    leaves = jax.tree.leaves(tree)
-    leaves = [jax.random.key_data(x) if "key" in str(x.dtype) else x for x in leaves]
-    return [[np.asarray(each.data).tobytes() for each in x.addressable_shards] for x in leaves]
-
-
-def holds(array, whole):
-    own = array.addressable_shards
-    return array.dtype == whole.dtype and all(
-        (each.data == whole[each.index]).all() for each in own
-    )
-
-
-def new_model():
-    params = {"w": spread(GRID / 100, "x", "y"), "b": spread(np.zeros(24, np.float32))}
-    key = jax.random.wrap_key_data(spread(np.array([0, 7], np.uint32)))
-    adam, rest = OPTIMIZER.init(params)
-    adam = adam._replace(count=spread(np.zeros((), np.int32)))
-    return {"params": params, "adam": (adam, rest), "key": key}
-
-
-def _step(model, batch):
-    key, noise = jax.random.split(model["key"])
-    batch += jax.random.normal(noise, batch.shape)
-    grads = jax.grad(lambda p: jnp.square(batch @ p["w"] + p["b"]).mean())(model["params"])
-    updates, adam = OPTIMIZER.update(grads, model["adam"])
-    return {"params": optax.apply_updates(model["params"], updates), "adam": adam, "key": key}
-
-
-def stepper(model):
-    """Gives a function that takes a step with the next batch of a process's own generator."""
-    placed = jax.tree.map(lambda x: x.sharding, model)
-    step = jax.jit(_step, out_shardings=placed, donate_argnums=0)
-
-    def advance(model, data):
-        own = data.standard_normal((2, 12), np.float32)
-        return step(model, jax.make_array_from_process_local_data(sharding("x"), own))
-
-    return advance
-
-
-def new_data():
-    return np.random.default_rng(jax.process_index())
+from jax_states import (
+    GRID,
+    LAST_STEP,
+    abstract,
+    holds,
+    new_data,
+    new_model,
+    sharding,
+    shards,
+    spread,
+    stepper,
+    unbroken,
+)
 
 
 def train(name):
@@ -90,14 +39,6 @@ def train(name):
             yield step, shards(state["model"])
 
     return start, run, steps()
-
-
-def unbroken():
-    model, data = new_model(), new_data()
-    advance = stepper(model)
-    for _ in range(LAST_STEP + 1):
-        model = advance(model, data)
-    return shards(model)
 
 
 def kinds():
@@ -169,15 +110,23 @@ def first():
     save_kinds()
     save_without_a_copy()
     disagree()
-    for step, _ in train("train")[2]:
+    with_orbax.fill_the_mirror()
+    for (step, _), _ in zip(train("train")[2], with_orbax.train()[1], strict=True):
         if step == 3:
             die()
 
 
 def second():
     start, run, steps = train("train")
-    assert (start, dict(steps)[LAST_STEP]) == (4, unbroken())
+    expected = unbroken()
+    assert start == 4 and dict(steps)[LAST_STEP] == expected
     run.wait()
+    manager, steps = with_orbax.train()
+    assert manager.all_steps() == [1, 3] or manager.all_steps() == [1, 2, 3]  # 2 was being dropped
+    assert dict(steps)[LAST_STEP] == expected
+    manager.close()
+    with_orbax.save_past_the_mirror()
+    with_orbax.start_after_an_unfinished_first_save()
     state = jax.tree.map(lambda x: x * 0 if type(x) is int else x, kinds()) | {
         "own": jnp.zeros(2, int)
     }
@@ -187,8 +136,9 @@ def second():
 
 
 def third():
-    """Three processes on clean nodes. On a mesh of 2 by 3, the middle one has a shard in common
-    with each of the others."""
+    """Three processes, of which two are on a clean node. On a mesh of 2 by 3, the middle one has a
+    shard in common with each of the others."""
+    with_orbax.go_on_without_a_node()
     uneven = {"shape": (2, 3)}
     saved = kinds()
     state = {

@@ -1,5 +1,5 @@
-"""Jobs of several JAX processes. Two are killed, two resume, and then three take over on clean
-nodes. The jobs check their own states, and the tests here check what they have stored."""
+"""Jobs of several JAX processes. Two are killed, two resume, and then three take over without
+one of the nodes. The jobs check their own states, and the tests here what they have stored."""
 
 import signal
 
@@ -24,7 +24,7 @@ def folder(tmp_path_factory):
         try:
             launch("jax_jobs.first", made, [0, 1], status=-signal.SIGKILL)
             launch("jax_jobs.second", made, [0, 1])
-            launch("jax_jobs.third", made, [2, 3, 3])
+            launch("jax_jobs.third", made, [0, 2, 2])
             yield made
         finally:
             stop_daemons(made)
@@ -37,6 +37,12 @@ def listed(folder, node, *args):
 def test_a_killed_job_resumes_and_each_node_keeps_the_same_steps(folder):
     for node in 0, 1:
         assert [each["step"] for each in listed(folder, node, "train")] == [5, 6]
+        assert [each["step"] for each in listed(folder, node, "orbax")] == [1, 5, 6]
+
+
+def test_the_mirror_holds_what_orbax_keeps(folder):
+    there = listed(folder, 0, "far", "--remote", folder / "mirror")
+    assert [(each["step"], each["ranks"]) for each in there] == [(4, 2), (5, 3)]
 
 
 def test_each_shard_is_written_once(folder):

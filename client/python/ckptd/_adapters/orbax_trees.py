@@ -1,12 +1,12 @@
 """Converts trees to and from the form in which Orbax saves them. Whatever classes a tree is made
 of, that form has only lists and dicts with text keys."""
 
-import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from orbax.checkpoint._src.metadata import tree as their_trees
 
 from .._arrays.jax import _key_name, _one_level
 from .._arrays.numpy import stored_dtype
@@ -41,9 +41,14 @@ def _template_of(leaf: Any) -> Any:
     sharding = getattr(leaf, "sharding", None)
     if sharding is None:
         return None
-    if not isinstance(sharding, jax.sharding.Sharding):
-        sharding = sharding.to_jax_sharding()
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax_sharding(sharding))
+
+
+def jax_sharding(given: Any) -> Any:
+    """Orbax also takes its own metadata for a sharding, and a layout that has one."""
+    if hasattr(given, "to_jax_sharding"):
+        return given.to_jax_sharding()
+    return getattr(given, "sharding", given)
 
 
 def dressed(like: Any, value: Any, key: str) -> Any:
@@ -58,10 +63,15 @@ def dressed(like: Any, value: Any, key: str) -> Any:
     return structure.unflatten([dressed(nodes[k], value[k], f"{key}.{k}") for k in keys])
 
 
-def metadata(node: Stored, name: str = "") -> Any:
-    """The stored tree, with Orbax's metadata for leaves."""
+def metadata(node: Stored) -> Any:
+    """The stored tree, with Orbax's metadata for leaves. Newer releases wrap it in a class."""
+    wrap = getattr(their_trees, "build_default_tree_metadata", lambda tree: tree)
+    return wrap(_metadata(node, ""))
+
+
+def _metadata(node: Stored, name: str) -> Any:
     if node.kind >= LIST:
-        children = {c.name: metadata(c, f"{name}.{c.name}".lstrip(".")) for c in node.children}
+        children = {c.name: _metadata(c, f"{name}.{c.name}".lstrip(".")) for c in node.children}
         if node.kind >= DICT:
             return children
         return (tuple if node.kind == TUPLE else list)(children.values())
@@ -72,15 +82,3 @@ def metadata(node: Stored, name: str = "") -> Any:
     if node.kind == TENSOR:
         return ocp.metadata.value.ArrayMetadata(name, None, node.shape, None, stored_dtype(node))
     return ocp.metadata.value.ScalarMetadata(name, None, dtype=np.asarray(node.value).dtype)
-
-
-def changed_fields(options: Any) -> list[str]:
-    """The names of a dataclass's fields that differ from their defaults."""
-    changed = []
-    for field in dataclasses.fields(options):
-        factory = field.default_factory
-        default = field.default if factory is dataclasses.MISSING else factory()
-        value = getattr(options, field.name)
-        if value is not default and (default is None or value != default):
-            changed.append(field.name)
-    return changed
