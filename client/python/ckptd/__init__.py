@@ -22,7 +22,7 @@ from .preemption import Preemption
 from .rng import RNG
 from .run import Run, Save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "RNG",

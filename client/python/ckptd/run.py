@@ -28,7 +28,7 @@ from ._native.policy import PolicyWatch
 from ._native.site import Site, Ticket
 from ._native.versions import current_versions
 from ._ranks.finder import NEWEST, Finder, Which
-from ._ranks.group import ALONE, Deadline, Group, group_of
+from ._ranks.group import ALONE, Deadline, Group, group_of, torch_rank
 from ._ranks.team import Order, Team, part_has_nan
 from ._tree.flatten import Flattened, collector_paused
 from ._tree.keys import Globs, Patterns, as_list
@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     from torch.distributed.checkpoint.storage import StorageReader, StorageWriter
 
 Path = str | os.PathLike[str]
+
+_LEFT_OUT: Any = object()
 
 
 class Save:
@@ -115,7 +117,7 @@ class Run:
         store: Path | None = None,
         socket: Path | None = None,
         staging_bytes: int | None = None,
-        group: "ProcessGroup | Literal['jax'] | None" = None,
+        group: "ProcessGroup | Literal['jax'] | None" = _LEFT_OUT,
         per_rank: Globs = None,
         mirror: Path | None = None,
         restart: bool = False,
@@ -147,7 +149,9 @@ class Run:
         address = self.mirror or (None if mirror is None else "")
         self._site = Site(name, self._name, client_options, address, lineage)
         self._watch = PolicyWatch(name, self._policy)
-        self._group = None if group is None else group_of(group)
+        self._group = None if group is None or group is _LEFT_OUT else group_of(group)
+        # Until init_process_group has been called, torch.distributed.group.WORLD is None.
+        self._may_lack_group = group is None and torch_rank() is None
         self._per_rank = Patterns(per_rank)
         self._lenient = False  # another number of ranks gets rank 0's copy of what differed
         self._team: Team | None = None
@@ -217,6 +221,12 @@ class Run:
         if self._group:
             order = Order(step, lambda: state, metrics, meta, tags, skip, timeout)
             return Save(self._save(order, self._group), self._team, self._group)
+        if self._may_lack_group and torch_rank():
+            raise Invalid(
+                f"{self!r} was given group=None, which torch.distributed.group.WORLD is before "
+                "init_process_group. Make the Run after that call, or leave group= out if each "
+                "rank saves a run of its own"
+            )
         number, client = step_number(step), self._connected()
         policy = self._unsent_policy(client)
         options = save_options(metrics, meta, tags, current_versions(), policy, timeout)

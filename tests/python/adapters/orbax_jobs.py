@@ -157,7 +157,7 @@ def values_log(make, name):
         state=args.StandardSave(state),
         extra=args.StandardSave(extra),
         big=args.StandardSave({"x": jax.device_put(jnp.arange(8.0), sharding)}),
-        key=args.PyTreeSave({"key": jax.random.key(3)}),
+        key=args.PyTreeSave({"key": (jax.random.key if HAS_POLICIES else jax.random.PRNGKey)(3)}),
         config=args.JsonSave(config),
     )
     with make(name) as manager:
@@ -169,16 +169,17 @@ def values_log(make, name):
         with pytest.raises(ValueError, match="already exists"):
             manager.save(1, args=saved, force=True)
     with make(name) as manager:
-        bare = manager.restore(1)
         typed = manager.restore(
             None,
             args=args.Composite(
                 state=args.StandardRestore(jax.tree.map(ocp.utils.to_shape_dtype_struct, state)),
                 extra=args.StandardRestore(extra),
                 big=args.StandardRestore({"x": jax.ShapeDtypeStruct([8], "f4", sharding=sharding)}),
+                key=args.PyTreeRestore(),
                 config=args.JsonRestore(),
             ),
         )
+        bare = manager.restore(1)  # older releases of Orbax know only the handlers that were used
         assert type(typed.state) is TrainState and typed.big["x"].sharding == sharding
         metadata = manager.item_metadata(1)
         like = jax.tree.map(

@@ -89,7 +89,8 @@ def nnx_objects_round_trip():
         return [jax.tree.leaves(nnx.state(each)) for each in state.values()]
 
     saved, resumed, run = objects(1), objects(2), ckptd.Run("r")
-    saved["optimizer"].update(saved["model"], nnx.state(saved["model"]))
+    model = [] if hasattr(saved["optimizer"], "model") else [saved["model"]]  # older ones hold it
+    saved["optimizer"].update(*model, nnx.state(saved["model"]))
     run.save(0, saved)
     run.resume(dict(resumed))
     assert_same(arrays(resumed), arrays(saved))
@@ -110,7 +111,7 @@ def nnx_objects_round_trip():
     template = nnx.state(other)
     before = np.array(other.kernel[...])
     loaded = run.load(like=template)
-    assert type(loaded) is nnx.State and (template["kernel"][...] == before).all()
+    assert type(loaded) is nnx.State and (jax.tree.leaves(template["kernel"])[0] == before).all()
     nnx.update(other, loaded)
     assert_same(other.kernel[...], saved["model"].kernel[...])
 

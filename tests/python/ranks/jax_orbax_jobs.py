@@ -117,4 +117,4 @@ def go_on_without_a_node():
         assert holds(manager.restore(5, args=args.Composite(state=like)).state["x"], GRID + 50)
     said = "\n".join(str(each.message) for each in heard)
     assert "notes.process" in said and ("going back to far@4" in said or jax.process_index())
-    assert manager.all_steps() == [4, 5]
+    assert manager.all_steps() == [4, 5], manager.all_steps()

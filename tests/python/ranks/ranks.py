@@ -109,6 +109,7 @@ class Job:
 def main(folder, *names):
     import torch.distributed as dist
 
+    Job.made_early = ckptd.Run("early", group=dist.group.WORLD, store=Path(folder) / "unused")
     patience = datetime.timedelta(seconds=PATIENCE_S)
     dist.init_process_group("gloo", timeout=patience)
     sizes = range(1, dist.get_world_size())

@@ -80,6 +80,9 @@ def resume_finds_parts_that_were_durable_but_never_marked(job):
 
 @scenario(2)
 def a_failure_on_one_rank_is_raised_on_all(job):
+    if job.rank:
+        with pytest.raises(ckptd.Invalid, match="before init_process_group"):
+            job.made_early.save(0, {})
     run = job.run("r", 2)
     assert run.resume(own(job, 0)) == 0
     with pytest.raises(ckptd.Unsupported, match='"bad"'):

@@ -1,13 +1,16 @@
 """Jobs of several JAX processes. Two are killed, two resume, and then three take over without
 one of the nodes. The jobs check their own states, and the tests here what they have stored."""
 
+import os
+import re
 import signal
 
+import ckptd
 import numpy as np
 import pytest
-from harness import BUILD, Store
+from harness import BUILD, ROOT, Store
 from jax_processes import launch, stop_daemons
-from processes import preload
+from processes import fresh, preload
 
 preload("orbax.checkpoint")
 
@@ -52,12 +55,23 @@ def test_each_shard_is_written_once(folder):
     assert second["logical_bytes"] == GRID.nbytes
 
 
-def test_get_gives_whole_arrays_that_safetensors_loads(folder):
-    from safetensors import safe_open
+def load_without_ckptd(folder):
+    """Runs the manual's example on what the job has trained."""
+    import jax
+    from jax_states import new_model
 
-    store = Store(folder / "node9")
-    store.ckpt("get", "kinds@1", folder / "got", "--remote", folder / "mirror")
-    with safe_open(folder / "got" / "tensors.safetensors", "numpy") as file:
-        assert (file.get_tensor("tied") == GRID).all()
-        assert (file.get_tensor("keys") == GRID[:, :2]).all()
-        assert file.get_tensor("own.1").tolist() == [1, 1]
+    os.chdir(folder)
+    page = (ROOT / "docs" / "distributed.md").read_text()
+    names = {"jax": jax, "state": {"model": new_model() | {"key": jax.random.PRNGKey(0)}}}
+    exec(re.search(r"```python\n(from safetensors.*?)```", page, re.DOTALL)[1], names)
+    stored = ckptd.Run("train", store="node0", mirror="trained").load(only="model", arrays="numpy")
+    assert names["state"]["model"]["adam"][0].count == 7
+    for key, array in names["state"]["model"]["params"].items():
+        assert np.array_equal(array, stored["model"]["params"][key])
+
+
+def test_get_gives_whole_arrays_that_load_without_ckptd(folder):
+    for node, status in (0, 2), (1, 0):  # the second push completes it
+        Store(folder / f"node{node}").ckpt("push", "train@6", folder / "trained", status=status)
+    Store(folder / "node9").ckpt("get", "train@6", folder / "out", "--remote", folder / "trained")
+    fresh(load_without_ckptd, folder, devices=2)

@@ -40,11 +40,12 @@ class SharedListing(Listing):
                     raise
             except NotFound:
                 pass
-        complete = [each for each in search.checkpoints if each.complete]
         self.has_remains, self.elsewhere = bool(search.checkpoints), []
-        self._lost = {each.uuid for each in complete if _is_lost(json.loads(each.json))}
+        entries = [(each, json.loads(each.json)) for each in search.checkpoints if each.complete]
+        uncopied = [(each, entry["lacking"]) for each, entry in entries if not entry.get("remote")]
+        self._lost = {each.uuid for each, lacking in uncopied if lacking}
         seen = self._lost | {each.uuid for each in self.refresh()}
-        self.elsewhere = [each for each in complete if each.uuid not in seen]
+        self.elsewhere = [each for each, _ in uncopied if each.uuid not in seen]
 
     def forget(self, step: int) -> None:
         self.elsewhere = [each for each in self.elsewhere if each.step != step]
@@ -59,10 +60,6 @@ class SharedListing(Listing):
         uuids = {each.uuid for each in own}
         others = [each for each in self.elsewhere if each.uuid not in uuids]
         return sorted(own + others, key=lambda each: each.id) if others else own
-
-
-def _is_lost(entry: dict[str, Any]) -> bool:
-    return bool(entry["lacking"]) and not entry.get("remote")
 
 
 class SharedKeeper(Keeper):

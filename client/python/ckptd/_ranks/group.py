@@ -128,6 +128,13 @@ def group_of(given: object) -> Group:
     return TorchGroup(given)
 
 
+def torch_rank() -> int | None:
+    """This process's rank in torch.distributed, if that has been initialised."""
+    distributed = sys.modules.get("torch.distributed")
+    is_up = distributed and distributed.is_available() and distributed.is_initialized()
+    return int(distributed.get_rank()) if distributed and is_up else None
+
+
 def _describe(error: Exception) -> list[str]:
     if isinstance(error, errors.Error):
         return [type(error).__name__, str(error)]
