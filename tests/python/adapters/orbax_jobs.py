@@ -216,7 +216,7 @@ def restore_args_log(make, name):
             "b": [ocp.RestoreArgs(np.ndarray, np.float16), ocp.ArrayRestoreArgs(sharding=sharding)],
         },
         "moments": {"w": ocp.RestoreArgs(np.ndarray), "beta": ocp.RestoreArgs()},
-        "step": ocp.RestoreArgs(float),
+        "step": ocp.RestoreArgs(float if HAS_POLICIES else int),  # older releases ignore the type
     }
     constructed = ocp.checkpoint_utils.construct_restore_args
     asked = {
