@@ -276,7 +276,7 @@ class CheckpointManager:
 
         keep, drop = {save.id if id == _NEW else id for id in verdict["tag"]}, set(verdict["drop"])
         if self._shared:
-            self._shared.follow(save, keep, drop)
+            self._shared.start_together(save, keep, drop)
         else:
             self._keeper.start(save.id, keep, drop)
         earlier = [each for each in self._steps if each.id not in drop or not self._keeper.removes]

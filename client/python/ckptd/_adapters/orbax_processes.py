@@ -72,7 +72,7 @@ class SharedKeeper(Keeper):
         self.listing = SharedListing(run)
         self._channel = run._seat.aside()
 
-    def follow(self, save: Save, keep: Collection[int], drop: Collection[int]) -> None:
+    def start_together(self, save: Save, keep: Collection[int], drop: Collection[int]) -> None:
         """As `start`, for a save that is complete only once every node has its parts."""
         self._save, self.listing.elsewhere = save, []
         self.start(save.id, keep, drop)

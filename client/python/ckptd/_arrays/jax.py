@@ -66,10 +66,10 @@ def _sharded_memory(array: Any, identity: object) -> Memory:
     for device, (start, _), _ in own:
         shard = shards[device]
         memory = None if is_compared else _memory_in_place(shard)
-        layout, *rest = memory or memory_of(_on_host(shard))
+        layout, address, device_index, keeper = memory or memory_of(_on_host(shard))
         if layout.shape != array.shape:
             layout = layout._replace(start=start, global_shape=array.shape)
-        boxes.append((layout, *rest))
+        boxes.append((layout, address, device_index, keeper))
     if boxes:
         return (*boxes[0][:3], boxes)
     origin = (0,) * array.ndim
@@ -295,7 +295,11 @@ def _assembled(shape: Shape, dtype: Any, sharding: Any, host: Callable[[Box], Ar
     """An array from the boxes that this process holds. Unlike device_put, it is not collective."""
     # JAX needs the dtype only from a process that holds no shard, and older releases refuse it.
     extra = {} if sharding.addressable_devices else {"dtype": dtype}
-    return jax.make_array_from_callback(shape, sharding, lambda at: host(_box(at, shape)), **extra)
+
+    def shard_at(index: Any) -> Array:
+        return host(_box(index, shape))
+
+    return jax.make_array_from_callback(shape, sharding, shard_at, **extra)
 
 
 def _is_cpu(device: Any) -> bool:
