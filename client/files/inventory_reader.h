@@ -1,8 +1,8 @@
 /* Reads the files of an inventory, with one of them open at a time. */
 #pragma once
 
-#include "client/files/block_cache.h"
 #include "client/files/inventory.h"
+#include "client/formats/block_cache.h"
 #include "client/formats/formats.h"
 
 struct inventory_reader {

@@ -1,7 +1,6 @@
 noinst_LTLIBRARIES += client/files/libfiles.la
 client_files_libfiles_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS) $(ZLIB_LIBS)
 client_files_libfiles_la_SOURCES = \
-	client/files/block_cache.c client/files/block_cache.h \
 	client/files/draft.c client/files/draft.h \
 	client/files/export.c client/files/export.h \
 	client/files/folder.c client/files/folder.h \

@@ -89,6 +89,7 @@ static int put_plan(struct put *put, const char *path, struct error *err)
 	stamps_settle(&put->inventory);
 	inventory_reader_open(&put->reader, &put->inventory);
 	put->files = inventory_reader_files(&put->reader);
+	put->files.raw_only = true;
 
 	struct reading reading = { 0 };
 	rc = formats_read(&put->files, &reading, err);

@@ -140,7 +140,7 @@ int source_check_crcs(struct source *source, const bool *blobs, struct error *er
 		    !bsearch(&checksum->storage, wanted, count, sizeof(*wanted), range_compare))
 			continue;
 		if (source_verify_checksum(source, checksum, &key, err) < 0)
-			rc = error_prefix(err, "%s", source->files[checksum->storage.file].name);
+			rc = error_prefix(err, "%s", checksum->file);
 	}
 	free(wanted);
 	return rc;
@@ -239,6 +239,13 @@ int source_read_files(struct source *source, const struct file_read *reads, size
 	return count ? backend_of(source)->ops->read_files(source, reads, count, err) : 0;
 }
 
+/* Whether a storage's elements are bytes of the source's own files, and not of a compressed member.
+ */
+static bool is_raw(const struct source *source, const struct storage *storage)
+{
+	return storage->encoding == STORAGE_RAW && storage->file < source->file_count;
+}
+
 /* Reads ranges of blobs. Uncompressed blobs are read from the files in one batch, and the others
  * are decoded here, in rising order. */
 static int storages_read(struct source *source, const struct blob_read *reads, size_t count,
@@ -254,7 +261,7 @@ static int storages_read(struct source *source, const struct blob_read *reads, s
 	for (const struct blob_read *read = reads; rc == 0 && read < reads + count; read++) {
 		const struct storage *storage = &backend->reading.storages[read->blob];
 		uint64_t offset = storage->offset + storage->skip_bytes + read->offset;
-		if (storage->encoding == STORAGE_RAW)
+		if (is_raw(source, storage))
 			raw[raw_count++] = (struct file_read){ storage->file, offset,
 							       read->size_bytes, read->out };
 		else
@@ -272,7 +279,7 @@ static uint32_t stored_blob(const struct source *source, uint32_t blob)
 {
 	const struct source_backend *backend = backend_of(source);
 	const struct storage *storage = &backend->reading.storages[blob];
-	if (!backend->ops->blob_at || storage->encoding != STORAGE_RAW)
+	if (!backend->ops->blob_at || !is_raw(source, storage))
 		return NO_BLOB;
 	return backend->ops->blob_at(source, storage->file, storage->offset + storage->skip_bytes,
 				     source->blobs[blob].size_bytes);
@@ -330,7 +337,7 @@ static int files_facts_load(struct source *source, struct error *err)
 		if (backend->stored && blob != NO_BLOB)
 			facts[i] = backend->stored->facts[blob];
 		else
-			facts[i].stored_bytes = backend->reading.storages[i].stored_bytes;
+			facts[i].stored_bytes = reading_stored_bytes(&backend->reading, i);
 	}
 	backend->facts = facts;
 	return 0;

@@ -1,7 +1,7 @@
 /* Files in a store as a source. A stored file is a list of extents, each a range of a blob, so a
  * read of a file becomes reads of blobs. */
-#include "client/files/block_cache.h"
 #include "client/files/source_backend.h"
+#include "client/formats/block_cache.h"
 #include "proto/limits.h"
 
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* Checks the CRCs that files state for their array data. That costs a pass over the data, so the
  * readers only list the CRCs, and checksum_verify checks one when asked. */
+#include "client/formats/archive/members.h"
 #include "client/formats/orbax/crc32c.h"
-#include "client/formats/scan.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
@@ -16,6 +16,8 @@ int scan_checksum(struct scan *scan, struct checksum checksum)
 	if (scan_expect(scan, 0) < 0)
 		return scan_failure(scan);
 	checksum.name = scan_printf(scan, "%.200s", checksum.name);
+	checksum.file = scan_name(
+		scan, members_origin(scan->members, checksum.storage.file, &(uint64_t){ 0 }));
 	if (!checksum.name)
 		return scan_failure(scan);
 	buffer_put(&scan->checksums, &checksum, sizeof(checksum));
@@ -38,7 +40,8 @@ int checksum_verify(const struct file_set *files, const struct reading *reading,
 		    const struct checksum *checksum, const char **key, struct error *err)
 {
 	uint32_t crc = 0;
-	struct decoder *decoder = decoder_new(files, &checksum->storage);
+	struct decoder *decoder =
+		decoder_new(members_files(reading->members, files), &checksum->storage);
 	size_t step = MIN(checksum->storage.stored_bytes + STEP_BYTES_MIN, STEP_BYTES_MAX);
 	uint8_t *block = malloc(step);
 	size_t got = step;

@@ -11,12 +11,28 @@
 #define INPUT_BYTES 65536
 #define DISCARD_BYTES 16384
 
+/* A mark takes 40 KiB. When there are too many, every other one is dropped. */
+#define MARKS_MAX 512
+#define MARK_SPACING_BYTES_MIN (1 << 20)
+
+/* A place from which inflating can go on. zlib's state must not move, so each is allocated. */
+struct mark {
+	z_stream deflate;
+	uint64_t fetched, produced;
+};
+
 struct decoder {
 	const struct file_set *files;
 	struct storage storage;
 	uint64_t fetched;  /* stored bytes */
 	uint64_t produced; /* plain bytes */
+	uint64_t work_bytes;
 	bool started, ended, damaged;
+	bool between_streams; /* gzip may have several, end to end */
+
+	struct mark **marks; /* NULL unless they are kept; in rising order */
+	size_t mark_count;
+	uint64_t mark_spacing;
 
 	z_stream deflate;
 	bool deflate_ready;
@@ -53,6 +69,68 @@ struct decoder *decoder_new(const struct file_set *files, const struct storage *
 	return decoder;
 }
 
+bool decoder_keep_marks(struct decoder *decoder)
+{
+	decoder->mark_spacing = MARK_SPACING_BYTES_MIN;
+	decoder->marks = calloc(MARKS_MAX, sizeof(struct mark *));
+	return decoder->marks;
+}
+
+static void mark_free(struct mark *mark)
+{
+	inflateEnd(&mark->deflate);
+	free(mark);
+}
+
+/* Marks only save time, so a lack of memory for one is no failure. */
+static void mark_if_due(struct decoder *decoder)
+{
+	size_t count = decoder->mark_count;
+
+	if (!decoder->marks || decoder->ended || decoder->between_streams ||
+	    decoder->produced <
+		    (count ? decoder->marks[count - 1]->produced : 0) + decoder->mark_spacing)
+		return;
+	if (count == MARKS_MAX) {
+		for (size_t i = 0; i < MARKS_MAX / 2; i++) {
+			mark_free(decoder->marks[2 * i]);
+			decoder->marks[i] = decoder->marks[2 * i + 1];
+		}
+		decoder->mark_count /= 2;
+		decoder->mark_spacing *= 2;
+		return;
+	}
+
+	struct mark *mark = malloc(sizeof(*mark));
+	if (!mark || inflateCopy(&mark->deflate, &decoder->deflate) != Z_OK) {
+		free(mark);
+		return;
+	}
+	mark->fetched = decoder->fetched - (decoder->in.size - decoder->in.pos);
+	mark->produced = decoder->produced;
+	decoder->marks[decoder->mark_count++] = mark;
+}
+
+/* Jumps to the last mark before `position`, unless the decoder is nearer already. */
+static int mark_resume(struct decoder *decoder, uint64_t position, struct error *err)
+{
+	size_t count = decoder->mark_count;
+
+	while (count > 0 && decoder->marks[count - 1]->produced > position)
+		count--;
+	if (count == 0 || decoder->marks[count - 1]->produced <= decoder->produced)
+		return 0;
+
+	struct mark *mark = decoder->marks[count - 1];
+	inflateEnd(&decoder->deflate);
+	decoder->deflate_ready = inflateCopy(&decoder->deflate, &mark->deflate) == Z_OK;
+	decoder->fetched = mark->fetched;
+	decoder->produced = mark->produced;
+	decoder->in.size = decoder->in.pos = 0;
+	decoder->between_streams = false;
+	return decoder->deflate_ready ? 0 : error_memory(err);
+}
+
 void decoder_free(struct decoder *decoder)
 {
 	if (!decoder)
@@ -60,6 +138,9 @@ void decoder_free(struct decoder *decoder)
 	if (decoder->deflate_ready)
 		inflateEnd(&decoder->deflate);
 	ZSTD_freeDCtx(decoder->zstd);
+	for (size_t i = 0; i < decoder->mark_count; i++)
+		mark_free(decoder->marks[i]);
+	free((void *)decoder->marks);
 	free(decoder);
 }
 
@@ -74,15 +155,29 @@ bool decoder_met_damage(const struct decoder *decoder)
 	return decoder->damaged;
 }
 
+bool decoder_met_early_end(const struct decoder *decoder)
+{
+	return decoder->damaged && decoder->ended;
+}
+
+uint64_t decoder_work_bytes(const struct decoder *decoder)
+{
+	return decoder->work_bytes;
+}
+
 static int restart(struct decoder *decoder, struct error *err)
 {
-	if (decoder->storage.encoding == STORAGE_DEFLATE) {
+	enum storage_encoding encoding = decoder->storage.encoding;
+
+	if (encoding == STORAGE_DEFLATE || encoding == STORAGE_GZIP) {
+		/* These ask zlib for no wrapper, and for either of its two. */
+		int window = encoding == STORAGE_DEFLATE ? -MAX_WBITS : 32 + MAX_WBITS;
 		int status = decoder->deflate_ready ? inflateReset(&decoder->deflate)
-						    : inflateInit2(&decoder->deflate, -MAX_WBITS);
+						    : inflateInit2(&decoder->deflate, window);
 		if (status != Z_OK)
 			return error_memory(err);
 		decoder->deflate_ready = true;
-	} else if (decoder->storage.encoding == STORAGE_ZSTD) {
+	} else if (encoding == STORAGE_ZSTD) {
 		if (!decoder->zstd)
 			decoder->zstd = ZSTD_createDCtx();
 		if (!decoder->zstd)
@@ -92,7 +187,7 @@ static int restart(struct decoder *decoder, struct error *err)
 	decoder->fetched = decoder->produced = 0;
 	decoder->in = (ZSTD_inBuffer){ .src = decoder->input };
 	decoder->utf8_lead = 0;
-	decoder->ended = decoder->damaged = false;
+	decoder->ended = decoder->damaged = decoder->between_streams = false;
 	decoder->started = true;
 	return 0;
 }
@@ -116,6 +211,25 @@ static const char *step_deflate(struct decoder *decoder, ZSTD_outBuffer *out)
 	if (status == Z_OK || status == Z_STREAM_END || status == Z_BUF_ERROR)
 		return NULL;
 	return stream->msg ? stream->msg : "bad deflate stream";
+}
+
+/* Zeros may follow a stream, as tape and some servers pad it. */
+static const char *step_gzip(struct decoder *decoder, ZSTD_outBuffer *out)
+{
+	if (decoder->between_streams) {
+		while (decoder->in.pos < decoder->in.size && decoder->input[decoder->in.pos] == 0)
+			decoder->in.pos++;
+		if (decoder->in.pos == decoder->in.size)
+			return NULL;
+		inflateReset(&decoder->deflate);
+	}
+
+	size_t out_before = out->pos;
+	const char *cause = step_deflate(decoder, out);
+	decoder->between_streams = decoder->ended;
+	decoder->ended = !cause && !decoder->between_streams && decoder->in.size == 0 &&
+			 out->pos == out_before;
+	return decoder->ended ? "the stream ends early" : cause;
 }
 
 static const char *step_zstd(struct decoder *decoder, ZSTD_outBuffer *out)
@@ -150,6 +264,8 @@ static const char *step(struct decoder *decoder, ZSTD_outBuffer *out)
 {
 	if (decoder->storage.encoding == STORAGE_DEFLATE)
 		return step_deflate(decoder, out);
+	if (decoder->storage.encoding == STORAGE_GZIP)
+		return step_gzip(decoder, out);
 	if (decoder->storage.encoding == STORAGE_ZSTD)
 		return step_zstd(decoder, out);
 	return step_latin1(decoder, out);
@@ -186,6 +302,8 @@ static int produce(struct decoder *decoder, ZSTD_outBuffer *out, struct error *e
 		decoder->produced += out->pos - out_before;
 		if (decoder->in.pos == in_before && out->pos == out_before)
 			decoder->ended = true;
+		decoder->work_bytes += decoder->in.pos - in_before + out->pos - out_before;
+		mark_if_due(decoder);
 	}
 	return 0;
 }
@@ -195,6 +313,8 @@ static int seek(struct decoder *decoder, uint64_t position, struct error *err)
 	uint8_t discard[DISCARD_BYTES];
 	int rc = !decoder->started || position < decoder->produced ? restart(decoder, err) : 0;
 
+	if (rc == 0)
+		rc = mark_resume(decoder, position, err);
 	while (rc == 0 && decoder->produced < position && !decoder->ended) {
 		uint64_t gap = position - decoder->produced;
 		ZSTD_outBuffer out = { discard, gap < sizeof(discard) ? gap : sizeof(discard), 0 };

@@ -10,6 +10,10 @@ struct decoder;
 struct decoder *decoder_new(const struct file_set *files, const struct storage *storage);
 void decoder_free(struct decoder *decoder);
 
+/* Lets a decoder of deflate or gzip go back without starting over, for up to 20 MiB. False when
+ * memory runs out. */
+bool decoder_keep_marks(struct decoder *decoder);
+
 /* Reads up to `size` bytes; `*got` is less only at the end of the storage. */
 int decoder_read(struct decoder *decoder, uint64_t offset, void *out, size_t size, size_t *got,
 		 struct error *err);
@@ -19,6 +23,12 @@ size_t decoder_memory_bytes(const struct decoder *decoder);
 
 /* Whether a failed read was the fault of the bytes, and not of reading them. */
 bool decoder_met_damage(const struct decoder *decoder);
+
+/* Whether that fault is a gzip stream that stops before its trailer. */
+bool decoder_met_early_end(const struct decoder *decoder);
+
+/* The bytes that it has taken in and given out so far, those that it passed over too. */
+uint64_t decoder_work_bytes(const struct decoder *decoder);
 
 /* Reads stored bytes as they are. The range lies inside the storage. */
 int storage_fetch(const struct file_set *files, const struct storage *storage, uint64_t offset,

@@ -1,262 +1,47 @@
-/* Offers each file to the readers, and gathers their documents, blobs and problems. */
-#include "client/formats/reader.h"
-#include "proto/key.h"
+/* Goes through the files of a folder and the members of archives in the order that their formats
+ * need, and gathers the documents, blobs and problems into a reading. */
+#include "client/formats/archive/archive.h"
+#include "client/formats/document.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
 
-#define BLOB_KEY_BYTES_MAX 1024
-#define VERSIONS_MAX 32
-#define NEXT_VALUE_STEPS 256 /* to tell the format of a value, and to set up its reader */
-
-/* Formats with a long signature come before those that could be mistaken for them. */
-static const struct reader *const readers[] = {
-	&dcp_reader,	   &dcp_safetensors_reader,
-	&orbax_reader,	   &safetensors_reader,
-	&npy_reader,	   &npz_reader,
-	&torch_zip_reader, &torch_legacy_reader,
-	&bson_reader,	   &pickle_reader,
-	&msgpack_reader,   &json_reader,
+/* A file that no reader took, and whose format is known all the same. */
+struct leftover {
+	uint32_t file;
+	const char *what;
+	const struct archive_format *archive; /* or NULL */
+	bool promised;			      /* by its name, to be a checkpoint */
 };
 
-#define READER_COUNT (sizeof(readers) / sizeof(readers[0]))
-
-static int name_blobs(const struct key_visit *visit, void *context)
-{
-	struct scan *scan = context;
-	struct blob *blobs = BUFFER_ITEMS(&scan->blobs, struct blob);
-	const char *key = NULL;
-
-	if (visit->node->kind != NODE_TENSOR)
-		return 0;
-	for (uint32_t i = 0; i < visit->node->tensor->piece_count; i++) {
-		struct blob *blob = &blobs[visit->node->tensor->pieces[i].blob];
-
-		if (blob->key && *blob->key)
-			continue;
-		if (!key)
-			key = arena_copy(scan->arena, visit->key,
-					 strnlen(visit->key, BLOB_KEY_BYTES_MAX));
-		if (!key)
-			return -ENOMEM;
-		blob->key = key;
-	}
-	return 0;
-}
-
-/* Writers leave "pytorch-lightning_version", "transformers_version" and the like at the top. */
-static int gather_versions(struct scan *scan, const struct node *root)
-{
-	node_foreach(child, root) {
-		if (scan->versions && scan->versions->child_count >= VERSIONS_MAX)
-			break;
-		if (child->kind != NODE_STRING || !child->key || child->key->kind != NODE_STRING ||
-		    !name_ends_with(child->key->text.bytes, "version"))
-			continue;
-
-		int rc = scan_version(scan, child->key->text.bytes, child->text.bytes);
-		if (rc < 0)
-			return rc;
-	}
-	return 0;
-}
-
-/* Names each blob after its first tensor, and gives the size of the blobs that no tensor uses. */
-static int place_blobs(struct scan *scan, struct node *root, size_t first, uint64_t *stray_bytes)
-{
-	struct blob *blobs = BUFFER_ITEMS(&scan->blobs, struct blob);
-
-	if (key_walk(root, name_blobs, scan) < 0)
-		return error_memory(scan->err);
-	for (size_t i = first; i < BUFFER_COUNT(&scan->blobs, struct blob); i++) {
-		if (blobs[i].key)
-			continue;
-		blobs[i].key = "";
-		*stray_bytes += blobs[i].size_bytes;
-	}
-	return 0;
-}
-
-static int keep_document(struct scan *scan, struct document *document)
-{
-	int rc = gather_versions(scan, document->root);
-	if (rc < 0)
-		return rc;
-	document->versions = scan->versions;
-	document->name = arena_string(scan->arena, document->name);
-	if (!document->name)
-		return error_memory(scan->err);
-	buffer_put(&scan->documents, document, sizeof(*document));
-	return scan->documents.failed ? error_memory(scan->err) : 0;
-}
-
-static void begin_document(struct scan *scan, const char *title)
-{
-	scan->title = title;
-	scan->versions = NULL;
-	scan->node_count = 0;
-	scan->depth = 0;
-	scan->surveyed = false;
-}
-
-int probe_read(struct scan *scan, const struct storage *from, struct probe *probe)
-{
-	*probe = (struct probe){ .name = name_base(scan_name(scan, from->file)),
-				 .size_bytes = from->stored_bytes,
-				 .head_bytes = MIN(from->stored_bytes, PROBE_BYTES) };
-	return scan_read(scan, from, 0, probe->head, probe->head_bytes);
-}
-
-/* Sets `*reader` to the reader of the value that `rest` begins with, or to NULL. MATCH_MAYBE is
- * enough only if the previous value had the same format. */
-static int find_next_reader(struct scan *scan, const struct storage *rest,
-			    const struct reader **reader)
-{
-	const struct reader *previous = *reader;
-	struct probe probe;
-
-	*reader = NULL;
-	if (scan_work(scan, NEXT_VALUE_STEPS) < 0 || probe_read(scan, rest, &probe) < 0)
-		return scan_failure(scan);
-	for (size_t i = 0; !*reader && i < READER_COUNT; i++)
-		if (readers[i]->read_value &&
-		    readers[i]->recognize(&probe) >=
-			    (readers[i] == previous ? MATCH_MAYBE : MATCH_YES))
-			*reader = readers[i];
-	return 0;
-}
-
-/* Several values end to end, as repeated calls of numpy.save or pickle.dump leave them, are a list.
- * `*rest` starts as the whole file, and ends as the bytes that begin no value. */
-static int read_values(struct scan *scan, const struct reader *reader, struct storage *rest,
-		       struct node **root)
-{
-	struct node *list = scan_node(scan, NODE_LIST, NULL);
-	int rc = list ? 0 : scan_failure(scan);
-
-	while (rc == 0 && reader) {
-		uint64_t size = 0;
-
-		rc = scan_append(scan, list, NULL, reader->read_value(scan, rest, &size));
-		if (rc < 0 && rest->offset > 0)
-			return error_prefix(scan->err, "value %u, at byte %ju", list->child_count,
-					    (uintmax_t)rest->offset);
-		*rest = storage_slice(rest, size, rest->stored_bytes - size);
-		if (rc < 0 || rest->stored_bytes == 0)
-			break;
-		rc = find_next_reader(scan, rest, &reader);
-	}
-	if (rc == 0)
-		*root = list->child_count == 1 ? list->children.first : list;
-	return rc;
-}
-
-/* Reads a document, and reports whatever its reader has left out of it. */
-static int read_document(struct scan *scan, const struct reader *reader, uint32_t file,
-			 bool certain, struct document *document)
-{
-	size_t first_blob = BUFFER_COUNT(&scan->blobs, struct blob);
-	size_t problems_size = scan->problems.size;
-	struct storage rest = scan_whole_file(scan, file);
-	uint64_t stray_bytes = 0;
-
-	int rc = reader->read ? reader->read(scan, file, document)
-			      : read_values(scan, reader, &rest, &document->root);
-	if (rc < 0 || !document->root)
-		return rc;
-	if (!reader->read && rest.stored_bytes > 0) {
-		/* Any file may begin with a few bytes that happen to be a value. */
-		if (!certain && BUFFER_COUNT(&scan->blobs, struct blob) == first_blob) {
-			document->root = NULL;
-			return 0;
-		}
-		rc = scan_unread(scan, file,
-				 "the last %ju bytes, from byte %ju, are of no format that can "
-				 "follow, and are not read",
-				 (uintmax_t)rest.stored_bytes, (uintmax_t)rest.offset);
-	}
-	if (rc == 0)
-		rc = place_blobs(scan, document->root, first_blob, &stray_bytes);
-	if (rc == 0 && stray_bytes > 0 && scan->problems.size == problems_size)
-		rc = scan_unread(scan, file,
-				 "%ju bytes of arrays have no place in the tree, as when an array "
-				 "is only the key of a dict",
-				 (uintmax_t)stray_bytes);
-	return rc < 0 ? rc : keep_document(scan, document);
-}
-
-/* 1 if the reader gave a document or a problem, 0 if the file is not its own. */
-static int try_reader(struct scan *scan, const struct reader *reader, uint32_t file, bool certain)
-{
-	struct document document = { .name = scan_name(scan, file), .format = reader->format };
-	size_t blobs_size = scan->blobs.size, storages_size = scan->storages.size;
-	size_t checksums_size = scan->checksums.size;
-
-	begin_document(scan, reader->title);
-	int rc = read_document(scan, reader, file, certain, &document);
-	if (rc == 0 && document.root) {
-		scan->claimed[file] = true;
-		return 1;
-	}
-
-	/* A file that got as far as an array was no chance match. */
-	certain = certain || scan->blobs.size > blobs_size;
-	scan->blobs.size = blobs_size;
-	scan->storages.size = storages_size;
-	scan->checksums.size = checksums_size;
-	if (rc == 0 || (!certain && scan->fault != FAULT_NONE)) {
-		scan->fault = FAULT_NONE;
-		return 0;
-	}
-	rc = scan_report(scan, rc, scan_name(scan, file), "", true);
-	return rc < 0 ? rc : 1;
-}
-
-static int read_folder(struct scan *scan, uint32_t file)
-{
-	for (size_t i = 0; i < READER_COUNT; i++) {
-		const struct reader *reader = readers[i];
-
-		if (!reader->describes_folder ||
-		    !reader->describes_folder(name_base(scan_name(scan, file))))
-			continue;
-
-		const char *folder = scan_folder_of(scan, file);
-		uint32_t first, end;
-		if (!folder)
-			return scan_failure(scan);
-		scan_folder_range(scan, folder, &first, &end);
-		scan_budget_turn(scan, first, end);
-
-		int rc = try_reader(scan, reader, file, true);
-		if (rc > 0)
-			scan->claimed[file] = true;
-		return rc;
-	}
-	return 0;
-}
-
-static int read_file(struct scan *scan, uint32_t file)
+static int read_file(struct scan *scan, uint32_t file, struct buffer *leftovers)
 {
 	struct storage whole = scan_whole_file(scan, file);
 	struct probe probe;
 
-	if (scan->files->is_folder && name_is_shard_index(scan_name(scan, file)))
-		return 0;
 	scan_budget_turn(scan, file, file + 1);
+	document_begin(scan, NULL);
+	if (probe_read(scan, &whole, &probe) < 0)
+		return scan_report(scan, scan_failure(scan), scan_name(scan, file), "", true);
 
-	int rc = probe_read(scan, &whole, &probe);
-	for (size_t i = 0; rc == 0 && i < READER_COUNT; i++) {
-		enum match match = readers[i]->recognize ? readers[i]->recognize(&probe) : MATCH_NO;
+	struct leftover left = { file, probe_foreign(&probe), archive_recognize(&probe),
+				 name_promises_checkpoint(probe.name) };
 
-		if (match != MATCH_NO)
-			rc = try_reader(scan, readers[i], file,
-					match == MATCH_YES || name_promises_checkpoint(probe.name));
-	}
+	/* A tar begins with a member's name, which could pass for anything. */
+	bool is_tar = left.archive && left.archive->list == tar_list;
+	int rc = document_read_file(scan, file, &probe, is_tar ? MATCH_YES : MATCH_MAYBE);
 	if (rc != 0)
-		return rc;
-	begin_document(scan, NULL);
-	return scan_report(scan, impostor_check(scan, &probe), scan_name(scan, file), "", true);
+		return MIN(rc, 0);
+	document_begin(scan, NULL);
+
+	/* zlib's wrapper is the one archive that impostor_check does not know by its first bytes.
+	 */
+	rc = left.archive && !left.what ? 0 : impostor_check(scan, &probe);
+	if (rc == 0 && (left.what || left.archive))
+		buffer_put(leftovers, &left, sizeof(left));
+	if (leftovers->failed)
+		return error_memory(scan->err);
+	return scan_report(scan, rc, scan_name(scan, file), "", true);
 }
 
 static int read_index(struct scan *scan, uint32_t file)
@@ -265,17 +50,20 @@ static int read_index(struct scan *scan, uint32_t file)
 		return 0;
 	scan_budget_turn(scan, file, file + 1);
 	scan->claimed[file] = true;
-	begin_document(scan, "index of shards");
+	document_begin(scan, "index of shards");
 	return scan_report(scan, shard_index_read(scan, file), scan_name(scan, file), "", true);
+}
+
+static bool is_unclaimed(const struct scan *scan, uint32_t file)
+{
+	return !scan->claimed[file] && scan->files->files[file].kind == FILE_REGULAR;
 }
 
 static int each_unclaimed(struct scan *scan, int (*read)(struct scan *scan, uint32_t file))
 {
-	for (uint32_t file = 0; file < scan->files->count; file++) {
-		if (scan->claimed[file] || scan->files->files[file].kind != FILE_REGULAR)
-			continue;
+	for (uint32_t file = scan->first; file < scan->end; file++) {
+		int rc = is_unclaimed(scan, file) ? read(scan, file) : 0;
 
-		int rc = read(scan, file);
 		if (rc < 0)
 			return rc;
 	}
@@ -295,27 +83,177 @@ static void sort_documents(struct scan *scan)
 		      sizeof(struct document), compare_documents);
 }
 
-static int read_whole_folder(struct scan *scan)
+/* Whether the documents are more than JSON files, which only ever lie beside a checkpoint. */
+static bool holds_state(const struct scan *scan)
 {
-	int rc = each_unclaimed(scan, read_folder);
-	size_t folder_documents = BUFFER_COUNT(&scan->documents, struct document);
+	for (size_t i = 0; i < BUFFER_COUNT(&scan->documents, struct document); i++)
+		if (BUFFER_ITEMS(&scan->documents, struct document)[i].format != json_reader.format)
+			return true;
+	return false;
+}
 
-	if (rc == 0)
-		rc = unfinished_report(scan);
-	if (rc == 0)
-		rc = each_unclaimed(scan, read_file);
-	if (rc < 0)
+/* What the scan's current files are: a folder, an archive's members, or a single file. */
+struct level {
+	bool is_folder;
+	const char *name; /* of the folder or archive; "" for the one that the caller gave */
+};
+
+static int read_level(struct scan *scan, struct level level);
+
+/* The members that are no part of a document, such as a tokenizer, become one document of bytes.
+ * Unlike the files of a folder, they could not otherwise be seen or compared. */
+static int add_other_members(struct scan *scan, struct document *document, size_t prefix_size)
+{
+	size_t first_blob = BUFFER_COUNT(&scan->blobs, struct blob);
+	uint64_t stray_bytes = 0;
+
+	document_begin(scan, document->format);
+	document->root = scan_node(scan, NODE_DICT, NULL);
+	for (uint32_t file = scan->first; document->root && file < scan->end; file++) {
+		struct storage whole = scan_whole_file(scan, file);
+
+		if (scan->claimed[file] || scan_has_problem(scan, scan_name(scan, file)))
+			continue;
+		if (scan_put(scan, document->root, scan_name(scan, file) + prefix_size,
+			     scan_stored_text(scan, NODE_BYTES, &whole, whole.stored_bytes)) < 0)
+			document->root = NULL;
+	}
+	if (!document->root ||
+	    document_place_blobs(scan, document->root, first_blob, &stray_bytes) < 0)
+		return scan_failure(scan);
+	return document->root->child_count > 0 ? document_keep(scan, document) : 0;
+}
+
+/* Reads the members of an archive, which have just become the scan's files. */
+static int read_members(struct scan *scan, const struct leftover *left, struct level level,
+			const char *prefix)
+{
+	struct document others = { scan_name(scan, left->file), .format = left->archive->name };
+
+	if (scan_find(scan, prefix, "sys_info") != NO_FILE &&
+	    scan_find(scan, prefix, "storages") != NO_FILE)
+		return scan_fail(scan, FAULT_UNSUPPORTED,
+				 "this is the first format of torch.save, which no reader opens");
+
+	int rc = read_level(scan, level);
+	if (rc < 0 || !level.is_folder || !holds_state(scan))
 		return rc;
+	return add_other_members(scan, &others, strlen(prefix));
+}
 
-	struct document *documents = BUFFER_ITEMS(&scan->documents, struct document);
-	size_t count = BUFFER_COUNT(&scan->documents, struct document);
-	if (count == 1 && folder_documents == 1)
-		documents->name = "";
-	sort_documents(scan);
-	rc = each_unclaimed(scan, read_index);
+/* An archive is read as a folder of that name, and a gzip file as the file inside it. If it holds
+ * no checkpoint, it leaves no document, and stays unclaimed. */
+static int read_archive(struct scan *scan, const struct leftover *left, struct level outer)
+{
+	const struct archive_format *format = left->archive;
+	const char *name = scan_name(scan, left->file);
+	struct level level = { !format->is_stream, outer.is_folder ? name : outer.name };
+	const char *prefix =
+		format->is_stream ? name
+				  : scan_printf(scan, "%s%s", level.name, *level.name ? "/" : "");
+	struct buffer documents = scan->documents;
+	struct watermark mark = watermark_of(scan);
+	uint32_t first = scan->first, end = scan->end, inner_first, inner_end;
+	int rc = prefix ? 0 : scan_failure(scan);
+
+	scan_budget_turn(scan, left->file, left->file + 1);
+	document_begin(scan, format->name);
+	scan->documents = (struct buffer){ 0 };
+	if (rc == 0 && scan->archive_depth == ARCHIVE_DEPTH_MAX)
+		rc = scan_fail(scan, FAULT_TOO_LARGE, "archives nest more than %d deep",
+			       ARCHIVE_DEPTH_MAX);
 	if (rc == 0)
-		rc = shard_names_check(scan);
-	return rc < 0 ? rc : zero_join(scan);
+		rc = archive_open(scan, format, left->file, prefix, &inner_first, &inner_end);
+	if (rc == 0) {
+		scan->first = inner_first;
+		scan->end = inner_end;
+		scan->archive_depth++;
+		rc = read_members(scan, left, level, prefix);
+		scan->archive_depth--;
+		scan->first = first;
+		scan->end = end;
+	}
+
+	scan->claimed[left->file] = rc == 0 && holds_state(scan);
+	if (scan->claimed[left->file])
+		buffer_put(&documents, scan->documents.data, scan->documents.size);
+	else
+		watermark_restore(scan, mark);
+	buffer_free(&scan->documents);
+	scan->documents = documents;
+	scan->title = format->name;
+	return documents.failed ? error_memory(scan->err) : scan_report(scan, rc, name, "", true);
+}
+
+/* Opens the archives and names the foreign files: those whose names promise a checkpoint, or the
+ * others. */
+static int read_leftovers(struct scan *scan, const struct buffer *leftovers, struct level level,
+			  bool promised)
+{
+	const struct leftover *all = BUFFER_ITEMS(leftovers, struct leftover);
+	size_t count = BUFFER_COUNT(leftovers, struct leftover);
+	bool *explained = calloc(count + 1, sizeof(bool));
+	int rc = explained ? 0 : error_memory(scan->err);
+
+	for (size_t i = 0; rc == 0 && i < count; i++) {
+		size_t problems_size = scan->problems.size;
+
+		if (all[i].promised == promised && all[i].archive)
+			rc = read_archive(scan, &all[i], level);
+		explained[i] = all[i].promised != promised || scan->claimed[all[i].file] ||
+			       scan->problems.size > problems_size;
+	}
+
+	/* Any file may be stored, so its format matters only to one who looks for a checkpoint. */
+	bool is_wanted = promised || (!scan->files->raw_only && !holds_state(scan));
+	scan->title = NULL;
+	for (size_t i = 0; rc == 0 && is_wanted && i < count; i++) {
+		if (explained[i] || (all[i].archive && scan->files->raw_only))
+			continue;
+		if (all[i].archive)
+			rc = scan_fail(scan, FAULT_UNSUPPORTED,
+				       "this %s file holds no checkpoint of a format that is read",
+				       all[i].archive->name);
+		else
+			rc = scan_fail(scan, FAULT_UNSUPPORTED, "this is %s, which no reader opens",
+				       all[i].what);
+		rc = scan_report(scan, rc, scan_name(scan, all[i].file), "", true);
+	}
+	free(explained);
+	return rc;
+}
+
+/* Folders go first, since they claim their files. Archives go last, since one that merely lies
+ * beside a checkpoint, such as a copy of the code or the data, is no part of it. */
+static int read_level(struct scan *scan, struct level level)
+{
+	struct buffer leftovers = { 0 };
+	size_t problems_size = scan->problems.size;
+
+	int rc = level.is_folder ? each_unclaimed(scan, document_read_folder) : 0;
+	size_t folder_documents = BUFFER_COUNT(&scan->documents, struct document);
+	if (rc == 0 && level.is_folder)
+		rc = unfinished_report(scan);
+	for (uint32_t file = scan->first; rc == 0 && file < scan->end; file++)
+		if (is_unclaimed(scan, file) &&
+		    !(level.is_folder && name_is_shard_index(scan_name(scan, file))))
+			rc = read_file(scan, file, &leftovers);
+	if (rc == 0 && level.is_folder) {
+		sort_documents(scan);
+		rc = each_unclaimed(scan, read_index);
+		if (rc == 0)
+			rc = shard_names_check(scan);
+		if (rc == 0)
+			rc = zero_join(scan);
+	}
+	if (rc == 0)
+		rc = read_leftovers(scan, &leftovers, level, true);
+	if (rc == 0 && !holds_state(scan) && scan->problems.size == problems_size)
+		rc = read_leftovers(scan, &leftovers, level, false);
+	buffer_free(&leftovers);
+	if (folder_documents == 1 && BUFFER_COUNT(&scan->documents, struct document) == 1)
+		BUFFER_ITEMS(&scan->documents, struct document)->name = level.name;
+	return rc;
 }
 
 static void *keep_array(struct arena *arena, const struct buffer *items)
@@ -346,6 +284,9 @@ static int publish(struct scan *scan, struct reading *reading)
 
 static int finish(struct scan *scan, int rc, struct reading *reading)
 {
+	members_finish(scan);
+	reading->members = scan->members;
+	reading->claimed = scan->claimed;
 	if (rc == 0)
 		rc = publish(scan, reading);
 	if (rc < 0)
@@ -360,16 +301,13 @@ static int finish(struct scan *scan, int rc, struct reading *reading)
 
 int formats_read(const struct file_set *files, struct reading *reading, struct error *err)
 {
-	struct scan scan = { .files = files, .arena = &reading->arena, .err = err };
+	struct scan scan = { files, &reading->arena, .end = files->count, .err = err };
 
-	scan.claimed = reading->claimed =
-		arena_array(scan.arena, (size_t)files->count + 1, sizeof(bool));
+	scan.claimed = arena_array(scan.arena, (size_t)files->count + 1, sizeof(bool));
 	if (!scan.claimed)
 		return error_memory(err);
 	scan_budget_open(&scan);
-
-	int rc = files->is_folder ? read_whole_folder(&scan) : each_unclaimed(&scan, read_file);
-	return finish(&scan, rc, reading);
+	return finish(&scan, read_level(&scan, (struct level){ files->is_folder, "" }), reading);
 }
 
 int formats_join(const struct document *documents, uint32_t count, struct reading *reading,
@@ -386,10 +324,19 @@ int formats_join(const struct document *documents, uint32_t count, struct readin
 	return finish(&scan, scan.documents.failed ? error_memory(err) : zero_join(&scan), reading);
 }
 
+uint64_t reading_stored_bytes(const struct reading *reading, uint32_t blob)
+{
+	uint64_t bytes = reading->storages[blob].stored_bytes;
+
+	members_origin(reading->members, reading->storages[blob].file, &bytes);
+	return bytes;
+}
+
 void reading_free(struct reading *reading)
 {
 	if (!reading)
 		return;
+	members_free(reading->members);
 	arena_free(&reading->arena);
 	*reading = (struct reading){ 0 };
 }

@@ -39,12 +39,16 @@ struct file_set {
 	int (*read)(void *context, uint32_t file, uint64_t offset, void *out, size_t size,
 		    struct error *err);
 	void *context;
+
+	/* Leaves compressed archives shut, for a caller that only wants the raw storages. */
+	bool raw_only;
 };
 
 enum storage_encoding {
 	STORAGE_RAW, /* the file's bytes are the elements */
 	STORAGE_DEFLATE,
 	STORAGE_ZSTD,
+	STORAGE_GZIP, /* or zlib's wrapper; only for the members of archives */
 	STORAGE_LATIN1_IN_UTF8,
 	STORAGE_MEMORY, /* decoded while reading metadata */
 };
@@ -52,7 +56,7 @@ enum storage_encoding {
 /* Where the bytes of a blob are. Raw storages of one file may overlap only in a hostile file. */
 struct storage {
 	enum storage_encoding encoding;
-	uint32_t file;
+	uint32_t file; /* past the caller's files: a compressed member, which storage_read reads */
 	uint64_t offset; /* in the file */
 	uint64_t stored_bytes;
 	uint64_t skip_bytes; /* of the decoded bytes, before the blob's first */
@@ -79,6 +83,7 @@ struct checksum {
 	struct storage storage; /* it covers the decoded bytes */
 	uint32_t crc;
 	bool is_crc32c;
+	const char *file; /* the caller's file that holds it */
 };
 
 struct reading {
@@ -98,13 +103,20 @@ struct reading {
 	uint32_t checksum_count;
 	struct checksum *checksums;
 
-	bool *claimed; /* by file: it is a document, a part of one, or an index of shards */
+	/* By file: it is a document, a part of one, an index of shards, or an archive of those. */
+	bool *claimed;
+	struct members *members; /* of archives; NULL if none was opened */
 };
 
 /* Fills a zeroed reading. A file of no known format gives neither a document nor a problem,
- * unless its name promises a checkpoint. Fails only if `read` does, or memory. */
+ * unless its name promises a checkpoint. An archive is opened, and a foreign format is named in a
+ * problem, if the file has such a name or there is no other checkpoint. Fails only if `read` does,
+ * or memory. */
 int formats_read(const struct file_set *files, struct reading *reading, struct error *err);
 void reading_free(struct reading *reading);
+
+/* The bytes of the caller's files that a blob takes; an estimate inside a compressed archive. */
+uint64_t reading_stored_bytes(const struct reading *reading, uint32_t blob);
 
 /* The joined weights of a DeepSpeed ZeRO folder are a document of format "deepspeed", which has
  * this name inside that folder. Its tensors view the blobs of the ranks' own documents. */

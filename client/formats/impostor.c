@@ -3,13 +3,17 @@
 #include "client/formats/reader.h"
 
 #include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
 #include <strings.h>
 
 bool name_promises_checkpoint(const char *name)
 {
-	static const char *const endings[] = { ".safetensors", ".pt",	".pth",	  ".ckpt",
-					       ".pth.tar",     ".npy",	".npz",	  ".msgpack",
-					       ".pkl",	       ".bson", ".pickle" };
+	static const char *const endings[] = {
+		".safetensors", ".pt",	    ".pth", ".ckpt",  ".pth.tar", ".npy",
+		".npz",		".msgpack", ".pkl", ".bson",  ".pickle",  ".gguf",
+		".eqx",		".nemo",    ".pt2", ".keras", ".joblib",
+	};
 	/* ".bin" alone promises nothing: token files and raw dumps use it too. */
 	static const char *const bin_words[] = { "pytorch_model", "adapter_model", "training_args",
 						 "optimizer.", "scheduler." };
@@ -20,6 +24,13 @@ bool name_promises_checkpoint(const char *name)
 	for (size_t i = 0; i < sizeof(endings) / sizeof(endings[0]); i++)
 		if (name_ends_with(name, endings[i]))
 			return true;
+	if (name_ends_with(name, ".gz")) {
+		char inner[NAME_MAX + 1];
+
+		(void)snprintf(inner, sizeof(inner), "%.*s", (int)(strlen(name) - strlen(".gz")),
+			       name);
+		return name_promises_checkpoint(inner);
+	}
 	for (size_t i = 0; i < sizeof(bin_words) / sizeof(bin_words[0]); i++)
 		if (name_ends_with(name, ".bin") && strstr(name, bin_words[i]))
 			return true;
@@ -45,29 +56,6 @@ static bool is_zeros(const struct probe *probe)
 		if (probe->head[i] != 0)
 			return false;
 	return true;
-}
-
-const char *format_foreign(const uint8_t head[FORMAT_HEAD_BYTES])
-{
-	static const struct {
-		size_t offset;
-		const char *magic, *what;
-	} formats[] = {
-		{ 257, "ustar", "a tar archive" },
-		{ 0, "\x1f\x8b", "a gzip file" },
-		{ 0, "\x28\xb5\x2f\xfd", "a zstd file" },
-		{ 0, "\3757zXZ", "an xz file" },
-		{ 0, "BZh", "a bzip2 file" },
-		{ 0, "\x89HDF", "an HDF5 file" },
-		{ 0, "GGUF", "a GGUF file" },
-		{ 0, "PK\3\4", "a zip archive of something other than tensors" },
-	};
-
-	for (size_t i = 0; i < sizeof(formats) / sizeof(formats[0]); i++)
-		if (memcmp(head + formats[i].offset, formats[i].magic, strlen(formats[i].magic)) ==
-		    0)
-			return formats[i].what;
-	return NULL;
 }
 
 static int describe_lfs_pointer(struct scan *scan, const struct probe *probe)
@@ -104,13 +92,8 @@ int impostor_check(struct scan *scan, const struct probe *probe)
 				 "down before a save reaches its disk");
 	if (!promised)
 		return 0;
-	if (format_foreign(probe->head))
-		return scan_fail(scan, FAULT_UNSUPPORTED, "this is %s, which no reader opens",
-				 format_foreign(probe->head));
-	if ((name_ends_with(probe->name, ".pkl") || name_ends_with(probe->name, ".pickle")) &&
-	    strchr("(]}c", probe->head[0]) && probe->head[0])
-		return scan_fail(scan, FAULT_UNSUPPORTED,
-				 "it begins as a pickle of protocol 0 or 1, which no reader opens");
+	if (probe_foreign(probe))
+		return 0;
 	if (probe->size_bytes < 16)
 		return scan_fail(scan, FAULT_TRUNCATED, "the file has only %ju bytes",
 				 (uintmax_t)probe->size_bytes);

@@ -1,9 +1,13 @@
 noinst_LTLIBRARIES += client/formats/libformats.la
 client_formats_libformats_la_LIBADD = $(JANSSON_LIBS) $(ZLIB_LIBS) $(ZSTD_LIBS)
 client_formats_libformats_la_SOURCES = \
+	client/formats/block_cache.c client/formats/block_cache.h \
 	client/formats/checksum.c \
 	client/formats/decoder.c client/formats/decoder.h \
+	client/formats/document.c client/formats/document.h \
+	client/formats/foreign.c \
 	client/formats/formats.c client/formats/formats.h \
+	client/formats/gguf.c \
 	client/formats/impostor.c \
 	client/formats/json.c \
 	client/formats/json_tree.c client/formats/json_tree.h \
@@ -21,10 +25,14 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/unfinished.c \
 	client/formats/value.c client/formats/value.h \
 	client/formats/zip.c client/formats/zip.h \
+	client/formats/archive/archive.c client/formats/archive/archive.h \
+	client/formats/archive/members.c client/formats/archive/members.h \
+	client/formats/archive/tar.c \
 	client/formats/bson/bson.c \
 	client/formats/bson/bson_values.c client/formats/bson/bson_values.h \
 	client/formats/msgpack/flax_chunks.c client/formats/msgpack/flax_chunks.h \
 	client/formats/msgpack/msgpack.c client/formats/msgpack/msgpack.h \
+	client/formats/numpy/equinox.c \
 	client/formats/numpy/npy.c client/formats/numpy/npy.h \
 	client/formats/numpy/npz.c \
 	client/formats/numpy/numpy_dtype.c client/formats/numpy/numpy_dtype.h \
@@ -45,6 +53,7 @@ client_formats_libformats_la_SOURCES = \
 	client/formats/torch/dcp.c \
 	client/formats/torch/dcp_safetensors.c \
 	client/formats/torch/flat.c client/formats/torch/flat.h \
+	client/formats/torch/pt2.c \
 	client/formats/torch/torch.h \
 	client/formats/torch/torch_legacy.c \
 	client/formats/torch/torch_types.c \

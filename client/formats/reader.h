@@ -45,9 +45,9 @@ struct reader {
 	struct node *(*read_value)(struct scan *scan, const struct storage *from, uint64_t *size);
 };
 
-extern const struct reader bson_reader, dcp_reader, dcp_safetensors_reader, json_reader,
-	msgpack_reader, npy_reader, npz_reader, orbax_reader, pickle_reader, safetensors_reader,
-	torch_legacy_reader, torch_zip_reader;
+extern const struct reader bson_reader, dcp_reader, dcp_safetensors_reader, equinox_reader,
+	gguf_reader, json_reader, msgpack_reader, npy_reader, npz_reader, orbax_reader,
+	pickle_reader, pt2_reader, safetensors_reader, torch_legacy_reader, torch_zip_reader;
 
 #define probe_starts_with(probe, literal)                                                          \
 	((probe)->head_bytes >= sizeof(literal) - 1 &&                                             \
@@ -59,6 +59,9 @@ int probe_read(struct scan *scan, const struct storage *from, struct probe *prob
 int unfinished_report(struct scan *scan);
 
 bool name_promises_checkpoint(const char *name);
+
+/* As format_foreign, and also knows the formats that only a name gives away. */
+const char *probe_foreign(const struct probe *probe);
 
 /* Fails with a fault if a file that no reader took is not what its name says. */
 int impostor_check(struct scan *scan, const struct probe *probe);

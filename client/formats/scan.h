@@ -52,8 +52,13 @@ struct scan {
 	struct buffer documents, blobs, storages, problems, checksums;
 	bool *claimed; /* by file: a reader has accounted for it */
 	uint64_t text_bytes;
-	struct budget memory, work;
-	uint64_t held_bytes, steps;
+	struct budget memory, work, inflation;
+	uint64_t held_bytes, steps, inflated_bytes;
+
+	/* The files [first, end) are being read: the caller's, or the members of one archive. */
+	uint32_t first, end;
+	uint32_t archive_depth;
+	struct members *members;
 
 	/* Of the document being read. */
 	const char *title; /* its format, for messages */
@@ -86,7 +91,8 @@ void *scan_check_memory(struct scan *scan, void *memory);
 
 void scan_budget_open(struct scan *scan);
 
-/* Closes the budget of the previous document, and opens that of the files [first, end). */
+/* Closes the budget of the previous document, and opens that of the files [first, end). The
+ * members of an archive all stay on the archive's budget. */
 void scan_budget_turn(struct scan *scan, uint32_t first, uint32_t end);
 
 /* The memory that the document may still take; scan_afford fails if `bytes` do not fit it. */
@@ -102,6 +108,10 @@ void scan_grant(struct scan *scan, uint64_t bytes);
 
 /* Counts work that may leave nothing in memory. A step is about that of one pickle opcode. */
 int scan_work(struct scan *scan, uint64_t steps);
+
+/* The bytes that an archive's members may still decompress to, and a charge against them. */
+uint64_t scan_inflation_room(const struct scan *scan);
+int scan_inflate(struct scan *scan, uint64_t bytes);
 
 /* Problems: problem.c. */
 

@@ -12,6 +12,8 @@
 #define MEMORY_PER_BYTE 128 /* a pickled list of None needs nearly this much */
 #define WORK_RESERVE_STEPS (32 * MIB)
 #define WORK_PER_BYTE 32
+#define INFLATION_RESERVE_BYTES (256 * MIB)
+#define INFLATION_PER_BYTE 100
 
 /* Past this every budget is beyond the fixed limits, and below it no sum overflows. */
 #define COUNTED_BYTES_MAX TIB
@@ -59,13 +61,18 @@ void scan_budget_open(struct scan *scan)
 					.shares_left = MEMORY_PER_BYTE * size };
 	scan->work = (struct budget){ .reserve = WORK_RESERVE_STEPS,
 				      .shares_left = WORK_PER_BYTE * size };
+	scan->inflation = (struct budget){ .reserve = INFLATION_RESERVE_BYTES,
+					   .shares_left = INFLATION_PER_BYTE * size };
 }
 
 void scan_budget_turn(struct scan *scan, uint32_t first, uint32_t end)
 {
+	if (scan->archive_depth > 0)
+		return;
 	scan->input_bytes = size_of_files(scan, first, end);
 	budget_turn(&scan->memory, memory_used(scan), MEMORY_PER_BYTE * scan->input_bytes);
 	budget_turn(&scan->work, scan->steps, WORK_PER_BYTE * scan->input_bytes);
+	budget_turn(&scan->inflation, scan->inflated_bytes, INFLATION_PER_BYTE * scan->input_bytes);
 }
 
 void scan_grant(struct scan *scan, uint64_t bytes)
@@ -115,4 +122,25 @@ int scan_work(struct scan *scan, uint64_t steps)
 			(uintmax_t)scan->input_bytes, WORK_PER_BYTE, (uintmax_t)WORK_RESERVE_STEPS);
 	scan->steps += steps;
 	return 0;
+}
+
+uint64_t scan_inflation_room(const struct scan *scan)
+{
+	return budget_left(&scan->inflation, scan->inflated_bytes);
+}
+
+/* A refusal spends the room too, or each bomb in a folder would be decoded that far. */
+int scan_inflate(struct scan *scan, uint64_t bytes)
+{
+	uint64_t room = scan_inflation_room(scan);
+
+	scan->inflated_bytes += MIN(bytes, room);
+	if (bytes <= room)
+		return 0;
+	return scan_fail(
+		scan, FAULT_TOO_LARGE,
+		"its %ju bytes decompress to more than %d times that and %ju MiB, so unpack "
+		"it first if you trust it",
+		(uintmax_t)scan->input_bytes, INFLATION_PER_BYTE,
+		(uintmax_t)(INFLATION_RESERVE_BYTES / MIB));
 }

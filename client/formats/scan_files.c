@@ -47,7 +47,7 @@ const char *scan_folder_name(struct scan *scan, const char *folder)
 /* The first file whose name, cut to `size` bytes, is not before `name`; or, if `past`, is after. */
 static uint32_t bisect(const struct scan *scan, const char *name, size_t size, bool past)
 {
-	uint32_t low = 0, high = scan->files->count;
+	uint32_t low = scan->first, high = scan->end;
 
 	while (low < high) {
 		uint32_t middle = low + (high - low) / 2;
@@ -69,7 +69,7 @@ uint32_t scan_find(const struct scan *scan, const char *folder, const char *name
 		return NO_FILE;
 
 	uint32_t file = bisect(scan, path, sizeof(path), false);
-	if (file == scan->files->count || strcmp(scan_name(scan, file), path) != 0)
+	if (file == scan->end || strcmp(scan_name(scan, file), path) != 0)
 		return NO_FILE;
 	return scan->files->files[file].kind == FILE_REGULAR ? file : NO_FILE;
 }
@@ -102,7 +102,7 @@ int scan_decode(struct scan *scan, struct decoder *decoder, uint64_t offset, voi
 
 	int rc = decoder_read(decoder, offset, out, size, got, scan->err);
 	if (rc < 0 && decoder_met_damage(decoder))
-		scan->fault = FAULT_DAMAGED;
+		scan->fault = decoder_met_early_end(decoder) ? FAULT_TRUNCATED : FAULT_DAMAGED;
 	return rc;
 }
 

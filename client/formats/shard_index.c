@@ -82,11 +82,17 @@ int shard_index_read(struct scan *scan, uint32_t file)
 	return rc;
 }
 
-/* Hugging Face names a shard "model-00001-of-00003.safetensors". Gives the "-of-", or NULL. */
+/* Hugging Face names a shard "model-00001-of-00003.safetensors", and llama.cpp likewise after any
+ * stem. Gives the "-of-", or NULL. */
 static const char *find_count(const char *name)
 {
 	const char *model = strstr(name_base(name), "model-");
 	const char *number = model ? model + strlen("model-") : "";
+	size_t size = strlen(name), tail = strlen("-00001-of-00003.gguf");
+
+	if (name_ends_with(name, ".gguf") && size > tail && name[size - tail] == '-')
+		number = name + size - tail + 1;
+
 	const char *of = number + strspn(number, "0123456789");
 
 	return of > number && strncmp(of, "-of-", strlen("-of-")) == 0 ? of : NULL;

@@ -1,7 +1,6 @@
 /* Reads blobs through their storages. It keeps the decoders of unfinished blobs, because the rows
  * of a tensor that is chunked by column come from several blobs in turn. */
-#include "client/formats/decoder.h"
-#include "proto/limits.h"
+#include "client/formats/archive/members.h"
 
 #include <stdlib.h>
 
@@ -29,7 +28,7 @@ struct storage_reader *storage_reader_new(const struct file_set *files,
 	struct storage_reader *reader = calloc(1, sizeof(*reader));
 
 	if (reader) {
-		reader->files = files;
+		reader->files = members_files(reading->members, files);
 		reader->reading = reading;
 	}
 	return reader;

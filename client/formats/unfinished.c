@@ -83,7 +83,7 @@ int unfinished_report(struct scan *scan)
 	const char *reported = NULL;
 	int rc = 0;
 
-	for (uint32_t file = 0; rc == 0 && file < scan->files->count; file++) {
+	for (uint32_t file = scan->first; rc == 0 && file < scan->end; file++) {
 		const char *name = scan_name(scan, file);
 
 		rc = check_orbax_name(scan, file, &reported);

@@ -91,6 +91,14 @@ static int read_end64(struct zip *zip, uint64_t end, struct directory *directory
 	return 0;
 }
 
+static int refuse_cut(struct zip *zip)
+{
+	return scan_fail(zip->scan, FAULT_TRUNCATED,
+			 "the archive ends at byte %ju without its zip directory, which is "
+			 "written last",
+			 (uintmax_t)(zip->span.offset + zip->span.stored_bytes));
+}
+
 static int find_directory(struct zip *zip, struct directory *directory)
 {
 	uint8_t bytes[END_BYTES];
@@ -100,10 +108,7 @@ static int find_directory(struct zip *zip, struct directory *directory)
 	if (rc == 0)
 		rc = search_end(zip, END_BYTES + COMMENT_BYTES_MAX, &end);
 	if (rc == 0)
-		rc = scan_fail(zip->scan, FAULT_TRUNCATED,
-			       "the archive ends at byte %ju without its zip directory, which is "
-			       "written last",
-			       (uintmax_t)(zip->span.offset + zip->span.stored_bytes));
+		rc = refuse_cut(zip);
 	if (rc > 0)
 		rc = scan_read(zip->scan, &zip->span, end, bytes, sizeof(bytes));
 	if (rc < 0)
@@ -171,6 +176,23 @@ static int read_entry(struct zip *zip, struct cursor *in, struct zip_member *mem
 	return member->name ? 0 : error_memory(zip->scan->err);
 }
 
+/* The archive that was found begins at `start`. Either another archive ends there, or this one is a
+ * member of an archive that has lost its own end. */
+static int blame_earlier_bytes(struct zip *zip, uint64_t start)
+{
+	uint8_t magic[4];
+
+	if (scan_read(zip->scan, &zip->span, start - MIN(start, END_BYTES), magic, sizeof(magic)) <
+	    0)
+		return scan_failure(zip->scan);
+	if (memcmp(magic, "PK\5\6", sizeof(magic)) != 0)
+		return refuse_cut(zip);
+	return scan_fail(
+		zip->scan, FAULT_UNSUPPORTED,
+		"its last archive leaves out %ju bytes, as when several were written end to end",
+		(uintmax_t)start);
+}
+
 int zip_open(struct zip *zip, struct scan *scan, const struct storage *span)
 {
 	struct directory directory;
@@ -193,10 +215,8 @@ int zip_open(struct zip *zip, struct scan *scan, const struct storage *span)
 	/* Offsets count from an archive's start, so those of a second one point into the first. */
 	uint64_t end = directory.offset + directory.size_bytes + directory.end_bytes;
 	if (end < span->stored_bytes - directory.trailing_bytes)
-		return scan_fail(scan, FAULT_UNSUPPORTED,
-				 "its last archive leaves out %ju bytes, as when several were "
-				 "written end to end",
-				 (uintmax_t)(span->stored_bytes - directory.trailing_bytes - end));
+		return blame_earlier_bytes(zip,
+					   span->stored_bytes - directory.trailing_bytes - end);
 
 	struct storage range = storage_slice(span, directory.offset, directory.size_bytes);
 	rc = scan_load(scan, &range, &entries);
@@ -263,7 +283,7 @@ int zip_locate(struct zip *zip, const struct zip_member *member, struct storage 
 	if (member->crc == 0 || data->memory)
 		return 0;
 	return scan_checksum(zip->scan,
-			     (struct checksum){ member->name, *data, member->crc, false });
+			     (struct checksum){ member->name, *data, .crc = member->crc });
 }
 
 int zip_check_end(struct zip *zip)

@@ -15,10 +15,11 @@ int LLVMFuzzerInitialize(const int *argc, char ***argv);
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size);
 
 static const struct target *const targets[] = {
-	&bson_target,	&codec_target,	 &commit_target, &dcp_target,	 &frame_target,
-	&layout_target, &msgpack_target, &numpy_target,	 &object_target, &orbax_target,
-	&pack_target,	&pickle_target,	 &reply_target,	 &s3_target,	 &safetensors_target,
-	&text_target,	&torch_target,
+	&archive_target,   &bson_target,    &codec_target,  &commit_target, &dcp_target,
+	&deepspeed_target, &equinox_target, &frame_target,  &gguf_target,   &layout_target,
+	&msgpack_target,   &numpy_target,   &object_target, &orbax_target,  &pack_target,
+	&pickle_target,	   &pt2_target,	    &reply_target,  &s3_target,	    &safetensors_target,
+	&text_target,	   &torch_target,
 };
 
 static const struct target *chosen;

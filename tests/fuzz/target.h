@@ -15,9 +15,10 @@ struct target {
 	void (*run)(const uint8_t *bytes, size_t size);
 };
 
-extern const struct target bson_target, codec_target, commit_target, dcp_target, frame_target,
-	layout_target, msgpack_target, numpy_target, object_target, orbax_target, pack_target,
-	pickle_target, reply_target, s3_target, safetensors_target, text_target, torch_target;
+extern const struct target archive_target, bson_target, codec_target, commit_target, dcp_target,
+	deepspeed_target, equinox_target, frame_target, gguf_target, layout_target, msgpack_target,
+	numpy_target, object_target, orbax_target, pack_target, pickle_target, pt2_target,
+	reply_target, s3_target, safetensors_target, text_target, torch_target;
 
 void seed_add(const void *bytes, size_t size);
 

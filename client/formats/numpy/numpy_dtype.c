@@ -56,6 +56,9 @@ int numpy_dtype_parse(struct scan *scan, const char *text, struct element *eleme
 {
 	char name[48], *unit;
 
+	/* NumPy writes ml_dtypes' bfloat16 so, and its own opaque types without a byte order. */
+	if (strcmp(text, "<V2") == 0)
+		text = "bfloat16";
 	element->big_endian = *text == '>';
 	if (*text && strchr("<>|=", *text))
 		text++;

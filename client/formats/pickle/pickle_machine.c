@@ -238,9 +238,9 @@ static int push_global(struct machine *machine, const char *module, const char *
 		module = "builtins";
 	else if (strcmp(module, "copy_reg") == 0)
 		module = "copyreg";
-	else if (strcmp(module, "joblib.numpy_pickle") == 0)
+	else if (name_ends_with(module, "joblib.numpy_pickle") && strcmp(name, JOBLIB_CLASS) != 0)
 		return scan_fail(machine->scan, FAULT_UNSUPPORTED,
-				 "this is a joblib file, which no reader opens");
+				 "this is a file of joblib before 0.10, which no reader opens");
 	(void)snprintf(text, sizeof(text), "%s.%s", module, name);
 	return push(machine, value_new_text(machine->pool, VALUE_GLOBAL, text));
 }
@@ -331,7 +331,11 @@ static int run_build(struct machine *machine, const struct operands *operands)
 	if (object->kind != VALUE_CALL)
 		return malformed(machine, "sets the state of something that is no object");
 	object->call.state = operands->items[0];
-	return 0;
+	if (!name_ends_with(pickle_callee(object), "joblib.numpy_pickle." JOBLIB_CLASS))
+		return 0;
+	object->call.entries = pickle_joblib_elements(machine->pool, machine->in, object);
+	return value_push(machine->pool, machine->pickle->arrays,
+			  object->call.entries ? object : NULL);
 }
 
 static int run_persistent(struct machine *machine, const struct operands *operands)
@@ -439,8 +443,7 @@ static int step(struct machine *machine)
 	return rc < 0 ? rc : operations[opcode].run(machine, &operands);
 }
 
-/* Runs pickle_survey. Bad syntax is left for the machine to report, since it knows more causes:
- * joblib, for one, puts raw arrays in a pickle. */
+/* Runs pickle_survey. Bad syntax is left for the machine to report, since it knows more causes. */
 static int survey_from(const struct stream *in, uint64_t start)
 {
 	struct stream again;

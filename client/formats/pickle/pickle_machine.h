@@ -14,6 +14,13 @@ struct pickle {
 /* Reads one pickle from a stream over the pool's span, and stops after it. */
 int pickle_run(struct value_pool *pool, struct stream *in, struct pickle *pickle);
 
+/* joblib pickles an instance of this class in place of an array, and then writes the elements
+ * straight into the stream. pickle_joblib_elements passes over those, and gives a list whose one
+ * item is their bytes, or the array itself if it holds objects. */
+#define JOBLIB_CLASS "NumpyArrayWrapper"
+struct value *pickle_joblib_elements(struct value_pool *pool, struct stream *in,
+				     const struct value *wrapper);
+
 /* A global's "module.name"; else "". */
 const char *pickle_global(const struct value *value);
 

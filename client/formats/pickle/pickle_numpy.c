@@ -7,6 +7,7 @@
 #include <string.h>
 
 #define UNIT_BYTES_MAX 4
+#define DTYPE_HAS_OBJECTS 1 /* among the flags in a dtype's state */
 
 /* What follows "numpy.core." or, from NumPy 2, "numpy._core."; else "". */
 static const char *core_name(const char *name)
@@ -181,6 +182,60 @@ static int build_dtype(struct unpickler *unpickler, const struct value *value, s
 	return rc;
 }
 
+struct value *pickle_joblib_elements(struct value_pool *pool, struct stream *in,
+				     const struct value *wrapper)
+{
+	struct scan *scan = pool->scan;
+	const struct value *dtype = pickle_attribute(wrapper, "dtype");
+	struct value *list = value_new(pool, VALUE_LIST);
+	struct element element;
+	struct shape shape;
+	struct pickle objects;
+	uint64_t flags, padding = 0;
+
+	if (!list)
+		return NULL;
+	if (value_is(dtype, VALUE_CALL) && value_size(value_item(dtype->call.state, 7), &flags) &&
+	    (flags & DTYPE_HAS_OBJECTS)) {
+		if (scan_descend(scan) < 0)
+			return NULL;
+
+		int rc = pickle_run(pool, in, &objects);
+		scan_ascend(scan);
+		return rc < 0 || value_push(pool, list, objects.root) < 0 ? NULL : list;
+	}
+
+	int rc = parse_dtype(&(struct unpickler){ .scan = scan, .pool = pool }, dtype, &element);
+	if (rc < 0)
+		return NULL;
+	if (rc == 0 || !value_shape(pickle_attribute(wrapper, "shape"), &shape))
+		return scan_refuse(scan, FAULT_UNSUPPORTED,
+				   "joblib's array at byte %ju has no known dtype and shape",
+				   stream_place(in));
+	if (value_is(pickle_attribute(wrapper, "numpy_array_alignment_bytes"), VALUE_INT) &&
+	    (stream_little(in, 1, &padding) < 0 || stream_skip(in, padding, NULL) < 0))
+		return NULL;
+
+	uint64_t size = shape_bytes(&shape, element.size);
+	return value_push(pool, list, value_read_text(pool, VALUE_BYTES, in, size)) < 0 ? NULL
+											: list;
+}
+
+static int from_joblib(struct unpickler *unpickler, struct value *wrapper, struct node **node)
+{
+	struct value *elements = value_item(wrapper->call.entries, 0);
+	struct array array = { .type = "numpy.ndarray",
+			       .column_major =
+				       value_equals(pickle_attribute(wrapper, "order"), "F") };
+
+	if (value_is(elements, VALUE_CALL))
+		return pickle_yield(unpickler, pickle_tree(unpickler, elements), node);
+	if (!value_shape(pickle_attribute(wrapper, "shape"), &array.shape))
+		return 0;
+	return build_array(unpickler, wrapper, &array, pickle_attribute(wrapper, "dtype"), elements,
+			   node);
+}
+
 int pickle_numpy(struct unpickler *unpickler, struct value *value, struct node **node)
 {
 	const char *callee = pickle_callee(value), *name = core_name(callee);
@@ -188,6 +243,8 @@ int pickle_numpy(struct unpickler *unpickler, struct value *value, struct node *
 
 	if (strcmp(callee, "jax._src.array._reconstruct_array") == 0)
 		return reconstruct_jax(unpickler, value, node);
+	if (name_ends_with(callee, "joblib.numpy_pickle." JOBLIB_CLASS))
+		return from_joblib(unpickler, value, node);
 	if (!*name)
 		return build_dtype(unpickler, value, node);
 

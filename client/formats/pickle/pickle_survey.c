@@ -1,9 +1,11 @@
 /* Follows only the height of the stack. It underestimates the memory that the pickle needs, so it
  * refuses nothing that could be read. */
 #include "client/formats/pickle/pickle_survey.h"
+#include "client/formats/pickle/pickle_machine.h"
 #include "client/formats/pickle/pickle_opcodes.h"
 #include "client/formats/pickle/pickle_stack.h"
 
+#include <string.h>
 #include <sys/param.h>
 
 #define OPCODES_MAX (1U << 27)
@@ -16,20 +18,28 @@ struct survey {
 	uint64_t value_bytes, short_bytes, long_bytes;
 };
 
+/* 1 at the name of joblib's class, since raw arrays follow it, which would pass for opcodes. A
+ * pickle that is being decoded is part of an npz or a PyTorch file, and has no such arrays. */
 static int skip_text(struct survey *survey, const struct opcode_form *form, uint64_t size)
 {
+	bool may_be_joblib = !survey->in->decoder;
 	char line[PICKLE_LINE_BYTES_MAX];
 	int rc = 0;
 
 	for (unsigned i = 0; rc == 0 && i < form->lines; i++)
 		rc = stream_until(survey->in, '\n', line, sizeof(line));
 	if (!form->counts_bytes)
-		return rc;
+		return rc == 0 && form->lines > 0 && may_be_joblib ? strcmp(line, JOBLIB_CLASS) == 0
+								   : rc;
 	if (size > TEXT_BYTES_ALWAYS)
 		survey->long_bytes += size;
 	else
 		survey->short_bytes += size;
-	return stream_skip(survey->in, size, NULL);
+	if (size != strlen(JOBLIB_CLASS) || !may_be_joblib)
+		return stream_skip(survey->in, size, NULL);
+
+	const uint8_t *text = stream_take(survey->in, size);
+	return text ? memcmp(text, JOBLIB_CLASS, size) == 0 : scan_failure(survey->in->scan);
 }
 
 static int follow(struct survey *survey, const struct opcode_form *form, uint64_t number)
@@ -95,7 +105,7 @@ static int step(struct survey *survey)
 
 	const struct opcode_form *form = opcode_read(survey->in, &opcode, &number);
 	int rc = form ? skip_text(survey, form, number) : scan_failure(survey->in->scan);
-	if (!form || rc < 0)
+	if (!form || rc != 0)
 		return rc;
 	rc = follow(survey, form, number);
 	return rc < 0 ? rc : form->effect == EFFECT_ENDS;

@@ -90,35 +90,42 @@ static int locate(struct unpickler *unpickler, struct value *value, const struct
 	return use_record(unpickler->scan, &unpickler->records, viewed_as, NULL, storage);
 }
 
-/* `offset` and `strides` count elements. */
-static struct node *build_view(struct scan *scan, const struct located *storage, uint64_t offset,
-			       const struct shape *shape, const uint64_t *strides)
+struct node *torch_view(struct scan *scan, struct element element, uint32_t blob, uint64_t offset,
+			const struct shape *shape, const uint64_t *strides,
+			const char *storage_name)
 {
-	struct element element = storage->id.element;
 	struct node *node = scan_tensor(scan, "torch.Tensor", element, shape, 1);
 
-	if (scan_note(scan, node, "device", storage->device) < 0)
+	if (!node)
 		return NULL;
 
 	struct piece *piece = node->tensor->pieces;
 	uint64_t from, to;
 
-	tensor_lay_out(node->tensor, storage->blob, 0);
+	tensor_lay_out(node->tensor, blob, 0);
 	if (tensor_elements(node->tensor) == 0)
 		return node;
 
-	bool overflow = __builtin_mul_overflow(offset + storage->id.view_offset, element.size,
-					       &piece->offset);
+	bool overflow = __builtin_mul_overflow(offset, element.size, &piece->offset);
 	for (uint32_t d = 0; d < shape->dims; d++)
 		if (shape->sizes[d] > 1)
 			overflow |= __builtin_mul_overflow(strides[d], element.size,
 							   &piece->strides[d]);
 	if (overflow || !piece_span(node->tensor, piece, &from, &to) ||
-	    to > scan_blob_at(scan, storage->blob)->size_bytes)
+	    to > scan_blob_at(scan, blob)->size_bytes)
 		return scan_refuse(scan, FAULT_INCONSISTENT,
-				   "a tensor reaches outside its storage \"%.100s\"",
-				   storage->id.key);
+				   "a tensor reaches outside its storage \"%.100s\"", storage_name);
 	return node;
+}
+
+static struct node *build_view(struct scan *scan, const struct located *storage, uint64_t offset,
+			       const struct shape *shape, const uint64_t *strides)
+{
+	struct node *node =
+		torch_view(scan, storage->id.element, storage->blob,
+			   offset + storage->id.view_offset, shape, strides, storage->id.key);
+
+	return scan_note(scan, node, "device", storage->device) < 0 ? NULL : node;
 }
 
 static int note_if(struct scan *scan, struct node *node, const char *name, const struct value *flag)

@@ -167,8 +167,39 @@ static int take_signs(struct scan *scan, struct tensor *whole, const struct tens
 	return 0;
 }
 
+/* Counts the tensors under a node, and keeps the last. */
+static uint64_t find_tensors(struct node *node, struct node **last)
+{
+	uint64_t count = node->kind == NODE_TENSOR;
+
+	if (count)
+		*last = node;
+	node_foreach(child, node)
+		count += find_tensors(child, last);
+	return count;
+}
+
+/* Files a shard under its start, as "at_16_0". */
+static int add_object(struct scan *scan, struct node *objects, const struct shape *start,
+		      struct node *shard)
+{
+	struct buffer key = { 0 };
+
+	buffer_printf(&key, "at");
+	for (uint32_t d = 0; d < start->dims; d++)
+		buffer_printf(&key, "_%ju", (uintmax_t)start->sizes[d]);
+
+	int rc = key.failed ? error_memory(scan->err)
+			    : scan_put(scan, objects, buffer_text(&key), shard);
+	buffer_free(&key);
+	return rc;
+}
+
+/* A shard may be of a tensor subclass, as torchao's are. If that only wraps the elements, they are
+ * joined as usual. A quantized one holds other tensors than the metadata describes, so it goes into
+ * `objects` as it is. */
 static int join_shard(struct checkpoint *checkpoint, const struct entry *entry,
-		      struct tensor *whole, uint64_t *covered)
+		      struct tensor *whole, struct node *objects, uint64_t *covered)
 {
 	struct node *shard;
 	struct shape start;
@@ -176,8 +207,16 @@ static int join_shard(struct checkpoint *checkpoint, const struct entry *entry,
 	int rc = read_shard(checkpoint, entry, &shard);
 	if (rc < 0)
 		return rc;
-	if (!value_shape(pickle_attribute(entry->key, "offset"), &start) ||
-	    !shard_fits(whole, shard, &start))
+
+	bool has_start = value_shape(pickle_attribute(entry->key, "offset"), &start);
+	if (has_start && shard->kind == NODE_OBJECT) {
+		struct node *inner = shard;
+
+		if (find_tensors(shard, &inner) != 1 || !shard_fits(whole, inner, &start))
+			return add_object(checkpoint->scan, objects, &start, shard);
+		shard = inner;
+	}
+	if (!has_start || !shard_fits(whole, shard, &start))
 		return scan_fail(
 			checkpoint->scan, FAULT_INCONSISTENT,
 			"a shard does not fit the dtype and shape that the metadata gives");
@@ -201,21 +240,22 @@ static int join_shard(struct checkpoint *checkpoint, const struct entry *entry,
 }
 
 static int join_shards(struct checkpoint *checkpoint, const char *name, struct entries shards,
-		       struct tensor *whole)
+		       struct tensor *whole, struct node *objects)
 {
 	uint64_t covered = 0;
 	bool lost = false;
 
 	whole->piece_count = 0;
 	for (size_t i = 0; i < shards.count; i++) {
-		int rc = join_shard(checkpoint, &shards.items[i], whole, &covered);
+		int rc = join_shard(checkpoint, &shards.items[i], whole, objects, &covered);
 
 		lost |= rc < 0;
 		rc = report_shard(checkpoint, &shards.items[i], rc);
 		if (rc < 0)
 			return rc;
 	}
-	if (lost || checkpoint->of_one_rank || covered >= tensor_elements(whole))
+	if (lost || checkpoint->of_one_rank || (objects->child_count > 0 && covered == 0) ||
+	    covered >= tensor_elements(whole))
 		return 0;
 
 	int rc = scan_fail(checkpoint->scan, FAULT_INCONSISTENT,
@@ -244,7 +284,12 @@ static struct node *build_tensor(struct checkpoint *checkpoint, const char *name
 
 	struct node *node =
 		scan_tensor(scan, "torch.Tensor", element, &shape, (uint32_t)shards.count);
-	return node && join_shards(checkpoint, name, shards, node->tensor) == 0 ? node : NULL;
+	struct node *objects = node ? scan_node(scan, NODE_DICT, NULL) : NULL;
+	if (!objects || join_shards(checkpoint, name, shards, node->tensor, objects) < 0)
+		return NULL;
+	if (objects->child_count == 0 || node->tensor->piece_count > 0)
+		return node;
+	return shards.count == 1 ? objects->children.first : objects;
 }
 
 /* Anything but a tensor is one archive. */

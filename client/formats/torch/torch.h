@@ -18,6 +18,11 @@ bool torch_storage_id(const struct value *value, struct torch_storage_id *id);
 /* False unless the value is a global such as torch.float32. */
 bool torch_dtype(const struct value *value, struct element *element);
 
+/* A tensor that views a blob. `offset` and `strides` count elements. */
+struct node *torch_view(struct scan *scan, struct element element, uint32_t blob, uint64_t offset,
+			const struct shape *shape, const uint64_t *strides,
+			const char *storage_name);
+
 void torch_records_sort(struct torch_records *records);
 struct torch_record *torch_records_find(const struct torch_records *records, const char *key);
 

@@ -31,9 +31,7 @@ int check_crcs(struct checkup *checkup, struct error *err)
 	struct source *source = checkup->catalog->source;
 	for (uint32_t i = 0; i < source->checksum_count; i++) {
 		const struct checksum *checksum = &source->checksums[i];
-		struct finding finding = { "damaged", "",
-					   source->files[checksum->storage.file].name,
-					   ADVICE_OTHER_COPY };
+		struct finding finding = { "damaged", "", checksum->file, ADVICE_OTHER_COPY };
 		int rc = source_verify_checksum(source, checksum, &finding.key, err);
 		if (rc == ERROR_DAMAGED)
 			checkup_add(checkup, finding, "%s", err->message);

@@ -14,6 +14,7 @@
 int check_files(struct checkup *checkup, struct error *err)
 {
 	struct source *source = checkup->catalog->source;
+	(void)err;
 	for (uint32_t i = 0; i < source->problem_count; i++) {
 		const struct problem *problem = &source->problems[i];
 		checkup_add(checkup,
@@ -21,26 +22,13 @@ int check_files(struct checkup *checkup, struct error *err)
 			    "%s", problem->message);
 	}
 
-	/* Archives and other foreign files are a finding only where there is no checkpoint. */
-	bool is_empty = !source->problem_count && !catalog_holds_state(source);
-	struct finding finding = {
-		"unsupported", "", NULL,
-		"Unpack it if it is compressed or an archive. ckpt stores any file, "
-		"but looks only inside safetensors, PyTorch, DCP, Orbax, Flax, "
-		"NumPy, pickle and BSON.jl."
-	};
-	for (uint32_t i = 0; is_empty && i < source->file_count; i++) {
-		const char *what;
-		if (catalog_foreign_format(source, i, &what, err) < 0)
-			return error_code(err);
-		if (!what)
-			continue;
-		finding.file = source->files[i].name;
-		checkup_add(checkup, finding, "%s is %s", finding.file, what);
-	}
-	if (is_empty && !finding.file)
-		checkup_add(checkup, finding, "%s holds no checkpoint in a format that ckpt reads",
-			    source->name);
+	if (!source->problem_count && !catalog_holds_state(source))
+		checkup_add(
+			checkup,
+			(struct finding){ "unsupported", "", NULL,
+					  "ckpt stores any file, but looks only inside the formats "
+					  "of PyTorch, JAX, NumPy and a few others." },
+			"%s holds no checkpoint in a format that ckpt reads", source->name);
 
 	if (source->info && !field_flag(source->info, "complete"))
 		checkup_add(checkup,

@@ -1,8 +1,6 @@
 """ckpt doctor finds each fault, and nothing in what merely looks like one."""
 
-import gzip
 import shutil
-import tarfile
 
 import numpy as np
 import pytest
@@ -150,31 +148,6 @@ def test_previous_on_disk_must_be_unambiguous(store, tmp_path):
     assert findings(store, tmp_path / "checkpoint-2/model.safetensors") == [("unchanged", "")]
     shutil.copytree(TORCH / "checkpoint-3", tmp_path / "checkpoint-01")
     assert findings(store, tmp_path / "checkpoint-2") == []
-
-
-def test_a_packed_checkpoint_is_not_blamed_on_its_copy(store, tmp_path):
-    path = tmp_path / "model.pt.gz"
-    path.write_bytes(gzip.compress((TORCH / "views.pt").read_bytes()))
-    assert "Unpack it" in store.ckpt("doctor", path, status=1).stdout
-
-
-def test_files_of_other_formats_are_findings_only_if_there_is_no_checkpoint(store, tmp_path):
-    folder = tmp_path / "model"
-    folder.mkdir()
-    (folder / "a.gguf").write_bytes(b"GGUF\3\0\0\0" + bytes(16))
-    (folder / "b.h5").write_bytes(b"\x89HDF\r\n\x1a\n" + bytes(600))
-    with tarfile.open(folder / "c.tar", "w") as archive:
-        archive.add(TORCH / "views.pt", "views.pt")
-    causes = ["a.gguf is a GGUF file", "b.h5 is an HDF5 file", "c.tar is a tar archive"]
-    store.ckpt("put", "run", folder)
-    for src in (folder, "run"):
-        assert [finding["cause"] for finding in store.json("doctor", src, status=1)] == causes
-    assert causes[0] in store.ckpt("doctor", folder / "a.gguf", status=1).stdout
-    shutil.copy(TORCH / "checkpoint-3/model.safetensors", folder)
-    assert findings(store, folder) == []
-    for command in (("doctor", folder), ("export", folder, tmp_path / "out.safetensors")):
-        notes = store.ckpt(*command).stderr
-        assert all(cause in notes for cause in causes)
 
 
 @pytest.mark.parametrize(

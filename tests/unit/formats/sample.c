@@ -1,6 +1,7 @@
 /* It aborts where a test would call Check, because the fuzzer uses it too, and because each
  * passing ck_assert costs a write. */
 #include "tests/unit/formats/sample.h"
+#include "client/formats/archive/members.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 #include "tests/unit/require.h"
@@ -21,8 +22,16 @@
 json_t *sample_expectations(void)
 {
 	json_t *expected = json_load_file(SAMPLES_FOLDER "/expected.json", 0, NULL);
+	json_t *others = json_load_file(SAMPLES_FOLDER "/other/expected.json", 0, NULL), *tensors;
+	const char *name;
+	char path[256];
 
-	REQUIRE(expected);
+	REQUIRE(expected && others);
+	json_object_foreach(others, name, tensors) {
+		(void)snprintf(path, sizeof(path), "other/%s", name);
+		json_object_set(expected, path, tensors);
+	}
+	json_decref(others);
 	return expected;
 }
 
@@ -192,9 +201,11 @@ static void check_blob(const struct sample *sample, const struct blob *blob,
 		       const struct storage *storage)
 {
 	REQUIRE(blob->key && blob->element_size > 0 && blob->size_bytes % blob->element_size == 0);
-	REQUIRE(storage->file < sample->count);
-	REQUIRE(storage->memory || storage->offset + storage->stored_bytes <=
-					   sample->listing[storage->file].size_bytes);
+	const struct file_set *files = members_files(sample->reading.members, &sample->set);
+
+	REQUIRE(storage->file < files->count);
+	REQUIRE(storage->memory ||
+		storage->offset + storage->stored_bytes <= files->files[storage->file].size_bytes);
 	if (storage->encoding == STORAGE_RAW)
 		REQUIRE(!storage->memory && storage->stored_bytes == blob->size_bytes);
 }
@@ -233,7 +244,7 @@ int sample_try_read(struct sample *sample, struct error *err)
 				       .size_bytes = file->bytes.size + file->hole_bytes };
 	}
 	sample->set = (struct file_set){ sample->is_folder, sample->count, sample->listing,
-					 read_range, sample };
+					 read_range, .context = sample };
 	sample->bytes_read = 0;
 	reading_free(&sample->reading);
 

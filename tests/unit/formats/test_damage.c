@@ -72,7 +72,13 @@ static void read_truncations(const char *path)
 	struct sample *sample = sample_load(path);
 	size_t size = sample->files->bytes.size;
 
-	for (int round = 0; !sample->is_folder && round < ROUNDS / 4; round++) {
+	/* Equinox marks no end, and an empty ".zip" is not known to have been a checkpoint. */
+	bool shows_cuts = !sample->is_folder && !strstr(path, ".eqx") && !strstr(path, ".zip");
+
+	/* A GGUF file ends in padding, which nothing needs. */
+	if (strstr(path, ".gguf"))
+		size -= 64;
+	for (int round = 0; shows_cuts && round < ROUNDS / 4; round++) {
 		sample->files->bytes.size = round ? pick_place(size) : 0;
 		ck_assert(sample_problem(sample, "truncated", sample->files->name)->unreadable);
 		ck_assert_uint_eq(sample->reading.document_count + sample->reading.blob_count, 0);

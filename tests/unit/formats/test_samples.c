@@ -85,8 +85,11 @@ static void check_sample(const char *path, json_t *expected)
 	ck_assert_msg(reading->problem_count == 0, "%s: %s", path, reading->problems->message);
 	for (uint32_t i = 0; i < reading->document_count; i++) {
 		const struct document *document = &reading->documents[i];
+		bool is_whole =
+			!*document->name ||
+			(!sample->is_folder && strcmp(document->name, sample->files->name) == 0);
 
-		listing.file = sample->is_folder && *document->name ? document->name : NULL;
+		listing.file = is_whole ? NULL : document->name;
 		ck_assert_int_eq(key_walk(document->root, list_tensor, &listing), 0);
 	}
 	json_array_foreach(expected, index, tensor) {
@@ -128,6 +131,9 @@ START_TEST(formats_are_told_by_content)
 		{ "jax/deflated.npz", "npz" },
 		{ "jax/flax_state.msgpack", "flax-msgpack" },
 		{ "julia/model-2021-07-14T22:10:34.674.bson", "bson" },
+		{ "other/model.gguf", "gguf" },
+		{ "other/model.eqx", "equinox" },
+		{ "other/plain.joblib", "pickle" },
 	};
 
 	for (size_t i = 0; i < sizeof(cases) / sizeof(cases[0]); i++) {

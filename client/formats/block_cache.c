@@ -1,5 +1,5 @@
 /* The block cache. With so few slots, a scan finds a block and the least recently used alike. */
-#include "client/files/block_cache.h"
+#include "client/formats/block_cache.h"
 
 #include <stdlib.h>
 #include <string.h>
