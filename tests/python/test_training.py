@@ -39,7 +39,8 @@ def train(name, stop_after=None, how=None):
     first = run.resume(state, skip="ballast")
     for step in range(first, STEPS):
         batch = data[torch.randperm(64, generator=own["torch"])[:16]]
-        noise = random.gauss() + np.random.randn() + own["numpy"].random() + own["python"].random()
+        noise = random.gauss(0, 1) + np.random.randn() + own["numpy"].random()
+        noise += own["python"].random()
         loss = (model(batch) - noise).square().mean()
         optimizer.zero_grad()
         loss.backward()

@@ -8,6 +8,7 @@
 #include "proto/policy.h"
 
 #include <limits.h>
+#include <string.h>
 #include <unistd.h>
 
 /* Adds an empty container to the description, which owns it. */
@@ -48,6 +49,16 @@ static int add_metrics(json_t *description, const struct ckpt_save_options *opti
 static int add_pairs(json_t *object, const char *what, const struct ckpt_pair *pairs, size_t count,
 		     struct error *err)
 {
+	/* This is checked before the values are copied, which memory may not allow. */
+	size_t size_bytes = 0;
+	for (size_t i = 0; i < count; i++)
+		size_bytes += pairs[i].value ? strlen(pairs[i].value) : 0;
+	if (size_bytes > REQUEST_JSON_BYTES_MAX)
+		return error_set(err, ERROR_INVALID,
+				 "the metadata takes %zu bytes, and the limit is 1 MiB; put large "
+				 "values in the state",
+				 size_bytes);
+
 	int rc = 0;
 	for (size_t i = 0; rc == 0 && i < count; i++)
 		rc = label_add(object, what, pairs[i].name, json_string(pairs[i].value), err);

@@ -30,7 +30,7 @@ from ._native.versions import current_versions
 from ._ranks.finder import NEWEST, Finder, Which
 from ._ranks.group import ALONE, Deadline, Group, group_of, torch_rank
 from ._ranks.team import Order, Team, part_has_nan
-from ._tree.flatten import Flattened, collector_paused
+from ._tree.flatten import Flattened, check_savable, collector_paused
 from ._tree.keys import Globs, Patterns, as_list
 from ._tree.restore import Request, Restoring
 from ._tree.stored import Opened
@@ -380,6 +380,11 @@ class Run:
         else:
             restoring = finder.resume_alone(request, which, timeout)
         if restoring is None:
+            self._seat.gather(
+                "resume",
+                lambda: check_savable(state, request.skip, not self._group, may_skip=True),
+                Deadline(timeout),
+            )
             self.restored = self.skipped = None
             return 0
         finder.note_resumed(restoring.info, restoring.changes)

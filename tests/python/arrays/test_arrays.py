@@ -61,7 +61,7 @@ def layouts(scale=1):
         "texts": np.array([f"é{scale}", ""]),
         "records": records,
         "objects": np.array([[None, scale], ["a", 2.5]], dtype=object),
-        "long_texts": np.array([str(scale)], dtype="T"),
+        "long_texts": np.array([str(scale)], dtype="T" if np.__version__ >= "2" else object),
         "t_transposed": tensor.clone().permute(2, 0, 1),
         "t_sliced": tensor.clone()[:, 1:, ::2],
         "t_expanded": tensor[0, 1].clone().expand(5, 4),

@@ -44,7 +44,7 @@ WRITERS = {
     "safetensors": lambda state, path: save_file(
         {k: t.contiguous() for k, t in state.items()}, path
     ),
-    "dcp": lambda state, path: dcp.save(state, checkpoint_id=path, no_dist=True),
+    "dcp": lambda state, path: dcp.save(state, checkpoint_id=path),
 }
 
 
@@ -265,6 +265,7 @@ class SlicePlanner(dcp.DefaultSavePlanner):
         return plan
 
 
+@pytest.mark.skipif(not hasattr(dcp, "HuggingFaceStorageWriter"), reason="new in torch 2.8")
 def test_slices_from_the_hugging_face_writer_of_dcp_are_joined(store, tmp_path):
     whole = {"rows": torch.randn(5, 4), "columns": torch.randn(2, 6)}
     folder = tmp_path / "sharded"

@@ -32,7 +32,7 @@ def get(store, folder, state, *options):
 
 
 def test_every_dtype_of_the_format_loads_as_itself(store, tmp_path):
-    dtypes = {name: getattr(torch, name) for name in DTYPES.split()}
+    dtypes = {name: getattr(torch, name) for name in DTYPES.split() if hasattr(torch, name)}
     state = {
         name: (torch.arange(3 * dtype.itemsize, dtype=torch.uint8) % 2).view(dtype)
         for name, dtype in dtypes.items()

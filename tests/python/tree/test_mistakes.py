@@ -86,6 +86,7 @@ def test_a_number_is_not_cut_to_fit_an_integer_array(store, zeros):
         (lambda run: run.load(-1), '"latest"'),
         (lambda run: run.save(1, {}, metrics=0.5), "metrics must be a dict"),
         (lambda run: run.save(1, {}, meta="note"), "meta must be a dict"),
+        (lambda run: run.save(1, {}, meta={"log": "x" * 2**21}), "metadata takes 2097152.*1 MiB"),
         (lambda run: run.load(rename=("a", "b")), "rename must be a dict"),
         (lambda run: run.save(1, {"rng": ckptd.RNG}), r"an instance, RNG\(\)"),
         (lambda run: run.save(1, [nn.ReLU().state_dict]), "the object itself"),

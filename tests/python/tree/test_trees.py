@@ -7,6 +7,7 @@ import enum
 import pathlib
 import random
 import sys
+import threading
 import types
 from fractions import Fraction
 
@@ -171,7 +172,9 @@ def cyclic():
     [
         (object(), "ckptd.register"),
         (lambda: 0, "callable"),
-        (torch.optim.Adam, "callable"),
+        (threading.Lock(), "ckptd.register"),
+        (torch.utils.data.DataLoader([1]), "state_dict"),
+        (torch.ones(1).untyped_storage(), "only pickle"),
         (sys, "module"),
         (cyclic(), "contains itself"),
         (torch.empty(2, device="meta"), "meta device"),
@@ -205,6 +208,17 @@ def test_nesting_is_limited(store):
         assert tree.tolist() == [1]
     with pytest.raises(ckptd.Unsupported, match="more than 256 deep"):
         run.save(1, nested(5000))
+
+
+def test_too_many_values_are_refused_without_visiting_them(store):
+    shared = [0]
+    for _ in range(40):
+        shared = [shared, shared]
+    run = ckptd.Run("r")
+    for many in shared, [0] * (2**24 + 1):
+        with pytest.raises(ckptd.Unsupported, match='"many".*16,777,216 values'):
+            run.save(0, {"many": many})
+    run.save(0, {"data": {"many": shared, "some": [[0] * 500] * 300}}, skip="data.many")
 
 
 def random_array(rng):

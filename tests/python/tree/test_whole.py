@@ -140,6 +140,12 @@ def layers(order, choose=nn.Module.parameters, kind=torch.optim.Adam, width=2):
     return {"optimizer": kind(choose(model)), "model": model}
 
 
+def named(model):
+    """The group that torch 2.6 and later make of named_parameters()."""
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    return [{"params": parameters, "param_names": list(names)}]
+
+
 def moments(state):
     found = (
         (name, state["optimizer"].state.get(p)) for name, p in state["model"].named_parameters()
@@ -157,7 +163,7 @@ def trained(order, *arguments, **options):
 def test_an_optimizers_state_goes_to_the_parameter_of_its_name(store):
     run, (saved, expected) = ckptd.Run("r"), trained("abc")
     run.save(0, saved)
-    for state in layers("bca"), trained("cab")[0], layers("cba", nn.Module.named_parameters):
+    for state in layers("bca"), trained("cab")[0], layers("cba", named):
         run.resume(state)
         assert moments(state) == expected
 
@@ -167,8 +173,8 @@ def test_an_optimizers_state_goes_to_the_parameter_of_its_name(store):
     )
     assert moments(state) == {k.replace("a.", "x."): v for k, v in expected.items()}
 
-    run.save(1, trained("abc", nn.Module.named_parameters)[0]["optimizer"])
-    state = layers("bca", nn.Module.named_parameters)
+    run.save(1, trained("abc", named)[0]["optimizer"])
+    state = layers("bca", named)
     run.resume(state["optimizer"])
     assert moments(state) == expected
     assert state["optimizer"].param_groups[0]["param_names"] == ["b.weight", "c.weight", "a.weight"]
@@ -229,7 +235,7 @@ def test_what_deepspeed_holds_elsewhere_is_refused(store, monkeypatch):
     monkeypatch.setitem(sys.modules, "deepspeed", types.ModuleType("deepspeed"))
     engine = type("DeepSpeedEngine", (nn.Module,), {"__module__": "deepspeed.runtime.engine"})
     run, model = ckptd.Run("r"), nn.Linear(2, 2)
-    with pytest.raises(ckptd.Unsupported, match='"model".*PipelineEngine.*save_checkpoint'):
+    with pytest.raises(ckptd.Unsupported, match='"model".*PipelineEngine.*deepspeed.attach'):
         run.save(0, {"model": type("PipelineEngine", (engine,), {})()})
     model.weight.ds_numel, model.weight._hp_mapping = 4, None
     model.device_marker = nn.Parameter(torch.empty(0))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._native.library import TENSOR_STRUCT, c_array
-from .._tree.forms import Form, Refusal
+from .._tree.forms import Form, Items, Refusal
 
 if TYPE_CHECKING:
     from .._tree.stored import Stored
@@ -123,8 +123,10 @@ class Arrays:
     """What ckptd needs from one framework. An instance is also the form of the framework's plain
     arrays. It is not an ABC, because `isinstance` on an ABC is several times slower."""
 
+    sharded = False  # other ranks hold parts of each such array
+
     @abstractmethod
-    def form_for(self, value: Any) -> Callable[[Any], Form] | None:
+    def form_for(self, value: Any) -> "Callable[[Any], Form | None] | None":
         """A function that gives the form of any value of this class; None for a foreign class."""
 
     @abstractmethod
@@ -148,6 +150,10 @@ class Arrays:
         tensors share their elements but may differ in those."""
         return array
 
+    def moved(self, value: Any, like: Any) -> Any:
+        """Puts a newly read value, which does not fit `like`, on the device of `like`."""
+        return value
+
     def placement(self, like: Any) -> Hashable:
         """Where `like` wants its elements. Tied tensors come back as one array only if their
         templates give equal placements."""
@@ -166,6 +172,10 @@ class Arrays:
         """Makes a value of a framework's class that is not an array, from its scalar or items."""
         raise NotImplementedError(node.type)
 
+    def maker(self, name: str) -> Callable[[Items], Any] | None:
+        """Makes instances of the class `name`, if the framework holds it safe to load."""
+        return None
+
 
 @functools.cache
 def framework(name: str) -> Arrays:
@@ -177,5 +187,5 @@ def framework(name: str) -> Arrays:
     return arrays
 
 
-def frameworks_in_use() -> Iterator[Arrays]:
-    return (framework(name) for name in FRAMEWORKS if sys.modules.get(name))
+def frameworks_in_use() -> Iterator[tuple[str, Arrays]]:
+    return ((name, framework(name)) for name in FRAMEWORKS if sys.modules.get(name))

@@ -1,5 +1,6 @@
 """Saves and restores torch tensors, on the CPU and on CUDA devices. Modules and optimizers are in
-torch_objects.py, sharded tensors in torch_shards.py, and sparse ones in torch_packed.py."""
+torch_objects.py, sharded tensors in torch_shards.py, sparse ones in torch_packed.py, and
+subclasses that wrap other tensors in torch_wrappers.py."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -9,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._tree.forms import Branch, Form, Refusal, Scalar, Stateful, class_name, values_of
+from .._tree.classes import own_conversions
+from .._tree.forms import Branch, Form, Items, Refusal, Scalar, Stateful, class_name, values_of
 from .._tree.stored import Stored
 from .base import Arrays, Backup, Landing, Layout, Memory, Shape, Source, slabs
 from .torch_objects import module_form, optimizer_form, refusal_of_engine
 from .torch_packed import packed_form, unpack
 
 _PARAMETER = "torch.nn.Parameter"
+_LAZY = "torch.nn.UninitializedParameter"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # ROCm builds call their devices "cuda" too, but libckpt speaks only to NVIDIA's driver.
@@ -68,15 +71,17 @@ def _overwrite(target: Tensor, source: Tensor) -> Tensor:
     return target
 
 
-def _wrapper(tensor: Tensor) -> Form:
-    raise Refusal(
-        f"{class_name(type(tensor))} does not hold its own elements; "
-        "convert it to a plain tensor, or call ckptd.register for it"
-    )
+def is_wrapper(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _uninitialized(tensor: Tensor) -> Form:
-    raise Refusal("it belongs to a lazy module that has not run yet")
+    """The parameter of a lazy module that has not run, and so has nothing to save."""
+    return Scalar(None, _LAZY)
+
+
+def _storage(storage: Any) -> Form:
+    raise Refusal("it is a storage, which only pickle could rebuild; save a tensor")
 
 
 def _generator(generator: torch.Generator) -> Stateful:
@@ -86,16 +91,21 @@ def _generator(generator: torch.Generator) -> Stateful:
 
 
 class _Torch(Arrays):
-    def form_for(self, value: Any) -> Callable[[Any], Form] | None:
-        from .torch_shards import SHARDS, is_sharded  # that module imports this one
+    def form_for(self, value: Any) -> "Callable[[Any], Form | None] | None":
+        from .torch_shards import is_sharded, sharded_form  # these modules import this one
+        from .torch_wrappers import wrapper_form
 
         cls = type(value)
         if is_sharded(cls):
-            return lambda _: SHARDS
+            return sharded_form
         if issubclass(cls, Tensor):
             if torch.nn.parameter.is_lazy(value):
                 return _uninitialized
-            return self._tensor if cls.__torch_dispatch__ is Tensor.__torch_dispatch__ else _wrapper
+            return wrapper_form if is_wrapper(cls) else self._tensor
+        if issubclass(cls, torch.UntypedStorage | torch.TypedStorage):
+            return _storage
+        if issubclass(cls, torch.utils.data.DataLoader) and not hasattr(value, "state_dict"):
+            return lambda _: None  # pickle would save its whole dataset, and not its position
         if refusal := refusal_of_engine(cls):
             return refusal
         if issubclass(cls, torch.nn.Module):
@@ -161,6 +171,9 @@ class _Torch(Arrays):
     def placement(self, like: Any) -> Hashable:
         return None if like is None or like.is_cpu or like.is_meta else like.device
 
+    def moved(self, value: Any, like: Any) -> Any:
+        return value.to(like.device) if isinstance(value, Tensor) and not like.is_meta else value
+
     def land(self, node: Stored, like: Any, in_place: bool) -> Landing:
         if in_place:
             target = like
@@ -203,9 +216,22 @@ class _Torch(Arrays):
             return _find_dtype(content.removeprefix("torch."))
         if node.type == "torch.device":
             return torch.device(content)
+        if node.type == _LAZY:
+            return torch.nn.UninitializedParameter()
         if node.type == "torch.Size":
             return torch.Size(values_of(content))
         return unpack(dict(content))
+
+    def maker(self, name: str) -> Callable[[Items], Any] | None:
+        """Wrappers, and the enums and dataclasses in their attributes. Libraries such as torchao
+        list those for torch.load(weights_only=True)."""
+        from .torch_wrappers import wrapper_maker
+
+        for cls in torch.serialization.get_safe_globals():
+            named = isinstance(cls, type) and class_name(cls) == name
+            if named and (from_fields := own_conversions(cls)[1]):
+                return lambda items: from_fields(dict(items))
+        return wrapper_maker(name)
 
 
 ARRAYS = _Torch()

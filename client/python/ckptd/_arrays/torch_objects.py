@@ -12,11 +12,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import Parameter, is_lazy
 from torch.optim import Optimizer
 
-from .._native.library import BOOL, FLOAT, INT, NONE, TENSOR
-from .._tree.forms import Open, Refusal, Room, Stateful, Unfit
+from .._native.library import BOOL, FLOAT, INT, NONE, OBJECT, TENSOR
+from .._tree.forms import EVERY_KEY, Open, Pending, Refusal, Room, Stateful, Unfit
 from .._tree.stored import Stored
+from .._tree.undo import snapshot
 
 # Options that do not tell one kind of optimizer from another.
 _COMMON_OPTIONS = {
@@ -25,7 +27,13 @@ _COMMON_OPTIONS = {
 }
 
 
-_DEEPSPEED_WAY = "use the engine's save_checkpoint and load_checkpoint, with Run.put and Run.get"
+_DEEPSPEED_WAY = (
+    "call ckptd.deepspeed.attach(engine, run), and use the engine's save_checkpoint and "
+    "load_checkpoint"
+)
+
+# Wrappers whose names are in a submodule's path, and not in the keys of its state.
+_UNNAMED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def refusal_of_engine(cls: type) -> Callable[[Any], NoReturn] | None:
@@ -60,7 +68,55 @@ def module_form(module: torch.nn.Module) -> Stateful:
         rigid=True,
         is_shard=lambda: _are_fsdp1_slices(unwrapped),
         parameters=lambda: module.named_parameters(remove_duplicate=False),
+        converts=functools.partial(_converting_prefixes, module),
+        snapshot=functools.partial(_module_snapshot, module),
     )
+
+
+def _converting_prefixes(root: torch.nn.Module, stored: Stored) -> tuple[str, ...]:
+    """The prefixes of the submodules that have loading code of their own. Hooks of
+    torch.distributed change no value, and torch's layers convert only from an older version."""
+    if _is_foreign(root.load_state_dict):
+        return EVERY_KEY
+    metadata, prefixes = stored.notes.get("_metadata"), []
+    for name, module in root.named_modules(remove_duplicate=False):
+        saved = metadata.get(name) if isinstance(metadata, dict) else None
+        older = isinstance(saved, dict) and saved.get("version", module._version) != module._version
+        loader = type(module)._load_from_state_dict
+        hooks = (
+            *module._load_state_dict_pre_hooks.values(),
+            *module._load_state_dict_post_hooks.values(),
+        )
+        overrides = loader is not torch.nn.Module._load_from_state_dict
+        if older and overrides or any(map(_is_foreign, (loader, *hooks))):
+            parts = [part for part in name.split(".") if part and part not in _UNNAMED]
+            prefixes.append("".join(f"{part}." for part in parts))
+    return tuple(prefixes)
+
+
+def _is_foreign(function: Any) -> bool:
+    while inner := getattr(function, "hook", None) or getattr(function, "func", None):
+        function = inner
+    module = str(getattr(function, "__module__", ""))
+    return not module.startswith(("torch.nn.modules.", "torch.distributed."))
+
+
+def _module_snapshot(root: torch.nn.Module) -> Callable[[], None]:
+    """A module may add, replace or resize its tensors as it loads, and a lazy one makes them."""
+    modules = list(root.modules())
+    put_back = snapshot(
+        [d for m in modules for d in (vars(m), m._parameters, m._buffers, m._modules)]
+    )
+    tensors = (*root.parameters(), *root.buffers())
+    before = [(t, type(t), t.data) for t in tensors if type(t.data) is Tensor or is_lazy(t)]
+
+    def rewind() -> None:
+        put_back()
+        for tensor, cls, data in before:
+            if type(tensor) is not cls or not is_lazy(tensor) and tensor.shape != data.shape:
+                tensor.data, tensor.__class__ = data, cls
+
+    return rewind
 
 
 def _are_fsdp1_slices(parameters: Iterable[Tensor]) -> bool:
@@ -79,15 +135,31 @@ def _module_expects(module: torch.nn.Module, state: Any, stored: Stored) -> Any:
             "DeepSpeed's next step would overwrite its weights from a master copy; restore it "
             f"before deepspeed.initialize, or {_DEEPSPEED_WAY}"
         )
-    expected = copy.copy(state)
+    expected, prefixes = copy.copy(state), _converting_prefixes(module, stored)
+    fields = {field.name: field for field in stored.children}
+    weights = (
+        {p.data_ptr() for p in module.parameters() if type(p) is Parameter} if prefixes else ()
+    )
     for key, value in state.items():
-        if key.endswith("_extra_state") or torch.nn.parameter.is_lazy(value):
+        if key.endswith("_extra_state") or is_lazy(value):
             expected[key] = Open(value)
         elif isinstance(value, Tensor) and value.is_meta:
             raise Refusal(f"{key} is on the meta device; call to_empty(device=...) on the module")
-        elif isinstance(value, Tensor) and value.shape == (0,):  # observers size these on load
-            expected[key] = Open(value)
+        elif (
+            key.startswith(prefixes)
+            and key in fields
+            and _is_plain(value)
+            and _fits(value, fields[key])
+        ):
+            # The module's code may swap or transpose what it is given, so that must not be its own
+            # tensors. Weights pass through the host, since a device may lack room for two copies.
+            device = "cpu" if value.data_ptr() in weights else None
+            expected[key] = Room(torch.empty_like(value, device=device), replaces=value)
     return expected
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is Tensor and value.layout is torch.strided and not value.is_quantized
 
 
 def optimizer_form(optimizer: Optimizer) -> Stateful:
@@ -102,6 +174,14 @@ def optimizer_form(optimizer: Optimizer) -> Stateful:
         is_shard=lambda: _are_fsdp1_slices(p for group in groups for p in group["params"]),
         groups=groups,
         ordered=isinstance(optimizer, torch.optim.LBFGS),
+        converts=lambda _: EVERY_KEY if _has_own_loader(optimizer) else (),
+    )
+
+
+def _has_own_loader(optimizer: Optimizer) -> bool:
+    return type(optimizer).load_state_dict is not Optimizer.load_state_dict or bool(
+        optimizer._optimizer_load_state_dict_pre_hooks
+        or optimizer._optimizer_load_state_dict_post_hooks
     )
 
 
@@ -142,12 +222,14 @@ def _load_optimizer(optimizer: Optimizer, state: Any) -> None:
         return
     # load_state_dict casts all state to its parameter's dtype, which would spoil the fp32 moments
     # of bf16 weights, so the saved tensors are put back.
-    for group, saved in zip(optimizer.param_groups, state["param_groups"], strict=True):
-        for parameter, index in zip(group["params"], saved["params"], strict=True):
-            for name, value in state["state"].get(index, {}).items():
+    hooked = _has_own_loader(optimizer)
+    for group, saved in zip(optimizer.param_groups, state.get("param_groups", ()), strict=False):
+        for parameter, index in zip(group["params"], saved["params"], strict=False):
+            for name, value in state.get("state", {}).get(index, {}).items():
                 loaded = optimizer.state[parameter].get(name)
                 both = isinstance(value, Tensor) and isinstance(loaded, Tensor)
-                if both and name != "step" and loaded.dtype != value.dtype:
+                cast = both and name != "step" and loaded.dtype != value.dtype
+                if cast and (not hooked or torch.equal(value.to(loaded), loaded)):
                     optimizer.state[parameter][name] = value.to(loaded.device)
 
 
@@ -178,7 +260,10 @@ def _optimizer_expects(optimizer: Optimizer, state: Any, stored: Stored) -> Any:
         expected["param_groups"].append(_group_expects(packed, saved))
         samples: dict[Any, dict[str, Any] | None] = {}
         for parameter, index in zip(live["params"], group_indexes, strict=True):
-            if entry := by_index.get(str(index)):
+            entry = by_index.get(str(index))
+            if entry and is_lazy(parameter):  # it has no shape until its module has loaded
+                expected["state"][index] = Open()
+            elif entry:
                 kind = (parameter.dim(), parameter.dtype)
                 if kind not in samples:
                     samples[kind] = _sample_state(optimizer, live, saved, *kind)
@@ -260,14 +345,15 @@ def _entry_expects(
         as_parameter = is_tensor and example.shape == _sample_shape(parameter.dim()) != ()
         if field and field.kind == NONE:
             continue
-        if field and not as_parameter:
+        if field and (not as_parameter or field.kind == OBJECT):
             expected[name] = _room(parameter, own.get(name), field, False)
         elif field and _fits(parameter, field):
             expected[name] = _room(parameter, own.get(name), field, True)
-        elif name in own:
-            expected[name] = own[name]
         else:  # a difference to report, and what a lenient load falls back on
-            expected[name] = torch.zeros_like(parameter if as_parameter else example)
+            like = parameter if as_parameter else example
+            expected[name] = own[name] if name in own else torch.zeros_like(like)
+            if field:
+                expected[name] = Pending(expected[name], functools.partial(_fits, parameter, field))
     return {name: expected[name] for name in (*fields, *expected) if name in expected}
 
 
@@ -284,7 +370,14 @@ def _room(parameter: Tensor, own: Any, field: Stored, as_parameter: bool) -> Any
     new tensor on the parameter's device if `as_parameter`, or else whatever is stored."""
     if isinstance(own, Tensor) and _fits(own, field):
         return own
+    from .torch_shards import LOCAL_TYPE, Local  # that module imports this one, through torch.py
+
+    if field.type == LOCAL_TYPE and hasattr(parameter, "placements"):
+        return Local(parameter, Open(getattr(own, "_local_tensor", None)))
     dtype = vars(torch).get(field.dtype)
     if as_parameter and field.kind == TENSOR and isinstance(dtype, torch.dtype):
-        return Room(torch.empty_like(parameter, dtype=dtype))
+        # A wrapper, such as a float8 weight, may keep its class in empty_like. Optimizers use
+        # zeros_like, so that gives the class that they expect.
+        new = torch.empty_like if type(parameter) is Parameter else torch.zeros_like
+        return Room(new(parameter, dtype=dtype))
     return Open(own)

@@ -13,10 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._tree.forms import Refusal, class_name
+from .._native.library import OBJECT
+from .._tree.forms import Branch, Form, Items, Refusal, class_name
 from .._tree.stored import Stored
+from ..errors import Mismatch
 from .base import Arrays, Backup, Boxes, Landing, Memory, Shape, Source
-from .torch import ARRAYS
+from .torch import ARRAYS, is_wrapper
+from .torch_wrappers import unwrapped
+
+LOCAL_TYPE = "torch.distributed.tensor.DTensor"  # the type of a node that holds a Local
 
 
 @dataclass
@@ -28,13 +33,49 @@ class Pieces:
     boxes: list[tuple[Shape, Tensor]]
 
 
+@dataclass
+class Local:
+    """Stands for a DTensor that is placed as `like` is, and of which this rank holds `shard`."""
+
+    like: Any
+    shard: Any
+
+
 def is_sharded(cls: type) -> bool:
     classes = (
         ("torch.distributed.tensor", "DTensor"),
         ("torch.distributed._shard.sharded_tensor", "ShardedTensor"),
     )
     found = (getattr(sys.modules.get(module), name, Pieces) for module, name in classes)
-    return issubclass(cls, (Pieces, *found))
+    return issubclass(cls, (Pieces, Local, *found))
+
+
+def sharded_form(value: Any) -> Form:
+    """A shard such as a block-quantized moment is no box of elements. It is saved as its rank's
+    own, and so is restored only on as many ranks as saved it."""
+    if not isinstance(value, Local):
+        local = getattr(value, "_local_tensor", None) if isinstance(value, Tensor) else None
+        if local is None or not is_wrapper(type(local)) or not is_wrapper(type(_plain(local))):
+            return SHARDS
+        value = Local(value, local)
+    like = value.like
+
+    def rebuild(items: Items) -> Any:
+        local = items[0][1]
+        if local.shape != like._local_tensor.shape:
+            raise Mismatch(f"a saved shard is {local.shape}, and {like._local_tensor.shape} here")
+        return type(like).from_local(
+            local, like.device_mesh, like.placements, shape=like.shape, stride=like.stride()
+        )
+
+    return Branch(OBJECT, LOCAL_TYPE, [("local", value.shard)], rebuild, fixed=True, shard=True)
+
+
+def _plain(shard: Tensor) -> Tensor:
+    """Detaching makes a wrapper drop what it merely caches, such as a float8 weight's scale."""
+    if is_wrapper(type(shard)) and shard.requires_grad:
+        shard = shard.detach()
+    return unwrapped(shard)
 
 
 class _Span(NamedTuple):
@@ -82,8 +123,7 @@ def _dtensor_boxes(tensor: Any) -> list[tuple[Shape, Tensor]]:
         raise Refusal("it is a DTensor whose ranks hold partial sums; redistribute it first")
     if tensor.device_mesh.get_coordinate() is None:
         return []
-    local = tensor._local_tensor
-    local = local.wait() if hasattr(local, "wait") else local
+    local = _plain(tensor._local_tensor)
     spans = _spans(tuple(tensor.shape), tensor.device_mesh, tuple(tensor.placements))
     sizes = [sum(span.length for span in some) for some in spans]
     if list(local.shape) != sizes and (local.numel() or 0 not in sizes):
@@ -125,8 +165,9 @@ def _pieces(value: Any) -> Pieces:
         boxes = _dtensor_boxes(value)
     else:
         boxes = [(tuple(s.metadata.shard_offsets), s.tensor) for s in value.local_shards()]
+    boxes = [(start, _plain(tensor)) for start, tensor in boxes]
     for _, tensor in boxes:
-        if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if is_wrapper(type(tensor)):
             raise Refusal(f"its shard is a {class_name(type(tensor))}, not a plain tensor")
     held = [(start, tensor.detach()) for start, tensor in boxes if tensor.numel()]
     return Pieces(*_whole(value), held)
@@ -139,11 +180,13 @@ def _placed(memory: Memory, start: Shape, whole: Shape | None = None) -> Memory:
 
 def land_box(node: Stored, start: Shape, target: Tensor) -> Landing:
     """Reads the box of `node` at `start` into `target`."""
-    landing = ARRAYS.land(node.altered(shape=tuple(target.shape)), target, True)
+    landing = ARRAYS.land(node.altered(shape=tuple(target.shape)), _plain(target), True)
     return landing._replace(boxes=[_placed(box, start) for box in landing.boxes])
 
 
 class _Shards(Arrays):
+    sharded = True
+
     def form_for(self, value: Any) -> None:
         return None
 

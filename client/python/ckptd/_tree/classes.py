@@ -1,7 +1,4 @@
-"""Gives each Python value its form (see forms.py), and turns stored nodes back into values.
-
-A class that a checkpoint names is looked up only in the tables here. Nothing is imported for it, so
-loading a checkpoint cannot run code that the checkpoint chooses."""
+"""Gives each Python value its form (see forms.py). revive.py goes the other way."""
 
 import collections
 import copy
@@ -12,23 +9,37 @@ import random
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from .._arrays.base import framework, frameworks_in_use
+from .._arrays.base import frameworks_in_use
 from .._native.library import DICT, LIST, OBJECT, SET, TUPLE
+from .._native.versions import require_supported
 from ..errors import Invalid
 from ..rng import RNG, python_state, set_python_state
-from .forms import Branch, Form, Items, Open, Refusal, Scalar, Stateful, class_name, values_of
+from .configs import config_form, is_config
+from .forms import (
+    EVERY_KEY,
+    NODES_MAX,
+    Branch,
+    Form,
+    Items,
+    Open,
+    Refusal,
+    Scalar,
+    Stateful,
+    class_name,
+    too_many_nodes,
+    values_of,
+)
 from .keys import KeyPath, dotted
-
-if TYPE_CHECKING:
-    from .stored import Stored
+from .objects import CLASS_NOTE, code_form, code_name, object_form
+from .values import VALUES, value_form
 
 T = TypeVar("T")
-FormOf = Callable[[Any], Form]
+FormOf = Callable[[Any], "Form | None"]
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
-_FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
+FACTORIES = {cls.__name__: cls for cls in (list, dict, set, int, float, str)}
 _BOXED = "__value__"  # the one field of a registered class whose state is not a dict
 
 
@@ -61,7 +72,7 @@ class Record(dict[Any, Any]):
 
 
 _registered_forms: dict[type, FormOf] = {}
-_registered_names: dict[str, Callable[[Items], Any]] = {}
+registered_names: dict[str, Callable[[Items], Any]] = {}
 
 
 def register(
@@ -77,7 +88,7 @@ def register(
     dataclass, namedtuple or enum needs neither. `name` is what checkpoints call the class.
     """
     if to_state is None and from_state is None:
-        to_state, from_state = _own_conversions(cls)
+        to_state, from_state = own_conversions(cls)
     if to_state is None or from_state is None:
         raise Invalid(f"register({cls.__qualname__}) needs both to_state and from_state")
     type_name = name or class_name(cls)
@@ -92,11 +103,11 @@ def register(
         return Branch(OBJECT, type_name, list(fields.items()), rebuild, grows=True, derived=True)
 
     _registered_forms[cls] = form_of
-    _registered_names[type_name] = rebuild
+    registered_names[type_name] = rebuild
     return cls
 
 
-def _own_conversions(cls: Any) -> tuple[Any, Any]:
+def own_conversions(cls: Any) -> tuple[Any, Any]:
     if issubclass(cls, enum.Enum):
         return lambda value: dict(_enum(value).items), lambda fields: cls(fields["value"])
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
@@ -117,12 +128,10 @@ class Classifier:
         self.known: dict[type, FormOf] = {}
 
     def form(self, value: Any) -> "Form | None":
-        """The value's form, or None if its class is unknown. May raise Refusal."""
+        """The value's form, or None if it cannot be saved. May raise Refusal."""
         form_of = self.known.get(type(value))
         if form_of is None:
-            if (form_of := _form_for(value)) is None:
-                return None
-            self.known[type(value)] = form_of
+            form_of = self.known[type(value)] = _form_for(value)
         return form_of(value)
 
 
@@ -147,30 +156,42 @@ def walk(root: Any, path: KeyPath = ()) -> "Iterator[tuple[KeyPath, Any, Form]]"
 
 
 def objects_in(tree: Any) -> dict[str, str]:
-    """Maps the key of each object that is saved through its state to the object's class. A load
-    without a template gives plain data in the place of such an object."""
-    found = ((path, value) for path, value, form in walk(tree) if isinstance(form, Stateful))
-    return {dotted(path): class_name(type(value)) for path, value in found}
+    """Maps to its class the key of each object that a load without a template cannot make again,
+    and gives as plain data: code, and objects that are saved through their state."""
+    return {
+        dotted(path): class_name(type(value))
+        for path, value, form in walk(tree)
+        if isinstance(form, Stateful)
+        or isinstance(form, Branch)
+        and (code_name(form) or CLASS_NOTE in (form.notes or ()))
+    }
 
 
-def _form_for(value: Any) -> FormOf | None:
+def _form_for(value: Any) -> FormOf:
     cls = type(value)
     if form_of := _registered_forms.get(cls) or _BY_CLASS.get(cls):
         return form_of
-    if isinstance(value, type | types.ModuleType):
-        return None
+    if isinstance(value, type):
+        return lambda value: None if value is RNG else code_form(value)  # a slip for RNG()
+    if isinstance(value, types.ModuleType):
+        return lambda _: None
     if cls is Record:
         return _record
+    if class_name(cls) in VALUES:
+        return value_form
+    if is_config(value):
+        return config_form
     if not issubclass(cls, enum.Enum):
-        for arrays in frameworks_in_use():
+        for name, arrays in frameworks_in_use():
             if form_of := arrays.form_for(value):
+                require_supported(name)
                 return form_of
     return _standard_form_for(value)
 
 
-def _standard_form_for(value: Any) -> FormOf | None:
+def _standard_form_for(value: Any) -> FormOf:
     if has_state_dict(value):
-        return lambda value: Stateful(value.state_dict, value.load_state_dict)
+        return _with_state_dict
     if is_namedtuple(value):
         return _namedtuple
     for base, form_of in _BY_BASE:
@@ -179,7 +200,14 @@ def _standard_form_for(value: Any) -> FormOf | None:
     if dataclasses.is_dataclass(value):
         return _dataclass
     argparse = sys.modules.get("argparse")
-    return _namespace if argparse and isinstance(value, argparse.Namespace) else None
+    if argparse and isinstance(value, argparse.Namespace):
+        return _namespace
+    # Whether an object has state_dict() may differ between the instances of a class.
+    return lambda value: _with_state_dict(value) if has_state_dict(value) else object_form(value)
+
+
+def _with_state_dict(value: Any) -> Stateful:
+    return Stateful(value.state_dict, value.load_state_dict, converts=lambda _: EVERY_KEY)
 
 
 def has_state_dict(value: Any) -> bool:
@@ -215,7 +243,7 @@ def _mapping(value: Any) -> Branch:
     if isinstance(value, collections.OrderedDict) and "_metadata" in vars(value):
         form.notes = {"_metadata": vars(value)["_metadata"]}
     elif isinstance(value, collections.defaultdict):
-        names = [name for name, cls in _FACTORIES.items() if cls is value.default_factory]
+        names = [name for name, cls in FACTORIES.items() if cls is value.default_factory]
         form.notes = {"default_factory": names[0]} if names else None
     return form
 
@@ -240,6 +268,8 @@ def _collection(kind: int, plain: type) -> FormOf:
             value.clear()
             (value.update if kind == SET else value.extend)(values_of(items))
 
+        if len(value) > NODES_MAX:
+            raise too_many_nodes()
         return Branch(
             kind,
             _type_unless(value, plain),
@@ -355,7 +385,7 @@ _BY_CLASS: dict[type, FormOf] = {
 _BY_BASE: list[tuple[Any, FormOf]] = [
     (enum.Enum, _enum),
     (Mapping, _mapping),
-    (list, _list),
+    (list | collections.UserList, _list),
     (collections.deque, _deque),
     (tuple, _collection(TUPLE, tuple)),
     (set | frozenset, _collection(SET, set)),
@@ -367,72 +397,3 @@ _BY_BASE: list[tuple[Any, FormOf]] = [
     _subclass_of(str, str.__str__),
     _subclass_of(bytes, bytes),
 ]
-
-
-def _ordered_dict(items: Items, notes: dict[str, Any]) -> Any:
-    made = collections.OrderedDict(items)
-    if isinstance(notes.get("_metadata"), dict):
-        vars(made)["_metadata"] = collections.OrderedDict(notes["_metadata"])
-    return made
-
-
-def _argparse_namespace(items: Items, notes: dict[str, Any]) -> Any:
-    import argparse
-
-    return argparse.Namespace(**dict(items))
-
-
-_STANDARD: dict[str, Callable[[Any, dict[str, Any]], Any]] = {
-    "argparse.Namespace": _argparse_namespace,
-    "builtins.bytearray": lambda data, _: bytearray(memoryview(data)),
-    "builtins.frozenset": lambda items, _: frozenset(values_of(items)),
-    "builtins.range": lambda items, _: range(*values_of(items)),
-    "collections.Counter": lambda items, _: collections.Counter(dict(items)),
-    "collections.OrderedDict": _ordered_dict,
-    "collections.defaultdict": lambda items, notes: collections.defaultdict(
-        _FACTORIES.get(notes.get("default_factory", "")), items
-    ),
-    "collections.deque": lambda items, notes: collections.deque(
-        values_of(items), notes.get("maxlen")
-    ),
-    "pathlib.PosixPath": lambda text, _: pathlib.PosixPath(text),
-    "pathlib.PurePosixPath": lambda text, _: pathlib.PurePosixPath(text),
-    "pathlib.PureWindowsPath": lambda text, _: pathlib.PureWindowsPath(text),
-    "types.SimpleNamespace": lambda items, _: types.SimpleNamespace(**dict(items)),
-}
-
-_OF_FRAMEWORKS = {
-    *("numpy.dtype", "numpy.generic", "numpy.ma.MaskedArray", "numpy.ndarray"),
-    *("torch.Size", "torch.Tensor", "torch.device", "torch.dtype"),
-}
-
-_PLAIN: dict[int, Callable[[Items], Any]] = {
-    LIST: values_of,
-    TUPLE: lambda items: tuple(values_of(items)),
-    SET: lambda items: set(values_of(items)),
-    DICT: dict,
-}
-
-
-def revive(node: "Stored", content: Any, learned: Mapping[str, Callable[[Any], Any]]) -> Any:
-    """Makes the value of a node other than a tensor, from its scalar or its items. `learned` has
-    constructors, by class name, for the classes that were found in the caller's template."""
-    name = node.type
-    if name is None and node.kind != OBJECT:
-        return _PLAIN[node.kind](content) if node.kind >= LIST else content
-    name = name or "object"
-    if rebuild := _registered_names.get(name):
-        return rebuild(content)
-    try:
-        if standard := _STANDARD.get(name):
-            return standard(content, node.notes)
-        if name in _OF_FRAMEWORKS:
-            return framework(name.partition(".")[0]).revive(node, content)
-    except (TypeError, ValueError, KeyError, AttributeError):
-        pass  # An edit, `only=` or another writer left it in a shape that the class cannot take.
-    else:
-        if rebuild := learned.get(name):
-            return rebuild(content)
-    if node.kind >= DICT:
-        return Record(name, content, min(node.kind, OBJECT))
-    return _PLAIN[node.kind](content) if node.kind >= LIST else content

@@ -25,14 +25,27 @@ from .._native.library import (
     TREE_DEPTH_MAX,
     library,
 )
+from .._warn import warn
 from ..errors import Unsupported
 from .classes import SCALARS, Classifier
-from .forms import OBJECT_NOTE, Branch, Refusal, Scalar, Stateful, class_name
+from .forms import (
+    NODES_MAX,
+    OBJECT_NOTE,
+    Branch,
+    Refusal,
+    Scalar,
+    Stateful,
+    class_name,
+    too_many_nodes,
+)
 from .keys import KeyPath, Patterns, dotted, literal
+from .objects import CODE_TYPE, code_name, is_optional
 from .pairing import NAMES_NOTE, names_in_order, parameter_names
 
 Node = int | None  # None once building has failed, which libckpt reports at the save
 _LEFT_OUT = -1  # in place of a Node, for a value that is not saved
+_MEASURE_EVERY = 1 << 17  # values
+_CONTAINERS = (dict, list, tuple)
 Kind = TypeVar("Kind", bound="Flattened")
 
 
@@ -66,8 +79,11 @@ class Flattened:
         self._tensors: dict[Hashable, Node] = {}  # equal descriptions are the same elements
         self._kept: list[object] = []
         self._path: list[object] = []
-        self._ancestors: set[int] = set()
-        self._owner: object = None  # the object whose state_dict() is being walked
+        self._ancestors: dict[int, tuple[object, int]] = {}  # each with the length of its path
+        self._count, self._measure_at = 0, _MEASURE_EVERY  # of the values so far
+        self._sizes: dict[int, tuple[int, object]] = {}  # for _size, with the container kept alive
+        self._in_pytree = False
+        self._owner: object = None  # the object whose state is being walked
         self._objects: list[tuple[KeyPath, Stateful, Node]] = []
 
     def __enter__(self: Kind) -> Kind:
@@ -94,7 +110,7 @@ class Flattened:
     def node(self, value: Any) -> Node:
         form = (self._known.get(type(value)) or self._classifier.form)(value)
         if isinstance(form, Arrays):
-            return self.tensor(form.source(value))
+            return self._array(value, form)
         if isinstance(form, Scalar):
             return self._scalar(form.value, form.type and form.type.encode())
         if isinstance(form, Branch):
@@ -102,6 +118,9 @@ class Flattened:
         if isinstance(form, Stateful):
             return self._stateful(value, form)
         return self._unknown(value)
+
+    def _array(self, value: Any, arrays: Arrays) -> Node:
+        return self.tensor(arrays.source(value))
 
     def tensor(self, source: Source) -> Node:
         boxes = source[0][3]
@@ -154,10 +173,47 @@ class Flattened:
             raise Refusal("it contains itself")
         if len(self._ancestors) >= TREE_DEPTH_MAX:
             raise Refusal(f"it is nested more than {TREE_DEPTH_MAX} deep")
-        self._ancestors.add(id(value))
+        self._ancestors[id(value)] = value, len(self._path)
+
+    def _measure(self) -> None:
+        """Refuses a state with too many values now, and not after minutes of work on them."""
+        self._measure_at = self._count + _MEASURE_EVERY
+        for value, depth in self._ancestors.values():
+            if depth and self._size(value, self._path[:depth]) > NODES_MAX:
+                del self._path[depth:]
+                raise too_many_nodes()
+        if self._count > NODES_MAX:
+            self._path.clear()
+            raise too_many_nodes()
+
+    def _size(self, value: Any, path: list[object]) -> int:
+        """How many values plain containers hold. Looks only once into a shared container."""
+        if type(value) not in _CONTAINERS or len(path) > TREE_DEPTH_MAX or self._skip.match(path):
+            return 0
+        if id(value) not in self._sizes:
+            self._sizes[id(value)] = 0, value  # in case it contains itself
+            size = len(value)
+            for key, child in value.items() if type(value) is dict else enumerate(value):
+                if type(child) in _CONTAINERS:
+                    size += self._size(child, [*path, key])
+            self._sizes[id(value)] = size, value
+        return self._sizes[id(value)][0]
 
     def _branch(self, value: object, form: Branch) -> Node:
+        # A pytree, such as an Equinox module, is always restored with a template, which has its
+        # functions. Elsewhere a function without a name may well be hiding state.
+        if form.type == CODE_TYPE and not self._in_pytree and "<" in (code_name(form) or ""):
+            return self._unknown(value)
+        if form.shard and self._alone:
+            raise _only_a_shard("a sharded array")
         self._enter(value)
+        self._count += len(form.items)
+        if self._count > self._measure_at:
+            self._measure()
+        in_pytree, owner = self._in_pytree, self._owner
+        if form.elastic:
+            self._owner = value
+        self._in_pytree = in_pytree or form.fixed
         handle, path, skip = self.handle, self._path, self._skip or None
         attach, new_text = self._lib.attach, self._lib.new_text
         parent: Node = self._lib.new_node(handle, form.kind, form.type and form.type.encode())
@@ -176,7 +232,8 @@ class Flattened:
             else:
                 attach(handle, parent, self._key(key), node)
         path.pop()
-        self._ancestors.remove(id(value))
+        self._in_pytree, self._owner = in_pytree, owner
+        del self._ancestors[id(value)]
         if form.notes:
             self._note(parent, form.notes)
         return parent
@@ -211,7 +268,7 @@ class Flattened:
         outer, self._owner = self._owner, value
         node = self.node(form.get())
         self._owner = outer
-        self._ancestors.remove(id(value))
+        del self._ancestors[id(value)]
         if outer is not None and node != _LEFT_OUT:
             self._note(node, {OBJECT_NOTE: class_name(type(value))})
         self._objects.append((tuple(self._path), form, node))
@@ -238,14 +295,62 @@ class Flattened:
             )
         if isinstance(value, types.MethodType) and value.__name__ == "state_dict":
             raise Refusal("it is the method state_dict; put the object itself in the state")
-        if callable(value):
-            name = getattr(value, "__qualname__", None) or class_name(type(value))
-            raise Refusal(f"{name} is a callable, and a checkpoint holds no code")
+        if callable(value) and (name := getattr(value, "__qualname__", None)):
+            raise Refusal(
+                f"{name} is a callable that may hold state, and a checkpoint holds no code; only "
+                "a module's own functions and classes are saved, by their names"
+            )
         raise Refusal(
-            f"{class_name(type(value))} is not a type that ckptd knows; give it state_dict() and "
+            f"a {class_name(type(value))} cannot be taken apart; give it state_dict() and "
             f"load_state_dict(), or call ckptd.register({type(value).__name__}, to_state, "
             "from_state)"
         )
+
+
+class _Trial(Flattened):
+    """Walks a state that may not be ready to save, such as one whose arrays have no values yet."""
+
+    optional = False  # the walk was refused in a value that a checkpoint need not have
+
+    def _array(self, value: Any, arrays: Arrays) -> Node:
+        if arrays.sharded and self._alone:
+            raise _only_a_shard("a sharded array")
+        return self.node(None)
+
+    def _stateful(self, value: object, form: Stateful) -> Node:
+        # Only modules and optimizers are asked for their state. Asking a data loader may start its
+        # first epoch, and torch's get_state_dict steps a fresh optimizer.
+        get = form.get if form.parameters or form.groups else lambda: None
+
+        def get_if_ready() -> Any:
+            with contextlib.suppress(Exception):
+                return get()
+
+        form.get = get_if_ready
+        return super()._stateful(value, form)
+
+    def node(self, value: Any) -> Node:
+        try:
+            return super().node(value)
+        except Refusal:
+            self.optional |= bool(self._path) and is_optional(self._classifier.form(value))
+            raise
+
+
+def check_savable(state: object, skip: Patterns, alone: bool, may_skip: bool = False) -> None:
+    """Raises Unsupported if `state` holds what a save would refuse, so that a new job hears of it
+    before it trains. Copies nothing. `alone` says that no other rank will save a part.
+
+    `may_skip` says that the saves may have further patterns. A value that a checkpoint need not
+    have, such as a lock, then gets a warning, since a job may skip it only when it saves."""
+    with _Trial(skip) as trial:
+        trial._alone = alone
+        try:
+            trial.set_root(state)
+        except Unsupported as error:
+            if not (may_skip and trial.optional):
+                raise
+            warn(f"a save of this whole state will fail: {error}")
 
 
 def _only_a_shard(what: str) -> Refusal:

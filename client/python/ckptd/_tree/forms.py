@@ -1,8 +1,8 @@
 """The forms through which saving and loading see a caller's values.
 
 Every supported value is a Scalar, a Branch (a container), a Stateful (an object such as a module)
-or an array, whose form is its framework's Arrays. Open, Room and Unfit are not forms: they are
-markers that `Stateful.expect` may put in the template that it returns."""
+or an array, whose form is its framework's Arrays. Open, Room, Pending and Unfit are not forms:
+they are markers that `Stateful.expect` may put in the template that it returns."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -42,6 +42,8 @@ class Branch:
     whole: bool = False  # restored as one value, not child by child
     derived: bool = False  # its items may be copies, so filling them does not restore it
     fixed: bool = False  # `rebuild` takes exactly these keys
+    elastic: bool = False  # it takes stored values of any shape, and further fields, as pickle does
+    shard: bool = False  # other ranks hold the rest of it
 
 
 @dataclass(slots=True)
@@ -60,6 +62,14 @@ class Stateful:
     parameters: Callable[[], Iterable[tuple[str, Any]]] | None = None  # a module's, with names
     groups: list[dict[str, Any]] | None = None  # an optimizer's param_groups
     ordered: bool = False  # its state concatenates its parameters, so they cannot be reordered
+    # Given the stored node, gives the prefixes of the keys that pass through the object's own code
+    # as it loads. That code may resize, convert or rename them, so it judges whether they fit.
+    converts: "Callable[[Stored], tuple[str, ...]] | None" = None
+    # Gives a function that takes back what `set` may add to the object, or replace in it.
+    snapshot: Callable[[], Callable[[], object]] | None = None
+
+
+EVERY_KEY = ("",)  # for `Stateful.converts`
 
 
 @dataclass(slots=True)
@@ -72,9 +82,19 @@ class Open:
 @dataclass(slots=True)
 class Room:
     """A marker for a new tensor to read into, such as a moment that an optimizer has yet to
-    make."""
+    make. With `replaces`, it keeps that tensor unchanged until the object's own code has run."""
 
     value: Any
+    replaces: Any = None
+
+
+@dataclass(slots=True)
+class Pending:
+    """A marker for a stored value that does not fit `value` now, and is taken if `fits` holds once
+    every object has loaded. A module may resize a parameter whose moments an optimizer holds."""
+
+    value: Any
+    fits: Callable[[], bool]
 
 
 @dataclass(slots=True)
@@ -91,6 +111,16 @@ Form: TypeAlias = "Scalar | Branch | Stateful | Arrays"
 class Refusal(Exception):
     """Says why a value cannot be saved or restored. The caller that knows the value's key catches
     this, and raises Unsupported with the key."""
+
+
+NODES_MAX = 1 << 24  # TREE_NODES_MAX of proto/limits.h
+
+
+def too_many_nodes() -> Refusal:
+    return Refusal(
+        f"it has more than {NODES_MAX:,} values, which is a checkpoint's limit (a container "
+        "counts each time that it appears); hold many numbers in an array"
+    )
 
 
 def class_name(cls: type) -> str:

@@ -1,10 +1,15 @@
 """Compares a checkpoint's tree with the caller's template, and plans the restore.
 
 Matching writes nothing of the caller's. It tells the Reader which tensors to read and the Undo what
-will change, and records every difference in a Report. Resolving the value that it returns, once the
-tensors are read, does the restore."""
+will change, and records every difference in a Report. Once the tensors are read, `finish` does the
+restore.
+
+An object may resize, convert or rename its state as it loads. So a difference in what passes
+through an object's own code is deferred: the object gets the value as it was saved. If the object
+rejects it, `finish` raises Mismatch, and restore.py matches again without trusting any object."""
 
 import collections
+import enum
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterator
@@ -26,14 +31,17 @@ from .._native.library import (
     TREE_DEPTH_MAX,
 )
 from .._warn import warn
+from ..errors import Mismatch
 from .changes import changes
 from .classes import Classifier, walk
 from .forms import (
+    EVERY_KEY,
     OBJECT_NOTE,
     Branch,
     Form,
     Items,
     Open,
+    Pending,
     Refusal,
     Room,
     Scalar,
@@ -42,9 +50,11 @@ from .forms import (
     class_name,
 )
 from .keys import KeyPath, Patterns, dotted
+from .objects import code_name, is_optional
 from .pairing import Unpaired, paired, parameter_names
 from .read import Later, Reader, refused, resolve, resolve_items
-from .report import Report
+from .report import Report, printable
+from .revive import short_name, stored_code
 from .select import without
 from .stored import Stored
 from .undo import Undo
@@ -55,6 +65,9 @@ _KINDS = (
 )
 
 
+_UNPAIRED_KEYS = ("missing_keys", "unexpected_keys")
+
+
 class _Mode(NamedTuple):
     """How the part of the template that is being matched may be restored."""
 
@@ -63,6 +76,15 @@ class _Mode(NamedTuple):
     loose: bool = False  # any stored plain data is accepted, and left to load_state_dict to judge
     children_loose: bool = False
     arrays_new: bool = False  # the arrays were made for this load, so they need no backup
+    converts: tuple[str, ...] = ()  # differences are deferred, at keys with these prefixes
+
+
+class Trust(enum.IntEnum):
+    """Which objects may judge the differences in their state."""
+
+    NONE = 0
+    MODULES = 1  # whose load_state_dict at least compares keys and shapes
+    ALL = 2
 
 
 class Matcher:
@@ -75,16 +97,21 @@ class Matcher:
         skip: Patterns,
         foreign: bool,
         rename: Callable[[str], str] = str,
+        trust: Trust = Trust.NONE,
     ) -> None:
         """`foreign` says that the tree came from files, whose formats spell keys in their own ways.
         `rename` maps a key as it was saved to the key that the tree now has."""
         self.undo = Undo()
         self.report = Report()
         self.changes: list[str] = []  # the template's settings that get other values
+        self.deferred = 0  # how many differences are left to objects
+        self._trust = trust
+        self._checks: list[Callable[[], bool]] = []  # what must hold once every object has loaded
         self._reader = reader
         self._only, self._skip, self._foreign = only, skip, foreign
         self._rename = rename
         self._template: Any = None
+        self._learned_all = False
         self._depth_in_objects = 0
         self._classifier = Classifier()
         self._written: dict[Hashable, tuple[Stored, KeyPath]] = {}
@@ -102,9 +129,20 @@ class Matcher:
             report.unmatched.append("the state")
         return result
 
+    def finish(self, result: Any) -> Any:
+        """Does the restore, once the tensors are read. Raises Mismatch if a difference that was
+        deferred proves to be real."""
+        value = resolve(result)
+        if not all(check() for check in self._checks):
+            raise Mismatch("an object took a state that does not fit it")
+        return value
+
     def learn(self, template: Any) -> None:
         """Lets the reader make instances of the classes in `template`."""
-        collections.deque(self._leaves(template, ()), maxlen=0)
+        for _, value, form in walk(template):
+            self._reader.classes.learn(value, form)
+            for key, _ in form.items if isinstance(form, Branch) else ():
+                self._name(key)
 
     def _form(self, like: Any, path: KeyPath) -> "Form | None":
         try:
@@ -113,30 +151,49 @@ class Matcher:
             form = self._classifier.form(like)
         except Refusal as refusal:
             raise refused(path, refusal) from None
-        fixed = isinstance(form, Branch) and form.fixed
-        if isinstance(form, Scalar | Branch) and form.type and form.rebuild and not fixed:
-            self._reader.learned[form.type] = form.rebuild
+        self._reader.classes.learn(like, form)
         return form
 
     def _match(self, like: Any, node: Stored, path: KeyPath, mode: _Mode) -> Any:
         if node.kind >= CODE or self._skip.match(path):
             return _kept(like)
         if type(like) is Room:
-            return self._match(like.value, node, path, mode._replace(arrays_new=True))
+            if like.replaces is not None and not mode.converts:
+                return self._match(like.replaces, node, path, mode)
+            self.undo.keep_arrays_in(like.replaces)
+            mode = mode._replace(arrays_in_place=True, arrays_new=True)
+            return self._match(like.value, node, path, mode)
+        if type(like) is Pending:
+            if self._trust == Trust.ALL:
+                self._checks.append(like.fits)
+                return self._defer(like.value, node, path)
+            return self._match(like.value, node, path, mode)
         if type(like) is Open:
             if _object_in(node) or self._skips_within(like.value, path):
                 return self._match(like.value, node, path, _Mode(True, False, True, True))
             return self._take(like.value, node, path)
         if type(like) is Unfit:
+            if mode.converts:
+                return self._defer(like.value, node, path)
             self.report.changed[dotted(path)] = like.reason
             return _kept(like)
         form = self._form(like, path)
+        if name := code_name(form):
+            if node.kind == NONE and not mode.converts:  # it was left out of a list
+                return _kept(like)
+            if short_name(stored_code(node) or "") == short_name(name):
+                self._leaves_matched += 1
+                return _kept(like)
+            return self._differs(like, node, path, mode, name)
         if isinstance(form, Branch):
-            return self._branch(like, form, node, path, mode)
+            self._depth_in_objects += form.elastic
+            result = self._branch(like, form, node, path, mode)
+            self._depth_in_objects -= form.elastic
+            return result
         if isinstance(form, Stateful):
             return self._stateful(like, form, node, path)
         if form is None:  # in a list, None holds the place of what was left out
-            return _kept(like) if node.kind == NONE else self._differs(like, node, path)
+            return _kept(like) if node.kind == NONE else self._differs(like, node, path, mode)
         try:
             if isinstance(form, Arrays) and (spec := form.spec(like)):
                 return self._array(like, form, spec, node, path, mode)
@@ -146,15 +203,24 @@ class Matcher:
             return _kept(like)
         if like is None or mode.loose or node.kind <= TENSOR and not node.shape:
             return self._take(like, node, path)
-        return self._differs(like, node, path)
+        return self._differs(like, node, path, mode)
 
     def _take(self, like: Any, node: Stored, path: KeyPath) -> Any:
         node = without(node, self._skip, path)
         return self._replaces(like, node, path) or self._reader.value(node, path)
 
+    def _defer(self, like: Any, node: Stored, path: KeyPath) -> Any:
+        self.deferred += 1
+        return self._take(like, node, path)
+
     def _replaces(self, like: Any, node: Stored, path: KeyPath) -> Later | None:
         """Records that the stored value replaces `like`, and gives None. If it cannot replace
         `like`, reports the difference and gives the value to keep instead."""
+        if node.kind >= LIST and (lacking := self._lacking(like, node)):
+            self.report.changed[dotted(path)] = (
+                f"{lacking} in the checkpoint, and none in the state; a load imports nothing"
+            )
+            return _kept(like)
         if self._depth_in_objects:
             if name := _object_in(node):
                 self.report.changed[dotted(path)] = (
@@ -167,6 +233,13 @@ class Matcher:
         self._leaves_matched += 1
         return None
 
+    def _lacking(self, like: Any, node: Stored) -> str | None:
+        if not self._reader.classes.lacking(node):
+            return None
+        self.learn([like, None if self._learned_all else self._template])
+        self._learned_all = True
+        return self._reader.classes.lacking(node)
+
     def _skips_within(self, like: Any, path: KeyPath) -> bool:
         """Whether `skip` matches a key below `path` in the template."""
         branches = (each for each in walk(like, path) if isinstance(each[2], Branch))
@@ -176,8 +249,11 @@ class Matcher:
             for key, _ in cast(Branch, form).items
         )
 
-    def _differs(self, like: Any, node: Stored, path: KeyPath, here: str = "") -> Later:
+    def _differs(self, like: Any, node: Stored, path: KeyPath, mode: _Mode, here: str = "") -> Any:
+        if mode.converts:
+            return self._defer(like, node, path)
         there = _spell(node.dtype, node.shape) if node.kind == TENSOR else _KINDS[node.kind]
+        there = stored_code(node) or there
         here = here or class_name(type(like)).removeprefix("builtins.")
         self.report.changed[dotted(path)] = f"{there} in the checkpoint, {here} here"
         return _kept(like)
@@ -198,8 +274,12 @@ class Matcher:
         if node.kind != TENSOR or (node.dtype, node.shape) != spec:
             if mode.loose and (node.kind == NONE or 0 in spec[1]):
                 return self._take(like, node, path)
+            if mode.converts:
+                self._arrays_matched += 1
+                taken = self._defer(like, node, path)
+                return Later(lambda: arrays.moved(resolve(taken), like))
             self._absent[dotted(path)] = None
-            return self._differs(like, node, path, _spell(*spec))
+            return self._differs(like, node, path, mode, _spell(*spec))
         self._leaves_matched += 1
         self._arrays_matched += 1
         if mode.arrays_in_place and (identity := arrays.identity(like)) is not None:
@@ -212,12 +292,16 @@ class Matcher:
                 return _kept(like)
             if not mode.arrays_new:
                 self.undo.keep_array(arrays, like)
+        elif self._depth_in_objects:
+            self.undo.keep_array(arrays, like)  # its object will copy the new array into it
         return self._reader.array(arrays, node, like, mode.arrays_in_place)
 
     def _stateful(self, like: Any, form: Stateful, node: Stored, path: KeyPath) -> Later:
         node = node.altered(notes={k: v for k, v in node.notes.items() if k != OBJECT_NOTE})
         if node.notes.get("module"):
             node = _state_dict_of(node)
+        trusted = self._trust >= (Trust.MODULES if form.rigid else Trust.ALL)
+        converts = form.converts(node) if form.converts and trusted else ()
         try:
             state = form.get()
             node = self._paired(form, node)
@@ -225,14 +309,17 @@ class Matcher:
         except Refusal as refusal:
             raise refused(path, refusal) from None
         except Unpaired as reason:
-            expected = Unfit(state, str(reason))
+            expected, converts = Unfit(state, str(reason)), ()
         if self._skip:
             expected = self._own_where_skipped(expected, state, path)
         matched, differences = self._leaves_matched, len(self.report)
-        mode = _Mode(True, False, children_loose=not form.rigid)
+        mode = _Mode(True, False, children_loose=not form.rigid, converts=converts)
+        deferred = self.deferred
         if form.rigid and not state and node.children:  # an empty dict would take anything
-            self._note_unused(node, path)
-            return _kept(like)
+            if not converts:
+                self._note_unused(node, path)
+                return _kept(like)
+            self.deferred += 1
         settings = len(self.changes)
         self._depth_in_objects += 1
         restored = self._match(expected, node, path, mode)
@@ -245,13 +332,35 @@ class Matcher:
             if len(self.report) > differences:
                 return _kept(like)
 
+        judges = self.deferred > deferred
+        if judges and isinstance(state, dict):
+            self._check_renamed(form, state, node)
+
         def restore() -> Any:
             new = resolve(restored)
-            self.undo.before_set(form, state, path)
-            form.set(new)
+            self.undo.before_set(like, form, state, path)
+            try:
+                outcome = form.set(new)
+            except Exception as error:
+                if judges:
+                    raise Mismatch(f'"{dotted(path)}" rejects its state: {error!r}') from error
+                raise
+            # A module that loads with strict=False reports what it could not pair.
+            if judges and all(getattr(outcome, keys, ()) for keys in _UNPAIRED_KEYS):
+                raise Mismatch(f'"{dotted(path)}" passed over some of its state')
             return like
 
         return Later(restore, in_place=True)
+
+    def _check_renamed(self, form: Stateful, state: dict[Any, Any], node: Stored) -> None:
+        """Many objects, torch's schedulers among them, load any dict without looking at it. If the
+        checkpoint has other keys in place of the object's, and the object ends up holding those, it
+        has renamed nothing: it has swallowed the state of another kind of object."""
+        stored = {child.name for child in node.children}
+        absent = [key for key in state if self._name(key) not in stored]
+        foreign = stored.difference(map(self._name, state))
+        if foreign and not all(str(key).startswith("_") for key in absent):
+            self._checks.append(lambda: foreign.isdisjoint(form.get()))
 
     def _paired(self, form: Stateful, node: Stored) -> Stored:
         if not form.groups:
@@ -291,6 +400,8 @@ class Matcher:
                 "restore the optimizer; put the model, the scheduler and the optimizer itself in "
                 "the state, not their state_dict()"
             )
+        if form.elastic and self._trust == Trust.ALL:
+            mode = mode._replace(converts=EVERY_KEY)
         pairs, unused = self._pair(form, node)
         differ = unused or any(child is None for child in pairs)
         data = (
@@ -298,32 +409,58 @@ class Matcher:
         )
         if data and (form.fixed or not self._skips_within(like, path)):
             return self._whole(like, form, node, path, mode)
-        inner = mode._replace(loose=mode.children_loose)
+        checked = mode._replace(loose=mode.children_loose, converts=())
+        # An object that renames keys may move a value onto an array that it has yet to read.
+        in_place = mode.arrays_in_place and (mode.containers_in_place or not differ)
+        converted = checked._replace(converts=EVERY_KEY, arrays_in_place=in_place)
+        any_keys = form.kind != OBJECT and not form.fixed
         items: Items = []
         for (key, child), stored in zip(form.items, pairs, strict=True):
+            converts, inner = mode.converts and str(key).startswith(mode.converts), (*path, key)
             if stored is not None:
-                items.append((key, self._match(child, stored, (*path, key), inner)))
-            elif not data:
-                self._note_missing(child, (*path, key))
+                items.append(
+                    (key, self._match(child, stored, inner, converted if converts else checked))
+                )
+            elif self._skip.match(inner) or data and self._skips_within(child, inner):
                 items.append((key, _kept(child)))
-            elif self._skip.match((*path, key)) or self._skips_within(child, (*path, key)):
+            elif data:
+                continue
+            elif converts and any_keys and not node.partial and self._was_savable(child, inner):
+                self._leave_out(child, inner)
+            else:
+                self._note_missing(child, inner)
                 items.append((key, _kept(child)))
         for stored in unused:
-            if not data:
+            converts = (any_keys or form.elastic) and str(stored.name).startswith(mode.converts)
+            if not data and not converts:
                 self._note_unused(stored, (*path, stored.name))
-            elif not self._skip.match((*path, stored.name)):
+            elif not self._skip.match((*path, stored.name)) and stored.kind < CODE:
                 key = stored.name if stored.key is None else self._reader.value(stored.key, path)
-                items.append((key, self._take(None, stored, (*path, stored.name))))
+                take = self._take if data else self._defer
+                items.append((key, take(None, stored, (*path, stored.name))))
         if mode.containers_in_place and form.assign:
             return self._assigned(like, form, items, path)
         same = mode.containers_in_place and not form.derived and all(_stays(v) for _, v in items)
         return Later(functools.partial(_rebuild, like, form, items, node, same), in_place=same)
+
+    def _was_savable(self, like: Any, path: KeyPath) -> bool:
+        """Whether a save would have stored all of `like`, had the object had it then."""
+        return self._form(like, path) is not None and not self._skips_within(like, path)
+
+    def _leave_out(self, like: Any, path: KeyPath) -> None:
+        """Defers a key that the checkpoint lacks, and tells the user of it."""
+        self.deferred += 1
+        self.undo.keep_arrays_in(like.value if type(like) is Open else like)
+        if not str(path[-1]).startswith("_"):
+            self.changes.append(printable(f"{dotted(path)}: not saved, so left to its object"))
 
     def _whole(self, like: Any, form: Branch, node: Stored, path: KeyPath, mode: _Mode) -> Any:
         """Restores a container as one value: the stored items replace the template's items."""
         self._is_data(like, path)  # called so that the reader learns the template's classes
         if node.kind >= LIST and (node.kind >= DICT) == (form.kind >= DICT):
             if (form.notes or {}).get("spec") != node.notes.get("spec"):
+                if mode.converts:
+                    return self._defer(like, node, path)
                 return self._differs_in_spec(like, form, node, path)
             node = without(node, self._skip, path)
             if kept := self._replaces(like, node, path):
@@ -335,12 +472,12 @@ class Matcher:
             try:
                 return self._reader.built(node, path, form.rebuild)
             except (LookupError, TypeError, ValueError):  # no such member of an enum, say
-                return self._differs(like, node, path)
+                return self._differs(like, node, path, mode)
         if mode.loose and (node.kind == NONE or self._is_data(like, path)):
             return self._take(like, node, path)
         if node.kind == NONE and not form.items:  # as Orbax writes an empty node
             return _kept(like)
-        return self._differs(like, node, path)
+        return self._differs(like, node, path, mode)
 
     def _assigned(self, like: Any, form: Branch, items: Items, path: KeyPath) -> Later:
         def assign() -> Any:
@@ -379,13 +516,16 @@ class Matcher:
             return frozenset(names) if form.kind == SET else tuple(names)
         return form.value if isinstance(form, Scalar) else key
 
-    def _leaves(self, like: Any, path: KeyPath) -> "Iterator[tuple[KeyPath, Any, Form | None]]":
-        like = like.value if type(like) is Room else like
+    def _leaves(
+        self, like: Any, path: KeyPath, is_leaf: Callable[[Branch], bool] = lambda _: False
+    ) -> "Iterator[tuple[KeyPath, Any, Form | None]]":
+        like = like.value if type(like) in (Room, Pending) else like
         form = None if type(like) is Open else self._form(like, path)
-        if isinstance(form, Branch) and form.items and not (form.whole and form.kind != SET):
+        opens = isinstance(form, Branch) and not (form.whole and form.kind != SET or is_leaf(form))
+        if opens and isinstance(form, Branch) and form.items:
             for key, child in form.items:
                 self._name(key)
-                yield from self._leaves(child, (*path, key))
+                yield from self._leaves(child, (*path, key), is_leaf)
         else:
             yield path, like, form
 
@@ -397,11 +537,13 @@ class Matcher:
         )
 
     def _note_missing(self, like: Any, path: KeyPath) -> None:
-        for leaf_path, leaf, form in self._leaves(like, path):
-            if form is None or self._skip.match(leaf_path):
+        for leaf_path, leaf, form in self._leaves(like, path, is_optional):
+            if form is None or code_name(form) or self._skip.match(leaf_path):
                 continue
             if isinstance(form, Stateful):
                 self._note_missing(form.get(), leaf_path)
+            elif is_optional(form) and not self._depth_in_objects:
+                self.changes.append(printable(f"{dotted(leaf_path)}: not saved, so left as it is"))
             elif not self._only or self._only.match(leaf_path):
                 if isinstance(form, Arrays):
                     self._absent[dotted(leaf_path)] = form.identity(leaf)
@@ -442,9 +584,11 @@ def _spell(dtype: str, shape: Shape) -> str:
 
 def _kept(like: Any) -> Later:
     """The result for a part of the template that the load leaves as it is."""
-    if type(like) is Room:  # an optimizer's moments start at zero
+    if type(like) is Room and like.replaces is None:  # an optimizer's moments start at zero
         return Later(like.value.zero_, in_place=True)
-    value = like.value if type(like) in (Open, Unfit) else like
+    if type(like) is Room:
+        return _kept(like.replaces)
+    value = like.value if type(like) in (Open, Pending, Unfit) else like
     return Later(lambda: value, in_place=True)
 
 

@@ -9,9 +9,10 @@ from typing import Any
 from .._arrays.base import FRAMEWORKS, Arrays, Landing, Memory, framework
 from .._native.library import CODE, LIST, TENSOR
 from ..errors import Invalid, Unsupported
-from .classes import Record, revive
+from .classes import Record
 from .forms import Items, Refusal
 from .keys import KeyPath, dotted
+from .revive import Classes
 from .stored import Opened, Stored
 
 # Arrays that are on their way to a device, say, pass through this much host memory at a time.
@@ -41,7 +42,11 @@ def resolve(value: Any) -> Any:
 
 
 def resolve_items(items: Items) -> Items:
-    return [(resolve(key), value.get() if type(value) is Later else value) for key, value in items]
+    # Before Python 3.12 a comprehension takes a stack frame, and a deep tree has none to spare.
+    resolved = []
+    for key, value in items:
+        resolved.append((resolve(key), value.get() if type(value) is Later else value))
+    return resolved
 
 
 def refused(path: KeyPath, refusal: Refusal) -> Unsupported:
@@ -53,7 +58,7 @@ class Reader:
     def __init__(self, opened: Opened, arrays: str | None = None) -> None:
         if arrays not in (None, *FRAMEWORKS):
             raise Invalid(f"arrays must be None or one of {FRAMEWORKS}, not {arrays!r}")
-        self.learned: dict[str, Callable[[Any], Any]] = {}  # how to make classes, by name
+        self.classes = Classes()
         self._opened = opened
         self._arrays = arrays
         self._direct: list[tuple[Stored, Memory]] = []
@@ -68,8 +73,8 @@ class Reader:
             if node.kind >= CODE:
                 return Record(node.type or "cycle")
             if node.kind < LIST:
-                return revive(node, node.value, self.learned)
-            return self.built(node, path, lambda items: revive(node, items, self.learned))
+                return self.classes.revive(node, node.value)
+            return self.built(node, path, lambda items: self.classes.revive(node, items))
         except Refusal as refusal:
             raise refused(path, refusal) from None
 
@@ -81,13 +86,11 @@ class Reader:
         return build(items)
 
     def items(self, node: Stored, path: KeyPath) -> Items:
-        return [
-            (
-                child.name if child.key is None else self.value(child.key, path),
-                self.value(child, (*path, child.name)),
-            )
-            for child in node.children
-        ]
+        items = []
+        for child in node.children:
+            key = child.name if child.key is None else self.value(child.key, path)
+            items.append((key, self.value(child, (*path, child.name))))
+        return items
 
     def array(
         self, arrays: Arrays, node: Stored, like: Any = None, in_place: bool = False

@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._warn import warn
-from ..errors import Skipped, Unsupported
+from ..errors import Mismatch, Skipped, Unsupported
 from .flatten import collector_paused
 from .keys import Patterns, dotted, literal
-from .match import Matcher
-from .read import Later, Reader, resolve
+from .match import Matcher, Trust
+from .read import Later, Reader
 from .resize import stranded, with_first_ranks
 from .select import Renaming, select, without
 from .stored import Opened, Stored
-from .undo import Undo
 
 
 @dataclass
@@ -41,17 +40,18 @@ class Restoring:
         self.info = opened.info
         self.skipped: Skipped | None = None  # the warning to give, if only a part is restored
         self.changes: list[str] = []  # "KEY: OLD -> NEW" for each setting that a resume replaces
-        self._request = request
-        self._undo = Undo()
-        self._reader = Reader(opened, request.arrays)
+        self._opened, self._request = opened, request
         self._has_template = request.like is not None or request.in_place
         self._resized = self._has_template and self.info.ranks != request.ranks
         with collector_paused():
-            root = self._chosen_tree(opened.root())
-            if self._has_template:
-                self._result = self._match(root)
-            else:
-                self._result = self._reader.value(without(root, request.skip))
+            root = opened.root()
+            # A tree with this child stands for a framework's files, such as a Trainer's folder.
+            self._foreign = self.info.kind == "files" or root.child("__files__") is not None
+            self._root = self._chosen_tree(root)
+            # No object could tell a key that a policy has thinned away from one that is optional.
+            self._plan(Trust.NONE if self.info.thinned else Trust.ALL)
+            if request.in_place and request.ranks == 1 and not request.only:
+                self._warn_of_idle_patterns(self._root, self._skip)
             if check:
                 self._reader.check()
 
@@ -60,12 +60,20 @@ class Restoring:
         `everywhere` runs a function and raises on every rank if it failed on any."""
 
         def read() -> None:
-            self._undo.copy_arrays()
+            self._matcher.undo.copy_arrays()
             self._reader.read()
 
-        with collector_paused(), self._undo.on_failure():
-            everywhere(read)
-            return everywhere(lambda: resolve(self._result))
+        def restore() -> Any:
+            with self._matcher.undo.on_failure():
+                everywhere(read)
+                return everywhere(lambda: self._matcher.finish(self._result))
+
+        with collector_paused():
+            try:
+                return restore()
+            except Mismatch:  # an object has rejected a difference, so now they are all reported
+                everywhere(lambda: self._plan(Trust.NONE))
+            return restore()
 
     def _chosen_tree(self, root: Stored) -> Stored:
         request = self._request
@@ -77,18 +85,25 @@ class Restoring:
             root = Renaming(request.rename).tree(root, str(self.info))
         return root
 
-    def _match(self, root: Stored) -> Any:
-        request, info = self._request, self.info
+    def _plan(self, trust: Trust) -> None:
+        request, info, root = self._request, self.info, self._root
         found = stranded(root, info.ranks, request.ranks, request.per_rank) if self._resized else ()
         left = {dotted(each.path): each for each in found if not request.skip.match(each.path)}
         kept = [literal(key) for key, each in left.items() if not each.restored]
-        skip = Patterns(request.skip.globs + kept)
+        skip = self._skip = Patterns(request.skip.globs + kept)
         rename = Renaming(request.rename or {}).key
-        matcher = Matcher(self._reader, request.only, skip, info.kind == "files", rename)
-        self._undo = matcher.undo
-        result = matcher.match(request.like, root, request.in_place)
+        self._reader = Reader(self._opened, request.arrays)
+        matcher = Matcher(self._reader, request.only, skip, self._foreign, rename, trust)
+        self._matcher = matcher
+        if not self._has_template:
+            self._result = self._reader.value(without(root, request.skip))
+            return
+        result = self._result = matcher.match(request.like, root, request.in_place)
 
         report = matcher.report
+        if report.changed and matcher.deferred and trust == Trust.ALL:
+            # When a layer has another shape, so has its copy in an optimizer or a moving average.
+            return self._plan(Trust.MODULES)
         fatal = {key: each.reason for key, each in left.items() if each.fatal}
         report.changed |= fatal
         if report and (request.strict or report.unmatched):
@@ -101,9 +116,6 @@ class Restoring:
         report.changed |= {key: each.reason for key, each in left.items()}
         self.skipped = report.skipped(info) if report else None
         self.changes = matcher.changes if request.in_place else []
-        if request.in_place and request.ranks == 1 and not request.only:
-            self._warn_of_idle_patterns(root, skip)
-        return result
 
     def _warn_of_idle_patterns(self, root: Stored, skip: Patterns) -> None:
         """Warns of each `skip` pattern that matches nothing. That is no error, because a job that

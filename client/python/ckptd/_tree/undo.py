@@ -50,11 +50,13 @@ class Undo:
         assert assign
         self._steps.append((path, lambda: assign(form.items)))
 
-    def before_set(self, form: Stateful, state: Any, path: KeyPath) -> None:
+    def before_set(self, owner: Any, form: Stateful, state: Any, path: KeyPath) -> None:
         """Records how to give an object its present `state` back. The containers in `state` are
         recorded too: they may be the object's own, which `load_state_dict` is about to change."""
         before = form.detach(state) if form.detach else state
         self._steps.append((path, lambda: form.set(before)))
+        attributes = getattr(owner, "__dict__", {})
+        self._steps.append((path, form.snapshot() if form.snapshot else snapshot([attributes])))
         for inner_path, _, inner in walk(before, path):
             if isinstance(inner, Branch) and inner.assign:
                 self.before_assign(inner, inner_path)
@@ -108,6 +110,18 @@ class Undo:
                 "state; build that anew. All else is as it was.",
                 RuntimeWarning,
             )
+
+
+def snapshot(dicts: list[dict[Any, Any]]) -> Callable[[], None]:
+    """A function that gives these dicts their present items again."""
+    copies = [dict(each) for each in dicts]
+
+    def put_back() -> None:
+        for each, items in zip(dicts, copies, strict=True):
+            each.clear()
+            each.update(items)
+
+    return put_back
 
 
 def _open_spool(size_bytes: int) -> Any:
