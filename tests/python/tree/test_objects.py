@@ -1,6 +1,7 @@
 """What pickle saves is saved, and no class or function is ever taken from the checkpoint."""
 
 import array
+import dataclasses
 import datetime
 import decimal
 import enum
@@ -112,6 +113,54 @@ def test_plain_objects_are_restored_in_place(store):
     tracker.layer = None
     with pytest.raises(ckptd.Mismatch, match="layer: the state of a torch.*Linear"):
         run.resume(state)
+
+
+@dataclasses.dataclass
+class Replay:
+    size: int
+
+    def __post_init__(self):
+        self.rows, self.at, self.layer = np.arange(self.size), self.size, nn.Linear(1, 1)
+        self.lock, self.me = threading.Lock(), [self]
+
+
+class History(list):
+    pass
+
+
+class Scores(dict):
+    pass
+
+
+def test_attributes_beside_fields_and_items(store):
+    def job(n):
+        state = {"replay": Replay(n), "history": History([0.5] * n), "scores": Scores(last=n)}
+        state["history"].best = state["scores"].best = n
+        return state
+
+    def facts(state):
+        replay, history, scores = state.values()
+        return [replay.rows, replay.at, history.best, scores.best, list(history), dict(scores)]
+
+    run, saved, state = ckptd.Run("r"), job(3), job(1)
+    saved["replay"].later = "set"
+    run.save(0, saved)
+    assert_same(facts(run.load(like=state)), facts(saved))
+    plain = run.load()
+    assert (plain["history"], plain["replay"], plain["replay"].at) == ([0.5] * 3, {"size": 3}, 3)
+    assert_same(facts(state), facts(job(1)))
+
+    failing = types.SimpleNamespace(state_dict=dict, load_state_dict=lambda _: 1 / 0)
+    run.save(1, saved | {"last": {}})
+    with pytest.raises(ZeroDivisionError), pytest.warns(RuntimeWarning):
+        run.resume(state | {"last": failing})
+    assert_same(facts(state), facts(job(1)))
+
+    replay, lock = state["replay"], state["replay"].lock
+    run.resume(state, 0)
+    assert_same(facts(state), facts(saved))
+    assert_same(replay.layer.weight, saved["replay"].layer.weight)
+    assert (replay.later, replay.lock, replay.me[0] is replay) == ("set", lock, True)
 
 
 def test_code_is_saved_by_name_and_kept_from_the_state(store):

@@ -16,6 +16,7 @@ from .._native.library import DICT, LIST, OBJECT, SET, TUPLE
 from .._native.versions import require_supported
 from ..errors import Invalid
 from ..rng import RNG, python_state, set_python_state
+from .attributes import Attributes, attributes_beside, attributes_form
 from .configs import config_form, is_config
 from .forms import (
     EVERY_KEY,
@@ -87,6 +88,7 @@ def register(
     `to_state` gives a tree that can be saved, and `from_state` makes an instance of that tree. A
     dataclass, namedtuple or enum needs neither. `name` is what checkpoints call the class.
     """
+    by_fields = to_state is None and dataclasses.is_dataclass(cls)
     if to_state is None and from_state is None:
         to_state, from_state = own_conversions(cls)
     if to_state is None or from_state is None:
@@ -100,7 +102,9 @@ def register(
     def form_of(value: T) -> Form:
         state = to_state(value)
         fields = state if type(state) is dict else {_BOXED: state}
-        return Branch(OBJECT, type_name, list(fields.items()), rebuild, grows=True, derived=True)
+        form = Branch(OBJECT, type_name, list(fields.items()), rebuild, grows=True, derived=True)
+        form.attributes = attributes_beside(value, fields) if by_fields else None
+        return form
 
     _registered_forms[cls] = form_of
     registered_names[type_name] = rebuild
@@ -245,6 +249,10 @@ def _mapping(value: Any) -> Branch:
     elif isinstance(value, collections.defaultdict):
         names = [name for name, cls in FACTORIES.items() if cls is value.default_factory]
         form.notes = {"default_factory": names[0]} if names else None
+    if form.type and isinstance(value, dict | collections.UserDict):
+        own = ("_metadata", "type_name", "_kind") if isinstance(value, dict) else ("data",)
+        found = attributes_beside(value, own)
+        form.attributes = {name: each for name, each in found.items() if name not in value}
     return form
 
 
@@ -270,6 +278,7 @@ def _collection(kind: int, plain: type) -> FormOf:
 
         if len(value) > NODES_MAX:
             raise too_many_nodes()
+        own = ("data",) if isinstance(value, collections.UserList) else ()
         return Branch(
             kind,
             _type_unless(value, plain),
@@ -278,6 +287,7 @@ def _collection(kind: int, plain: type) -> FormOf:
             assign if hasattr(value, "clear") else None,
             grows=kind != TUPLE,
             whole=kind == SET,
+            attributes=None if type(value) is plain else attributes_beside(value, own),
         )
 
     return form_of
@@ -329,7 +339,9 @@ def is_mutable_dataclass(value: Any) -> bool:
 def _dataclass(value: Any) -> Branch:
     names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
     items = [(name, getattr(value, name)) for name in names]
-    return _with_fields(value, items, is_mutable_dataclass(value))
+    form = _with_fields(value, items, is_mutable_dataclass(value))
+    form.attributes = attributes_beside(value, names)
+    return form
 
 
 def _namespace(value: Any) -> Branch:
@@ -372,6 +384,7 @@ _PATHS = ("PosixPath", "PureWindowsPath", "PurePosixPath")
 _BY_CLASS: dict[type, FormOf] = {
     **dict.fromkeys(SCALARS, Scalar),
     dict: _mapping,
+    Attributes: attributes_form,
     collections.OrderedDict: _mapping,
     collections.defaultdict: _mapping,
     list: _list,

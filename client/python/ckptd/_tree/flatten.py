@@ -27,6 +27,7 @@ from .._native.library import (
 )
 from .._warn import warn
 from ..errors import Unsupported
+from .attributes import ATTRIBUTES_KEY, Attributes, is_state
 from .classes import SCALARS, Classifier
 from .forms import (
     NODES_MAX,
@@ -207,6 +208,8 @@ class Flattened:
         if form.shard and self._alone:
             raise _only_a_shard("a sharded array")
         self._enter(value)
+        if form.attributes and self._skip is not _NO_PATTERNS:  # a dict's key is saved without them
+            self._add_attributes(form, form.attributes)
         self._count += len(form.items)
         if self._count > self._measure_at:
             self._measure()
@@ -237,6 +240,15 @@ class Flattened:
         if form.notes:
             self._note(parent, form.notes)
         return parent
+
+    def _add_attributes(self, form: Branch, attributes: dict[str, Any]) -> None:
+        saved = Attributes(
+            (name, each)
+            for name, each in attributes.items()
+            if is_state(each, self._classifier.form, self._ancestors)
+        )
+        if saved:
+            form.items.append((ATTRIBUTES_KEY if form.kind >= DICT else len(form.items), saved))
 
     def _key(self, key: Any) -> Node:
         form = self._classifier.form(key)

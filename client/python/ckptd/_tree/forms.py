@@ -44,6 +44,7 @@ class Branch:
     fixed: bool = False  # `rebuild` takes exactly these keys
     elastic: bool = False  # it takes stored values of any shape, and further fields, as pickle does
     shard: bool = False  # other ranks hold the rest of it
+    attributes: dict[str, Any] | None = None  # what it has beside its items; see attributes.py
 
 
 @dataclass(slots=True)

@@ -32,6 +32,7 @@ from .._native.library import (
 )
 from .._warn import warn
 from ..errors import Mismatch
+from .attributes import Attributes, split
 from .changes import changes
 from .classes import Classifier, walk
 from .forms import (
@@ -52,7 +53,7 @@ from .forms import (
 from .keys import KeyPath, Patterns, dotted
 from .objects import code_name, is_optional
 from .pairing import Unpaired, paired, parameter_names
-from .read import Later, Reader, refused, resolve, resolve_items
+from .read import Later, Reader, refused, resolve, resolve_items, with_attributes
 from .report import Report, printable
 from .revive import short_name, stored_code
 from .select import without
@@ -186,10 +187,11 @@ class Matcher:
                 return _kept(like)
             return self._differs(like, node, path, mode, name)
         if isinstance(form, Branch):
+            node, attributes = split(node)
             self._depth_in_objects += form.elastic
             result = self._branch(like, form, node, path, mode)
             self._depth_in_objects -= form.elastic
-            return result
+            return self._attributes(like, result, attributes, path, mode) if attributes else result
         if isinstance(form, Stateful):
             return self._stateful(like, form, node, path)
         if form is None:  # in a list, None holds the place of what was left out
@@ -442,6 +444,23 @@ class Matcher:
             return self._assigned(like, form, items, path)
         same = mode.containers_in_place and not form.derived and all(_stays(v) for _, v in items)
         return Later(functools.partial(_rebuild, like, form, items, node, same), in_place=same)
+
+    def _attributes(self, like: Any, result: Any, node: Stored, path: KeyPath, mode: _Mode) -> Any:
+        """Gives `result`, which restores the container `like`, the attributes in `node`."""
+        own = getattr(like, "__dict__", {})
+        template = Attributes((c.name, own[c.name]) for c in node.children if c.name in own)
+        path = (*path, node.name)
+        if self._skip.match(path):
+            return result
+        found = self._match(template, node, path, mode)
+
+        def restore() -> Any:
+            made, attributes = resolve(result), resolve(found)
+            if made is like:
+                self.undo.before_attributes(like, path)
+            return with_attributes(made, attributes)
+
+        return Later(restore, _stays(result))
 
     def _was_savable(self, like: Any, path: KeyPath) -> bool:
         """Whether a save would have stored all of `like`, had the object had it then."""

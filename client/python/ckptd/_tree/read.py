@@ -9,6 +9,7 @@ from typing import Any
 from .._arrays.base import FRAMEWORKS, Arrays, Landing, Memory, framework
 from .._native.library import CODE, LIST, TENSOR
 from ..errors import Invalid, Unsupported
+from .attributes import split
 from .classes import Record
 from .forms import Items, Refusal
 from .keys import KeyPath, dotted
@@ -49,6 +50,12 @@ def resolve_items(items: Items) -> Items:
     return resolved
 
 
+def with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
+    """A plain dict or list, which stands in for a subclass, cannot take them."""
+    getattr(value, "__dict__", {}).update(attributes)
+    return value
+
+
 def refused(path: KeyPath, refusal: Refusal) -> Unsupported:
     what = f'"{dotted(path)}"' if path else "the state"
     return Unsupported(f"cannot restore {what}: {refusal}")
@@ -74,7 +81,12 @@ class Reader:
                 return Record(node.type or "cycle")
             if node.kind < LIST:
                 return self.classes.revive(node, node.value)
-            return self.built(node, path, lambda items: self.classes.revive(node, items))
+            node, attributes = split(node)
+            made = self.built(node, path, lambda items: self.classes.revive(node, items))
+            if attributes:
+                found = self.built(attributes, (*path, attributes.name), dict)
+                return Later(lambda: with_attributes(resolve(made), resolve(found)))
+            return made
         except Refusal as refusal:
             raise refused(path, refusal) from None
 

@@ -146,7 +146,7 @@ class Classes:
         if node.kind != OBJECT or not node.type:
             return None
         name = node.type
-        if cls := self._beside_template(name):
+        if cls := self._beside_template(name, {"__main__"} if CLASS_NOTE in node.notes else set()):
             if from_fields := own_conversions(cls)[1]:
                 return lambda items: from_fields(dict(items))
             if CLASS_NOTE in node.notes and is_inert(cls):
@@ -155,10 +155,10 @@ class Classes:
             self._found[name] = framework("torch").maker(name) if sys.modules.get("torch") else None
         return self._found[name]
 
-    def _beside_template(self, name: str) -> type | None:
-        """The class of this name, if the module of one of the template's objects defines it. That
-        is where a tracker's `best`, None until it is first set, usually has its class."""
-        for module in self._modules:
+    def _beside_template(self, name: str, also: set[str]) -> type | None:
+        """The class of this name, if the module of one of the template's objects defines it, or one
+        in `also`. A tracker's `best`, None until it is first set, usually has its class there."""
+        for module in self._modules | also:
             found: Any = sys.modules.get(module) if name.startswith(f"{module}.") else None
             for part in name[len(module) + 1 :].split("."):
                 found = getattr(found, "__dict__", {}).get(part)

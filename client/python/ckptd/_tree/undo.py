@@ -50,6 +50,9 @@ class Undo:
         assert assign
         self._steps.append((path, lambda: assign(form.items)))
 
+    def before_attributes(self, owner: Any, path: KeyPath) -> None:
+        self._steps.append((path, snapshot([getattr(owner, "__dict__", {})])))
+
     def before_set(self, owner: Any, form: Stateful, state: Any, path: KeyPath) -> None:
         """Records how to give an object its present `state` back. The containers in `state` are
         recorded too: they may be the object's own, which `load_state_dict` is about to change."""
