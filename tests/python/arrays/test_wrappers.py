@@ -61,9 +61,12 @@ def alone():
     for model in saved, state, other:
         quantization.quantize_(model, config())
     run.save(1, saved)
-    run.resume(state)
-    other.load_state_dict(run.load())
-    for model in state, other:
+    other.load_state_dict(run.load(), assign=True)
+    # The weights of older releases have no copy_, so they load only by assignment.
+    copies = hasattr(quantization, "Int8WeightOnlyConfig")
+    if copies:
+        run.resume(state)
+    for model in (state, other) if copies else (other,):
         assert_same(model(torch.ones(32)), saved(torch.ones(32)))
 
 
