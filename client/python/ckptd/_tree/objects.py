@@ -64,7 +64,7 @@ def object_form(value: Any) -> Branch | None:
         return None
     if isinstance(pieces, str):  # pickle saves it by its name
         return code_form(value, pieces)
-    make, arguments, state, *contents = (*pieces, None)
+    make, arguments, state, *contents = list[Any](pieces) + [None]
     if make is vars(copyreg)["__newobj__"]:
         make, arguments = functools.partial(cls.__new__, arguments[0]), arguments[1:]
     elif not _is_constructor(make, cls):
@@ -77,7 +77,8 @@ def object_form(value: Any) -> Branch | None:
     form.notes, form.elastic, form.derived = {CLASS_NOTE: True}, True, True
     # An object that hashes by its value is meant to be immutable, and the __setstate__ of a
     # compiled class may work only on a new instance.
-    mutable = any(cls.__hash__ is each for each in (None, object.__hash__))
+    hasher: object = cls.__hash__
+    mutable = hasher in (None, object.__hash__)
     setter = getattr(cls, "__setstate__", _set_state)
     if mutable and not arguments and isinstance(setter, types.FunctionType):
         form.assign = lambda items: _set_state(value, dict(items))
