@@ -112,8 +112,11 @@ int arguments_parse(int count, char **words, struct arguments *arguments, struct
 	int rc = split(count, words, arguments, &options, err);
 	if (rc < 0 || arguments->action >= ACTION_HELP)
 		goto out;
-	if (arguments->on_demand)
+	if (arguments->on_demand) {
 		config->idle_exit_s = ON_DEMAND_IDLE_EXIT_S;
+		config->min_free_bytes =
+			0; /* One user's store may use what their other files may. */
+	}
 
 	/* Once to learn which file to read, and again to override it. */
 	if ((rc = apply(&options, arguments, config, &file, err)) == 0 &&

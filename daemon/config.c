@@ -66,6 +66,7 @@ void config_init(struct config *config)
 	int cores = sched_getaffinity(0, sizeof(cpus), &cpus) == 0 ? CPU_COUNT(&cpus)
 								   : DEFAULT_CORES_MAX;
 	*config = (struct config){
+		.min_free_bytes = MIN_FREE_DEFAULT,
 		.staging_bytes = memory_bytes() / 4,
 		/* A worker waits for its own direct I/O, so two more keep every core busy. */
 		.workers = (uint64_t)(cores < DEFAULT_CORES_MAX ? cores : DEFAULT_CORES_MAX) + 2,

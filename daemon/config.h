@@ -9,6 +9,7 @@
 #include <sys/types.h>
 
 #define GID_NONE ((gid_t)-1)
+#define MIN_FREE_DEFAULT UINT64_MAX /* it depends on the size of the disk */
 
 /* A limit of 0 is none. */
 struct config {

@@ -13,6 +13,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/core/chunk.c daemon/core/chunk.h \
 	daemon/core/digest_map.c daemon/core/digest_map.h \
 	daemon/core/thread_cache.c daemon/core/thread_cache.h \
+	daemon/core/failures.c daemon/core/failures.h \
 	daemon/core/health.c daemon/core/health.h \
 	daemon/core/holds.c daemon/core/holds.h \
 	daemon/core/pool.c daemon/core/pool.h \
@@ -29,6 +30,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/index/index.c daemon/index/index.h \
 	daemon/index/key_table.c daemon/index/key_table.h \
 	daemon/index/manifests.c \
+	daemon/index/owners.c \
 	daemon/index/query.c daemon/index/query.h \
 	daemon/index/runs.c \
 	daemon/index/schema.c \
@@ -46,6 +48,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/runs/sql.c daemon/runs/sql.h \
 	daemon/runs/status.c \
 	daemon/runs/thin.c daemon/runs/thin.h \
+	daemon/runs/trouble.c daemon/runs/trouble.h \
 	daemon/save/save.c daemon/save/save.h \
 	daemon/save/save_admit.c \
 	daemon/save/save_chunks.c \

@@ -92,10 +92,10 @@ class Store:
     def json(self, *args, **options):
         return json.loads(self.ckpt(args[0], "--json", *args[1:], **options).stdout)
 
-    def start(self, *args, **options):
+    def start(self, *args, launcher=(), **options):
         """Starts ckptd by hand, and returns once it listens."""
         ready, notify = os.pipe()
-        command = [BUILD / "ckptd", "--store", self.path, "--ready-fd", notify, *args]
+        command = [*launcher, BUILD / "ckptd", "--store", self.path, "--ready-fd", notify, *args]
         child = subprocess.Popen(list(map(str, command)), pass_fds=[notify], **options)
         self.children.append(child)
         os.close(notify)

@@ -3,6 +3,8 @@
 import json
 import socket
 import struct
+import subprocess
+import sys
 import uuid
 
 from harness import PATIENCE_S
@@ -39,10 +41,17 @@ def file_layout(name, size, floats=False):
 
 
 class Wire:
-    def __init__(self, store, greet=True):
+    def __init__(self, store, greet=True, uid=None):
+        """With `uid`, which needs root, a child of that user makes the connection."""
         self.socket = socket.socket(socket.AF_UNIX)
         self.socket.settimeout(PATIENCE_S)
-        self.socket.connect(str(store.socket))
+        if uid is None:
+            self.socket.connect(str(store.socket))
+        else:
+            script = f"import os, socket; os.setgid({uid}); os.setuid({uid}); "
+            script += f"socket.socket(fileno=0).connect({store.socket.name!r})"
+            command = [sys.executable, "-Sc", script]
+            subprocess.run(command, stdin=self.socket, cwd=store.socket.parent, check=True)
         self.stream = self.socket.makefile("rb")
         self.filled = 0
         if greet:

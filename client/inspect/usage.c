@@ -225,8 +225,8 @@ int usage_of_store(ckpt_client *client, const char *owner, json_t **report, stru
 	/* A run's size includes what it shares with other runs, so the sum can exceed the store. */
 	if (field_integer(status, "stored_bytes") < stored)
 		stored = field_integer(status, "stored_bytes");
+	json_t *json = json_pack("{sI sI so sO?}", "implied_bytes", implied, "disk_bytes", stored,
+				 "runs", runs, "owners", json_object_get(status, "owners"));
 	json_decref(status);
-	json_t *json = json_pack("{sI sI so}", "implied_bytes", implied, "disk_bytes", stored,
-				 "runs", runs);
 	return datum_json_finish(rc, json, report, err);
 }

@@ -28,7 +28,7 @@ static void claim_free(struct claim *claim)
 }
 
 int claim_take(struct service *service, const struct caller *caller, const char *run,
-	       const char *writer, struct error *err)
+	       const char *writer, struct first_save first, struct error *err)
 {
 	struct claim *claim;
 	LIST_FOREACH(claim, &service->claims, link)
@@ -38,7 +38,9 @@ int claim_take(struct service *service, const struct caller *caller, const char 
 	claim = malloc(sizeof(*claim));
 	if (!claim)
 		return error_memory(err);
-	*claim = (struct claim){ .caller = caller, .run = strdup(run), .writer = strdup(writer) };
+	*claim = (struct claim){
+		.caller = caller, .run = strdup(run), .writer = strdup(writer), .first = first
+	};
 	if (!claim->run || !claim->writer) {
 		claim_free(claim);
 		return error_memory(err);
@@ -56,6 +58,18 @@ void claims_release(struct service *service, const struct caller *caller)
 			claim_free(claim);
 		}
 	}
+}
+
+struct first_save claim_first_save(struct service *service, uid_t uid, const char *run)
+{
+	/* A writer may have several connections, and the oldest claim is the last on the list. */
+	struct first_save first = { 0 };
+	const struct claim *claim;
+	LIST_FOREACH(claim, &service->claims, link)
+		if (!claim->caller->gone && claim->caller->uid == uid &&
+		    strcmp(claim->run, run) == 0)
+			first = claim->first;
+	return first;
 }
 
 void pin_take(struct service *service, struct pin *pin, const struct caller *caller, uint64_t run,

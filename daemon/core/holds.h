@@ -4,11 +4,18 @@
 
 #include "daemon/core/service.h"
 
+/* The save with which a writer claimed a run. */
+struct first_save {
+	int64_t id;
+	double time_s;
+};
+
 struct claim {
 	LIST_ENTRY(claim) link;
 	const struct caller *caller;
 	char *run;
 	char *writer;
+	struct first_save first;
 };
 
 /* ERROR_BUSY, naming the holder, if a writer other than `writer` has claimed the run. With a NULL
@@ -16,8 +23,11 @@ struct claim {
 int claim_check(struct service *service, uid_t uid, const char *run, const char *writer,
 		struct error *err);
 int claim_take(struct service *service, const struct caller *caller, const char *run,
-	       const char *writer, struct error *err);
+	       const char *writer, struct first_save first, struct error *err);
 void claims_release(struct service *service, const struct caller *caller);
+
+/* Its id is 0 if the run has no writer. */
+struct first_save claim_first_save(struct service *service, uid_t uid, const char *run);
 
 struct pin {
 	LIST_ENTRY(pin) link;

@@ -86,4 +86,5 @@ void service_close(struct service *service)
 	index_close(service->index);
 	store_close(&service->store);
 	agents_free(&service->agents);
+	buffer_free(&service->failures);
 }

@@ -36,6 +36,7 @@ struct service {
 	LIST_HEAD(, window) windows;
 	struct agents agents;
 	uint64_t saves_done, saves_failed, checkpoints_removed;
+	struct buffer failures; /* struct owner_failures */
 
 	/* For the event loop, which must not exit while either is above 0. */
 	atomic_uint saves_open;

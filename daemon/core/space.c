@@ -1,33 +1,32 @@
-/* Reservations are counted, not allocated: another program can still fill the disk under a save,
- * which then fails and leaves the earlier checkpoints as they were. */
+/* Reservations and headroom are counted, not allocated: another program can still fill the disk
+ * under a save, which then fails and leaves the earlier checkpoints as they were.
+ *
+ * Headroom keeps one owner from stopping another's saves. It is granted only out of space that is
+ * free and nobody else's, and what an owner frees goes back to that owner's headroom first. So an
+ * owner who frees as much as they write never runs out of it. */
 #include "daemon/core/space.h"
 
 #include "daemon/save/save.h"
 #include "daemon/store/reserve.h"
+#include "proto/deadline.h"
 #include "proto/quantity.h"
 
+#include <stdio.h>
 #include <sys/param.h>
 
 /* With less than this free, the disk may fill at any time. */
 #define TIGHT_FREE_BYTES (8 * GIB)
 
-static int check_budget(const char *what, const char *advice, uint64_t limit_bytes,
-			uint64_t used_bytes, uint64_t need_bytes, struct error *err)
+#define DEFAULT_MIN_FREE_BYTES_MAX 10000000000
+
+static uint64_t less(uint64_t bytes, uint64_t taken_bytes)
 {
-	uint64_t free_bytes = limit_bytes > used_bytes ? limit_bytes - used_bytes : 0;
-	if (need_bytes <= free_bytes)
-		return 0;
-	return error_set(err, ERROR_FULL,
-			 "%s is full: the checkpoint needs %s (%llu bytes) and %s (%llu bytes) is "
-			 "free. Make room with `ckpt prune` or `ckpt rm`%s, and save again",
-			 what, size_text(need_bytes).text, (unsigned long long)need_bytes,
-			 size_text(free_bytes).text, (unsigned long long)free_bytes, advice);
+	return bytes - MIN(bytes, taken_bytes);
 }
 
 static uint64_t unwritten_bytes(const struct save *save)
 {
-	uint64_t settled = save->settled_bytes;
-	return save->reserved_bytes - MIN(save->reserved_bytes, settled);
+	return less(save->reserved_bytes, save->settled_bytes);
 }
 
 uint64_t space_spare_bytes(struct service *service)
@@ -42,39 +41,144 @@ uint64_t space_spare_bytes(struct service *service)
 	if (promised == 0)
 		return UINT64_MAX;
 	fs_space(service->store.fd, &disk);
-	return disk.free_bytes - MIN(disk.free_bytes, promised);
+	return less(disk.free_bytes, promised);
 }
 
-int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err)
+uint64_t space_min_free_bytes(const struct config *config, const struct fs_space *disk)
+{
+	return config->min_free_bytes == MIN_FREE_DEFAULT
+		       ? MIN(disk->total_bytes / 20, DEFAULT_MIN_FREE_BYTES_MAX)
+		       : config->min_free_bytes;
+}
+
+/* What the open saves of one owner, or of UID_ANY, may yet add to the index's count. */
+static uint64_t open_bytes(struct service *service, uid_t uid)
+{
+	uint64_t bytes = 0;
+	const struct save *save;
+	LIST_FOREACH(save, &service->saves, link)
+		if (uid == UID_ANY || save->commit.uid == uid)
+			bytes += unwritten_bytes(save) + save->unindexed_bytes;
+	return bytes;
+}
+
+struct budget {
+	const char *what, *advice;
+	uint64_t free_bytes; /* beside open saves */
+	uint64_t kept_bytes; /* of those, for other owners */
+};
+
+/* The budgets that all owners share, as one owner finds them. */
+struct room {
+	struct budget disk, store;
+	uint64_t own_bytes; /* of headroom, beside the owner's open saves */
+};
+
+/* Other owners' headroom has a margin, since the index, the reserve and the system's own files grow
+ * without asking. */
+static uint64_t with_margin(uint64_t others_bytes, uint64_t size_bytes)
+{
+	return others_bytes ? others_bytes + MIN(size_bytes / 32, 4 * GIB) + 2 * MIB : 0;
+}
+
+static int measure(struct service *service, uid_t uid, struct room *room, struct error *err)
 {
 	const struct config *config = service->config;
-	uint64_t unwritten = 0, of_store = 0, of_user = 0, stored;
-	const struct save *save;
-	LIST_FOREACH(save, &service->saves, link) {
-		uint64_t left = unwritten_bytes(save);
-		unwritten += left;
-		of_store += left + save->unindexed_bytes;
-		of_user += save->commit.uid == uid ? left + save->unindexed_bytes : 0;
-	}
-
 	struct fs_space disk;
 	int rc = fs_space(service->store.fd, &disk);
 	if (rc < 0)
 		return error_errno(err, rc, "measure the store's disk");
-	rc = check_budget("the store's disk", config->min_free_bytes ? ", or lower min_free" : "",
-			  disk.free_bytes, config->min_free_bytes + unwritten, need_bytes, err);
-
-	if (rc == 0 && config->max_size_bytes &&
+	uint64_t floor = space_min_free_bytes(config, &disk), stored = 0, others = 0;
+	*room = (struct room){
+		.disk = { "the store's disk", floor ? ", or lower min_free" : "",
+			  less(disk.free_bytes, floor) },
+		.store = { "the store", ", or raise max_size", UINT64_MAX },
+	};
+	const struct save *save;
+	LIST_FOREACH(save, &service->saves, link)
+		room->disk.free_bytes = less(room->disk.free_bytes, unwritten_bytes(save));
+	if (config->max_size_bytes &&
 	    (rc = index_stored_bytes(service->index, UID_ANY, &stored, err)) == 0)
-		rc = check_budget("the store", ", or raise max_size", config->max_size_bytes,
-				  stored + of_store + index_disk_bytes(service->index), need_bytes,
-				  err);
+		room->store.free_bytes =
+			less(config->max_size_bytes, stored + open_bytes(service, UID_ANY) +
+							     index_disk_bytes(service->index));
 
-	if (rc == 0 && config->user_quota_bytes &&
-	    (rc = index_stored_bytes(service->index, uid, &stored, err)) == 0)
-		rc = check_budget("your quota", ", or ask for a larger user_quota",
-				  config->user_quota_bytes, stored + of_user, need_bytes, err);
+	struct buffer list = { 0 };
+	if (rc == 0)
+		rc = index_headrooms(service->index, &list, err);
+	for (size_t i = 0; i < BUFFER_COUNT(&list, struct headroom); i++) {
+		const struct headroom *each = &BUFFER_ITEMS(&list, struct headroom)[i];
+		*(each->uid == uid ? &room->own_bytes : &others) +=
+			less((uint64_t)each->held_bytes, open_bytes(service, each->uid));
+	}
+	buffer_free(&list);
+	room->disk.kept_bytes = with_margin(others, disk.total_bytes);
+	room->store.kept_bytes = with_margin(others, config->max_size_bytes);
 	return rc;
+}
+
+/* An owner's own headroom is theirs even where there is too little left for everyone's. */
+static uint64_t available_bytes(struct budget budget, uint64_t own_bytes)
+{
+	return MAX(less(budget.free_bytes, budget.kept_bytes), MIN(budget.free_bytes, own_bytes));
+}
+
+static int check_budget(struct budget budget, uint64_t own_bytes, uint64_t need_bytes,
+			struct error *err)
+{
+	uint64_t free_bytes = available_bytes(budget, own_bytes);
+	if (need_bytes <= free_bytes)
+		return 0;
+	char kept[80] = "";
+	if (free_bytes < budget.free_bytes)
+		snprintf(kept, sizeof(kept), ", beside %s that is kept for other users' next saves",
+			 size_text(budget.free_bytes - free_bytes).text);
+	return error_set(err, ERROR_FULL,
+			 "%s is full: the checkpoint needs %s (%llu bytes) and %s (%llu bytes) is "
+			 "free%s. Make room with `ckpt prune` or `ckpt rm`%s, and save again",
+			 budget.what, size_text(need_bytes).text, (unsigned long long)need_bytes,
+			 size_text(free_bytes).text, (unsigned long long)free_bytes, kept,
+			 budget.advice);
+}
+
+int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err)
+{
+	uint64_t quota_bytes = service->config->user_quota_bytes, stored;
+	struct room room;
+	int rc;
+	if ((rc = measure(service, uid, &room, err)) < 0 ||
+	    (rc = check_budget(room.disk, room.own_bytes, need_bytes, err)) < 0 ||
+	    (rc = check_budget(room.store, room.own_bytes, need_bytes, err)) < 0 || !quota_bytes ||
+	    (rc = index_stored_bytes(service->index, uid, &stored, err)) < 0)
+		return rc;
+	struct budget quota = { "your quota", ", or ask for a larger user_quota",
+				less(quota_bytes, stored + open_bytes(service, uid)), 0 };
+	return check_budget(quota, 0, need_bytes, err);
+}
+
+void space_grant_headroom(struct service *service)
+{
+	struct buffer owners = { 0 };
+	struct error ignored;
+	service_lock(service);
+	int rc = index_owners(service->index, UID_ANY, clock_wall_s(), &owners, &ignored);
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&owners, struct indexed_owner); i++) {
+		const struct indexed_owner *owner = &BUFFER_ITEMS(&owners, struct indexed_owner)[i];
+		struct headroom had = owner->headroom;
+		int64_t wanted = owner->next_saves_bytes, held = MIN(had.held_bytes, wanted);
+		struct room room;
+		if (held < wanted && (rc = measure(service, had.uid, &room, &ignored)) == 0) {
+			uint64_t unclaimed =
+				MIN(available_bytes(room.disk, 0), available_bytes(room.store, 0));
+			held = MAX(held, (int64_t)MIN((uint64_t)wanted, unclaimed));
+		}
+		if (rc == 0 && (held != had.held_bytes || wanted != had.wanted_bytes))
+			rc = index_headroom_set(service->index,
+						(struct headroom){ had.uid, held, wanted },
+						&ignored);
+	}
+	service_unlock(service);
+	buffer_free(&owners);
 }
 
 uint64_t space_pack_bytes(struct service *service)

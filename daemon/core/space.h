@@ -1,11 +1,18 @@
-/* Budgets of disk space: the store's size, the free-space floor, users' quotas, and the reserve. */
+/* Budgets of disk space: the store's size, the free-space floor, users' quotas and headroom, and
+ * the reserve. */
 #pragma once
 
 #include "daemon/core/service.h"
 
 /* ERROR_FULL, with the bytes needed and free, unless that much more fits beside what open saves
- * have reserved. Hold the service's lock until the new save is on its list. */
+ * have reserved and other owners' headroom. Hold the service's lock until the new save is on its
+ * list. */
 int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
+
+/* Brings each owner's headroom to what their runs' next saves need, as far as there is room. */
+void space_grant_headroom(struct service *service);
+
+uint64_t space_min_free_bytes(const struct config *config, const struct fs_space *disk);
 
 /* How much of the disk can be written without taking what open saves were promised. UINT64_MAX if
  * they were promised nothing. */

@@ -200,6 +200,22 @@ int index_checkpoint_find(struct index *index, uint64_t run, struct checkpoint_q
 	return txn.rc;
 }
 
+int index_run_health(struct index *index, uint64_t run, int64_t newest_id,
+		     struct run_health *health, struct error *err)
+{
+	static const char sql[] = "SELECT sum(" IS_DAMAGED "), sum(id = ? AND nan)"
+				  " FROM checkpoint c WHERE run = ?";
+	struct txn txn = TXN(index, err);
+	while (txn_attempt(&txn)) {
+		sqlite3_stmt *row =
+			txn_first(&txn, sql, SQL_ARGS(sql_int(newest_id), sql_int(run)));
+		if (row)
+			*health = (struct run_health){ sqlite3_column_int64(row, 0),
+						       sqlite3_column_int(row, 1) };
+	}
+	return txn.rc;
+}
+
 int index_checkpoint_ids(struct index *index, uint64_t run, int64_t after, int limit,
 			 struct buffer *ids, struct error *err)
 {

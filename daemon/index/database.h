@@ -45,4 +45,4 @@ const char *checked_vfs_register(void);
 #endif
 
 extern const char index_schema[];
-#define INDEX_SCHEMA_VERSION 8
+#define INDEX_SCHEMA_VERSION 9

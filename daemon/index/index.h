@@ -104,6 +104,14 @@ int index_run_totals(struct index *index, uint64_t run, struct run_totals *total
 
 /* ---- Checkpoints ---- */
 
+struct run_health {
+	int64_t damaged; /* checkpoints */
+	bool diverged;	 /* is the checkpoint `newest_id` */
+};
+
+int index_run_health(struct index *index, uint64_t run, int64_t newest_id,
+		     struct run_health *health, struct error *err);
+
 /* Each also notes which manifests are now cited; index_manifests_unsettled tells what to count. */
 int index_checkpoint_put(struct index *index, const struct commit *commit, int64_t mark,
 			 struct error *err);
@@ -333,3 +341,29 @@ struct store_totals {
 
 int index_store_totals(struct index *index, uid_t uid, struct store_totals *totals,
 		       struct error *err);
+
+/* ---- Owners ---- */
+
+/* Free space that is kept for one owner's next saves. What the owner writes comes off `held_bytes`,
+ * which may go below 0, and what the owner frees is added, up to `wanted_bytes`. */
+struct headroom {
+	uid_t uid;
+	int64_t held_bytes, wanted_bytes;
+};
+
+/* Those that hold anything. */
+int index_headrooms(struct index *index, struct buffer *headrooms, struct error *err);
+int index_headroom_set(struct index *index, struct headroom headroom, struct error *err);
+
+struct indexed_owner {
+	struct headroom headroom;
+	int64_t runs, checkpoints, logical_bytes, stored_bytes;
+
+	/* One checkpoint of each run that saved in the last day, and one more of the largest that
+	 * saved in the last week. */
+	int64_t next_saves_bytes;
+};
+
+/* That owner, or with UID_ANY all, those who store least first. */
+int index_owners(struct index *index, uid_t uid, double now_s, struct buffer *owners,
+		 struct error *err);

@@ -7,9 +7,10 @@ const char index_schema[] =
 	"CREATE TABLE seal(value INTEGER NOT NULL);"
 	"INSERT INTO seal VALUES (0);"
 
+	/* `largest` is the size of its largest checkpoint, and `saved` the time of its last. */
 	"CREATE TABLE run(number INTEGER PRIMARY KEY, uid NOT NULL, name NOT NULL, last_id, policy,"
-	"  mirror, mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, news DEFAULT 0, "
-	"exposures);"
+	"  mirror, mark, checkpoints DEFAULT 0, logical_bytes DEFAULT 0, news DEFAULT 0,"
+	"  exposures, largest DEFAULT 0, saved DEFAULT 0);"
 	"CREATE INDEX run_name ON run(name, uid);"
 
 	/* The scheduler's jobs that have run against this store. No file has them. */
@@ -26,6 +27,7 @@ const char index_schema[] =
 	"CREATE TRIGGER checkpoint_added AFTER INSERT ON checkpoint BEGIN"
 	"  UPDATE run SET checkpoints = checkpoints + 1, last_id = max(last_id, new.id),"
 	"    logical_bytes = logical_bytes + new.logical_bytes,"
+	"    largest = max(largest, new.logical_bytes), saved = max(saved, new.time),"
 	"    news = news + 1 WHERE number = new.run; END;"
 	"CREATE TRIGGER checkpoint_removed AFTER DELETE ON checkpoint BEGIN"
 	"  UPDATE run SET checkpoints = checkpoints - 1,"
@@ -75,11 +77,13 @@ const char index_schema[] =
 	"  WITHOUT ROWID;"
 	"CREATE TABLE run_size(run INTEGER PRIMARY KEY, bytes);"
 
-	"CREATE TABLE owner(uid INTEGER PRIMARY KEY, stored_bytes);"
+	/* `held` and `wanted` are those of struct headroom. No file has them. */
+	"CREATE TABLE owner(uid INTEGER PRIMARY KEY, stored_bytes, held, wanted);"
 	"CREATE VIEW growth(uid, bytes) AS SELECT 0, 0;"
 	"CREATE TRIGGER grown INSTEAD OF INSERT ON growth BEGIN"
-	"  INSERT INTO owner VALUES (new.uid, new.bytes)"
-	"    ON CONFLICT(uid) DO UPDATE SET stored_bytes = stored_bytes + new.bytes; END;"
+	"  INSERT INTO owner VALUES (new.uid, new.bytes, 0, 0)"
+	"    ON CONFLICT(uid) DO UPDATE SET stored_bytes = stored_bytes + new.bytes,"
+	"      held = min(wanted, held - new.bytes); END;"
 	"CREATE VIEW run_growth(run, bytes) AS SELECT 0, 0;"
 	"CREATE TRIGGER run_grown INSTEAD OF INSERT ON run_growth BEGIN"
 	"  INSERT INTO run_size VALUES (new.run, new.bytes)"

@@ -14,6 +14,7 @@ enum table {
 	CHECKPOINTS,
 	METRICS,
 	TAGS,
+	OWNERS,
 	TABLES
 };
 
@@ -21,25 +22,31 @@ static const char schema[] =
 	"PRAGMA journal_mode = OFF;"
 	"CREATE TABLE runs(run TEXT, owner TEXT, uid INTEGER, checkpoints INTEGER,"
 	" newest_step INTEGER, last_saved REAL, logical_bytes INTEGER, policy TEXT,"
-	" mirror TEXT, unmirrored INTEGER, unmirrored_since REAL);"
+	" mirror TEXT, unmirrored INTEGER, unmirrored_since REAL, stored_bytes INTEGER,"
+	" trouble TEXT);"
 	"CREATE TABLE checkpoints(run TEXT, owner TEXT, uid INTEGER, id INTEGER, step INTEGER,"
 	" time REAL, uuid TEXT, kind TEXT, complete INTEGER, healthy INTEGER, damaged INTEGER,"
 	" nan_count INTEGER, superseded INTEGER, thinned INTEGER, ranks INTEGER,"
 	" logical_bytes INTEGER, host TEXT, meta TEXT, abandoned INTEGER, mirrored INTEGER);"
 	"CREATE TABLE metrics(run TEXT, owner TEXT, id INTEGER, step INTEGER, name TEXT, value "
 	"REAL);"
-	"CREATE TABLE tags(run TEXT, owner TEXT, id INTEGER, step INTEGER, tag TEXT);";
+	"CREATE TABLE tags(run TEXT, owner TEXT, id INTEGER, step INTEGER, tag TEXT);"
+	"CREATE TABLE owners(owner TEXT, uid INTEGER, runs INTEGER, checkpoints INTEGER,"
+	" logical_bytes INTEGER, stored_bytes INTEGER, headroom_bytes INTEGER);";
 
 /* A parameter :NAME is bound to that field of the JSON description, and @NAME to the next value of
  * `extra`. */
 static const char *const inserts[TABLES] = {
 	"INSERT INTO runs VALUES (:run, :owner, :uid, :checkpoints, :newest_step, :time,"
-	" :logical_bytes, @policy, :mirror, :unmirrored, :unmirrored_since)",
+	" :logical_bytes, @policy, :mirror, :unmirrored, :unmirrored_since, :stored_bytes, "
+	"@trouble)",
 	"INSERT INTO checkpoints VALUES (:run, :owner, :uid, :id, :step, :time, :uuid, :kind,"
 	" :complete, :healthy, :damaged, :nan_count, :superseded, :thinned, :ranks,"
 	" :logical_bytes, :host, @meta, :abandoned, :mirrored)",
 	"INSERT INTO metrics VALUES (:run, :owner, :id, :step, @name, @value)",
 	"INSERT INTO tags VALUES (:run, :owner, :id, :step, @tag)",
+	"INSERT INTO owners VALUES (:owner, :uid, :runs, :checkpoints, :logical_bytes,"
+	" :stored_bytes, :headroom_bytes)",
 };
 
 /* Each record is the number of its table in one byte, a description, and a NUL. */
@@ -79,6 +86,11 @@ int snapshot_add_run(struct snapshot *snapshot, json_t *run, struct error *err)
 int snapshot_add_checkpoint(struct snapshot *snapshot, json_t *checkpoint, struct error *err)
 {
 	return add(snapshot, CHECKPOINTS, checkpoint, err);
+}
+
+int snapshot_add_owner(struct snapshot *snapshot, json_t *owner, struct error *err)
+{
+	return add(snapshot, OWNERS, owner, err);
 }
 
 int snapshot_image(struct snapshot *snapshot, struct buffer *out, struct error *err)
@@ -128,10 +140,17 @@ static int insert(struct tables *tables, enum table table, const json_t *descrip
 
 static int insert_run(struct tables *tables, json_t *run, struct error *err)
 {
-	struct buffer policy = { 0 };
+	struct buffer policy = { 0 }, trouble = { 0 };
 	policy_format(json_object_get(run, "policy"), &policy);
-	int rc = insert(tables, RUNS, run, SQL_ARGS(sql_text(buffer_text(&policy))), err);
+	size_t index;
+	json_t *kind;
+	json_array_foreach(json_object_get(run, "trouble"), index, kind)
+		buffer_printf(&trouble, "%s%s", index ? "," : "", json_string_value(kind));
+	int rc = insert(tables, RUNS, run,
+			SQL_ARGS(sql_text(buffer_text(&policy)), sql_text(buffer_text(&trouble))),
+			err);
 	buffer_free(&policy);
+	buffer_free(&trouble);
 	return rc;
 }
 
@@ -171,6 +190,8 @@ int snapshot_load(sqlite3 *db, const char *image, size_t size, struct error *err
 			rc = error_memory(err);
 		else if (image[at] == RUNS)
 			rc = insert_run(&tables, description, err);
+		else if (image[at] == OWNERS)
+			rc = insert(&tables, OWNERS, description, SQL_ARGS(sql_text(NULL)), err);
 		else
 			rc = insert_checkpoint(&tables, description, err);
 		json_decref(description);

@@ -17,6 +17,7 @@ void snapshot_free(struct snapshot *snapshot);
 /* Each takes the description that the protocol gives, and leaves it as it is. */
 int snapshot_add_run(struct snapshot *snapshot, json_t *run, struct error *err);
 int snapshot_add_checkpoint(struct snapshot *snapshot, json_t *checkpoint, struct error *err);
+int snapshot_add_owner(struct snapshot *snapshot, json_t *owner, struct error *err);
 
 /* Moves all that was added to the end of `out`, as an image to send to the query's process. */
 int snapshot_image(struct snapshot *snapshot, struct buffer *out, struct error *err);

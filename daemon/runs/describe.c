@@ -5,6 +5,7 @@
 #include "daemon/core/usage.h"
 #include "daemon/runs/resolve.h"
 #include "daemon/runs/sql.h"
+#include "daemon/runs/trouble.h"
 #include "proto/frame.h"
 
 #define PAGE_ITEMS 500
@@ -181,29 +182,6 @@ static int add_newest(struct service *service, const struct run *run, json_t *it
 	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
 
-/* Counts what is on the run's line, and ought to be on its mirror but is not. */
-static int add_unmirrored(struct service *service, const struct run *run, json_t *item,
-			  struct error *err)
-{
-	struct buffer list = { 0 };
-	int rc = run->mirror ? index_retention_items(service->index, run, false, &list, err) : 0;
-	json_int_t count = 0;
-	double since_s = 0;
-	for (size_t i = 0; i < BUFFER_COUNT(&list, struct retention_item); i++) {
-		const struct retention_item *each = &BUFFER_ITEMS(&list, struct retention_item)[i];
-		if (each->complete && each->standing == ON_LINE && !run_has_copied(run, each->id) &&
-		    !run_ranges_have(run, "waived", each->id) &&
-		    (count++ == 0 || each->time_s < since_s))
-			since_s = each->time_s;
-	}
-	retention_items_free(&list);
-	json_t *fields =
-		json_pack("{s:O?,s:o?,s:o?}", "mirror", json_object_get(run->mirror, "address"),
-			  "unmirrored", run->mirror ? json_integer(count) : NULL,
-			  "unmirrored_since", count ? json_real(since_s) : NULL);
-	return json_object_update_new(item, fields) < 0 ? error_memory(err) : rc;
-}
-
 static int run_item(void *context, int64_t number, json_t **item, struct error *err)
 {
 	const struct listing *listing = context;
@@ -224,7 +202,7 @@ static int run_item(void *context, int64_t number, json_t **item, struct error *
 				 (json_int_t)totals.stored_bytes, "policy",
 				 policy ? json_incref(policy) : json_object(), "metric", "history");
 		if ((rc = add_newest(service, &run, made, err)) == 0 &&
-		    (rc = add_unmirrored(service, &run, made, err)) == 0 && listing->sizes)
+		    (rc = trouble_describe(service, &run, made, err)) == 0 && listing->sizes)
 			rc = add_history(service, &run, made, err);
 	}
 	if (rc < 0)
@@ -278,7 +256,13 @@ int describe_by_sql(struct service *service, const struct caller *caller, const 
 {
 	struct buffer numbers = { 0 };
 	struct snapshot *snapshot = NULL;
+	json_t *owners = NULL;
 	int rc = snapshot_new(&snapshot, err);
+	if (rc == 0)
+		rc = describe_owners(service, caller_scope(caller), &owners, err);
+	for (size_t i = 0; rc == 0 && i < json_array_size(owners); i++)
+		rc = snapshot_add_owner(snapshot, json_array_get(owners, i), err);
+	json_decref(owners);
 	if (rc == 0)
 		rc = index_run_numbers(service->index, caller_scope(caller), NULL, 0, &numbers,
 				       err);

@@ -12,6 +12,9 @@ int describe_checkpoints(struct service *service, const struct run *run, int64_t
 int describe_runs(struct service *service, uid_t scope, uint64_t after, json_t **page,
 		  struct error *err);
 
+/* An OWNER for each user who has runs, data or failed saves; those who store most first. */
+int describe_owners(struct service *service, uid_t scope, json_t **owners, struct error *err);
+
 int describe_status(struct service *service, const struct caller *caller, uid_t scope,
 		    json_t **status, struct error *err);
 

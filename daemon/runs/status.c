@@ -1,10 +1,14 @@
 /* The daemon's state at a glance, as far as the caller may see it. */
+#include "daemon/core/failures.h"
+#include "daemon/core/space.h"
 #include "daemon/runs/describe.h"
 #include "daemon/save/save.h"
 #include "daemon/store/reserve.h"
 #include "daemon/upkeep/gc.h"
 #include "proto/deadline.h"
 #include "proto/frame.h"
+
+#include <sys/param.h>
 
 static json_t *describe_save(struct save *save)
 {
@@ -65,6 +69,54 @@ static json_t *describe_warnings(struct service *service, const struct caller *c
 	return warnings;
 }
 
+static void add_owners_of_failures(struct service *service, uid_t scope, struct buffer *list)
+{
+	for (size_t i = 0; i < BUFFER_COUNT(&service->failures, struct owner_failures); i++) {
+		uid_t uid = BUFFER_ITEMS(&service->failures, struct owner_failures)[i].uid;
+		bool is_wanted = scope == UID_ANY || scope == uid;
+		for (size_t j = 0; j < BUFFER_COUNT(list, struct indexed_owner); j++)
+			is_wanted &=
+				BUFFER_ITEMS(list, struct indexed_owner)[j].headroom.uid != uid;
+		if (is_wanted)
+			buffer_put(list, &(struct indexed_owner){ .headroom.uid = uid },
+				   sizeof(struct indexed_owner));
+	}
+}
+
+int describe_owners(struct service *service, uid_t scope, json_t **owners, struct error *err)
+{
+	struct buffer list = { 0 };
+	int rc = index_owners(service->index, scope, clock_wall_s(), &list, err);
+	size_t stored_count = BUFFER_COUNT(&list, struct indexed_owner);
+	service_lock(service);
+	add_owners_of_failures(service, scope, &list);
+	service_unlock(service);
+
+	json_t *made = json_array();
+	for (size_t i = 0; rc == 0 && i < BUFFER_COUNT(&list, struct indexed_owner); i++) {
+		const struct indexed_owner *each = &BUFFER_ITEMS(&list, struct indexed_owner)[i];
+		uid_t uid = each->headroom.uid;
+		service_lock(service);
+		json_t *failures = failures_of(service, uid);
+		service_unlock(service);
+		json_t *owner = json_pack(
+			"{s:o,s:I,s:I,s:I,s:I,s:I,s:I,s:o}", "owner",
+			json_text(user_name(uid).text), "uid", (json_int_t)uid, "runs",
+			(json_int_t)each->runs, "checkpoints", (json_int_t)each->checkpoints,
+			"logical_bytes", (json_int_t)each->logical_bytes, "stored_bytes",
+			(json_int_t)each->stored_bytes, "headroom_bytes",
+			(json_int_t)MAX(each->headroom.held_bytes, 0), "saves_failed", failures);
+		if (json_array_insert_new(made, i < stored_count ? 0 : i, owner) < 0)
+			rc = error_memory(err);
+	}
+	buffer_free(&list);
+	if (rc < 0)
+		json_decref(made);
+	else
+		*owners = made;
+	return rc;
+}
+
 int describe_status(struct service *service, const struct caller *caller, uid_t scope,
 		    json_t **status, struct error *err)
 {
@@ -72,8 +124,10 @@ int describe_status(struct service *service, const struct caller *caller, uid_t 
 	struct store_totals totals;
 	struct fs_space disk = { 0 };
 	uint64_t stored;
+	json_t *owners;
 	int rc = index_store_totals(service->index, scope, &totals, err);
-	if (rc < 0 || (rc = index_stored_bytes(service->index, scope, &stored, err)) < 0)
+	if (rc < 0 || (rc = index_stored_bytes(service->index, scope, &stored, err)) < 0 ||
+	    (rc = describe_owners(service, scope, &owners, err)) < 0)
 		return rc;
 	fs_space(service->store.fd, &disk);
 
@@ -93,5 +147,10 @@ int describe_status(struct service *service, const struct caller *caller, uid_t 
 		(json_int_t)windows_bytes(service, UID_ANY), "warnings",
 		describe_warnings(service, caller));
 	json_object_update_new(*status, describe_activity(service, scope));
+	json_object_update_new(
+		*status,
+		json_pack("{s:I,s:I,s:o}", "disk_bytes", (json_int_t)disk.total_bytes, "min_free",
+			  (json_int_t)MIN(space_min_free_bytes(config, &disk), INT64_MAX), "owners",
+			  owners));
 	return 0;
 }

@@ -1,6 +1,7 @@
 /* The life of a save, as its connection sees it. */
 #include "daemon/save/save.h"
 
+#include "daemon/core/failures.h"
 #include "daemon/core/space.h"
 #include "daemon/log.h"
 #include "proto/deadline.h"
@@ -73,11 +74,15 @@ static void leave_list(struct save *save)
 	struct service *service = save->service;
 	struct error ignored;
 	service_lock(service);
-	if (save->rc < 0)
+	LIST_REMOVE(save, link);
+	if (save->rc < 0) {
 		index_run_pass_id(service->index, save->commit.uid, save->run, save->commit.id,
 				  &ignored);
-	*(save->rc < 0 ? &service->saves_failed : &service->saves_done) += 1;
-	LIST_REMOVE(save, link);
+		failures_add(service, save->commit.uid, save->rc);
+	} else {
+		service->saves_done++;
+		space_grant_headroom(service);
+	}
 	service_unlock(service);
 }
 
@@ -284,7 +289,7 @@ int save_begin(struct service *service, const struct caller *caller, struct save
 		made->commit.uid = caller->uid;
 		log_failure(made, err);
 		service_lock(service);
-		service->saves_failed++;
+		failures_add(service, caller->uid, rc);
 		service_unlock(service);
 	}
 	if (rc < 0)

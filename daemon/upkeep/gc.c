@@ -289,8 +289,10 @@ int gc_run(struct service *service, const struct caller *caller, enum gc_effort 
 		rc = store_remove_strays(&service->store, err);
 	if (rc == 0)
 		rc = tend_index(service, effort, err);
-	if (!service->store.halt_reason)
+	if (!service->store.halt_reason) {
 		space_restore_reserve(service);
+		space_grant_headroom(service);
+	}
 	pthread_mutex_unlock(&service->collecting);
 	return rc;
 }

@@ -46,10 +46,17 @@ static void trend_cells(struct table *table, const json_t *run)
 	buffer_free(&line);
 }
 
+void listing_trouble_cell(struct table *table, const json_t *run)
+{
+	table_list(table, field_trouble_is_grave(run) ? STYLE_RED : STYLE_DIM,
+		   json_object_get(run, "trouble"));
+}
+
 int listing_print_runs(const json_t *runs, struct error *err)
 {
 	struct table table = { 0 };
-	table_columns(&table, "RUN OWNER >CKPTS >STEP >AGE >SIZE >STORED METRIC >LAST TREND");
+	table_columns(&table,
+		      "RUN OWNER >CKPTS >STEP >AGE >SIZE >STORED METRIC >LAST TREND TROUBLE");
 	size_t index;
 	json_t *run;
 	json_array_foreach(runs, index, run) {
@@ -61,6 +68,7 @@ int listing_print_runs(const json_t *runs, struct error *err)
 		table_size(&table, json_object_get(run, "logical_bytes"));
 		table_size(&table, json_object_get(run, "stored_bytes"));
 		trend_cells(&table, run);
+		listing_trouble_cell(&table, run);
 	}
 	return table_print(&table, err);
 }

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "client/cli/command.h"
+#include "client/cli/table.h"
 
 #include <jansson.h>
+
+void listing_trouble_cell(struct table *table, const json_t *run);
 
 int listing_print_runs(const json_t *runs, struct error *err);
 

@@ -25,6 +25,8 @@ static const struct family store_families[] = {
 	{ "reclaimable_bytes", "reclaimable_bytes", "Disk space that no checkpoint uses." },
 	{ "reserved_bytes", "reserved_bytes", "Disk space held back for GC to work in." },
 	{ "free_bytes", "free_bytes", "Free disk space." },
+	{ "disk_bytes", "disk_bytes", "Size of the store's disk." },
+	{ "min_free_bytes", "min_free", "Free disk space that saves leave to the system." },
 	{ "max_size_bytes", "max_size", "The store's size limit, or 0." },
 	{ "quota_bytes", "quota", "Each user's size limit, or 0." },
 	{ "staging_bytes", "staging_bytes", "The budget of staging memory." },
@@ -43,6 +45,21 @@ static const struct family run_families[] = {
 	{ "run_unmirrored_checkpoints", "unmirrored", "Checkpoints that the run's mirror lacks." },
 	{ "run_unmirrored_since_timestamp_seconds", "unmirrored_since",
 	  "When the oldest of them was saved." },
+};
+
+/* Here `field` is a word in a run's trouble. */
+static const struct family trouble_families[] = {
+	{ "run_damaged", "damaged", "1 if a checkpoint of the run is known to be damaged." },
+	{ "run_diverged", "diverged", "1 if its newest checkpoint has diverged." },
+	{ "run_stalled", "stalled", "1 if its writer is connected, and has stopped saving." },
+	{ "run_unmirrored", "unmirrored", "1 if it has no mirror, or one that is an hour behind." },
+};
+
+static const struct family owner_families[] = {
+	{ "owner_runs", "runs", "Runs of the user." },
+	{ "owner_logical_bytes", "logical_bytes", "Size of their checkpoints as they were saved." },
+	{ "owner_stored_bytes", "stored_bytes", "Disk space that they take." },
+	{ "owner_headroom_bytes", "headroom_bytes", "Free space kept for the user's next saves." },
 };
 
 static void header_print(const char *name, const char *help)
@@ -70,23 +87,57 @@ static void label_append(struct buffer *out, const char *name, const char *value
 	buffer_u8(out, '"');
 }
 
-static void run_family_print(const struct family *family, const json_t *runs, struct buffer *line)
+/* `item` is a run or an owner. `cause` may be NULL. */
+static void sample_print(const char *name, const json_t *item, const char *cause, double value,
+			 struct buffer *line)
+{
+	line->size = 0;
+	buffer_printf(line, "ckptd_%s{", name);
+	if (field_present(item, "run")) {
+		label_append(line, "run", field_text(item, "run"));
+		buffer_u8(line, ',');
+	}
+	label_append(line, "owner", field_text(item, "owner"));
+	if (cause) {
+		buffer_u8(line, ',');
+		label_append(line, "cause", cause);
+	}
+	buffer_printf(line, "} %s", number_text(value).text);
+	print_exact((char *)line->data, line->size);
+	print_newline();
+}
+
+static void family_print(const struct family *family, const json_t *items, struct buffer *line)
+{
+	header_print(family->name, family->help);
+	size_t index;
+	json_t *item;
+	json_array_foreach(items, index, item)
+		if (field_present(item, family->field))
+			sample_print(family->name, item, NULL, field_number(item, family->field),
+				     line);
+}
+
+static void trouble_print(const struct family *family, const json_t *runs, struct buffer *line)
 {
 	header_print(family->name, family->help);
 	size_t index;
 	json_t *run;
-	json_array_foreach(runs, index, run) {
-		if (!field_present(run, family->field))
-			continue;
-		line->size = 0;
-		buffer_printf(line, "ckptd_%s{", family->name);
-		label_append(line, "run", field_text(run, "run"));
-		buffer_u8(line, ',');
-		label_append(line, "owner", field_text(run, "owner"));
-		buffer_printf(line, "} %s", number_text(field_number(run, family->field)).text);
-		print_exact((char *)line->data, line->size);
-		print_newline();
-	}
+	json_array_foreach(runs, index, run)
+		sample_print(family->name, run, NULL, field_has_word(run, "trouble", family->field),
+			     line);
+}
+
+static void failures_print(const json_t *owners, struct buffer *line)
+{
+	static const char name[] = "owner_saves_failed_total";
+	header_print(name, "The user's saves that failed, by cause.");
+	size_t index;
+	const char *cause;
+	json_t *owner, *count;
+	json_array_foreach(owners, index, owner)
+		json_object_foreach(json_object_get(owner, "saves_failed"), cause, count)
+			sample_print(name, owner, cause, json_number_value(count), line);
 }
 
 int prometheus_print(const json_t *status, const json_t *runs, struct error *err)
@@ -101,12 +152,19 @@ int prometheus_print(const json_t *status, const json_t *runs, struct error *err
 		oldest_s = fmax(oldest_s, field_number(json_array_get(saves, i), "age"));
 	single_print("saves_in_flight", "Saves that are not yet durable.", json_array_size(saves));
 	single_print("oldest_save_age_seconds", "Age of the oldest of them, or 0.", oldest_s);
+	single_print("status_timestamp_seconds", "When these figures were taken.", clock_wall_s());
 	single_print("warnings", "Warnings that ckpt status shows.",
 		     json_array_size(json_object_get(status, "warnings")));
 
 	struct buffer line = { 0 };
 	for (size_t i = 0; i < sizeof(run_families) / sizeof(*run_families); i++)
-		run_family_print(&run_families[i], runs, &line);
+		family_print(&run_families[i], runs, &line);
+	for (size_t i = 0; i < sizeof(trouble_families) / sizeof(*trouble_families); i++)
+		trouble_print(&trouble_families[i], runs, &line);
+	const json_t *owners = json_object_get(status, "owners");
+	for (size_t i = 0; i < sizeof(owner_families) / sizeof(*owner_families); i++)
+		family_print(&owner_families[i], owners, &line);
+	failures_print(owners, &line);
 	int rc = line.failed ? error_memory(err) : 0;
 	buffer_free(&line);
 	return rc;

@@ -1,4 +1,5 @@
 /* ckpt status: the daemon, its space, the saves in flight, and how fresh each run is. */
+#include "client/cli/commands/listing.h"
 #include "client/cli/commands/prometheus.h"
 #include "client/cli/field.h"
 #include "client/cli/request.h"
@@ -36,6 +37,7 @@ static void space_print(const json_t *status)
 
 	label_print("Disk");
 	print(STYLE_PLAIN, "%s free", SIZE_OF(status, "free_bytes"));
+	size_note(status, "min_free", "of which ", " is left to the system");
 	size_note(status, "reserved_bytes", "", " held back for GC");
 	size_note(status, "max_size", "store limit ", "");
 	size_note(status, "quota", "quota ", " a user");
@@ -100,6 +102,35 @@ static int saves_print(const json_t *saves, struct error *err)
 	return table_print(&table, err);
 }
 
+/* One user's share of the space is in the summary already, so then only failures call for this. */
+static int owners_print(const json_t *owners, struct error *err)
+{
+	struct table table = { 0 };
+	table_columns(&table, "OWNER >RUNS >STORED >HEADROOM");
+	table_column(&table, "FAILED SAVES", ALIGN_LEFT);
+	size_t index;
+	json_t *owner, *count;
+	json_array_foreach(owners, index, owner) {
+		struct buffer failures = { 0 };
+		const char *cause;
+		json_object_foreach(json_object_get(owner, "saves_failed"), cause, count)
+			if (json_integer_value(count) > 0)
+				buffer_printf(&failures, "%s%lld %s", failures.size ? ", " : "",
+					      json_integer_value(count), cause);
+		if (failures.size > 0 || json_array_size(owners) > 1) {
+			if (index == 0)
+				print_newline();
+			table_text(&table, field_text(owner, "owner"));
+			table_integer(&table, json_object_get(owner, "runs"));
+			table_size(&table, json_object_get(owner, "stored_bytes"));
+			table_size(&table, json_object_get(owner, "headroom_bytes"));
+			table_cell(&table, STYLE_RED, "%s", buffer_text(&failures));
+		}
+		buffer_free(&failures);
+	}
+	return table_print(&table, err);
+}
+
 static int freshness_print(const json_t *last_durable, struct error *err)
 {
 	struct table table = { 0 };
@@ -110,6 +141,7 @@ static int freshness_print(const json_t *last_durable, struct error *err)
 		has_mirrors |= field_present(json_array_get(last_durable, i), "mirror");
 	if (has_mirrors)
 		table_columns(&table, "MIRROR");
+	table_columns(&table, "TROUBLE");
 	size_t index;
 	json_t *run;
 	json_array_foreach(last_durable, index, run) {
@@ -127,6 +159,7 @@ static int freshness_print(const json_t *last_durable, struct error *err)
 				   duration_text(field_number(run, "unmirrored_age")).text);
 		else if (has_mirrors)
 			table_text(&table, field_present(run, "mirror") ? "up to date" : "none");
+		listing_trouble_cell(&table, run);
 	}
 	if (json_array_size(last_durable) > 0)
 		print_newline();
@@ -151,12 +184,13 @@ static int status_extend(json_t *status, const json_t *runs, struct error *err)
 				? json_real(fmax(0, clock_wall_s() -
 							    field_number(run, "unmirrored_since")))
 				: json_null();
-		json_t *item = json_pack("{sssssO?sO?sosO?sO?so}", "run", field_text(run, "run"),
+		json_t *item = json_pack("{sssssO?sO?sosO?sO?sosO?}", "run", field_text(run, "run"),
 					 "owner", field_text(run, "owner"), "step",
 					 json_object_get(run, "newest_step"), "time",
 					 json_object_get(run, "time"), "age", age, "mirror",
 					 json_object_get(run, "mirror"), "unmirrored",
-					 json_object_get(run, "unmirrored"), "unmirrored_age", lag);
+					 json_object_get(run, "unmirrored"), "unmirrored_age", lag,
+					 "trouble", json_object_get(run, "trouble"));
 		if (json_array_append_new(last_durable, item) < 0)
 			return error_memory(err);
 	}
@@ -172,6 +206,8 @@ static int status_print(const struct invocation *call, json_t *status, const jso
 		return prometheus_print(status, runs, err);
 	summary_print(status);
 	int rc = saves_print(json_object_get(status, "saves"), err);
+	if (rc == 0)
+		rc = owners_print(json_object_get(status, "owners"), err);
 	return rc < 0 ? rc : freshness_print(json_object_get(status, "last_durable"), err);
 }
 
@@ -195,7 +231,7 @@ static int status_run(struct invocation *call, struct error *err)
 const struct command status_command = {
 	.name = "status",
 	.operands = "",
-	.summary = "show saves in flight, space saved, and each run's age",
+	.summary = "show saves in flight, space, and the runs in trouble",
 	.examples = "ckpt status\n"
 		    "ckpt status --prometheus > ckptd.tmp && mv ckptd.tmp ckptd.prom",
 	.options =

@@ -151,6 +151,18 @@ static int print_store(const json_t *report, struct error *err)
 	}
 	table_cell(&chart.table, STYLE_BOLD, "(all)");
 	chart_sizes(&chart, field_integer(report, "implied_bytes"), stored);
+	int rc = table_print(&chart.table, err);
+	if (rc < 0 || !with_owner)
+		return rc;
+
+	json_t *owner;
+	print_newline();
+	chart_begin(&chart, "OWNER", "IMPLIED", "ON DISK", stored);
+	json_array_foreach(json_object_get(report, "owners"), index, owner) {
+		table_text(&chart.table, field_text(owner, "owner"));
+		chart_sizes(&chart, field_integer(owner, "logical_bytes"),
+			    field_integer(owner, "stored_bytes"));
+	}
 	return table_print(&chart.table, err);
 }
 
@@ -188,7 +200,7 @@ const struct command du_command = {
 	.summary = "show where the bytes go, by subtree and by dtype",
 	.description =
 		"Sets the size that the tensors imply against the size on disk. A run's name\n"
-		"adds what its checkpoints share. Without SRC, lists every run.",
+		"adds what its checkpoints share. Without SRC, lists every run and owner.",
 	.examples = "ckpt du ./model.pt --depth 3\n"
 		    "ckpt du gpt",
 	.options =

@@ -1,13 +1,15 @@
 """GC gives space back without taking what is in use, and a full store loses nothing."""
 
 import errno
+import itertools
 import os
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from harness import BUILD, PATIENCE_S, Store, folder_bytes, wait_until
+from harness import BUILD, PATIENCE_S, ROOT, Store, folder_bytes, wait_until
 from history import check, pack_bytes, save_series
 from series import MIB, files, get, noise, put, steps, weights
 from wire import Refused, Wire
@@ -132,6 +134,9 @@ class SmallStore(Store):
         assert done.returncode == status, f"{args}: {done.returncode}\n{done.stderr}"
         return done
 
+    def start(self, *args):
+        return super().start(*args, "--store", self.mount / "store", launcher=self.enter)
+
     def free_bytes(self):
         return os.statvfs(self.outside).f_bavail * os.statvfs(self.outside).f_frsize
 
@@ -241,3 +246,72 @@ def test_a_disk_that_fills_during_a_save_costs_only_that_save(small):
         assert wire.save("run", noise(2, 4 * MIB), step=2)["complete"]
     os.close(folder)
     assert small.json("verify")["damaged"] == []
+
+
+@pytest.mark.skipif(os.geteuid() != 0 and not os.environ.get("CI"), reason="two users need root")
+@pytest.mark.parametrize("limit", ["disk", "max_size"])
+def test_a_run_that_keeps_to_its_size_outlasts_a_neighbour_who_fills_the_store(small, limit):
+    """The configuration is the shipped one. The neighbour takes every byte that is on offer, in
+    ever smaller saves, also while the other run's old checkpoint is being freed."""
+    alice, bob, seeds = 61001, 61002, itertools.count()
+    options = ["--config", ROOT / "systemd/ckptd.conf", "--socket", small.mount.parent / "socket"]
+    options += ["--max-size", "36MB"] * (limit == "max_size")
+    small.start(*options)
+    small.socket = small.mount.parent / "socket"
+    small.socket.parent.chmod(0o711)
+    taken = []
+
+    def fill():
+        with Wire(small, uid=bob) as wire:
+            for size in 2 * MIB, MIB // 2, MIB // 8:
+                with pytest.raises(Refused, match="kept for other users' next saves"):
+                    while True:
+                        taken.append(wire.save("greedy", noise(next(seeds), size)))
+
+    def train(count):
+        with Wire(small, uid=alice) as wire:
+            for _ in range(count):
+                data = noise(next(seeds), 3 * MIB)
+                wire.save("steady", data, writer="job", policy={"keep_last": 2})
+                assert small.free_bytes() >= small.json("status")["min_free"] > 2_000_000
+        return data
+
+    train(2)
+    for _ in range(4):
+        fill()
+        train(1)
+    small.kill()
+    small.start(*options)
+    fill()
+    with ThreadPoolExecutor() as threads:
+        trainer = threads.submit(train, 4)
+        while not trainer.done():
+            fill()
+    assert get(small, "steady") == trainer.result()
+    assert len(steps(small, "greedy")) == len(taken)
+    owners = {owner["uid"]: owner for owner in small.json("status")["owners"]}
+    assert owners[bob]["stored_bytes"] > 15 * MIB and owners[bob]["saves_failed"]["full"] > 0
+    assert not any(owners[alice]["saves_failed"].values())
+
+    # Her headroom ends with her run.
+    small.ckpt("rm", "--run", "steady", "--owner", alice)
+    with Wire(small, uid=bob) as wire:
+        wire.save("greedy", noise(next(seeds), 8 * MIB))
+
+
+def test_headroom_is_for_runs_that_are_likely_to_save_again(store):
+    def headroom():
+        return round(store.json("status")["owners"][0]["headroom_bytes"] / (4 * MIB))
+
+    store.start()
+    with Wire(store) as wire:
+        for run, days, saves, expected in [
+            ("imported", 0, 1, 0),
+            ("old", 8, 2, 0),
+            ("waiting", 2, 2, 1),
+            ("first", 0, 2, 2),
+            ("second", 0, 2, 3),
+        ]:
+            for _ in range(saves):
+                wire.save(run, bytes(4 * MIB), time=time.time() - days * 86400)
+            assert headroom() == expected, run
