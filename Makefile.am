@@ -16,7 +16,7 @@ dist_man_MANS =
 CLEANFILES =
 EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md pyproject.toml setup docs examples client/julia client/python \
 	$(srcdir)/tests/*.py tests/requirements.txt \
-	tests/bench tests/crash tests/data tests/install tests/integration tests/live tests/python tests/scripts
+	tests/bench tests/crash tests/data tests/install tests/integration tests/live tests/monitoring tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
 
 include proto/local.mk
@@ -31,6 +31,7 @@ include client/mirror/local.mk
 include client/extra/local.mk
 include client/cli/local.mk
 include systemd/local.mk
+include monitoring/local.mk
 include tests/model/local.mk
 if HAVE_CHECK
 include tests/unit/local.mk

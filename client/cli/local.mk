@@ -38,6 +38,10 @@ ckpt_SOURCES = \
 	client/cli/inspect/export.c \
 	client/cli/inspect/operand.c client/cli/inspect/operand.h \
 	client/cli/inspect/show.c \
+	client/cli/report/html.c client/cli/report/html.h \
+	client/cli/report/page.c client/cli/report/page.h \
+	client/cli/report/plot.c client/cli/report/plot.h \
+	client/cli/report/report.c \
 	client/inspect/catalog.c client/inspect/catalog.h \
 	client/inspect/comparison.c client/inspect/comparison.h \
 	client/inspect/datum.c client/inspect/datum.h \

@@ -51,6 +51,8 @@ def test_install_gives_programs_library_manuals_and_service(prefix):
         "lib/pkgconfig/ckpt.pc",
         "lib/sysusers.d/ckptd.conf",
         "share/bash-completion/completions/ckpt",
+        "share/ckptd/alerts.yml",
+        "share/ckptd/dashboard.json",
         "share/doc/ckptd/ckptd.cron",
         "share/man/man1/ckpt.1",
         "share/man/man8/ckptd.8",

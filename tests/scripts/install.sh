@@ -37,6 +37,17 @@ install_packages() {
 		install --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# unpack_packages FOLDER PACKAGE...: for servers, which an install would start on every address.
+unpack_packages() {
+	local folder=$1 package
+	shift
+	[[ -d $folder ]] && return
+	rm -rf "$folder.draft" && mkdir -p "$folder.draft"
+	(cd "$folder.draft" && apt-get -qq download "$@")
+	for package in "$folder.draft"/*.deb; do dpkg --extract "$package" "$folder.draft" && rm "$package"; done
+	mv "$folder.draft" "$folder"
+}
+
 # The compiler, the libraries that configure.ac names, and any packages given.
 install_build_packages() {
 	local libraries

@@ -24,7 +24,7 @@ def sweep(store):
 def test_ls_shows_runs_with_their_trend(sweep):
     owner = sweep.json("ls")[0]["owner"]
     text = sweep.ckpt("ls").stdout
-    assert row(text, "gpt", owner, "4", "400", "val_loss", "2").endswith("█!▁▅")
+    assert row(text, "gpt", owner, "4", "400", "val_loss", "2").endswith("█!▁▅   unmirrored")
     assert row(text, "bert", "9000")
 
 
@@ -102,7 +102,8 @@ def test_prometheus_output_is_well_formed_and_documented(store):
     for step, run in enumerate(runs):
         put(store, run, step)
     label = r'"((?:[^"\\\n]|\\[\\"n])*)"'
-    sample = re.compile(rf"(ckptd_[a-z_]+)(?:\{{run={label},owner={label}\}})? (\S+)")
+    cause = r'(?:,cause="(\w+)")?'
+    sample = re.compile(rf"(ckptd_[a-z_]+)(?:\{{(?:run={label},)?owner={label}{cause}\}})? (\S+)")
     families, values = [], {}
     for line in store.ckpt("status", "--prometheus").stdout.removesuffix("\n").split("\n"):
         if match := re.fullmatch(r"# TYPE (\w+) (gauge|counter)", line):
@@ -110,8 +111,8 @@ def test_prometheus_output_is_well_formed_and_documented(store):
             assert (match[2] == "counter") == match[1].endswith("_total")
             families.append(match[1])
         elif not line.startswith("# HELP ckptd_"):
-            name, run, _, value = sample.fullmatch(line).groups()
-            series = (name, run and re.sub(r"\\(.)", r"\1", run))
+            name, run, _, cause, value = sample.fullmatch(line).groups()
+            series = (name, re.sub(r"\\(.)", r"\1", run) if run else cause)
             assert name == families[-1] and series not in values
             values[series] = float(value)
 
@@ -119,14 +120,14 @@ def test_prometheus_output_is_well_formed_and_documented(store):
     assert values["ckptd_checkpoints", None] == values["ckptd_saves_done_total", None] == 4
     saved_at = values["ckptd_run_last_durable_timestamp_seconds", runs[0]]
     assert saved_at == store.json("ls", runs[0])[0]["time"]
-    manual = (ROOT / "docs/queries.md").read_text()
+    manual = (ROOT / "docs/monitoring.md").read_text()
     assert [name for name in families if f"`{name.removeprefix('ckptd_')}`" not in manual] == []
 
 
 def test_sql_has_the_documented_views_and_its_examples_run(sweep):
     manual = (ROOT / "docs/queries.md").read_text().split("## sql")[1]
     views = re.findall(r"^\| `(\w+)` \| (.*) \|$", manual, re.M)
-    assert [view for view, _ in views] == ["runs", "checkpoints", "metrics", "tags"]
+    assert [view for view, _ in views] == ["runs", "checkpoints", "metrics", "tags", "owners"]
     for view, columns in views:
         assert list(sweep.json("sql", f"SELECT * FROM {view}")[0]) == re.findall(r"\w+", columns)
 

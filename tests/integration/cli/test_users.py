@@ -3,6 +3,7 @@
 import grp
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -10,8 +11,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from command_line import floats
+from command_line import floats, row
 from harness import BUILD, PATIENCE_S, Store
+from wire import Refused, Wire
 
 pytestmark = pytest.mark.skipif(
     os.geteuid() != 0 and not os.environ.get("CI"), reason="switching users needs root"
@@ -248,3 +250,57 @@ def test_a_private_remote_stays_its_owners_after_root_has_tagged_in_it(node):
     node.ckpt(ALICE, "push secret remote")
     node.ckpt(0, f"tag secret kept --remote ../{ALICE}/remote")
     assert node.json(ALICE, "ls secret --remote remote")[0]["tags"] == ["kept"]
+
+
+def test_space_and_failed_saves_are_counted_by_owner(node):
+    (node.folder / "zeros").write_bytes(bytes(1 << 22))
+    (node.folder / "noise").write_bytes(os.urandom(1 << 20))
+    node.ckpt(ALICE, "put zeros ../zeros")
+    for run in "one", "other":
+        node.ckpt(BOB, f"put {run} ../noise")
+    with Wire(node, uid=SERVICE) as wire, pytest.raises(Refused):
+        wire.begin("huge", 1 << 43)
+    with Wire(node, uid=BOB) as wire, pytest.raises(Refused):
+        wire.begin("one", 1, step=-1)
+
+    status = node.json(OPERATOR, "status")
+    bob, alice, _ = owners = status["owners"]
+    assert (bob["uid"], bob["runs"], alice["checkpoints"]) == (BOB, 2, 3)
+    assert 1 << 20 < bob["stored_bytes"] < bob["logical_bytes"] < alice["logical_bytes"]
+    assert bob["stored_bytes"] + alice["stored_bytes"] == status["stored_bytes"]
+    assert node.json(OPERATOR, "du")["owners"] == owners
+    assert row(node.ckpt(OPERATOR, "du").stdout.split("OWNER")[1], str(BOB), "1.0", "MB")
+    assert node.json(OPERATOR, "sql 'SELECT uid, stored_bytes FROM owners'") == [
+        {"uid": owner["uid"], "stored_bytes": owner["stored_bytes"]} for owner in owners
+    ]
+    metrics = node.ckpt(OPERATOR, "status --prometheus").stdout
+    assert f'ckptd_owner_stored_bytes{{owner="{BOB}"}} {bob["stored_bytes"]}\n' in metrics
+    failed = re.findall(r'_saves_failed_total\{owner="(\d+)",cause="(\w+)"\} 1\n', metrics)
+    assert failed == [(str(BOB), "invalid"), (str(SERVICE), "full")]
+    assert row(node.ckpt(OPERATOR, "status").stdout, str(SERVICE), "1", "full")
+
+    assert node.json(ALICE, "status")["owners"] == [alice]
+    assert node.json(ALICE, "sql 'SELECT uid FROM owners'") == [{"uid": ALICE}]
+    for uid, count in (ALICE, 2), (OPERATOR, 4):
+        assert node.json(uid, "report page.html")["runs"] == count
+
+
+def test_one_command_removes_a_departed_users_runs(node):
+    node.ckpt(ALICE, "put tagged ../step_1 --tag paper")
+    node.ckpt(BOB, "put secret ../step_1")
+    before, line = node.json(OPERATOR, "ls"), f"rm --all --owner {ALICE}"
+    plan = node.ckpt(OPERATOR, f"{line} --dry-run").stdout
+    assert "Would remove 2 runs" in plan and "3 checkpoints" in plan and "needs --force" in plan
+    assert node.json(OPERATOR, f"{line} --dry-run --force")["removed"] == 3
+    assert "1 tagged" in node.ckpt(OPERATOR, line, status=2).stderr
+    node.ckpt(BOB, f"{line} --force", status=2)
+    for mistake in "--all", "--all --owner '*'", "--all --owner ''", f"@{ALICE}/secret@1 --dry-run":
+        node.ckpt(OPERATOR, f"rm --force {mistake}", status=2)
+    assert node.json(OPERATOR, "ls") == before
+
+    with Wire(node, uid=ALICE) as job:
+        job.save("secret", b"data", writer="job")
+        assert "is being written" in node.ckpt(OPERATOR, f"{line} --force", status=2).stderr
+        assert node.ckpt(ALICE, "ls --names").stdout == "secret\n"
+    assert node.json(OPERATOR, line)["removed"] == 3
+    assert [run["uid"] for run in node.json(OPERATOR, "ls")] == [BOB]

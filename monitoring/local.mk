@@ -1,0 +1,1 @@
+dist_pkgdata_DATA = monitoring/alerts.yml monitoring/dashboard.json
