@@ -203,8 +203,13 @@ int index_checkpoint_find(struct index *index, uint64_t run, struct checkpoint_q
 int index_run_health(struct index *index, uint64_t run, int64_t newest_id,
 		     struct run_health *health, struct error *err)
 {
-	static const char sql[] = "SELECT sum(" IS_DAMAGED "), sum(id = ? AND nan)"
-				  " FROM checkpoint c WHERE run = ?";
+	/* Both indexes hold only what is damaged, so a long run costs no more than a short one. */
+	static const char sql[] =
+		"SELECT count(*), (SELECT nan FROM checkpoint WHERE id = ?1 AND run = ?2) FROM ("
+		" SELECT id FROM manifest INDEXED BY manifest_damaged"
+		"  WHERE damaged AND uid >= 0 AND cited AND run = ?2"
+		" UNION SELECT id FROM checkpoint INDEXED BY checkpoint_unreadable"
+		"  WHERE unreadable AND run = ?2)";
 	struct txn txn = TXN(index, err);
 	while (txn_attempt(&txn)) {
 		sqlite3_stmt *row =
