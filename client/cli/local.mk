@@ -53,6 +53,7 @@ ckpt_SOURCES = \
 	client/inspect/doctor/check_optimizer.c \
 	client/inspect/doctor/check_progress.c \
 	client/inspect/doctor/check_tree.c \
+	client/inspect/doctor/check_weights.c \
 	client/inspect/edit.c client/inspect/edit.h \
 	client/inspect/element.c client/inspect/element.h \
 	client/inspect/fold.c client/inspect/fold.h \

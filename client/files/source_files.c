@@ -239,8 +239,12 @@ int source_read_files(struct source *source, const struct file_read *reads, size
 	return count ? backend_of(source)->ops->read_files(source, reads, count, err) : 0;
 }
 
-/* Whether a storage's elements are bytes of the source's own files, and not of a compressed member.
- */
+uint64_t source_blob_offset(const struct source *source, uint32_t blob)
+{
+	return backend_of(source)->reading.storages[blob].offset;
+}
+
+/* Whether a storage's elements lie in the source's own files, and not in a compressed member. */
 static bool is_raw(const struct source *source, const struct storage *storage)
 {
 	return storage->encoding == STORAGE_RAW && storage->file < source->file_count;

@@ -43,6 +43,9 @@ struct file_read {
 int source_read_files(struct source *source, const struct file_read *reads, size_t count,
 		      struct error *err);
 
+/* Orders the blobs of one parsed file as they lie in it. Not for a stored tree. */
+uint64_t source_blob_offset(const struct source *source, uint32_t blob);
+
 /* Gives an array by blob, which the source owns. Reads no tensor. */
 int source_blob_facts(struct source *source, const struct blob_facts **facts, struct error *err);
 

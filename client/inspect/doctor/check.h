@@ -21,6 +21,9 @@ struct finding {
 void checkup_add(struct checkup *checkup, struct finding finding, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
 
+/* Whether a key or a file's name is that of an optimizer's state. */
+bool names_optimizer(const char *name);
+
 /* check_tree.c: from metadata alone. */
 int check_files(struct checkup *checkup, struct error *err);
 int check_coverage(struct checkup *checkup, struct error *err);
@@ -28,6 +31,10 @@ int check_callables(struct checkup *checkup, struct error *err);
 int check_views(struct checkup *checkup, struct error *err);
 int check_wrappers(struct checkup *checkup, struct error *err);
 int check_devices(struct checkup *checkup, struct error *err);
+
+/* check_weights.c */
+int check_weights(struct checkup *checkup, struct error *err);
+int check_tails(struct checkup *checkup, struct error *err);
 
 /* check_optimizer.c */
 int check_optimizer(struct checkup *checkup, struct error *err);

@@ -6,18 +6,6 @@
 #include "client/inspect/element.h"
 #include "client/inspect/pairing.h"
 
-#include <string.h>
-
-static bool names_optimizer(const char *name)
-{
-	for (const char *at = name; (at = strcasestr(at, "opt")); at += 3) {
-		bool begins_word = at == name || strchr("._-/", at[-1]);
-		if (begins_word && (strncasecmp(at, "optim", 5) == 0 || strchr("._", at[3])))
-			return true;
-	}
-	return false;
-}
-
 static bool is_tensor(const struct leaf *leaf)
 {
 	return leaf->tensor && !leaf->tie && tensor_bytes(leaf->tensor);

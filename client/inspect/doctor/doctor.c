@@ -5,6 +5,7 @@
 
 #include <stdarg.h>
 #include <stdio.h>
+#include <string.h>
 
 void checkup_add(struct checkup *checkup, struct finding finding, const char *format, ...)
 {
@@ -26,13 +27,23 @@ void checkup_add(struct checkup *checkup, struct finding finding, const char *fo
 	buffer_free(&message);
 }
 
+bool names_optimizer(const char *name)
+{
+	for (const char *at = name; (at = strcasestr(at, "opt")); at += 3) {
+		bool begins_word = at == name || strchr("._-/", at[-1]);
+		if (begins_word && (strncasecmp(at, "optim", 5) == 0 || strchr("._", at[3])))
+			return true;
+	}
+	return false;
+}
+
 int doctor_examine(struct catalog *catalog, ckpt_client *client, json_t **findings,
 		   struct error *err)
 {
 	static int (*const gravest_first[])(struct checkup *, struct error *) = {
-		check_files,	check_coverage,	  check_crcs,	  check_nan,
-		check_progress, check_optimizer,  check_wrappers, check_callables,
-		check_views,	check_duplicates, check_devices,
+		check_files, check_coverage,   check_crcs,	check_weights,	check_tails,
+		check_nan,   check_progress,   check_optimizer, check_wrappers, check_callables,
+		check_views, check_duplicates, check_devices,
 	};
 	struct checkup checkup = { .client = client, .catalog = catalog, .findings = json_array() };
 	int rc = outline_build(catalog, &checkup.root, err);

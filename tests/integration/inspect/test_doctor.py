@@ -1,5 +1,6 @@
 """ckpt doctor finds each fault, and nothing in what merely looks like one."""
 
+import json
 import shutil
 
 import numpy as np
@@ -187,3 +188,64 @@ def test_records_have_the_size_that_their_fields_give(store, tmp_path, dtype):
 def test_records_that_hold_objects_are_read_as_the_pickle_that_they_are(store, tmp_path):
     np.save(tmp_path / "a.npy", np.array([(1, "one")], [("a", "i4"), ("b", "O")]))
     assert value(store, tmp_path / "a.npy", "items.0.1") == "one"
+
+
+def write_safetensors(path, arrays):
+    """The header lists the tensors in the reverse of their order in the file."""
+    header, data = {}, b""
+    for key, array in arrays.items():
+        offsets = [len(data), len(data) + array.nbytes]
+        header = {key: {"dtype": "F32", "shape": array.shape, "data_offsets": offsets}} | header
+        data += array.tobytes()
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path
+
+
+def test_a_checkpoint_without_weights_is_found(store, tmp_path, examine):
+    assert examine({}) == [("no-weights", "")]
+    assert examine({"state_dict": {}, "rng": noise(0, 2)}) == [("no-weights", "state_dict")]
+    assert examine({"last_epoch": 3, "hooks": {}}) == []
+
+    folder = shutil.copytree(TORCH / "checkpoint-3", tmp_path / "trainer")
+    write_safetensors(folder / "model.safetensors", {})
+    assert store.json("doctor", folder, status=1)[0]["file"] == "model.safetensors"
+    (folder / "model.safetensors").unlink()
+    assert findings(store, folder) == [("no-weights", "")]
+
+
+def test_placeholders_for_weights_are_found(store, tmp_path, examine):
+    empty = np.empty(0, np.float32)
+    assert examine({"observer.min_val": empty, "fc.weight": noise(0, 2)}) == []
+    assert examine({"a.weight": noise(0, 2), "b.weight": empty, "b.bias": empty.copy()}) == [
+        ("placeholder", "b.weight")
+    ]
+    meta = b"ctorch._utils\n_rebuild_meta_tensor_no_storage\n(ctorch\nfloat32\nK\2\x85K\1\x85\x89tR"
+    (tmp_path / "meta.pkl").write_bytes(b"\x80\2}\x8c\6weight" + meta + b"s.")
+    assert findings(store, tmp_path / "meta.pkl") == [("placeholder", "weight")]
+
+
+@pytest.mark.parametrize(
+    ("zero_bytes", "first"), [(5001, "3.weight"), (2 * 16384, "2.weight"), (40_000, "1.weight")]
+)
+def test_a_zeroed_tail_is_found(store, tmp_path, zero_bytes, first):
+    weights = {f"{i}.weight": noise(i, 64, 64) for i in range(4)}
+    path = write_safetensors(tmp_path / "model.safetensors", weights)
+    path.write_bytes(path.read_bytes()[:-zero_bytes] + bytes(zero_bytes))
+    store.ckpt("put", "run", path)
+    assert findings(store, path) == findings(store, "run") == [("zeroed", first)]
+
+
+def test_zeros_that_a_model_really_ends_in_are_sound(store, tmp_path):
+    zeros, padded = np.zeros((64, 64), np.float32), noise(0, 64, 64)
+    padded[40:] = 0
+    endings = [
+        {"lm_head.weight": padded},
+        {"pruned.weight": np.where(noise(1, 64, 64) > 2, padded, 0)},
+        {"q.lora_B.weight": zeros, "v.lora_B.weight": zeros},
+        {"optimizer.0.exp_avg": zeros, "optimizer.0.exp_avg_sq": zeros},
+        {"body.weight": noise(2, 512, 256), "gate.weight": zeros, "final.weight": zeros},
+    ]
+    for ending in endings:
+        path = write_safetensors(tmp_path / "a.safetensors", {"a.weight": noise(3, 8, 8)} | ending)
+        assert findings(store, path) == [], list(ending)
