@@ -8,6 +8,7 @@ client_files_libfiles_la_SOURCES = \
 	client/files/inventory.c client/files/inventory.h \
 	client/files/inventory_reader.c client/files/inventory_reader.h \
 	client/files/put.c client/files/put.h \
+	client/files/read_ahead.c client/files/read_ahead.h \
 	client/files/recipe.c client/files/recipe.h \
 	client/files/saved_folder.c client/files/saved_folder.h \
 	client/files/selection.c client/files/selection.h \

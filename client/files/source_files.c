@@ -1,5 +1,6 @@
 /* A source of files, on disk or in a store. Runs the parsers of client/formats over the files to
  * find their trees, and reads each tensor's blob from where the parser found it. */
+#include "client/files/read_ahead.h"
 #include "client/files/source_backend.h"
 
 #include <inttypes.h>
@@ -29,6 +30,10 @@ static int file_set_read(void *context, uint32_t file, uint64_t offset, void *ou
 
 int source_parse(struct source *source, struct error *err)
 {
+	struct stored *stored =
+		source->kind == LAYOUT_TREE ? (struct stored *)source : backend_of(source)->stored;
+	if (stored && read_ahead_start(stored, err) < 0)
+		return error_code(err);
 	if (source->kind == LAYOUT_TREE || backend_of(source)->parsed)
 		return 0;
 

@@ -8,7 +8,8 @@
 /* Opens a file or a folder on disk. Needs no daemon. */
 int source_open_path(const char *path, struct source **source, struct error *err);
 
-/* Finds the trees in the files. Reads metadata only, and only the first time. */
+/* Finds the trees in the files. Reads metadata only, and only the first time. It also turns on
+ * read_ahead.h for a stored source, since whoever looks inside one reads it piece by piece. */
 int source_parse(struct source *source, struct error *err);
 
 /* Whether the trees lack something that the files hold, or should hold, because of this problem.
