@@ -12,6 +12,8 @@
 /* Bounds all keys together, since a long name above many leaves is repeated in the key of each. */
 #define KEY_BYTES_MAX (256 * MIB)
 
+#define BULK_VALUES 65536
+
 static const char *own_tree_name(const struct document *document)
 {
 	return document->set ? document->set : document->name;
@@ -57,17 +59,52 @@ struct collection {
 	struct catalog *catalog;
 	struct leaf next;
 	struct buffer leaves;
+	struct buffer bulk; /* const struct node *, in the order of key_walk */
+	size_t bulk_passed;
+	uint64_t count, key_bytes;
 };
+
+/* Lists the containers that count as one leaf because they hold so many plain values, such as a log
+ * or a replay buffer. Gives the number of leaves that remain, or 0 if one is a tensor or code. */
+static uint64_t find_bulk(const struct node *node, struct buffer *bulk)
+{
+	if (datum_is_leaf(node) && node->kind != NODE_CODE)
+		return node->kind != NODE_TENSOR;
+
+	size_t size = bulk->size;
+	bool is_plain = node->kind != NODE_CODE;
+	uint64_t count = 0;
+	node_foreach(child, node) {
+		uint64_t below = find_bulk(child, bulk);
+		is_plain &= below > 0;
+		count += below;
+	}
+	if (!is_plain || count <= BULK_VALUES)
+		return is_plain ? count : 0;
+	bulk->size = size;
+	buffer_put(bulk, (const void *)&node, sizeof(const struct node *));
+	return 1;
+}
+
+static bool pass_bulk(struct collection *collection, const struct node *node)
+{
+	const struct buffer *bulk = &collection->bulk;
+	bool is_next = collection->bulk_passed < BUFFER_COUNT(bulk, const struct node *) &&
+		       BUFFER_ITEMS(bulk, const struct node *)[collection->bulk_passed] == node;
+	collection->bulk_passed += is_next;
+	return is_next;
+}
 
 static int measure_leaf(const struct key_visit *visit, void *context)
 {
-	uint64_t *key_bytes = context;
-	if (!datum_is_leaf(visit->node) && visit->node->kind != NODE_CODE)
+	struct collection *collection = context;
+	const struct node *node = visit->node;
+	if (!pass_bulk(collection, node) && !datum_is_leaf(node) && node->kind != NODE_CODE)
 		return 0;
-	*key_bytes += strlen(visit->key);
-	if (*key_bytes > KEY_BYTES_MAX)
+	collection->key_bytes += strlen(visit->key);
+	if (++collection->count > CATALOG_KEYS_MAX || collection->key_bytes > KEY_BYTES_MAX)
 		return ERROR_UNSUPPORTED;
-	return visit->node->kind == NODE_CODE ? 0 : KEY_SKIP;
+	return node->kind == NODE_CODE ? 0 : KEY_SKIP;
 }
 
 static int collect_leaf(const struct key_visit *visit, void *context)
@@ -75,10 +112,11 @@ static int collect_leaf(const struct key_visit *visit, void *context)
 	struct collection *collection = context;
 	struct arena *arena = &collection->catalog->arena;
 	const struct node *node = visit->node;
-	if (!datum_is_leaf(node) && node->kind != NODE_CODE)
+	struct leaf leaf = collection->next;
+	leaf.is_bulk = pass_bulk(collection, node);
+	if (!leaf.is_bulk && !datum_is_leaf(node) && node->kind != NODE_CODE)
 		return 0;
 
-	struct leaf leaf = collection->next;
 	leaf.key = arena_string(arena, visit->key);
 	leaf.node = node;
 	leaf.tensor = node->kind == NODE_TENSOR ? node->tensor : NULL;
@@ -86,6 +124,14 @@ static int collect_leaf(const struct key_visit *visit, void *context)
 	if (!leaf.key || collection->leaves.failed)
 		return -ENOMEM;
 	return node->kind == NODE_CODE ? 0 : KEY_SKIP;
+}
+
+int catalog_refuse_size(const struct source *source, struct error *err)
+{
+	return error_set(err, ERROR_UNSUPPORTED,
+			 "%s: its keys pass the limit of %u, or of 256 MiB together; `ckpt cat` "
+			 "still reads single values",
+			 source->name, CATALOG_KEYS_MAX);
 }
 
 /* Points each leaf at the first that it is tied to. */
@@ -121,9 +167,12 @@ int catalog_read(struct source *source, struct catalog *catalog, struct error *e
 			catalog->many_trees = true;
 
 	struct collection collection = { .catalog = catalog };
-	uint64_t key_bytes = 0;
+	for (uint32_t i = 0; i < source->document_count; i++)
+		find_bulk(source->documents[i].root, &collection.bulk);
+	rc = collection.bulk.failed ? -ENOMEM : 0;
 	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++)
-		rc = key_walk(source->documents[i].root, measure_leaf, &key_bytes);
+		rc = key_walk(source->documents[i].root, measure_leaf, &collection);
+	collection.bulk_passed = 0;
 	for (uint32_t i = 0; rc == 0 && i < source->document_count; i++) {
 		const struct document *document = &source->documents[i];
 		collection.next = (struct leaf){ .file = catalog_file_name(source, document),
@@ -133,9 +182,9 @@ int catalog_read(struct source *source, struct catalog *catalog, struct error *e
 	}
 	catalog->leaves = BUFFER_ITEMS(&collection.leaves, struct leaf);
 	catalog->count = BUFFER_COUNT(&collection.leaves, struct leaf);
+	buffer_free(&collection.bulk);
 	if (rc == ERROR_UNSUPPORTED)
-		return error_set(err, rc, "%s: its keys together pass the limit of 256 MiB",
-				 source->name);
+		return catalog_refuse_size(source, err);
 	return rc < 0 ? error_memory(err) : link_ties(catalog, err);
 }
 

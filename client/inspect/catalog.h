@@ -4,7 +4,11 @@
 
 #include "client/inspect/view.h"
 
-/* A node for which datum_is_leaf holds, or a callable, which is followed by the state it holds. */
+/* Bounds the leaves of a catalog, and the rows of its outline. */
+#define CATALOG_KEYS_MAX (1U << 22)
+
+/* A node for which datum_is_leaf holds, a container of very many plain values, or a callable, which
+ * is followed by the state it holds. */
 struct leaf {
 	const char *key;  /* within its document */
 	const char *file; /* the document's name in a folder; NULL if there is nothing to choose */
@@ -13,6 +17,7 @@ struct leaf {
 	const struct node *node;
 	const struct tensor *tensor; /* or NULL */
 	const struct leaf *tie;	     /* an earlier leaf that is the very same elements, or NULL */
+	bool is_bulk;		     /* such a container */
 };
 
 /* A zeroed catalog is empty. */
@@ -30,6 +35,9 @@ struct catalog {
 
 /* Parses `source` and owns it from then on, even on failure. Unreadable files are no failure. */
 int catalog_read(struct source *source, struct catalog *catalog, struct error *err);
+
+/* The error for a source that has too many keys. */
+int catalog_refuse_size(const struct source *source, struct error *err);
 
 /* Fails if the source has no tree, or a file that is damaged or missing. Appends the message of
  * each lesser problem to `warnings`, as a `const char *` that the source owns. Unless `file` is

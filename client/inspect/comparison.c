@@ -19,18 +19,29 @@ struct comparison {
 	json_int_t same_count;
 };
 
+/* Millions of values would take gigabytes as JSON, and tell nobody anything. */
+static json_t *side_json(const struct leaf *leaf)
+{
+	struct buffer text = { 0 };
+	if (!leaf->is_bulk)
+		return datum_json(leaf->node);
+	datum_text(leaf->node, NUMBER_TEXT_BYTES_MAX, &text);
+	json_t *json = text.failed ? NULL : datum_json_text(buffer_text(&text));
+	buffer_free(&text);
+	return json;
+}
+
 static json_t *change_json(const struct leaf *before, const struct leaf *after, const char *change)
 {
 	/* Bytes, such as a random generator's state, are given only as their size. */
 	bool opaque = before->node->kind == NODE_BYTES && after->node->kind == NODE_BYTES;
-	return json_pack("{so so ss so so}", "key", datum_json_text(after->key), "file",
-			 datum_json_text(after->tree[0] ? after->file : NULL), "change",
-			 opaque ? "bytes" : change, "before",
-			 opaque ? json_integer((json_int_t)before->node->text.size)
-				: datum_json(before->node),
-			 "after",
-			 opaque ? json_integer((json_int_t)after->node->text.size)
-				: datum_json(after->node));
+	return json_pack(
+		"{so so ss so so}", "key", datum_json_text(after->key), "file",
+		datum_json_text(after->tree[0] ? after->file : NULL), "change",
+		opaque ? "bytes" : change, "before",
+		opaque ? json_integer((json_int_t)before->node->text.size) : side_json(before),
+		"after",
+		opaque ? json_integer((json_int_t)after->node->text.size) : side_json(after));
 }
 
 /* The text of a scalar, or of a tensor with one element; "" for any other tensor. */

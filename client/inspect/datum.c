@@ -136,11 +136,14 @@ static bool set_holds(const struct node *set, const struct node *item)
 
 static bool items_equal(const struct node *a, const struct node *b)
 {
-	if (a->child_count != b->child_count)
+	if (a->child_count != b->child_count ||
+	    (a->child_count && node_has_keys(a) != node_has_keys(b)))
 		return false;
 	bool unordered = a->kind == NODE_SET && a->child_count <= SET_SEARCH_ITEMS_MAX;
 	const struct node *other = b->children.first;
 	node_foreach(item, a) {
+		if (node_has_keys(a) && !datum_equal(item->key, other->key))
+			return false;
 		if (!datum_equal(item, other) && !(unordered && set_holds(b, item)))
 			return false;
 		other = other->next;

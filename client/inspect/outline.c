@@ -10,7 +10,7 @@
 
 struct builder {
 	struct catalog *catalog;
-	size_t next_leaf;
+	size_t next_leaf, row_count;
 	const struct document *document;
 	void *levels; /* the implied rows, for tsearch */
 	struct buffer name;
@@ -27,7 +27,8 @@ static int compare_levels(const void *left, const void *right)
 static struct row *add_row(struct builder *builder, struct row *parent, const char *name)
 {
 	struct arena *arena = &builder->catalog->arena;
-	struct row *row = arena_array(arena, 1, sizeof *row);
+	struct row *row =
+		++builder->row_count > CATALOG_KEYS_MAX ? NULL : arena_array(arena, 1, sizeof *row);
 	if (!row || !(row->name = arena_string(arena, name)))
 		return NULL;
 	row->document = builder->document;
@@ -130,7 +131,9 @@ int outline_build(struct catalog *catalog, struct row **root, struct error *err)
 	tdestroy(builder.levels, keep_row);
 	buffer_free(&builder.name);
 	if (!built)
-		return error_memory(err);
+		return builder.row_count > CATALOG_KEYS_MAX
+			       ? catalog_refuse_size(catalog->source, err)
+			       : error_memory(err);
 	add_up(top);
 	*root = top;
 	return 0;

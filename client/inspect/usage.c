@@ -7,11 +7,15 @@
 #include "proto/field.h"
 #include "proto/quantity.h"
 
+/* Of a source with more keys than this, the subtrees under this share of it are summed. */
+#define SUBTREES_LISTED_MAX 65536
+
 struct usage {
 	struct catalog *catalog;
 	uint64_t *charges;     /* bytes on disk, for each leaf */
 	uint64_t shared_bytes; /* with other checkpoints */
 	int64_t depth_max;
+	uint64_t slight_implied_bytes, slight_disk_bytes; /* 0 if every subtree is listed */
 };
 
 /* Charges each blob to the largest tensor that views it. */
@@ -117,8 +121,25 @@ static json_t *subtrees_json(const struct usage *usage, const struct row *parent
 {
 	struct ranking sizes = { 0 };
 	struct error ignored;
-	row_foreach(child, parent)
-		ranking_add(&sizes, largest_first(child->implied_bytes, child->disk_bytes), child);
+	char name[32];
+	struct row others = { .name = name, .is_tree = true };
+	size_t other_count = 0;
+	row_foreach(child, parent) {
+		if (child->implied_bytes >= usage->slight_implied_bytes ||
+		    child->disk_bytes >= usage->slight_disk_bytes) {
+			ranking_add(&sizes, largest_first(child->implied_bytes, child->disk_bytes),
+				    child);
+			continue;
+		}
+		others.implied_bytes = bytes_add(others.implied_bytes, child->implied_bytes);
+		others.disk_bytes = bytes_add(others.disk_bytes, child->disk_bytes);
+		others.tensor_count += child->tensor_count;
+		other_count++;
+	}
+	snprintf(name, sizeof name, "(%zu small)", other_count);
+	if (other_count)
+		ranking_add(&sizes, largest_first(others.implied_bytes, others.disk_bytes),
+			    &others);
 	json_t *json = ranking_sort(&sizes, &ignored) == 0 ? json_array() : NULL;
 	ranking_foreach(run, &sizes)
 		for (size_t i = 0; i < run.count; i++)
@@ -167,6 +188,10 @@ int usage_of_source(struct catalog *catalog, int64_t depth_max, json_t **report,
 		return error_code(err);
 	charge_rows(&usage, root);
 	*tree_bytes = root->disk_bytes;
+	if (catalog->count > SUBTREES_LISTED_MAX) {
+		usage.slight_implied_bytes = root->implied_bytes / SUBTREES_LISTED_MAX + 1;
+		usage.slight_disk_bytes = root->disk_bytes / SUBTREES_LISTED_MAX + 1;
+	}
 
 	uint64_t total_bytes = source->info ? root->disk_bytes : 0;
 	for (uint32_t i = 0; !source->info && i < source->file_count; i++)

@@ -105,3 +105,29 @@ def test_integers_of_any_size_keep_their_digits(store, tmp_path):
     numbers = [sign * (10**power + 1) for sign in (1, -1) for power in (19, 31, 32, 48, 2400)]
     path = write_pickle(tmp_path / "a.pkl", dict.fromkeys(numbers))
     assert [each["key"] for each in store.json("show", path)["values"]] == list(map(str, numbers))
+
+
+def test_a_flood_of_tiny_containers_is_one_value(store, tmp_path):
+    def write(name, last):
+        log = [{} for _ in range(300_000)] + [{last: 1}]
+        return write_pickle(tmp_path / name, {"log": log, "step": 7})
+
+    a, b = write("a.pkl", "loss"), write("b.pkl", "lose")
+    assert [row["key"] for row in store.json("du", a, **BUDGET)["subtrees"]] == ["log", "step"]
+    (change,) = store.json("diff", a, b, status=1, **BUDGET)["changed"]
+    assert change["key"] == "log" and change["after"].startswith("[{}, {}")
+    assert value(store, a, "log.300000.loss") == 1
+
+
+def test_du_sums_countless_small_subtrees(store, tmp_path):
+    path = write_pickle(tmp_path / "a.pkl", [np.ones(3), *([] for _ in range(300_000))])
+    rows = store.json("du", path, **BUDGET)["subtrees"]
+    assert [(row["name"], row["disk_bytes"]) for row in rows] == [
+        ("(300000 small)", 300_000),
+        ("0", 24),
+    ]
+
+
+def test_keys_past_their_number_are_refused(store, tmp_path):
+    path = write_pickle(tmp_path / "a.pkl", [np.ones(3), *[None] * 2**22])
+    assert "limit of 4194304" in refusal(store, path, capped(640 * MIB))
