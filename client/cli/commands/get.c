@@ -24,7 +24,8 @@ static int report(const struct invocation *call, const struct source *source,
 					    (json_int_t)result->tensor_count, "bytes",
 					    (json_int_t)result->size_bytes),
 				  err);
-	bool is_tree = source->kind == LAYOUT_TREE;
+	/* A tree that stands for a framework's files has no count of tensors. */
+	bool is_tree = source->kind == LAYOUT_TREE && result->tensor_count > 0;
 	unsigned long long count = is_tree ? result->tensor_count : result->file_count;
 	print_line("Restored %s to %s: %llu %s%s, %s.", source->name, folder, count,
 		   is_tree ? "tensor" : "file", plural(count), size_text(result->size_bytes).text);
