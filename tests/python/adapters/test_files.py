@@ -85,6 +85,16 @@ def test_a_whole_tree_can_be_one_file(store, tmp_path):
     assert_same(torch.load(tmp_path / "got/last.ckpt", weights_only=True), saved)
 
 
+def test_a_model_that_is_also_pickled_whole_is_not_copied_again(store, tmp_path):
+    model = torch.nn.Linear(3, 2)
+    tree = as_torch_file("last.ckpt", {"weights": model.state_dict(), "model": model})
+    assert tree["__file__"]["last.ckpt"]["storages"] == []
+    ckptd.Run("run").save(1, tree).wait()
+    ckptd.Run("run").get(tmp_path / "got")
+    got = torch.load(tmp_path / "got/last.ckpt", weights_only=False)
+    assert_same(got["model"].state_dict(), model.state_dict())
+
+
 def test_a_thinned_file_is_left_out_and_a_changed_one_is_never_written(store, tmp_path):
     files = Files()
     files.add_torch("optimizer.pt", {"exp_avg": torch.ones(4), "step": torch.ones(())})

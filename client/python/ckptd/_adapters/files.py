@@ -5,6 +5,7 @@ file has a recipe: its bytes without its tensors, and where those go. client/fil
 defines the tree. The file formats are known only here."""
 
 import collections
+import functools
 import io
 import json
 import pickle
@@ -243,8 +244,23 @@ class Recipe:
     def key_of(self, tensor: Any) -> str | None:
         return self._keys.get(id(tensor))
 
+    @functools.cached_property
+    def _by_storage(self) -> dict[int, str]:
+        """The keys of the tensors that are all of a storage. A model that is also pickled whole,
+        as among Lightning's hyperparameters, then needs no second copy."""
+        return {
+            each.untyped_storage()._cdata: key
+            for key, each in self._tensors.items()
+            if not is_sharded(type(each))
+            and each.is_contiguous()
+            and not (each.is_conj() or each.is_neg())
+            and each.nbytes == each.untyped_storage().nbytes()
+        }
+
     def keep_apart(self, storage: Any) -> str:
         """Gives a key to the bytes of a storage, such as one that a tensor subclass wraps."""
+        if key := self._by_storage.get(storage._cdata):
+            return key
         data = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
         key = f"{self._apart_key}.{len(self._apart)}"
         self._apart.append(data)
