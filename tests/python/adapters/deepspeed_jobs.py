@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed_on_cpu import deepspeed
-from jobs import die, example, said, steps
+from jobs import ALL_STACKS, die, example, said, steps
 
 WIDTH = 24
 BF16 = {"bf16": {"enabled": True}}
@@ -21,9 +21,9 @@ KINDS = {
     "zero1": (1, BF16),
     "zero2": (2, FP16),
     "zero3": (3, BF16),
-    "experts": (1, {}),
-    "pipeline": (1, {}),
 }
+if ALL_STACKS:
+    KINDS |= {"experts": (1, {}), "pipeline": (1, {})}
 
 
 class Experts(torch.nn.Module):

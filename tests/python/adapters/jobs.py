@@ -20,6 +20,7 @@ from harness import ROOT
 from processes import fresh
 
 KILLED = -signal.SIGKILL
+ALL_STACKS = os.environ.get("CKPT_TEST_STACKS") == "all"  # as under ./setup stacks
 
 
 def _call(target, folder, environment, options):

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import pickle
 import shutil
+import threading
 from pathlib import Path
 
 import ckptd.lightning
@@ -288,6 +289,7 @@ def saved_on_exceptions():
                 first_step(run, keep, raise_at=raise_at, ckpt_path=ckpt_path)
         assert first_step(run, keep, ckpt_path="last", max_epochs=5) == 10
     own = {torch.load(f"files/{name}")["global_step"] for name in os.listdir("files")}
+    own.add(20)  # the last, which Lightning 2.6 skips since it is not the best
     assert steps("run") == sorted(own) and {6, 10} < own
     with pytest.raises(ValueError, match="parameter group"):
         first_step("run", keep, model=Regrouped(), max_epochs=6)
@@ -316,8 +318,12 @@ def refusals():
         def _save_checkpoint(self, trainer, filepath):
             raise AssertionError
 
+    class OwnFiles(pl.strategies.SingleDeviceStrategy):
+        def save_checkpoint(self, *arguments):
+            raise AssertionError
+
     for name, trainer in {
-        "ModelParallelStrategy": make_trainer(strategy=pl.strategies.ModelParallelStrategy()),
+        "OwnFiles": make_trainer(strategy=OwnFiles()),
         "AsyncCheckpointIO": make_trainer(plugins=[pl.plugins.AsyncCheckpointIO()]),
         "OnExceptionCheckpoint": make_trainer(pl.callbacks.OnExceptionCheckpoint(".")),
         "Uploading": make_trainer(Uploading()),
@@ -327,3 +333,8 @@ def refusals():
     ckptd.lightning.attach(trainer := make_trainer(), "run")
     with pytest.raises(ckptd.Invalid, match="already attached"):
         ckptd.lightning.attach(trainer, "other")
+    (source := pl.LightningDataModule()).hparams.lock = threading.Lock()
+    source.train_dataloader = source.val_dataloader = data
+    with pytest.raises(ckptd.Unsupported, match="datamodule_hyper_parameters.lock"):
+        trainer.fit(Model(), source)
+    assert trainer.global_step == 0

@@ -1,5 +1,7 @@
 """ckptd.lightning, beside Lightning's own checkpointing."""
 
+from importlib.metadata import version
+
 import ckptd
 import pytest
 from jobs import KILLED, damage, job, loopback, rot, steps, two_ranks
@@ -94,6 +96,7 @@ def test_resuming_from_weights_alone_says_what_is_missing(tmp_path):
     job("lightning_jobs.weights_only", tmp_path)
 
 
+@pytest.mark.skipif(version("lightning") < "2.6", reason="it has no save_on_exception")
 def test_what_is_saved_on_an_exception_stays_as_with_lightnings_own_files(tmp_path):
     job("lightning_jobs.saved_on_exceptions", tmp_path)
 

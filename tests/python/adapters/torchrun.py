@@ -1,8 +1,13 @@
 """Starts the ranks of a job as torchrun would."""
 
 import concurrent.futures
+import os
 
 from jobs import job, loopback
+from processes import preload
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+preload("deepspeed.runtime.engine")  # which takes seconds
 
 
 def ranks(count, target, folder, **options):

@@ -23,6 +23,7 @@ from .._tree.read import Reader, resolve
 from .._tree.stored import Stored
 from ..errors import Mismatch, Unsupported
 from .base import replaced
+from .peers import Peers
 
 _HOOKS = (
     *("_state_dict_pre_hooks", "_state_dict_hooks"),
@@ -156,10 +157,21 @@ def _is_elementwise(key: object, value: object, shape: Shape) -> bool:
     return getattr(value, "shape", None) == shape and key != "step"
 
 
-def optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """As `optimizer.state_dict()`, with the parameters' names in the place of their numbers."""
+def _outline(value: Any) -> Any:
+    if isinstance(value, Pieces):
+        return Pieces(value.shape, value.dtype, [])
+    return value.cpu() if torch.is_tensor(value) else value
+
+
+def optimizer_state(
+    model: torch.nn.Module, optimizer: torch.optim.Optimizer, peers: Peers | None = None
+) -> dict[str, Any]:
+    """As `optimizer.state_dict()`, with the parameters' names in the place of their numbers.
+
+    FSDP1 needs `peers`, and the call is then collective. A rank has no state for a parameter that
+    lies wholly on others, yet `ckpt get` writes the file that the first rank has described."""
     numbered = optimizer.state_dict()
-    state, groups = {}, []
+    state, groups, outlines = {}, [], {}
     for group, members in zip(numbered["param_groups"], _groups(model, optimizer), strict=True):
         groups.append(group | {"params": [name for _, within in members for name in within]})
         for number, (parameter, within) in zip(group["params"], members, strict=True):
@@ -170,6 +182,10 @@ def optimizer_state(model: torch.nn.Module, optimizer: torch.optim.Optimizer) ->
                 for key, value in state[name].items():
                     if stretch and _is_elementwise(key, value, parameter.shape):
                         state[name][key] = stretch.pieces(value)
+                if peers and not peers.is_first and stretch and stretch.start == 0:
+                    outlines[name] = {key: _outline(each) for key, each in state[name].items()}
+    for others in peers.to_first(outlines) if peers else ():
+        state = others | state
     return {"state": state, "param_groups": groups}
 
 
@@ -227,7 +243,7 @@ class Loading:
 
     def _pair(self, own: list[list[str]], saved: list[list[Any]]) -> dict[str, Any]:
         """The checkpoint's key for each name. A model that was not sharded has numbers there."""
-        keys = {}
+        keys: dict[str, Any] = {}
         for names, theirs in zip(own, saved, strict=False):
             if all(isinstance(key, int) for key in theirs) and len(names) == len(theirs):
                 keys |= dict(zip(names, theirs, strict=True))

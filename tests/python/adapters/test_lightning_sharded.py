@@ -1,0 +1,25 @@
+"""ckptd.lightning under FSDP, ModelParallelStrategy and DeepSpeed."""
+
+import pytest
+from jobs import ALL_STACKS, KILLED
+from processes import preload
+from torchrun import ranks
+
+preload("lightning.pytorch", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict")
+
+KINDS = ["fsdp", "fsdp2", "zero3"]
+if ALL_STACKS:
+    KINDS += [f"fsdp-{kind}" for kind in ("grad_op", "no_shard", "flat", "tied-bf16", "hook")]
+    KINDS += ["fsdp2-hook", "tensor", "zero1", "zero2-bf16"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_killed_job_goes_on_bit_for_bit_with_ckptd_or_without(store, other, tmp_path, kind):
+    options = {"kind": kind, "stores": [store.path, other.path]}
+    ranks(2, "lightning_sharded_jobs.until_killed", tmp_path, status=KILLED, **options)
+    ranks(2, "lightning_sharded_jobs.resuming", tmp_path, **options)
+    ranks(3, "lightning_sharded_jobs.on_three_ranks", tmp_path, kind=kind)
+
+
+def test_a_job_moves_from_its_own_folders_and_between_strategies(store, tmp_path):
+    ranks(2, "lightning_sharded_jobs.from_files_and_to_other_strategies", tmp_path)
