@@ -42,7 +42,8 @@ def dcp_saves_and_loads_on_any_number_of_ranks(job):
     for size, step in (4, 1), (4, 2), (3, 1), (3, 2):
         if job.rank >= size:
             continue
-        found = dcp_state(job, size, 0) | {"loader": Loader(9), "rng": ckptd.RNG()}
+        loader = Loader(9)  # torch 2.5 replaces it in the dict with its state
+        found = dcp_state(job, size, 0) | {"loader": loader, "rng": ckptd.RNG()}
         reader = job.run("r", size, **options).reader(step)
         if size != 4:
             with pytest.raises(dcp.CheckpointException, match="of 4, and it is 3 now"):
@@ -54,7 +55,7 @@ def dcp_saves_and_loads_on_any_number_of_ranks(job):
         check_shards(found["model"], job.mesh(size))
         assert found["extras"] == state["extras"]
         assert torch.equal(found["layers"][0]["bias"], numbers(3))
-        assert size != 4 or found["loader"].state == state["loader"].state
+        assert size != 4 or loader.state == state["loader"].state
 
 
 class Halving(dcp.DefaultSavePlanner):

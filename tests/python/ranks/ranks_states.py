@@ -9,7 +9,8 @@ def numbers(*shape, seed=0):
 
 
 def sharded(tensor, mesh, *placements):
-    return distribute_tensor(tensor, mesh, placements or [Shard(0)], src_data_rank=None)
+    locally = {"src_data_rank": None} if torch.__version__ >= "2.7" else {}
+    return distribute_tensor(tensor, mesh, placements or [Shard(0)], **locally)
 
 
 def own(job, step):

@@ -13,13 +13,14 @@ def test_dcp_in_one_process_neither_pickles_nor_unpickles(store, monkeypatch):
         monkeypatch.delattr(torch, name)
     state = {"model": torch.nn.Linear(3, 2), "notes": {"epoch": 2, "seen": {1, 2}}}
     found = {"model": torch.nn.Linear(3, 2).double(), "notes": {"epoch": 0, "seen": set()}}
+    model = found["model"]  # torch 2.5 replaces it in the dict with its state
     with ckptd.Run("r") as run:
         dcp.save(state, storage_writer=run.writer(1))
         dcp.async_save(state, storage_writer=run.writer(2)).result()
         dcp.load(found, storage_reader=run.reader())
         assert run.reader(1).read_metadata().state_dict_metadata["model.weight"].size == (2, 3)
     assert run.restored.step == 2 and found["notes"] == state["notes"]
-    assert torch.equal(found["model"].weight, state["model"].weight.double())
+    assert torch.equal(model.weight, state["model"].weight.double())
     assert store.ckpt("cat", "r@1", "notes.epoch").stdout.strip() == "2"
 
 
