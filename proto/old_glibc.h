@@ -1,10 +1,14 @@
 /* What ckptd uses of glibc after 2.28. Where the machine's is older than 2.35, as on RHEL 8 and for
  * the wheel, configure has every file compiled with this header. A program built that way may run
- * on a newer kernel and glibc, so each stand-in tries the real thing first. */
+ * on a newer kernel and glibc, and should then lose nothing by it. */
 #pragma once
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <spawn.h>
+#include <stdio.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -34,6 +38,22 @@ static inline void closefrom(int first)
 }
 #endif
 
+/* An older fchmodat always fails when it is told not to follow a link. */
+#if !__GLIBC_PREREQ(2, 32)
+static inline int old_fchmodat(int dir_fd, const char *path, mode_t mode, int flags)
+{
+	int fd = openat(dir_fd, path, O_PATH | O_CLOEXEC | (flags ? O_NOFOLLOW : 0));
+	if (fd < 0)
+		return -1;
+	char opened[32];
+	snprintf(opened, sizeof(opened), "/proc/self/fd/%d", fd);
+	int rc = chmod(opened, mode);
+	close(fd);
+	return rc;
+}
+#define fchmodat old_fchmodat
+#endif
+
 #if !__GLIBC_PREREQ(2, 30)
 static inline pid_t gettid(void)
 {
@@ -59,4 +79,19 @@ static inline int old_cond_clockwait(pthread_cond_t *cond, pthread_mutex_t *mute
 				      &(struct timespec){ ns / second_ns, ns % second_ns });
 }
 #define pthread_cond_clockwait old_cond_clockwait
+#endif
+
+/* An older glibc leaves a descriptor close-on-exec if it is copied onto itself. It gets there by
+ * way of the next number, which the child loses. */
+#if !__GLIBC_PREREQ(2, 29)
+static inline int old_adddup2(posix_spawn_file_actions_t *actions, int from, int to)
+{
+	if (from != to)
+		return posix_spawn_file_actions_adddup2(actions, from, to);
+	int rc = posix_spawn_file_actions_adddup2(actions, from, to + 1);
+	if (rc == 0)
+		rc = posix_spawn_file_actions_adddup2(actions, to + 1, to);
+	return rc ? rc : posix_spawn_file_actions_addclose(actions, to + 1);
+}
+#define posix_spawn_file_actions_adddup2 old_adddup2
 #endif
