@@ -14,9 +14,10 @@ noinst_LTLIBRARIES =
 noinst_PROGRAMS =
 dist_man_MANS =
 CLEANFILES =
-EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md pyproject.toml setup docs examples client/julia client/python \
-	$(srcdir)/tests/*.py tests/requirements.txt \
-	tests/bench tests/crash tests/data tests/install tests/integration tests/live tests/monitoring tests/python tests/scripts
+EXTRA_DIST = .ci .clang-format .clang-tidy CHANGELOG.md pyproject.toml setup docs examples release \
+	client/julia client/python $(srcdir)/tests/*.py $(srcdir)/tests/requirements*.txt \
+	tests/bench tests/crash tests/data tests/install tests/integration tests/live tests/monitoring \
+	tests/python tests/scripts
 TESTS = $(check_PROGRAMS)
 
 include proto/local.mk

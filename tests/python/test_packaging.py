@@ -1,6 +1,7 @@
 """The package installs and works far from the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -48,8 +49,18 @@ def test_a_wheel_built_from_the_sdist_works_in_a_venv_that_is_not_activated(tmp_
         assert '"step": 4' in run(programs / "ckpt", "ls", "--json", "r", **elsewhere)
         version = wheel.name.split("-")[1]
         assert version in run(programs / "ckptd", "--version", **elsewhere)
+        for_c = {"PKG_CONFIG_PATH": str(bundled.parent)}
+        flags = run("pkg-config", "--cflags", "--libs", "ckpt", env=for_c).split()
+        run("cc", ROOT / "examples/trainer.c", "-o", tmp_path / "trainer", *flags)
+        run(tmp_path / "trainer", "100", **elsewhere)
     finally:
         store.close()
+
+
+def test_every_part_has_the_same_version(store):
+    version = store.ckpt("--version").stdout.split()[1]
+    for file in "client/python/ckptd/__init__.py", "client/julia/Project.toml":
+        assert re.search(r'version_* = "(.*)"', (ROOT / file).read_text())[1] == version, file
 
 
 def test_a_missing_library_or_tool_names_its_package(tmp_path):

@@ -4,6 +4,8 @@
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/ckptd
 TEST_ENV=${CKPT_TEST_ENV:-$CACHE/python}
 TEST_TOOLS=${CKPT_TEST_TOOLS:-$CACHE/tools}
+# shellcheck disable=SC2034 # for release.sh and portability.sh
+TOOLCHAINS=$CACHE/toolchains CONDA_PLATFORM=linux-${HOSTTYPE/x86_64/64}
 PYTHON=$TEST_ENV/bin/python
 CONDA=$(type -P micromamba mamba conda | head -n 1 || true)
 
@@ -48,10 +50,14 @@ unpack_packages() {
 	mv "$folder.draft" "$folder"
 }
 
+needed_libraries() {
+	sed -n 's/^CKPT_NEED(.*\[\(.*\)\])$/\1/p' configure.ac
+}
+
 # The compiler, the libraries that configure.ac names, and any packages given.
 install_build_packages() {
 	local libraries
-	mapfile -t libraries < <(sed -n 's/^CKPT_NEED(.*\[\(.*\)\])$/\1/p' configure.ac)
+	mapfile -t libraries < <(needed_libraries)
 	install_packages build-essential autoconf automake libtool pkg-config "${libraries[@]}" "$@"
 }
 
@@ -72,6 +78,39 @@ conda_create() {
 	local prefix=$1
 	shift
 	"$CONDA" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+}
+
+# made_with FOLDER ARGUMENT...: whether the folder was finished with these. If not, it is removed.
+made_with() {
+	[[ $(cat "$1.made" 2>/dev/null) == "${*:2}" && -d $1 ]] && return
+	rm -rf "$1" "$1.made"
+	mkdir -p "$(dirname "$1")"
+	echo "Installing $1"
+	return 1
+}
+
+# toolchain FOLDER PACKAGE...: a compiler or libraries from conda-forge.
+toolchain() {
+	made_with "$@" && return
+	if [[ ! $CONDA ]]; then
+		echo "This needs compilers and libraries from conda-forge: put micromamba, mamba or conda on the PATH." >&2
+		echo "'pip install .' and './setup build' need none of them." >&2
+		return 1
+	fi
+	conda_create "$@" || { echo "conda-forge could not provide: ${*:2}" >&2 && return 1; }
+	echo "${*:2}" >"$1.made"
+}
+
+# debian_root FOLDER RELEASE OPTION...: Debian's packages in a folder, apart from this machine's.
+debian_root() {
+	local mode=auto
+	made_with "$@" && return
+	install_packages mmdebstrap debian-archive-keyring
+	[[ " $* " == *" --variant=extract "* ]] && mode=chrootless
+	mmdebstrap --quiet --mode=$mode "${@:3}" "$2" "$1"
+	# A link such as libz.so must stay inside the folder.
+	find "$1/usr/lib" -name '*.so' -lname '/*' -exec sh -c 'ln -sfr "$0$(readlink "$1")" "$1"' "$1" {} \;
+	echo "${*:2}" >"$1.made"
 }
 
 # Whatever asks for a password, apart from install_python, which may run in the background.

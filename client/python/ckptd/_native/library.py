@@ -279,7 +279,7 @@ class _Functions:
 
 @functools.cache
 def library() -> Any:
-    bundled = Path(__file__).with_name("libckpt.so")
+    bundled = Path(__file__).with_name(SONAME)
     path = str(bundled) if bundled.exists() else os.environ.get("CKPT_LIBRARY") or SONAME
     try:
         return _Functions(path)
