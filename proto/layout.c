@@ -347,6 +347,55 @@ struct blob_name blob_name(const struct layout *layout, uint32_t blob)
 	return (struct blob_name){ layout->blobs[blob].key, "" };
 }
 
+static int compare_tensors(const struct blob *a, const struct blob *b)
+{
+	int order = strcmp(a->key, b->key);
+	if (order == 0)
+		order = strcmp(a->dtype, b->dtype);
+	return order ? order : (a->size_bytes > b->size_bytes) - (a->size_bytes < b->size_bytes);
+}
+
+static int compare_blobs(const void *left, const void *right)
+{
+	const struct blob *a = *(const struct blob *const *)left;
+	const struct blob *b = *(const struct blob *const *)right;
+	int order = compare_tensors(a, b);
+	return order ? order : (a > b) - (a < b);
+}
+
+static const struct blob **blobs_sorted(const struct layout *layout, struct arena *arena)
+{
+	const struct blob **blobs =
+		arena_array(arena, layout->blob_count + 1, sizeof(struct blob *));
+	size_t count = 0;
+	for (uint32_t i = 0; blobs && i < layout->blob_count; i++)
+		if (blob_dtype(&layout->blobs[i]))
+			blobs[count++] = &layout->blobs[i];
+	if (blobs)
+		qsort((void *)blobs, count, sizeof(struct blob *), compare_blobs);
+	return blobs;
+}
+
+int layout_match_blobs(struct layout *own, const struct layout *other, const struct blob ***twins,
+		       struct error *err)
+{
+	const struct blob **left = blobs_sorted(own, &own->arena),
+			  **right = blobs_sorted(other, &own->arena);
+	const struct blob **made =
+		arena_array(&own->arena, own->blob_count + 1, sizeof(struct blob *));
+	if (!left || !right || !made)
+		return error_memory(err);
+	while (*left && *right) {
+		int order = compare_tensors(*left, *right);
+		if (order == 0)
+			made[*left - own->blobs] = *right;
+		left += order <= 0;
+		right += order >= 0;
+	}
+	*twins = made;
+	return 0;
+}
+
 void layout_blame(const struct layout *layout, uint64_t stream_offset, struct error *err)
 {
 	struct blob_name name = blob_name(layout, layout_blob_at(layout, stream_offset));

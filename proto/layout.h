@@ -70,6 +70,11 @@ const struct dtype *blob_dtype(const struct blob *blob);
 /* The blob that holds a byte of the stream. */
 uint32_t layout_blob_at(const struct layout *layout, uint64_t stream_offset);
 
+/* Gives, for each blob of `own`, the same tensor in `other`, or NULL. Blobs of a listed type are
+ * matched by key, type and size, and then by order. The array lies in the arena of `own`. */
+int layout_match_blobs(struct layout *own, const struct layout *other, const struct blob ***twins,
+		       struct error *err);
+
 int layout_encode(const struct layout *layout, struct buffer *out, struct error *err);
 
 /* Fills a zeroed layout from untrusted bytes. Afterwards every piece and extent lies inside its

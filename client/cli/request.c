@@ -76,7 +76,7 @@ static int client_start(struct invocation *call, struct error *err)
 
 	/* A scrub under a mistyped CKPT_STORE would find "all sound" for ever. */
 	const char *store = client_options(call->client)->store;
-	if (store && strcmp(call->command->name, "verify") == 0)
+	if (store && strcmp(call->command->name, "verify") == 0 && !option_given(call, "remote"))
 		return check_store_is_there(store, err);
 	return 0;
 }

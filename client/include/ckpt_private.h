@@ -66,6 +66,7 @@
 #define arena_copy ckpt__arena_copy
 #define arena_free ckpt__arena_free
 #define arena_string ckpt__arena_string
+#define blob_name ckpt__blob_name
 #define buffer_extend ckpt__buffer_extend
 #define buffer_free ckpt__buffer_free
 #define buffer_has_u64 ckpt__buffer_has_u64
@@ -108,8 +109,10 @@
 #define key_pattern_check_seen ckpt__key_pattern_check_seen
 #define key_walk ckpt__key_walk
 #define layout_blame ckpt__layout_blame
+#define layout_blob_at ckpt__layout_blob_at
 #define layout_decode ckpt__layout_decode
 #define layout_free ckpt__layout_free
+#define layout_match_blobs ckpt__layout_match_blobs
 #define layout_place ckpt__layout_place
 #define lineage_sort ckpt__lineage_sort
 #define lineage_standing ckpt__lineage_standing

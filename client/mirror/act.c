@@ -156,6 +156,7 @@ static int push(const struct actor *actor, const struct plan *plan, struct error
 		.options = { .uuid = field_text(checkpoint, "uuid") },
 		.parts = true,
 		.commit = true,
+		.unshares = plan->kind == ACTION_UNSHARE,
 		.is_mirroring = true,
 	};
 	json_t *result = NULL;
@@ -236,6 +237,7 @@ int actor_act(const struct actor *actor, const struct plan *plan, const json_t *
 		return rc == ERROR_CONFLICT ? 0 : rc;
 	case ACTION_PUSH_NEWEST:
 	case ACTION_PUSH:
+	case ACTION_UNSHARE:
 		return push(actor, plan, err);
 	case ACTION_SEND:
 	case ACTION_DISCARD:

@@ -271,6 +271,17 @@ static void propose_forgetting(struct planner *self)
 	}
 }
 
+static void propose_unsharing(struct planner *self)
+{
+	const json_t *burden = json_object_get(self->remote, "burden");
+	json_t *own = find_uuid(view_checkpoints(self->store), burden), *rank;
+	size_t index;
+	json_array_foreach(json_object_get(own, "parts"), index, rank)
+		if (ranks_have(json_object_get(burden, "ranks"), json_integer_value(rank)) &&
+		    !field_flag(own, "thinned") && !field_flag(own, "damaged"))
+			propose(self, ACTION_UNSHARE, own, "unshare");
+}
+
 /* While its writer lives, or if it has not lost, a generation that was assumed is taken. A run that
  * is mirrored by hand gets a generation too, as the sign that it is mirrored. */
 static void propose_generation(struct planner *self)
@@ -411,6 +422,8 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 		propose_lead(&self, lead);
 	if (!lead || round.is_urgent)
 		propose_kept(&self, KEEP_PASSING, limit);
+	if (may_prune)
+		propose_unsharing(&self);
 	return 0;
 }
 

@@ -30,6 +30,7 @@ enum action_kind {
 	ACTION_FORGET,	/* in the store, a checkpoint or a tag that another node has removed */
 	ACTION_ADOPT,	/* the mirror's policy, as the run's own in the store */
 	ACTION_PRUNE,
+	ACTION_UNSHARE, /* push again whole, so that the sources of its parts can be pruned */
 };
 
 struct plan {
@@ -64,7 +65,8 @@ void round_advance(struct round *round, const struct plan *plan);
 
 static inline bool plan_pushes(const struct plan *plan)
 {
-	return plan->kind == ACTION_PUSH || plan->kind == ACTION_PUSH_NEWEST;
+	return plan->kind == ACTION_PUSH || plan->kind == ACTION_PUSH_NEWEST ||
+	       plan->kind == ACTION_UNSHARE;
 }
 
 /* Whether other stores have parts of a checkpoint. */

@@ -67,6 +67,18 @@ static json_t *uploaded_parts(json_t *objects)
 	return uploaded;
 }
 
+/* {uuid, ranks}: the checkpoint that ought to be pushed again whole, and its ranks that share. */
+static json_t *burden_of(const struct survey *survey)
+{
+	json_t *commit = survey_find_burden(survey), *ranks = commit ? json_array() : NULL, *part;
+	size_t rank;
+	json_array_foreach(json_object_get(commit, "parts"), rank, part)
+		if (field_present(part, "sources"))
+			json_array_append_new(ranks, json_integer((json_int_t)rank));
+	return json_pack("{s:s,s:o}", "uuid",
+			 field_text(json_object_get(commit, "checkpoint"), "uuid"), "ranks", ranks);
+}
+
 int view_remote(const struct remote_run *run, json_t **view, struct error *err)
 {
 	/* Likewise, a removal is marked before its commit goes. */
@@ -76,11 +88,12 @@ int view_remote(const struct remote_run *run, json_t **view, struct error *err)
 	if (rc < 0)
 		return rc;
 	if ((rc = marks_list(run, &marks, err)) == 0 &&
-	    !(*view = json_pack(
-		      "{s:o,s:o,s:O*,s:o,s:o,s:I,s:b}", "checkpoints", survey_listed(&survey),
-		      "address", json_text(run->remote->address), "policy", survey_policy(&survey),
-		      "marks", marks, "uploaded", uploaded_parts(survey.objects), "last_id",
-		      last_part_id(survey.objects), "missing", remote_is_missing(run->remote))))
+	    !(*view = json_pack("{s:o,s:o,s:O*,s:o,s:o,s:I,s:b,s:o*}", "checkpoints",
+				survey_listed(&survey), "address", json_text(run->remote->address),
+				"policy", survey_policy(&survey), "marks", marks, "uploaded",
+				uploaded_parts(survey.objects), "last_id",
+				last_part_id(survey.objects), "missing",
+				remote_is_missing(run->remote), "burden", burden_of(&survey))))
 		rc = error_memory(err);
 	survey_free(&survey);
 	return rc;

@@ -4,6 +4,7 @@
 #include "client/remote/notice.h"
 #include "client/remote/part_object.h"
 #include "client/remote/survey.h"
+#include "client/remote/sweep.h"
 #include "client/remote/tags.h"
 #include "client/remote/workers.h"
 #include "proto/field.h"
@@ -17,21 +18,22 @@
 #define SERIAL_RANDOM_BITS 48
 #define RANKS_SHOWN 8
 
-/* The parts of this id by name, each with its size, or null if a notice names it. A notice goes
+/* The parts that `commit` may name, each with its size, or null if a notice names it. A notice goes
  * only after its parts, so they are listed after the notices were read. */
-static int parts_list(const struct attempt *attempt, bool twice, json_t **parts, struct error *err)
+static int parts_list(const struct attempt *attempt, const json_t *commit, bool twice,
+		      json_t **parts, struct error *err)
 {
+	int64_t id = commit_shares(commit) ? 0 : attempt->id;
 	json_t *objects = NULL, *doomed = json_object(), *unused;
-	int rc = doomed ? section_list(attempt->run, LIST_OBJECTS, SECTION_OF_PARTS, attempt->id,
-				       &objects, err)
+	int rc = doomed ? section_list(attempt->run, LIST_OBJECTS, SECTION_OF_PARTS, id, &objects,
+				       err)
 			: error_memory(err);
 	if (rc == 0)
 		rc = notices_read(attempt->run, objects, doomed, err);
 	if (rc == 0 && twice) {
 		json_decref(objects);
 		objects = NULL;
-		rc = section_list(attempt->run, LIST_OBJECTS, SECTION_OF_PARTS, attempt->id,
-				  &objects, err);
+		rc = section_list(attempt->run, LIST_OBJECTS, SECTION_OF_PARTS, id, &objects, err);
 	}
 	const char *name;
 	json_object_foreach(doomed, name, unused)
@@ -53,20 +55,22 @@ static void arrivals_find(struct attempt *attempt, json_t *parts)
 	json_t *size;
 	json_object_foreach(parts, text, size) {
 		struct part_name name;
-		if (!part_name_parse(text, &name) || name.rank >= attempt->ranks ||
+		if (!part_name_parse(text, &name) || name.id != attempt->id ||
+		    name.rank >= attempt->ranks ||
 		    strcmp(name.uuid, attempt->arrivals[0].name.uuid) != 0)
 			continue;
 		struct arrival *arrival = &attempt->arrivals[name.rank];
 		const json_t *named = json_array_get(committed, name.rank);
 		bool is_named = strcmp(field_text(named, "name"), text) == 0;
 		arrival->last_serial = MAX(arrival->last_serial, name.serial);
-		if (json_is_null(size) ||
-		    (is_named && json_integer_value(size) != field_integer(named, "bytes")))
+		if (json_is_null(size) || damage_is_marked(parts, text) ||
+		    (is_named && committed_part_check(named, parts, &(struct error){ 0 }) < 0))
 			continue;
 		uint64_t own_count = name.serial >> SERIAL_RANDOM_BITS;
 		uint64_t best_count = arrival->name.serial >> SERIAL_RANDOM_BITS;
 		if (own_count > best_count || (own_count == best_count && is_named)) {
 			arrival->name = name;
+			arrival->is_committed = is_named;
 			arrival->size_bytes = (uint64_t)json_integer_value(size);
 		}
 	}
@@ -109,7 +113,7 @@ int attempt_open(struct attempt *attempt, const struct remote_run *run, const js
 	json_t *parts;
 	int rc;
 	if ((rc = commit_look(attempt, checkpoint, err)) < 0 ||
-	    (rc = parts_list(attempt, false, &parts, err)) < 0)
+	    (rc = parts_list(attempt, attempt->commit, false, &parts, err)) < 0)
 		return rc;
 	arrivals_find(attempt, parts);
 	json_decref(parts);
@@ -161,6 +165,7 @@ static int arrivals_check(const struct attempt *attempt, const json_t *checkpoin
 
 struct sums {
 	const struct attempt *attempt;
+	json_t *parts; /* of the commit; each thread fills in its own */
 	_Atomic uint64_t logical_bytes, nan_count;
 };
 
@@ -182,7 +187,19 @@ static int header_add(void *context, uint32_t thread, size_t rank, struct error 
 			rank, attempt->run->remote->address);
 	sums->logical_bytes += part.stream_bytes;
 	sums->nan_count += part.nan_count;
-	return 0;
+	if (part.source_count == 0)
+		return 0;
+	json_t *sources = json_object();
+	int failed = 0;
+	for (const struct part_source *each = part.sources; each < part.sources + part.source_count;
+	     each++)
+		failed |= json_object_set_new(sources, part_name_text(&each->name).text,
+					      json_integer((json_int_t)each->size_bytes));
+	failed |=
+		json_object_update_new(json_array_get(sums->parts, rank),
+				       json_pack("{s:I,s:o}", "whole_bytes",
+						 (json_int_t)part.whole_bytes, "sources", sources));
+	return failed ? error_memory(err) : 0;
 }
 
 /* What is true of the checkpoint wherever it is. */
@@ -231,13 +248,17 @@ static int commit_draft(const struct attempt *attempt, const json_t *checkpoint,
 {
 	json_t *facts;
 	int rc = 0;
-	if (json_equal(json_object_get(commit, "parts"),
-		       json_object_get(attempt->commit, "parts"))) {
+	bool is_same = true;
+	for (uint32_t rank = 0; rank < attempt->ranks; rank++)
+		is_same &= attempt->arrivals[rank].is_committed;
+	if (is_same) {
+		json_object_set(commit, "parts", json_object_get(attempt->commit, "parts"));
 		facts = json_copy(json_object_get(attempt->commit, "checkpoint"));
 		if (json_object_set(facts, "tags", json_object_get(checkpoint, "tags")) < 0)
 			rc = error_memory(err);
 	} else {
-		struct sums sums = { .attempt = attempt };
+		struct sums sums = { .attempt = attempt,
+				     .parts = json_object_get(commit, "parts") };
 		facts = facts_of(checkpoint);
 		rc = workers_run(REMOTE_SMALL_THREADS, attempt->ranks, header_add, &sums,
 				 attempt->run->remote->deadline, err);
@@ -251,21 +272,42 @@ static int commit_draft(const struct attempt *attempt, const json_t *checkpoint,
 									       : rc;
 }
 
-static int commit_confirm(const struct attempt *attempt, struct error *err)
+/* -ESTALE if a prune has taken an object that the commit names, or is about to. Such parts are
+ * added to `lost`, unless that is NULL. */
+static int commit_confirm(const struct attempt *attempt, const json_t *commit, json_t *lost,
+			  struct error *err)
 {
-	json_t *parts;
-	int rc = parts_list(attempt, true, &parts, err);
+	json_t *objects, *part;
+	int rc = parts_list(attempt, commit, true, &objects, err);
 	if (rc < 0)
 		return rc;
-	for (uint32_t rank = 0; rc == 0 && rank < attempt->ranks; rank++)
-		if (!json_is_integer(json_object_get(
-			    parts, part_name_text(&attempt->arrivals[rank].name).text)))
-			rc = error_set(err, -ESTALE,
-				       "a prune of %s took the part of rank %" PRIu32
-				       " before its commit, since the run has a newer checkpoint "
-				       "there; push again",
-				       attempt->run->remote->address, rank);
-	json_decref(parts);
+	size_t rank;
+	json_array_foreach(json_object_get(commit, "parts"), rank, part) {
+		if (committed_part_check(part, objects, &(struct error){ 0 }) == 0)
+			continue;
+		json_object_set(lost, field_text(part, "name"), json_object_get(part, "bytes"));
+		rc = error_set(err, -ESTALE,
+			       "a prune of %s took the part of rank %zu"
+			       " before its commit, since the run has a newer checkpoint "
+			       "there; push again",
+			       attempt->run->remote->address, rank);
+	}
+	json_decref(objects);
+	return rc;
+}
+
+/* A part whose source has been pruned since its upload is of no use. It is deleted, which tells the
+ * node that has it to upload it again. */
+static int sources_check(const struct attempt *attempt, const json_t *commit, struct error *err)
+{
+	json_t *lost = json_object();
+	int rc = commit_confirm(attempt, commit, lost, err);
+	struct error failure;
+	if (rc == -ESTALE && sweep_parts(attempt->run, lost, &failure) < 0) {
+		*err = failure;
+		rc = error_code(err);
+	}
+	json_decref(lost);
 	return rc;
 }
 
@@ -281,7 +323,11 @@ static int commit_write(const struct attempt *attempt, const json_t *commit, str
 	struct remote *remote = run->remote;
 	const json_t *checkpoint = json_object_get(commit, "checkpoint");
 	const json_t *before = json_object_get(attempt->commit, "checkpoint");
-	int rc = attempt_settle(attempt, err);
+	unsigned flags = (commit_shares(commit) ? DOCUMENT_SHARES : 0) |
+			 (attempt->commit || attempt->commit_damaged ? 0 : DOCUMENT_EXCLUSIVE);
+	int rc = commit_shares(commit) ? sources_check(attempt, commit, err) : 0;
+	if (rc == 0)
+		rc = attempt_settle(attempt, err);
 	size_t index;
 	json_t *tag;
 	json_array_foreach(json_object_get(checkpoint, "tags"), index, tag)
@@ -290,7 +336,7 @@ static int commit_write(const struct attempt *attempt, const json_t *commit, str
 			rc = tag_object_put(run, checkpoint, json_string_value(tag), err);
 	if (rc == 0)
 		rc = document_write(remote, commit_object_key(run, attempt->id).text, COMMIT_MAGIC,
-				    commit, !attempt->commit && !attempt->commit_damaged, err);
+				    commit, flags, err);
 	if (rc == ERROR_CONFLICT)
 		return error_set(err, -ESTALE, "another push is committing id %" PRId64 " in %s",
 				 attempt->id, remote->address);
@@ -313,7 +359,7 @@ int attempt_commit(struct attempt *attempt, const json_t *checkpoint, json_t *po
 		rc = remote_settle(remote, object_key(attempt->run, SECTION_OF_COMMITS, "").text,
 				   err);
 	if (rc == 0)
-		rc = commit_confirm(attempt, err);
+		rc = commit_confirm(attempt, commit, NULL, err);
 	json_decref(attempt->commit);
 	attempt->commit = commit;
 	return rc;

@@ -1,9 +1,9 @@
 /* One checkpoint, by id and UUID, on its way to a remote: which of its parts have arrived, and the
  * commit that ends it.
  *
- * A sweeper posts a notice that names the parts it means to delete, and then looks for their
- * commit. A committer writes the commit, and then looks for notices. One of the two sees the other,
- * so a commit that is reported done keeps its parts, and neither needs a lock. */
+ * A sweeper posts a notice that names the parts it means to delete, and then looks for a
+ * commit that names them. A committer writes the commit, and then looks for notices. One of the two
+ * sees the other, so a commit that is reported done keeps its parts, and neither needs a lock. */
 #pragma once
 
 #include "client/remote/objects.h"
@@ -11,6 +11,7 @@
 struct arrival {
 	struct part_name name; /* of the best upload; without one, its serial is 0 */
 	uint64_t size_bytes;
+	bool is_committed;
 	uint64_t last_serial; /* of any upload, usable or not */
 };
 

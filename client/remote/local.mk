@@ -2,6 +2,7 @@ noinst_LTLIBRARIES += client/remote/libremote.la
 client_remote_libremote_la_LIBADD = $(CRYPTO_LIBS) $(CURL_LIBS) $(JANSSON_LIBS)
 client_remote_libremote_la_SOURCES = \
 	client/remote/attempt.c client/remote/attempt.h \
+	client/remote/commit.c client/remote/commit.h \
 	client/remote/workers.c client/remote/workers.h \
 	client/remote/lookup.c client/remote/lookup.h \
 	client/remote/marks.c client/remote/marks.h \
@@ -40,4 +41,6 @@ client_remote_libtransfer_la_SOURCES = \
 	client/remote/transfer/parts_remote.c \
 	client/remote/transfer/pull.c \
 	client/remote/transfer/push.c \
+	client/remote/transfer/share.c client/remote/transfer/share.h \
+	client/remote/transfer/verify.c \
 	client/remote/transfer/transfer.c client/remote/transfer/transfer.h

@@ -18,12 +18,11 @@ static int run_add(const struct remote_run *run, struct survey *survey, void *ru
 	const json_t *newest = survey_checkpoint(survey, survey->count - 1);
 	json_t *policy = survey_policy(survey);
 	const char *metric = retention_metric(policy, json_object_get(newest, "metrics"));
-	long long logical_bytes = 0, stored_bytes = 0;
+	long long logical_bytes = 0;
 	size_t index, count = json_array_size(checkpoints);
 	json_array_foreach(checkpoints, index, checkpoint) {
 		logical_bytes =
 			bytes_add(logical_bytes, field_integer(checkpoint, "logical_bytes"));
-		stored_bytes = bytes_add(stored_bytes, field_integer(checkpoint, "freed_bytes"));
 		if (metric && count - index <= HISTORY_VALUES)
 			json_array_append(
 				history,
@@ -35,7 +34,7 @@ static int run_add(const struct remote_run *run, struct survey *survey, void *ru
 		field_text(newest, "owner"), "checkpoints", (json_int_t)count, "newest_id",
 		field_integer(newest, "id"), "newest_step", field_integer(newest, "step"), "time",
 		json_object_get(newest, "time"), "logical_bytes", logical_bytes, "stored_bytes",
-		stored_bytes, "policy", policy, "metric", metric, "history", history);
+		survey->stored_bytes, "policy", policy, "metric", metric, "history", history);
 	return json_array_append_new(runs, item) < 0 ? error_memory(err) : 0;
 }
 
@@ -124,10 +123,12 @@ static int commit_check_whole(const struct remote_run *run, const json_t *commit
 	if (!field_flag(checkpoint, "damaged"))
 		return 0;
 	if (missing)
-		error_format(err, ERROR_DAMAGED, "the part of rank %lld is gone",
+		error_format(err, ERROR_DAMAGED,
+			     "the part of rank %lld is gone, or an earlier part that it builds on",
 			     json_integer_value(missing));
 	else
-		error_format(err, ERROR_DAMAGED, "a part has the wrong size");
+		error_format(err, ERROR_DAMAGED,
+			     "a part has the wrong size, or has failed its check");
 	return error_prefix(err, "%s@%lld in %s is damaged; push it again, or take %s@healthy",
 			    run->name, field_integer(checkpoint, "step"), run->remote->address,
 			    run->name);

@@ -96,7 +96,7 @@ static int bundle_write(const struct remote_run *run, json_t *removed, struct er
 	snprintf(text, sizeof(text), "%016" PRIx64, nonce);
 	json_t *body = json_pack("{s:O}", MARK_REMOVED, removed);
 	rc = document_write(run->remote, mark_key(run, last + 1, text, "bundle").text, MARK_MAGIC,
-			    body, false, err);
+			    body, 0, err);
 	json_decref(body);
 	return rc;
 }
@@ -141,7 +141,8 @@ static int mark_write(const struct remote_run *run, struct object_key key, const
 		      struct error *err)
 {
 	json_t *body = json_pack("{s:s*}", "writer", writer);
-	int rc = body ? document_write(run->remote, key.text, MARK_MAGIC, body, writer, err)
+	int rc = body ? document_write(run->remote, key.text, MARK_MAGIC, body,
+				       writer ? DOCUMENT_EXCLUSIVE : 0, err)
 		      : error_memory(err);
 	json_decref(body);
 	return rc;

@@ -12,7 +12,7 @@ int notice_write(const struct remote_run *run, int64_t id, json_t *parts, struct
 		return rc;
 	*key = object_key(run, SECTION_OF_PARTS, notice_name(id, nonce).text);
 	json_t *notice = json_pack("{s:O}", "parts", parts);
-	rc = document_write(run->remote, key->text, NOTICE_MAGIC, notice, false, err);
+	rc = document_write(run->remote, key->text, NOTICE_MAGIC, notice, 0, err);
 	json_decref(notice);
 	return rc;
 }

@@ -11,7 +11,7 @@
 #include <string.h>
 
 #define FORMAT_VERSION 1
-#define FORMAT_FEATURES 0U /* the required-feature bits that this build knows */
+#define FORMAT_FEATURES FEATURE_SHARING /* the required-feature bits that this build knows */
 #define MAGIC_BYTES 8
 
 /* ASan marks all of an allocation, which would leave the fuzzer a hundred inputs a second. */
@@ -127,42 +127,43 @@ struct object_key notice_name(int64_t id, uint64_t nonce)
 	return key;
 }
 
-void remote_stamp_put(struct buffer *out, const char *magic)
+void remote_stamp_put(struct buffer *out, const char *magic, uint32_t features)
 {
 	buffer_put(out, magic, MAGIC_BYTES);
 	buffer_u32(out, FORMAT_VERSION);
-	buffer_u32(out, FORMAT_FEATURES);
+	buffer_u32(out, features);
 }
 
-int remote_stamp_check(struct cursor *in, const char *magic, struct error *err)
+int remote_stamp_check(struct cursor *in, const char *magic, uint32_t *features, struct error *err)
 {
 	const uint8_t *own = cursor_take(in, MAGIC_BYTES);
-	uint32_t version = cursor_u32(in), features = cursor_u32(in);
+	uint32_t version = cursor_u32(in);
+	*features = cursor_u32(in);
 	if (in->overrun || memcmp(own, magic, MAGIC_BYTES) != 0)
 		return error_set(err, ERROR_DAMAGED, "it does not begin with %s", magic);
-	if (version != FORMAT_VERSION || features & ~FORMAT_FEATURES)
+	if (version != FORMAT_VERSION || *features & ~FORMAT_FEATURES)
 		return error_set(err, ERROR_UNSUPPORTED,
 				 "it has format %" PRIu32 " with features %#" PRIx32
 				 ", which ckptd " PACKAGE_VERSION " does not know; upgrade",
-				 version, features);
+				 version, *features);
 	return 0;
 }
 
 int document_write(struct remote *remote, const char *key, const char *magic, const json_t *json,
-		   bool exclusive, struct error *err)
+		   unsigned flags, struct error *err)
 {
 	char *text = json_dumps(json, JSON_COMPACT);
 	if (!text)
 		return error_memory(err);
 	struct buffer out = { 0 };
-	remote_stamp_put(&out, magic);
+	remote_stamp_put(&out, magic, flags & DOCUMENT_SHARES ? FEATURE_SHARING : 0);
 	buffer_put(&out, text, strlen(text));
 	free(text);
 	struct sha256 digest = sha256_of(out.data, out.size);
 	buffer_put(&out, &digest, sizeof(digest));
 
 	struct upload upload = upload_of_buffer(&out);
-	upload.exclusive = exclusive;
+	upload.exclusive = flags & DOCUMENT_EXCLUSIVE;
 	int rc = out.failed ? error_memory(err) : 0;
 	if (rc == 0 && out.size > DOCUMENT_BYTES_MAX)
 		rc = error_set(err, -E2BIG, "%s would be above the limit of 16 MiB", key);
@@ -180,7 +181,8 @@ static int document_decode(const uint8_t *bytes, size_t size, const char *magic,
 	    !sha256_matches(bytes, size - SHA256_BYTES, bytes + size - SHA256_BYTES))
 		return error_set(err, ERROR_DAMAGED, "it fails its checksum");
 	struct cursor in = cursor_over(bytes, size - SHA256_BYTES);
-	int rc = remote_stamp_check(&in, magic, err);
+	uint32_t features;
+	int rc = remote_stamp_check(&in, magic, &features, err);
 	if (rc < 0)
 		return rc;
 	*json = json_loadb((const char *)in.at, in.left, 0, NULL);

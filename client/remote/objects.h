@@ -51,13 +51,21 @@ struct object_key part_name_text(const struct part_name *name);
 bool part_name_parse(const char *text, struct part_name *name);
 struct object_key notice_name(int64_t id, uint64_t nonce);
 
+/* The required feature of a part that has sources, and of a commit that names such a part. */
+#define FEATURE_SHARING 1U
+
 /* Every object begins with a stamp: 8 bytes of magic, a version and required features. */
-void remote_stamp_put(struct buffer *out, const char *magic);
-int remote_stamp_check(struct cursor *in, const char *magic, struct error *err);
+void remote_stamp_put(struct buffer *out, const char *magic, uint32_t features);
+int remote_stamp_check(struct cursor *in, const char *magic, uint32_t *features, struct error *err);
+
+enum document_flags {
+	DOCUMENT_EXCLUSIVE = 1, /* as in struct upload */
+	DOCUMENT_SHARES = 2,	/* it requires FEATURE_SHARING */
+};
 
 /* A document is a stamp, JSON, and the SHA-256 of both. */
 int document_write(struct remote *remote, const char *key, const char *magic, const json_t *json,
-		   bool exclusive, struct error *err);
+		   unsigned flags, struct error *err);
 
 /* -ENOENT if there is none. */
 int document_read(struct remote *remote, const char *key, const char *magic, json_t **json,

@@ -1,5 +1,9 @@
 /* One rank's part as one object: a header, the layout and NaN counts, the list of chunks, and their
- * records. Each is checked before anything in it is believed. */
+ * records. Each is checked before anything in it is believed.
+ *
+ * A part that shares also has sources, which are the parts of earlier checkpoints, and links to
+ * records in them. A chunk's chain is its own record, if it has one, and then its links. Each
+ * record of a chain is a delta on the next, but for the last, which is whole. */
 #pragma once
 
 #include "client/remote/objects.h"
@@ -7,10 +11,28 @@
 #include "proto/chunk_entry.h"
 
 #define PART_HEADER_BYTES 204
+#define PART_SOURCES_MAX 8
+#define PART_SOURCES_HEADER_BYTES (20 + 64 * PART_SOURCES_MAX + 2 * SHA256_BYTES)
 
-/* A chunk's number, and where it begins in the stream and among the records. */
+struct chunk_link {
+	uint8_t digest[SHA256_BYTES]; /* of what the record decodes to */
+	uint64_t chunk;		      /* whose chain this is in */
+	uint64_t offset;	      /* of the record in its source's object */
+	uint32_t record_bytes;
+	uint32_t source;
+};
+
+_Static_assert(sizeof(struct chunk_link) == 56, "it is stored as it is in memory");
+
+struct part_source {
+	struct part_name name;
+	uint64_t size_bytes;
+};
+
+/* A chunk's number, and where it begins in the stream, among the records and among the links. */
 struct chunk_mark {
-	uint64_t index, plain_at, record_at;
+	uint64_t index, plain_at, record_at, link_at;
+	uint64_t linked_bytes; /* of the records that the links before it name */
 };
 
 struct part_object {
@@ -20,8 +42,17 @@ struct part_object {
 	uint64_t layout_bytes, contents_bytes, chunk_count, record_bytes;
 	struct sha256 contents_digest, chunks_digest;
 
+	/* Without sources these are zeros. Once the header is read, the part itself follows them.
+	 */
+	uint32_t source_count;
+	struct part_source sources[PART_SOURCES_MAX + 1];
+	uint64_t whole_bytes; /* of the object that it would be without sources */
+	uint64_t link_count;
+	struct sha256 links_digest;
+
 	struct buffer contents; /* the layout, then a u64 count of NaNs for each blob */
 	struct buffer chunks;	/* struct chunk_entry */
+	struct buffer links;	/* struct chunk_link, by chunk */
 	struct buffer marks;	/* struct chunk_mark, of one chunk in every few */
 };
 
@@ -31,8 +62,8 @@ void part_object_free(struct part_object *part);
 uint64_t part_object_head_bytes(const struct part_object *part);
 uint64_t part_object_bytes(const struct part_object *part);
 
-/* Given name, ranks, layout_bytes, contents and chunks, fills in the rest and appends the header.
- */
+/* Given name, ranks, layout_bytes, contents, chunks and any sources and links, fills in the rest
+ * and writes the header. */
 int part_object_seal(struct part_object *part, struct buffer *header, struct error *err);
 
 /* Each needs the header first, which needs only `name`. An object that is gone is -ESTALE. */
@@ -43,9 +74,13 @@ int part_object_read_contents(const struct remote_run *run, struct part_object *
 int part_object_read_chunks(const struct remote_run *run, struct part_object *part,
 			    struct error *err);
 
-/* Unchecked, since only the daemon can decode them. */
+/* Reads from the object of one of `sources`. Unchecked, since only the daemon can decode it. */
 int part_object_read_records(const struct remote_run *run, const struct part_object *part,
-			     uint64_t record_at, size_t size, uint8_t *out, struct error *err);
+			     uint32_t source, struct download download, struct error *err);
+
+/* Gives a chunk's chain, in which its own record has the source `source_count`. */
+size_t part_object_chain(const struct part_object *part, struct chunk_mark chunk,
+			 struct chunk_link chain[CHUNK_CHAIN_MAX]);
 
 /* The chunk that holds a byte of the stream, or of the records. The byte must exist. */
 struct chunk_mark part_object_find_plain(const struct part_object *part, uint64_t offset);
@@ -57,10 +92,4 @@ static inline const struct chunk_entry *part_object_entry(const struct part_obje
 	return BUFFER_ITEMS(&part->chunks, struct chunk_entry) + index;
 }
 
-static inline struct chunk_mark part_object_next(const struct part_object *part,
-						 struct chunk_mark mark)
-{
-	const struct chunk_entry *entry = part_object_entry(part, mark.index);
-	return (struct chunk_mark){ mark.index + 1, mark.plain_at + entry->plain_bytes,
-				    mark.record_at + entry->record_bytes };
-}
+struct chunk_mark part_object_next(const struct part_object *part, struct chunk_mark mark);

@@ -116,17 +116,22 @@ static int commit_delete(const struct remote_run *run, const struct survey *surv
 			 struct error *err)
 {
 	int64_t id = survey->items[index].id;
-	json_t *parts = json_object(), *size;
+	json_t *parts = commit_objects(json_array_get(survey->commits, index)), *size;
 	int rc = parts ? 0 : error_memory(err);
 	const char *name;
 	json_object_foreach(survey->objects, name, size)
-		if (rc == 0 && object_name_id(name, ".part") == id &&
+		if (rc == 0 &&
+		    (object_name_id(name, ".part") == id ||
+		     object_name_id(name, ".damaged") == id) &&
 		    json_object_set(parts, name, size) < 0)
 			rc = error_memory(err);
+	for (size_t other = 0; other < survey->count; other++)
+		if (other != index)
+			sweep_spare(parts, json_array_get(survey->commits, other));
 	if (rc == 0)
 		rc = run->remote->ops->remove(run->remote, commit_object_key(run, id).text, err);
-	if (rc == 0 && json_object_size(parts) > 0)
-		rc = sweep_parts(run, id, parts, err);
+	if (rc == 0)
+		rc = sweep_parts(run, parts, err);
 	json_object_foreach(survey->objects, name, size)
 		if (rc == 0 && object_name_id(name, ".tag") == id)
 			rc = run->remote->ops->remove(

@@ -17,47 +17,6 @@
 
 #define SURVEY_TRIES 8
 
-static bool commit_is_sound(const json_t *commit, int64_t id)
-{
-	const json_t *checkpoint = json_object_get(commit, "checkpoint");
-	const json_t *parts = json_object_get(commit, "parts");
-	size_t ranks = json_array_size(parts);
-	if (field_integer(checkpoint, "id") != id || !*field_text(checkpoint, "run") || ranks < 1 ||
-	    ranks > RANKS_MAX || field_integer(checkpoint, "ranks") != (long long)ranks)
-		return false;
-	for (size_t rank = 0; rank < ranks; rank++) {
-		struct part_name name;
-		if (!part_name_parse(field_text(json_array_get(parts, rank), "name"), &name) ||
-		    name.id != id || name.rank != rank ||
-		    strcmp(name.uuid, field_text(checkpoint, "uuid")) != 0)
-			return false;
-	}
-	return true;
-}
-
-int commit_object_read(const struct remote_run *run, int64_t id, json_t **commit, struct error *err)
-{
-	struct object_key key = commit_object_key(run, id);
-	json_t *read;
-	int rc = document_read(run->remote, key.text, COMMIT_MAGIC, &read, err);
-	if (rc < 0)
-		return rc;
-	const char *name = field_text(json_object_get(read, "checkpoint"), "run");
-	if (!commit_is_sound(read, id))
-		rc = error_set(err, ERROR_DAMAGED, "%s in %s does not describe that checkpoint",
-			       key.text, run->remote->address);
-	else if (run->name && strcmp(name, run->name) != 0)
-		rc = error_set(err, ERROR_INVALID,
-			       "%s in %s belongs to run \"%s\": the folder was renamed, or the "
-			       "filesystem ignores case",
-			       key.text, run->remote->address, name);
-	if (rc < 0)
-		json_decref(read);
-	else
-		*commit = read;
-	return rc;
-}
-
 struct reading {
 	const struct remote_run *run;
 	struct entry {
@@ -95,9 +54,10 @@ static struct object_key entry_key(const struct entry *entry)
 	return key;
 }
 
-/* `newest_id` is that of the listing, whether or not it could still be read. */
-static int commits_read(const struct remote_run *run, json_t *commits, int64_t *newest_id,
-			struct error *err)
+/* `newest_id` is that of the listing, whether or not it could still be read. `known` may be NULL.
+ */
+static int commits_read(const struct remote_run *run, int64_t first_id, json_t *known,
+			json_t *commits, int64_t *newest_id, struct error *err)
 {
 	json_t *names, *size;
 	int rc = section_list(run, LIST_OBJECTS, SECTION_OF_COMMITS, 0, &names, err);
@@ -108,7 +68,7 @@ static int commits_read(const struct remote_run *run, json_t *commits, int64_t *
 	const char *name;
 	json_object_foreach(names, name, size) {
 		int64_t id = object_name_id(name, ".commit");
-		if (reading.entries && id && strchr(name, '.') == strrchr(name, '.'))
+		if (reading.entries && id >= first_id && strchr(name, '.') == strrchr(name, '.'))
 			reading.entries[count++] =
 				(struct entry){ id, json_integer_value(size), NULL };
 	}
@@ -122,7 +82,6 @@ static int commits_read(const struct remote_run *run, json_t *commits, int64_t *
 	/* A commit changes only in its tags, its parts' names and, if it is the newest, its policy.
 	 * A new tag has an object of its own, and survey_take forgets a commit whose parts are
 	 * gone. */
-	json_t *known = run->remote->known_commits;
 	for (size_t i = 0; i + 1 < count; i++)
 		reading.entries[i].commit =
 			json_deep_copy(json_object_get(known, entry_key(&reading.entries[i]).text));
@@ -151,27 +110,76 @@ static int commits_read(const struct remote_run *run, json_t *commits, int64_t *
 	return rc;
 }
 
+int survey_reread(const struct remote_run *run, int64_t first_id, json_t *commits,
+		  struct error *err)
+{
+	int64_t newest_id;
+	return commits_read(run, first_id, NULL, commits, &newest_id, err);
+}
+
+long long survey_count_users(const struct survey *survey, size_t index, int change, json_t *users)
+{
+	json_t *objects = commit_objects(json_array_get(survey->commits, index)), *size;
+	long long bytes = 0;
+	const char *name;
+	json_object_foreach(objects, name, size) {
+		long long count = field_integer(users, name);
+		json_object_set_new(users, name, json_integer(count + change));
+		if (count == 0 || count + change == 0)
+			bytes = bytes_add(bytes, field_integer(survey->objects, name));
+	}
+	json_decref(objects);
+	return bytes;
+}
+
+static long long whole_bytes(const json_t *commit)
+{
+	long long bytes = 0;
+	size_t rank;
+	json_t *part;
+	json_array_foreach(json_object_get(commit, "parts"), rank, part)
+		bytes = bytes_add(bytes,
+				  field_integer(part, field_present(part, "sources") ? "whole_bytes"
+										     : "bytes"));
+	return bytes;
+}
+
+json_t *survey_find_burden(const struct survey *survey)
+{
+	json_t *burden = NULL;
+	long long total = 0, largest = 0;
+	for (size_t i = 0; i < survey->count; i++) {
+		json_t *commit = json_array_get(survey->commits, i);
+		long long bytes = whole_bytes(commit);
+		total = bytes_add(total, bytes);
+		largest = MAX(largest, bytes);
+		if (!burden && i + 1 < survey->count && survey->items[i].complete &&
+		    field_integer(survey_checkpoint(survey, i), "freed_bytes") > bytes)
+			burden = commit;
+	}
+	return survey->stored_bytes > bytes_add(total, largest) ? burden : NULL;
+}
+
 /* A push that raced a prune can leave an older commit without its parts, and that was never a
  * checkpoint. Nothing sweeps the newest, so there a missing part is a loss that must be seen. */
 static int commit_assess(json_t *commit, const json_t *objects, bool is_newest, struct error *err)
 {
 	json_t *checkpoint = json_object_get(commit, "checkpoint"), *part;
 	json_t *present = json_array(), *missing = json_array();
-	long long stored_bytes = 0;
 	bool cut = false;
 	size_t rank;
 	json_array_foreach(json_object_get(commit, "parts"), rank, part) {
-		const json_t *size = json_object_get(objects, field_text(part, "name"));
-		cut |= size && json_integer_value(size) != field_integer(part, "bytes");
-		stored_bytes = bytes_add(stored_bytes, json_integer_value(size));
-		json_array_append_new(size ? present : missing, json_integer((json_int_t)rank));
+		int rc = committed_part_check(part, objects, &(struct error){ 0 });
+		cut |= rc == ERROR_DAMAGED || damage_is_marked(objects, field_text(part, "name"));
+		json_array_append_new(rc == -ENOENT ? missing : present,
+				      json_integer((json_int_t)rank));
 	}
 	bool whole = json_array_size(missing) == 0;
 	bool damaged = field_present(commit, "problem") || cut || (!whole && is_newest);
-	json_t *state = json_pack("{s:b,s:b,s:b,s:o,s:o,s:I}", "complete", whole || is_newest,
+	json_t *state = json_pack("{s:b,s:b,s:b,s:o,s:o}", "complete", whole || is_newest,
 				  "damaged", damaged, "healthy",
 				  whole && !damaged && field_flag(checkpoint, "healthy"), "parts",
-				  present, "missing_ranks", missing, "freed_bytes", stored_bytes);
+				  present, "missing_ranks", missing);
 	return json_object_update_new(checkpoint, state) < 0 ? error_memory(err) : 0;
 }
 
@@ -203,12 +211,23 @@ static int survey_assess(struct survey *survey, struct error *err)
 	}
 	if (rc == 0)
 		rc = retention_decide(NULL, 0, survey->items, survey->count, err);
+
+	/* Deleting a checkpoint frees the objects that it alone names. */
+	json_t *users = json_object();
 	for (size_t i = 0; rc == 0 && i < survey->count; i++)
+		survey->stored_bytes =
+			bytes_add(survey->stored_bytes, survey_count_users(survey, i, 1, users));
+	for (size_t i = 0; rc == 0 && i < survey->count; i++) {
+		long long freed_bytes = survey_count_users(survey, i, -1, users);
+		survey_count_users(survey, i, 1, users);
 		if (json_object_update_new(survey_checkpoint(survey, i),
-					   json_pack("{s:n,s:b,s:b}", "mirrored", "superseded",
+					   json_pack("{s:n,s:b,s:b,s:I}", "mirrored", "superseded",
 						     survey->items[i].superseded, "abandoned",
-						     survey->items[i].standing != ON_LINE)) < 0)
+						     survey->items[i].standing != ON_LINE,
+						     "freed_bytes", freed_bytes)) < 0)
 			rc = error_memory(err);
+	}
+	json_decref(users);
 	return rc;
 }
 
@@ -227,7 +246,8 @@ int survey_take(const struct remote_run *run, struct survey *survey, struct erro
 	int64_t newest_id = 0, earlier_id = 0;
 	for (int tries = 0; tries < SURVEY_TRIES; tries++, earlier_id = newest_id) {
 		*survey = (struct survey){ .commits = json_array() };
-		int rc = survey->commits ? commits_read(run, survey->commits, &newest_id, err)
+		int rc = survey->commits ? commits_read(run, 1, run->remote->known_commits,
+							survey->commits, &newest_id, err)
 					 : error_memory(err);
 		if (rc == 0)
 			rc = section_list(run, LIST_OBJECTS, SECTION_OF_PARTS, 0, &survey->objects,

@@ -1,17 +1,9 @@
-/* What a remote holds of a run. A checkpoint counts only if its commit object and every part that
- * it names are there, so no race or crash can make a listing promise what is missing.
- *
- * A commit is the JSON {checkpoint: CHECKPOINT, policy, parts: [{name, bytes}]}. */
+/* What a remote holds of a run. A checkpoint counts only if its commit object and every object that
+ * it names are there, so no race or crash can make a listing promise what is missing. */
 #pragma once
 
-#include "client/remote/objects.h"
+#include "client/remote/commit.h"
 #include "proto/retention.h"
-
-#define COMMIT_MAGIC "CKPTCOMM"
-
-/* -ENOENT if there is none. */
-int commit_object_read(const struct remote_run *run, int64_t id, json_t **commit,
-		       struct error *err);
 
 struct survey {
 	/* In the run's order. One that cannot be read is {checkpoint, problem}. Each checkpoint is
@@ -21,11 +13,25 @@ struct survey {
 	json_t *commits;
 	struct retention_item *items; /* one for each commit */
 	size_t count;
-	json_t *objects; /* in the section of parts, listed after the commits were read */
+	long long stored_bytes; /* of all the objects that the commits name */
+	json_t *objects;	/* in the section of parts, listed after the commits were read */
 };
 
 int survey_take(const struct remote_run *run, struct survey *survey, struct error *err);
 void survey_free(struct survey *survey);
+
+/* Appends to `commits` those from that id on, as they are now, and by id. */
+int survey_reread(const struct remote_run *run, int64_t first_id, json_t *commits,
+		  struct error *err);
+
+/* Adds `change` to the count in `users`, which is {NAME: count}, of each object that the commit at
+ * `index` names. Gives the bytes of those whose count was 0, or is 0 now. */
+long long survey_count_users(const struct survey *survey, size_t index, int change, json_t *users);
+
+/* Sources may outlive their own checkpoints. If the run then takes more than whole copies of all
+ * its checkpoints and one more, gives the oldest that would take less as a whole copy; else NULL.
+ */
+json_t *survey_find_burden(const struct survey *survey);
 
 static inline json_t *survey_checkpoint(const struct survey *survey, size_t index)
 {

@@ -5,11 +5,12 @@
 #include "client/remote/survey.h"
 #include "client/remote/workers.h"
 #include "proto/field.h"
+#include "proto/name.h"
 #include "proto/quantity.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 struct sweep {
 	struct sweep_plan plan;
@@ -32,16 +33,19 @@ static long long stored_bytes(const struct survey *survey, size_t index)
 /* False if the run stays above the cap. */
 static bool cap_size(struct survey *survey, long long most_bytes)
 {
+	json_t *users = json_object();
 	long long total = 0;
 	for (size_t i = 0; i < survey->count; i++)
-		total = bytes_add(total, survey->items[i].keep ? stored_bytes(survey, i) : 0);
+		total = bytes_add(
+			total, survey->items[i].keep ? survey_count_users(survey, i, 1, users) : 0);
 	for (size_t i = 0; i < survey->count && total > most_bytes; i++) {
 		struct retention_item *item = &survey->items[i];
 		if (item->keep && !(item->keep & KEEP_PROTECTED)) {
 			item->keep = 0;
-			total -= stored_bytes(survey, i);
+			total -= survey_count_users(survey, i, -1, users);
 		}
 	}
+	json_decref(users);
 	return total <= most_bytes;
 }
 
@@ -108,12 +112,23 @@ static int commit_delete(const struct sweep *sweep, const json_t *surveyed, bool
 	return run->remote->ops->remove(run->remote, commit_object_key(run, id).text, err);
 }
 
-static void spare_parts(json_t *objects, const json_t *commit)
+void sweep_spare(json_t *objects, const json_t *commit)
 {
-	size_t rank;
-	json_t *part;
-	json_array_foreach(json_object_get(commit, "parts"), rank, part)
-		json_object_del(objects, field_text(part, "name"));
+	json_t *needed = commit_objects(commit), *size;
+	const char *name;
+	json_object_foreach(needed, name, size) {
+		json_object_del(objects, name);
+		json_object_del(objects, damage_name(name).text);
+	}
+	json_decref(needed);
+
+	/* A commit that cannot be read may name any part of its id. */
+	void *next;
+	int64_t id = field_integer(json_object_get(commit, "checkpoint"), "id");
+	if (!needed || field_present(commit, "problem"))
+		json_object_foreach_safe(objects, next, name,
+					 size) if (!needed || object_name_id(name, ".part") == id)
+			json_object_del(objects, name);
 }
 
 /* Leaves in survey->objects what no remaining commit names. */
@@ -132,7 +147,7 @@ static int commits_prune(struct sweep *sweep, json_t *rows, struct error *err)
 		if (deleted)
 			buffer_u64(&sweep->deleted, (uint64_t)item->id);
 		else
-			spare_parts(survey->objects, commit);
+			sweep_spare(survey->objects, commit);
 		if (!deleted && !sweep->plan.dry_run)
 			continue;
 		json_t *row =
@@ -190,71 +205,82 @@ static int parts_remove(const struct remote_run *run, json_t *parts, struct erro
 	return rc;
 }
 
-/* Takes out of `parts` those that have been committed after all. */
-static int parts_reprieve(const struct remote_run *run, int64_t id, json_t *parts,
-			  struct error *err)
-{
-	json_t *commit = NULL;
-	int rc = commit_object_read(run, id, &commit, err);
-	spare_parts(parts, commit);
-	json_decref(commit);
-	if (rc == ERROR_DAMAGED)
-		json_object_clear(parts);
-	return rc == -ENOENT || rc == ERROR_DAMAGED ? 0 : rc;
-}
-
-/* A full disk has no room for the notice, and must still be pruned. A push that then loses the race
+/* A notice is about the parts of one id, since a push that shares nothing lists only its own. A
+ * full disk has no room for the notice, and must still be pruned. A push that then loses the race
  * is not listed either. */
-int sweep_parts(const struct remote_run *run, int64_t id, json_t *parts, struct error *err)
+static int notices_post(const struct remote_run *run, json_t *parts, json_t *notices,
+			struct error *err)
 {
-	struct remote *remote = run->remote;
-	struct object_key key;
-	int rc = notice_write(run, id, parts, &key, err);
-	if (rc == 0 || rc == ERROR_FULL)
-		rc = parts_reprieve(run, id, parts, err);
-	if (rc == 0)
-		rc = parts_remove(run, parts, err);
+	json_t *groups = json_object(), *group, *size;
+	const char *name, *id;
+	int rc = 0;
+	json_object_foreach(parts, name, size) {
+		struct id_name key = id_name(object_name_id(name, NULL));
+		if (!json_object_get(groups, key.text))
+			json_object_set_new(groups, key.text, json_object());
+		if (json_object_set(json_object_get(groups, key.text), name, size) < 0)
+			rc = error_memory(err);
+	}
+	json_object_foreach(groups, id, group) {
+		struct object_key key;
+		if (rc == 0)
+			rc = notice_write(
+				run,
+				object_name_id(json_object_iter_key(json_object_iter(group)), NULL),
+				group, &key, err);
+		if (rc == 0)
+			json_object_set_new(notices, strrchr(key.text, '/') + 1, json_true());
 
-	/* Another prune took the notice for an unfinished upload, and is sweeping here too. */
-	if (rc == -ESTALE)
-		return json_object_clear(parts);
-	return rc < 0 ? rc : remote->ops->remove(remote, key.text, err);
+		/* Another prune took the notice for an unfinished upload, and is sweeping here too.
+		 */
+		if (rc == -ESTALE)
+			json_object_foreach(group, name, size)
+				json_object_del(parts, name);
+		rc = rc == -ESTALE || rc == ERROR_FULL ? 0 : rc;
+	}
+	json_decref(groups);
+	return rc;
 }
 
-/* {ID: {NAME: size}} of the parts that can go. */
-static json_t *orphans_group(const struct sweep *sweep)
+/* A part may be named by its own commit, or as a source by one with a higher id. */
+int sweep_parts(const struct remote_run *run, json_t *parts, struct error *err)
 {
-	json_t *groups = json_object(), *size;
+	if (json_object_size(parts) == 0)
+		return 0;
+	json_t *notices = json_object(), *commits = json_array(), *each;
+	int64_t first_id = INT64_MAX;
 	const char *name;
-	json_object_foreach(sweep->survey->objects, name, size) {
-		struct part_name part;
-		if (!part_name_parse(name, &part) || !is_overtaken(sweep, name))
-			continue;
-		char id[32];
-		snprintf(id, sizeof(id), "%.*s", (int)strcspn(name, ".") + 1, name);
-		if (!json_object_get(groups, id))
-			json_object_set_new(groups, id, json_object());
-		if (json_object_set(json_object_get(groups, id), name, size) < 0) {
-			json_decref(groups);
-			return NULL;
-		}
-	}
-	return groups;
+	json_object_foreach(parts, name, each)
+		first_id = MIN(first_id, object_name_id(name, NULL));
+	int rc = notices_post(run, parts, notices, err);
+	if (rc == 0)
+		rc = survey_reread(run, first_id, commits, err);
+	size_t index;
+	json_array_foreach(commits, index, each)
+		sweep_spare(parts, each);
+	if (rc == 0 && (rc = parts_remove(run, parts, err)) == 0)
+		rc = parts_remove(run, notices, err);
+	json_decref(notices);
+	json_decref(commits);
+	return rc;
 }
 
 static int orphans_sweep(struct sweep *sweep, struct error *err)
 {
-	json_t *groups = orphans_group(sweep), *parts, *size;
-	int rc = groups ? 0 : error_memory(err);
-	const char *id, *name;
-	json_object_foreach(groups, id, parts) {
-		if (rc == 0 && !sweep->plan.dry_run)
-			rc = sweep_parts(sweep->run, object_name_id(id, NULL), parts, err);
-		json_object_foreach(parts, name, size)
-			sweep->freed_bytes =
-				bytes_add(sweep->freed_bytes, json_integer_value(size));
+	json_t *orphans = json_object(), *size;
+	int rc = 0;
+	const char *name;
+	json_object_foreach(sweep->survey->objects, name, size) {
+		struct part_name part;
+		if ((part_name_parse(name, &part) || object_name_id(name, ".damaged")) &&
+		    is_overtaken(sweep, name) && json_object_set(orphans, name, size) < 0)
+			rc = error_memory(err);
 	}
-	json_decref(groups);
+	if (rc == 0 && !sweep->plan.dry_run)
+		rc = sweep_parts(sweep->run, orphans, err);
+	json_object_foreach(orphans, name, size)
+		sweep->freed_bytes = bytes_add(sweep->freed_bytes, json_integer_value(size));
+	json_decref(orphans);
 	return rc;
 }
 

@@ -15,6 +15,9 @@ struct sweep_plan {
 /* `report` is as the daemon's reply to "prune". */
 int sweep_remote(struct remote *remote, struct sweep_plan plan, json_t **report, struct error *err);
 
-/* Deletes `parts`, which is {NAME: size} of one id, unless a commit names them after all. Those are
- * taken out of it. */
-int sweep_parts(const struct remote_run *run, int64_t id, json_t *parts, struct error *err);
+/* Deletes `parts`, which is {NAME: size}, unless a commit names them after all. Those are taken out
+ * of it. */
+int sweep_parts(const struct remote_run *run, json_t *parts, struct error *err);
+
+/* Takes out of `objects`, a listing, those that a commit needs. */
+void sweep_spare(json_t *objects, const json_t *commit);

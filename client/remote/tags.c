@@ -53,7 +53,7 @@ int tag_object_put(const struct remote_run *run, const json_t *checkpoint, const
 {
 	json_t *body = json_pack("{s:s}", "tag", tag);
 	int rc = body ? document_write(run->remote, tag_key(run, checkpoint, tag).text, TAG_MAGIC,
-				       body, false, err)
+				       body, 0, err)
 		      : error_memory(err);
 	json_decref(body);
 	return rc;

@@ -12,6 +12,7 @@ int encoded_list(struct reader *reader, uint32_t rank, uint64_t first, struct bu
 struct encoded_batch {
 	const struct chunk_entry *entries;
 	size_t count;
+	const struct digest *bases; /* NULL, or for each entry the base of its delta, or zeros */
 	uint64_t plain_bytes, record_bytes; /* of them all */
 };
 
@@ -19,12 +20,19 @@ struct encoded_batch {
 int encoded_batch_open(struct encoded_batch *batch, const struct buffer *body, uint64_t count,
 		       struct error *err);
 
-/* Writes the checked records of chunks that encoded_list gave. -ESTALE if one has since been
- * encoded otherwise. */
+/* Appends the batch's entries, each with the size of its record as a delta on its base. That is 0
+ * if the store lacks the base, or if the delta saves little of the size that the entry had. */
+int encoded_deltas(struct reader *reader, uint32_t rank, uint64_t first,
+		   const struct encoded_batch *batch, struct buffer *entries, struct error *err);
+
+/* Writes the checked records of the entries whose records have a size, which encoded_list or
+ * encoded_deltas gave. -ESTALE if one has since been encoded otherwise, or its base is gone. */
 int encoded_records(struct reader *reader, uint32_t rank, uint64_t first,
 		    const struct encoded_batch *batch, uint8_t *records, struct error *err);
 
-/* Decodes `records` into `plain`. `sound_count` is the number of records before the first that does
- * not match its entry's digest. The client may be writing to both buffers. */
-int encoded_decode(struct service *service, const struct encoded_batch *batch,
+/* Decodes `records` into `plain`. An entry with no plain bytes is the base of the next, and gives
+ * no output. An entry with no record is read from the store of `uid`. `sound_count` is the number
+ * of entries before the first chunk that does not match its digest. The client may be writing to
+ * both buffers. */
+int encoded_decode(struct service *service, uid_t uid, const struct encoded_batch *batch,
 		   const uint8_t *records, uint8_t *plain, size_t *sound_count, struct error *err);

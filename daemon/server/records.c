@@ -67,6 +67,40 @@ static int serve_records(struct session *session, struct exchange *exchange, str
 	return encoded_records(session->reader, rank, first, &batch, room, err);
 }
 
+static int serve_deltas(struct session *session, struct exchange *exchange, struct error *err)
+{
+	uint32_t rank;
+	uint64_t first;
+	struct encoded_batch batch;
+	bool in_window;
+	int rc;
+	if ((rc = unpack_place(session, exchange, &rank, &first, err)) < 0 ||
+	    (rc = unpack_batch(exchange, &batch, &in_window, err)) < 0)
+		return rc;
+	saves_give_way(session->service, &session->caller);
+	exchange->reply = json_object();
+	return encoded_deltas(session->reader, rank, first, &batch, &exchange->reply_body, err);
+}
+
+/* Only the caller's own chunks count, so nobody learns what others have stored. */
+static int serve_stored(struct session *session, struct exchange *exchange, struct error *err)
+{
+	size_t count = BUFFER_COUNT(&exchange->body, struct digest);
+	if (count > CHUNK_ENTRIES_MAX)
+		return error_set(err, ERROR_INVALID, "the body has over %d digests",
+				 CHUNK_ENTRIES_MAX);
+	for (size_t i = 0; i < count; i++) {
+		struct indexed_chunk chunk;
+		buffer_u8(&exchange->reply_body,
+			  index_chunk_get(session->service->index, session->caller.uid,
+					  BUFFER_ITEMS(&exchange->body, struct digest) + i, &chunk,
+					  err) == 0 &&
+				  chunk.references > 0 && !chunk.damaged);
+	}
+	exchange->reply = json_object();
+	return exchange->reply_body.failed ? error_memory(err) : 0;
+}
+
 static int serve_decode(struct session *session, struct exchange *exchange, struct error *err)
 {
 	struct encoded_batch batch;
@@ -82,7 +116,7 @@ static int serve_decode(struct session *session, struct exchange *exchange, stru
 	uint64_t skip = in_window ? batch.record_bytes : 0;
 	rc = find_room(session, exchange, in_window, skip + batch.plain_bytes, &room, err);
 	if (rc == 0)
-		rc = encoded_decode(session->service, &batch,
+		rc = encoded_decode(session->service, session->caller.uid, &batch,
 				    in_window ? room : exchange->body.data + list_bytes,
 				    room + skip, &sound_count, err);
 
@@ -94,8 +128,6 @@ static int serve_decode(struct session *session, struct exchange *exchange, stru
 }
 
 const struct handler record_handlers[] = {
-	{ "chunks", serve_chunks },
-	{ "records", serve_records },
-	{ "decode", serve_decode },
-	{ 0 },
+	{ "chunks", serve_chunks }, { "records", serve_records }, { "deltas", serve_deltas },
+	{ "stored", serve_stored }, { "decode", serve_decode },	  { 0 },
 };

@@ -15,7 +15,7 @@
 struct part {
 	struct manifest *manifest;
 	struct layout layout;
-	const struct blob **blobs; /* those of a known dtype, sorted by compare_blobs */
+	const struct blob **blobs; /* those of a known dtype */
 	size_t count;
 };
 
@@ -25,22 +25,6 @@ struct matcher {
 	bool eager;
 	struct part own, next;
 };
-
-static int compare_tensors(const struct blob *a, const struct blob *b)
-{
-	int order = strcmp(a->key, b->key);
-	if (order == 0)
-		order = strcmp(a->dtype, b->dtype);
-	return order ? order : (a->size_bytes > b->size_bytes) - (a->size_bytes < b->size_bytes);
-}
-
-static int compare_blobs(const void *left, const void *right)
-{
-	const struct blob *a = *(const struct blob *const *)left;
-	const struct blob *b = *(const struct blob *const *)right;
-	int order = compare_tensors(a, b);
-	return order ? order : (a > b) - (a < b);
-}
 
 static int part_open(struct service *service, uint64_t number, struct part *part, struct error *err)
 {
@@ -55,7 +39,6 @@ static int part_open(struct service *service, uint64_t number, struct part *part
 	for (uint32_t i = 0; i < layout->blob_count; i++)
 		if (blob_dtype(&layout->blobs[i]) && layout->blobs[i].size_bytes > 0)
 			part->blobs[part->count++] = &layout->blobs[i];
-	qsort(part->blobs, part->count, sizeof(struct blob *), compare_blobs);
 	return 0;
 }
 
@@ -159,15 +142,12 @@ static int pair_chunks(struct matcher *self, const struct blob *blob, const stru
 
 static int match_tensors(struct matcher *self, struct error *err)
 {
-	int rc = 0;
-	for (size_t i = 0, n = 0; rc == 0 && i < self->own.count && n < self->next.count;) {
-		int order = compare_tensors(self->own.blobs[i], self->next.blobs[n]);
-		if (order == 0)
-			rc = pair_chunks(self, self->own.blobs[i], &self->next, self->next.blobs[n],
+	const struct blob **twins;
+	int rc = layout_match_blobs(&self->own.layout, &self->next.layout, &twins, err);
+	for (uint32_t i = 0; rc == 0 && i < self->own.layout.blob_count; i++)
+		if (twins[i])
+			rc = pair_chunks(self, &self->own.layout.blobs[i], &self->next, twins[i],
 					 err);
-		i += order <= 0;
-		n += order >= 0;
-	}
 	return rc;
 }
 

@@ -12,7 +12,8 @@ from promises import Checkpoint, part_of
 from scenarios import RUN, Scenario, Step, at, send, state
 from series import noise, weights
 
-RANKS = {1: 1, 2: 1, 3: 2, LAST_STEP: 1}
+RANKS = {1: 1, 2: 1, 3: 2, 4: 1, 5: 1, LAST_STEP: 1}
+SHARING = (4, 5)  # these are large enough for the second to build on the first
 
 # True is a folder. `deep` holds no file, so that no file's sync covers it.
 FILES = {
@@ -27,7 +28,8 @@ FILES = {
 
 
 def checkpoint(step, **fields):
-    parts = {rank: part_of(state(f"{step}.{rank}")) for rank in range(RANKS[step])}
+    size = 32768 if step in SHARING else 4096
+    parts = {rank: part_of(state(f"{step}.{rank}", size)) for rank in range(RANKS[step])}
     return Checkpoint(parts, **fields)
 
 
@@ -80,6 +82,11 @@ def push_and_prune(source):
 def replace_the_only_one(source):
     """Step 1 may go only once step 2 can no longer be lost."""
     return Scenario([push(1)], [push(2), prune(1, {}, {at(1): None, ("parts", 1): None})])
+
+
+def build_on_a_base_and_prune(source):
+    """The part of step 4 outlives its commit."""
+    return Scenario([push(4)], [push(5), prune(1, {}, {at(4): None, ("parts", 4): None})])
 
 
 def mend_and_prune(source):
@@ -137,6 +144,7 @@ CLIENT_SCENARIOS = {
         upload,
         push_and_prune,
         replace_the_only_one,
+        build_on_a_base_and_prune,
         mend_and_prune,
         tag_and_remove,
         get,

@@ -15,6 +15,7 @@
 #define OBJECTS_MAX (2 * COMMITS_MAX + 2)
 
 /* Places in a part's header. */
+#define FEATURES_AT 12
 #define CONTENTS_BYTES_AT 88
 #define DIGESTS_AT (PART_HEADER_BYTES - 3 * SHA256_BYTES)
 
@@ -95,10 +96,22 @@ static void repair_part(struct buffer *part)
 	uint8_t *digests = part->data + DIGESTS_AT;
 
 	cursor_take(&in, PART_HEADER_BYTES);
+	uint8_t *sources = part->data[FEATURES_AT] & FEATURE_SHARING &&
+					   cursor_take(&in, PART_SOURCES_HEADER_BYTES)
+				   ? part->data + PART_HEADER_BYTES
+				   : NULL;
 	repair_digest(digests, cursor_take(&in, contents_bytes), contents_bytes);
 	repair_digest(digests + SHA256_BYTES, cursor_take(&in, list_bytes), list_bytes);
 	repair_digest(digests + SHA256_BYTES + SHA256_BYTES, part->data,
 		      PART_HEADER_BYTES - SHA256_BYTES);
+	if (!sources)
+		return;
+
+	sizes = cursor_over(sources + sizeof(uint64_t), sizeof(uint32_t));
+	size_t link_bytes = cursor_u32(&sizes) * sizeof(struct chunk_link);
+	digests = sources + PART_SOURCES_HEADER_BYTES - SHA256_BYTES - SHA256_BYTES;
+	repair_digest(digests, cursor_take(&in, link_bytes), link_bytes);
+	repair_digest(digests + SHA256_BYTES, sources, PART_SOURCES_HEADER_BYTES - SHA256_BYTES);
 }
 
 static void check_chunks(const struct part_object *part)
@@ -109,16 +122,22 @@ static void check_chunks(const struct part_object *part)
 	for (struct chunk_mark mark = { 0 }; mark.index < part->chunk_count;
 	     mark = part_object_next(part, mark)) {
 		REQUIRE(part_object_find_plain(part, mark.plain_at).index == mark.index);
-		REQUIRE(part_object_find_record(part, mark.record_at).index == mark.index);
-		described(part_object_read_records(&gpt, part, mark.record_at, 1, &byte, &err),
-			  &err);
+		if (part_object_entry(part, mark.index)->record_bytes)
+			REQUIRE(part_object_find_record(part, mark.record_at).index == mark.index);
+
+		struct chunk_link chain[CHUNK_CHAIN_MAX];
+		for (size_t i = part_object_chain(part, mark, chain); i-- > 0;)
+			described(part_object_read_records(
+					  &gpt, part, chain[i].source,
+					  (struct download){ chain[i].offset, 1, &byte, 0 }, &err),
+				  &err);
 	}
 }
 
 static void run_part(const uint8_t *bytes, size_t size)
 {
-	struct part_object part = { .name = name_of_part(1) };
-	struct buffer *object = part_add(1);
+	struct part_object part = { .name = name_of_part(2) };
+	struct buffer *object = part_add(2);
 	struct error err;
 
 	buffer_put(object, bytes, size);
@@ -159,7 +178,7 @@ static void ask(uint8_t letter)
 
 static void put_document(struct buffer *object, const char *magic, struct cursor json)
 {
-	remote_stamp_put(object, magic);
+	remote_stamp_put(object, magic, 0);
 	buffer_put(object, json.at, json.left);
 	buffer_put(object, sha256_of(object->data, object->size).bytes, SHA256_BYTES);
 }
@@ -201,9 +220,13 @@ static void run(const uint8_t *bytes, size_t size)
 		buffer_free(&objects[--object_count].bytes);
 }
 
-static void seed_part(uint32_t chunk_count)
+static void seed_part(uint32_t chunk_count, uint32_t link_count)
 {
-	struct part_object part = { .name = name_of_part(1), .ranks = 1, .layout_bytes = 6 };
+	struct part_object part = { .name = name_of_part(2),
+				    .source_count = link_count > 0,
+				    .sources = { { name_of_part(1), 100 } },
+				    .ranks = 1,
+				    .layout_bytes = 6 };
 	struct buffer out = { 0 };
 	struct error err;
 
@@ -212,9 +235,13 @@ static void seed_part(uint32_t chunk_count)
 	for (uint32_t i = 0; i < chunk_count; i++)
 		buffer_put(&part.chunks, &(struct chunk_entry){ { 0 }, 8, 2 },
 			   sizeof(struct chunk_entry));
+	for (uint32_t i = 0; i < link_count; i++)
+		buffer_put(&part.links, &(struct chunk_link){ .chunk = i / 2, .record_bytes = 3 },
+			   sizeof(struct chunk_link));
 	REQUIRE(part_object_seal(&part, &out, &err) == 0);
 	buffer_put(&out, part.contents.data, part.contents.size);
 	buffer_put(&out, part.chunks.data, part.chunks.size);
+	buffer_put(&out, part.links.data, part.links.size);
 	memset(buffer_extend(&out, part.record_bytes), 0, part.record_bytes);
 	part_object_free(&part);
 	seed_take(&out);
@@ -244,8 +271,9 @@ static void seed_commits(char letter)
 
 static void seed(void)
 {
-	seed_part(2);
-	seed_part(40);
+	seed_part(2, 0);
+	seed_part(40, 0);
+	seed_part(4, 5);
 	for (const char *letter = "rls012345"; *letter; letter++)
 		seed_commits(*letter);
 }

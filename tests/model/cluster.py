@@ -22,9 +22,11 @@ from harness import PATIENCE_S, Store, end_process, wait_until
 RUN = "run"
 
 
-def state_of(ticket=0):
-    """With a mirror, the ranks divide these tensors among them, so every part is needed."""
-    return {f"w{index}": np.full(4, 10.0 * ticket + index) for index in range(3)}
+def state_of(ticket=0, frozen=0):
+    """With a mirror, the ranks divide these tensors among them, so every part is needed. With many
+    `frozen` elements, each part there builds on the one before it."""
+    state = {f"w{index}": np.full(4, 10.0 * ticket + index) for index in range(3)}
+    return state | {f"f{i}": np.random.default_rng(i).random(frozen) for i in range(3) if frozen}
 
 
 def listing(done):
@@ -48,6 +50,14 @@ class Mirror:
         """The id, the UUID and the rank of each part's object, committed or not."""
         names = (path.name.split(".") for path in self.path.rglob("*.part"))
         return sorted((int(id), uuid, int(rank)) for id, uuid, rank, *_ in names)
+
+    def sources(self):
+        """Likewise for the parts that commits build on."""
+        commits = (json.loads(path.read_bytes()[16:-32]) for path in self.path.rglob("*.commit"))
+        parts = (part for commit in commits for part in commit["parts"])
+        names = {name for part in parts for name in part.get("sources", ())}
+        named = (name.split(".") for name in names)
+        return sorted((int(id), uuid, int(rank)) for id, uuid, rank, *_ in named)
 
     @contextlib.contextmanager
     def unmounted(self):
@@ -139,22 +149,24 @@ def values_of(outcomes):
 class Rank:
     """What a job's process can be told to do."""
 
-    def __init__(self, run, rank):
-        self.run, self.rank = run, rank
+    def __init__(self, run, rank, frozen):
+        self.run, self.rank, self.frozen = run, rank, frozen
         self.wait, self.close = run.wait, run.close
 
     def resume(self, which, timeout=None):
         """Gives the ticket of the restored state, or None for a fresh run."""
-        state = state_of()
+        state = {key: 0 * value for key, value in state_of(0, self.frozen).items()}
         if self.run.resume(state, which, timeout=timeout) == 0:
             return None
         ticket = int(state["w0"][0] // 10)
-        assert all((state[key] == value).all() for key, value in state_of(ticket).items())
+        assert all(
+            (state[key] == value).all() for key, value in state_of(ticket, self.frozen).items()
+        )
         return ticket
 
     def save(self, ticket, step, loss, tags=()):
         metrics = {"ticket": ticket, "loss": loss}
-        self.run.save(step, state_of(ticket), metrics=metrics, tags=list(tags))
+        self.run.save(step, state_of(ticket, self.frozen), metrics=metrics, tags=list(tags))
 
     def settle(self):
         """Waits for the store, and not for the mirror."""
@@ -174,12 +186,12 @@ class Rank:
             self.run._change(library().remove, which, True, True)
 
 
-def serve(pipe, rank, machines, mirror, policy):
+def serve(pipe, rank, machines, mirror, policy, frozen):
     warnings.simplefilter("ignore")
     run = ckptd.Run(RUN, store=machines[rank].path, mirror=mirror.path, **policy)
     if len(machines) > 1:
         run._group = PipeGroup(rank, len(machines), pipe)
-    orders = Rank(run, rank)
+    orders = Rank(run, rank, frozen)
     while True:
         name, args = pipe.recv()
         pipe.send(("done", outcome_of(getattr(orders, name), *args)))
@@ -188,13 +200,13 @@ def serve(pipe, rank, machines, mirror, policy):
 class Job:
     """One rank on each of `machines`, where a machine may come twice."""
 
-    def __init__(self, machines, mirror, policy):
+    def __init__(self, machines, mirror, policy, frozen):
         self.machines = list(dict.fromkeys(machines))
         self._pipes, self._processes = [], []
         context = multiprocessing.get_context("fork")
         for rank in range(len(machines)):
             ours, theirs = context.Pipe()
-            arguments = theirs, rank, machines, mirror, policy
+            arguments = theirs, rank, machines, mirror, policy, frozen
             self._processes.append(context.Process(target=serve, args=arguments, daemon=True))
             self._processes[-1].start()
             theirs.close()
@@ -224,15 +236,15 @@ class Job:
 class Cluster(contextlib.ExitStack):
     """Ends its jobs and its daemons when it exits."""
 
-    def __init__(self, folder, policy):
+    def __init__(self, folder, policy, frozen=0):
         super().__init__()
-        self.policy = policy
+        self.policy, self.frozen = policy, frozen
         self.mirror = Mirror(folder / "share")
         self.machines = [Machine(folder / name) for name in "abc"]
         for machine in self.machines:
             self.callback(machine.close)
 
     def start(self, *machines, **options):
-        job = Job(machines, self.mirror, self.policy | options)
+        job = Job(machines, self.mirror, self.policy | options, self.frozen)
         self.callback(job.kill)
         return job

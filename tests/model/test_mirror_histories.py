@@ -351,8 +351,11 @@ class History:
         stores = self.stored.values()
         waiting = {store[node]["uuid"] for store in stores for node in ancestors & set(store)}
         parts = [(e["id"], e["uuid"], r) for e in self.copied.values() for r in range(e["ranks"])]
+        sources = self.mirror.sources()
+        self.counts["parts that are built on"] += len(sources)
         found = [part for part in self.mirror.parts() if part[1] not in waiting]
-        assert found == sorted(parts), "the mirror has stray parts"
+        stray = collections.Counter(found) - collections.Counter(parts + sources)
+        assert not stray and set(parts) <= set(found), "the mirror has stray parts"
         assert not list(self.mirror.path.rglob("*.tmp")), "the mirror has unfinished uploads"
 
     def make(self, move):
@@ -402,7 +405,7 @@ def test_jobs_resume_the_newest_survivor_and_the_mirror_holds_what_the_policy_ke
 ):
     chance = random.Random(seed + number)
     moves = list(collections.Counter(MOVES).elements())
-    with Cluster(tmp_path, random_policy(chance)) as cluster:
+    with Cluster(tmp_path, random_policy(chance), frozen=20_000 * (number % 2)) as cluster:
         counts = History(cluster, chance).live(chance.sample(moves, len(moves)))
     record_property("counts", {f"mirror: {name}": count for name, count in counts.items()})
 

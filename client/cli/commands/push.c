@@ -48,7 +48,7 @@ static int report(const struct invocation *call, json_t *result, bool pushed, do
 	long long moved = field_integer(result, "transferred_bytes");
 	if (field_flag(result, "made_folder"))
 		print_line("Made the folder %s, which did not exist.", remote);
-	if (moved == 0 && (pushed || field_integer(result, "logical_bytes") > 0))
+	if (moved == 0)
 		print_line("%s already has %s@%lld.", pushed ? remote : "The store", run, step);
 	else
 		print_line("%s %s@%lld %s %s: %s in %.1fs.", pushed ? "Pushed" : "Pulled", run,

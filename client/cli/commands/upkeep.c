@@ -3,6 +3,7 @@
 #include "client/cli/request.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
+#include "client/remote/transfer/transfer.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
 
@@ -102,7 +103,7 @@ static int damage_print(const json_t *damaged, struct error *err)
 	return table_print(&table, err);
 }
 
-static int verdict_print(const json_t *reply, struct error *err)
+static int verdict_print(const json_t *reply, bool is_remote, struct error *err)
 {
 	const json_t *damaged = json_object_get(reply, "damaged");
 	size_t places = json_array_size(damaged);
@@ -115,22 +116,35 @@ static int verdict_print(const json_t *reply, struct error *err)
 		return rc;
 	}
 	print_line("damage in %zu place%s.", places, plural(places));
-	print_line("Saving the same data again heals it. Until then, use RUN@healthy.");
+	print_line("%s. Until then, use RUN@healthy.",
+		   is_remote ? "Pushing each again mends it"
+			     : "Saving the same data again heals it");
 	return rc;
 }
 
 static int verify_run(struct invocation *call, struct error *err)
 {
 	struct source_ref ref = { 0 };
-	json_t *reply;
-	if ((call->operands[0] && ref_parse(call, call->operands[0], &ref, err) < 0) ||
-	    request_call(call,
-			 json_pack("{ssss*ss*sb}", "op", "verify", "run", ref.run, "which",
-				   ref.which, "background", option_given(call, "background")),
-			 &reply, err) < 0)
-		return error_code(err);
+	struct remote *remote = NULL;
+	json_t *reply = NULL;
+	int rc = call->operands[0] ? ref_parse(call, call->operands[0], &ref, err) : 0;
+	if (rc == 0 && !option_given(call, "remote"))
+		rc = request_call(call,
+				  json_pack("{ssss*ss*sb}", "op", "verify", "run", ref.run, "which",
+					    ref.which, "background",
+					    option_given(call, "background")),
+				  &reply, err);
+	else if (rc == 0 && (rc = request_remote(call, &remote, err)) == 0)
+		rc = remote_is_missing(remote)
+			     ? error_set(err, ERROR_NOT_FOUND, "there is nothing to verify in %s",
+					 remote->address)
+			     : verify_remote(call->client, remote, &ref, &reply, err);
+	remote_close(remote);
+	if (rc < 0)
+		return rc;
 	bool found = json_array_size(json_object_get(reply, "damaged")) > 0;
-	int rc = call->json ? print_json(json_incref(reply), err) : verdict_print(reply, err);
+	rc = call->json ? print_json(json_incref(reply), err)
+			: verdict_print(reply, option_given(call, "remote"), err);
 	json_decref(reply);
 	return rc == 0 && found ? COMMAND_FOUND : rc;
 }
@@ -144,10 +158,13 @@ const struct command verify_command = {
 		       "checkpoint and tensor that is damaged, and then exits with status 1.",
 	.examples = "ckpt verify\n"
 		    "ckpt verify gpt\n"
-		    "ckpt verify gpt@latest --json",
+		    "ckpt verify gpt@latest --json\n"
+		    "ckpt verify gpt --remote s3://bucket/runs",
 	.options =
 		(const struct option_spec[]){
 			{ "background", NULL, "use only spare CPU and disk time", false },
+			{ "remote", "REMOTE", "check the copies there, and mark those that fail",
+			  false },
 			{ 0 },
 		},
 	.run = verify_run,

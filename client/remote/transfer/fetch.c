@@ -1,14 +1,31 @@
-/* The wanted chunks are grouped into batches. A batch is one ranged read of the remote, and its
- * records fit in one window together with the bytes that they decode to. */
+/* The wanted chunks are grouped into batches. A batch is a few ranged reads of the part and
+ * its sources, and its records fit in one window together with the bytes that they decode to. */
 #include "client/remote/transfer/fetch.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
 
 /* Records that are not needed are still cheaper than another request, up to this many bytes. */
 #define GAP_BYTES_MAX (64 * KIB)
 
 struct batch {
 	struct chunk_mark first, end;
+};
+
+/* One record to download, and where the daemon expects it. */
+struct wanted {
+	uint32_t source, size_bytes;
+	uint64_t offset;
+	size_t room_at, download_at;
+};
+
+/* One read of a source, into the slot's `downloads`. */
+struct range {
+	uint32_t source;
+	uint64_t offset;
+	size_t size_bytes, download_at;
 };
 
 void fetch_open(struct fetch *fetch, ckpt_client *client, const struct remote_run *run)
@@ -25,8 +42,14 @@ void fetch_open(struct fetch *fetch, ckpt_client *client, const struct remote_ru
 void fetch_close(struct fetch *fetch)
 {
 	fetch_end(fetch);
-	for (size_t i = 0; i < REMOTE_THREADS; i++)
-		records_close(&fetch->slots[i].records);
+	for (struct fetch_slot *slot = fetch->slots; slot < fetch->slots + REMOTE_THREADS; slot++) {
+		records_close(&slot->records);
+		buffer_free(&slot->digests);
+		buffer_free(&slot->entries);
+		buffer_free(&slot->wanted);
+		buffer_free(&slot->ranges);
+		buffer_free(&slot->downloads);
+	}
 	buffer_free(&fetch->batches);
 }
 
@@ -36,8 +59,9 @@ static bool batch_can_reach(const struct batch *batch, struct chunk_mark chunk,
 	const struct chunk_mark *first = &batch->first;
 	return batch->end.index > first->index &&
 	       chunk.plain_at - batch->end.plain_at <= GAP_BYTES_MAX &&
-	       end.index - first->index <= CHUNK_ENTRIES_MAX &&
-	       end.plain_at - first->plain_at + end.record_at - first->record_at <=
+	       end.index - first->index + end.link_at - first->link_at <= CHUNK_ENTRIES_MAX &&
+	       end.plain_at - first->plain_at + end.record_at - first->record_at +
+			       end.linked_bytes - first->linked_bytes <=
 		       RECORDS_WINDOW_BYTES;
 }
 
@@ -63,15 +87,17 @@ static void batches_plan(struct fetch *fetch, const struct stream_read *reads, s
 		buffer_put(&fetch->batches, &batch, sizeof(batch));
 }
 
-static int damage_name(const struct fetch *fetch, struct chunk_mark chunk, struct error *err)
+static int damage_describe(const struct fetch *fetch, struct chunk_mark chunk, struct error *err)
 {
 	const struct part_object *part = fetch->part;
-	error_format(
-		err, ERROR_DAMAGED,
-		"bytes from %" PRIu64 " of %s in %s fail their SHA-256; push it again with --force",
-		part_object_head_bytes(part) + chunk.record_at,
-		object_key(fetch->run, SECTION_OF_PARTS, part_name_text(&part->name).text).text,
-		fetch->run->remote->address);
+	struct chunk_link chain[CHUNK_CHAIN_MAX];
+	size_t count = part_object_chain(part, chunk, chain);
+	struct object_key name = part_name_text(&part->sources[chain[0].source].name);
+	error_format(err, ERROR_DAMAGED,
+		     "bytes from %" PRIu64
+		     " of %s in %s%s fail their SHA-256; push it again with --force",
+		     chain[0].offset, object_key(fetch->run, SECTION_OF_PARTS, name.text).text,
+		     fetch->run->remote->address, count > 1 ? ", or those of their bases," : "");
 	struct layout layout = { 0 };
 	struct error ignored;
 	if (layout_decode(part->contents.data, part->layout_bytes, false, &layout, &ignored) == 0)
@@ -80,22 +106,128 @@ static int damage_name(const struct fetch *fetch, struct chunk_mark chunk, struc
 	return error_code(err);
 }
 
+/* Lists each chunk's chain from the bottom up, as the daemon decodes it. With `uses_store`, a chain
+ * ends at the first chunk that the store has. */
+static int batch_list(const struct fetch *fetch, const struct batch *batch, bool uses_store,
+		      struct fetch_slot *slot, struct chunk_run *run, struct error *err)
+{
+	const struct part_object *part = fetch->part;
+	struct chunk_link chain[CHUNK_CHAIN_MAX];
+	struct chunk_mark chunk;
+	slot->digests.size = slot->entries.size = slot->wanted.size = 0;
+	for (chunk = batch->first; uses_store && chunk.index < batch->end.index;
+	     chunk = part_object_next(part, chunk))
+		for (size_t i = 0, count = part_object_chain(part, chunk, chain); i < count; i++)
+			buffer_put(&slot->digests, chain[i].digest, SHA256_BYTES);
+	const uint8_t *stored = NULL;
+	if (uses_store && records_find_stored(&slot->records, &slot->digests, &stored, err) < 0)
+		return error_code(err);
+
+	*run = (struct chunk_run){ .plain_bytes = batch->end.plain_at - batch->first.plain_at };
+	for (chunk = batch->first; chunk.index < batch->end.index;
+	     chunk = part_object_next(part, chunk)) {
+		size_t count = part_object_chain(part, chunk, chain), downloads = 0;
+		while (downloads < count && !(stored && stored[downloads]))
+			downloads++;
+		stored = stored ? stored + count : NULL;
+		for (size_t i = MIN(downloads + 1, count); i-- > 0;) {
+			struct chunk_entry entry = {
+				.plain_bytes =
+					i ? 0 : part_object_entry(part, chunk.index)->plain_bytes,
+				.record_bytes = i < downloads ? chain[i].record_bytes : 0,
+			};
+			memcpy(entry.digest, chain[i].digest, SHA256_BYTES);
+			buffer_put(&slot->entries, &entry, sizeof(entry));
+			struct wanted wanted = { chain[i].source, entry.record_bytes,
+						 chain[i].offset, run->record_bytes, 0 };
+			buffer_put(&slot->wanted, &wanted, entry.record_bytes ? sizeof(wanted) : 0);
+			run->record_bytes += entry.record_bytes;
+		}
+	}
+	run->entries = BUFFER_ITEMS(&slot->entries, struct chunk_entry);
+	run->count = BUFFER_COUNT(&slot->entries, struct chunk_entry);
+	return slot->entries.failed || slot->wanted.failed ? error_memory(err) : 0;
+}
+
+static int wanted_compare(const void *left, const void *right)
+{
+	const struct wanted *a = left, *b = right;
+	return a->source != b->source ? (int)a->source - (int)b->source
+				      : (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+struct downloading {
+	const struct fetch *fetch;
+	const struct fetch_slot *slot;
+};
+
+static int range_download(void *context, uint32_t thread, size_t index, struct error *err)
+{
+	(void)thread;
+	const struct downloading *job = context;
+	const struct range *range = BUFFER_ITEMS(&job->slot->ranges, struct range) + index;
+	struct download download = { range->offset, range->size_bytes,
+				     job->slot->downloads.data + range->download_at, 0 };
+	return part_object_read_records(job->fetch->run, job->fetch->part, range->source, download,
+					err);
+}
+
+/* Joins the wanted records into ranges, downloads those together, and puts the records in `room`.
+ */
+static int batch_download(const struct fetch *fetch, struct fetch_slot *slot, uint8_t *room,
+			  struct error *err)
+{
+	struct wanted *all = BUFFER_ITEMS(&slot->wanted, struct wanted);
+	size_t count = BUFFER_COUNT(&slot->wanted, struct wanted);
+	if (count == 0)
+		return 0;
+	qsort(all, count, sizeof(*all), wanted_compare);
+	slot->ranges.size = slot->downloads.size = 0;
+	struct range range = { all->source, all->offset, 0, 0 };
+	for (struct wanted *each = all; each < all + count; each++) {
+		size_t total = range.download_at + range.size_bytes;
+		uint64_t gap_bytes = total < RECORDS_WINDOW_BYTES ? GAP_BYTES_MAX : 0;
+		if (each->source != range.source ||
+		    each->offset > range.offset + range.size_bytes + gap_bytes) {
+			buffer_put(&slot->ranges, &range, sizeof(range));
+			range = (struct range){ each->source, each->offset, 0, total };
+		}
+		each->download_at = range.download_at + each->offset - range.offset;
+		range.size_bytes =
+			MAX(range.size_bytes, each->offset + each->size_bytes - range.offset);
+	}
+	buffer_put(&slot->ranges, &range, sizeof(range));
+	if (slot->ranges.failed ||
+	    !buffer_extend(&slot->downloads, range.download_at + range.size_bytes))
+		return error_memory(err);
+
+	struct downloading job = { fetch, slot };
+	size_t range_count = BUFFER_COUNT(&slot->ranges, struct range);
+	int rc = range_count == 1 ? range_download(&job, 0, 0, err)
+				  : workers_run(CHUNK_CHAIN_MAX, range_count, range_download, &job,
+						fetch->run->remote->deadline, err);
+	for (const struct wanted *each = all; rc == 0 && each < all + count; each++)
+		memcpy(room + each->room_at, slot->downloads.data + each->download_at,
+		       each->size_bytes);
+	slot->downloaded_bytes += slot->downloads.size;
+	return rc;
+}
+
+/* Only the first try uses the store, since the fault may be in its copy. */
 static int batch_load(struct fetch *fetch, const struct batch *batch, struct fetch_slot *slot,
 		      struct error *err)
 {
-	struct chunk_run run = {
-		.entries = part_object_entry(fetch->part, batch->first.index),
-		.count = batch->end.index - batch->first.index,
-		.plain_bytes = batch->end.plain_at - batch->first.plain_at,
-		.record_bytes = batch->end.record_at - batch->first.record_at,
-	};
+	struct chunk_run run;
 	size_t sound_count = 0;
+	slot->downloaded_bytes = 0;
+	slot->damaged_at = batch->first.plain_at;
 	for (int tries = 0; tries < FETCH_TRIES; tries++) {
 		uint8_t *room;
 		int rc;
-		if ((rc = records_room(&slot->records, &room, err)) < 0 ||
-		    (rc = part_object_read_records(fetch->run, fetch->part, batch->first.record_at,
-						   run.record_bytes, room, err)) < 0 ||
+		if ((rc = batch_list(fetch, batch, fetch->uses_store && tries == 0, slot, &run,
+				     err)) < 0 ||
+		    (rc = records_room(&slot->records, &room, err)) < 0 ||
+		    (rc = batch_download(fetch, slot, room, err)) < 0 ||
 		    (rc = records_decode(&slot->records, &run, &sound_count, &slot->plain, err)) <
 			    0 ||
 		    sound_count == run.count)
@@ -103,8 +235,10 @@ static int batch_load(struct fetch *fetch, const struct batch *batch, struct fet
 	}
 	struct chunk_mark chunk = batch->first;
 	while (sound_count--)
-		chunk = part_object_next(fetch->part, chunk);
-	return damage_name(fetch, chunk, err);
+		if (run.entries[sound_count].plain_bytes)
+			chunk = part_object_next(fetch->part, chunk);
+	slot->damaged_at = chunk.plain_at;
+	return damage_describe(fetch, chunk, err);
 }
 
 /* A failure is left in the slot, so that fetch_next reports it in the order of the batches. */
@@ -169,6 +303,8 @@ int fetch_next(struct fetch *fetch, uint64_t *offset, struct span *span, struct 
 	if (!ready || deadline_passed(remote->deadline))
 		return remote_timeout(remote, err);
 	if (slot->outcome.code < 0) {
+		fetch->has_met_damage = slot->outcome.code == ERROR_DAMAGED;
+		fetch->damaged_at = slot->damaged_at;
 		*err = slot->outcome;
 		return error_code(err);
 	}
@@ -176,7 +312,7 @@ int fetch_next(struct fetch *fetch, uint64_t *offset, struct span *span, struct 
 	const struct batch *batch = BUFFER_ITEMS(&fetch->batches, struct batch) + fetch->taken++;
 	*offset = batch->first.plain_at;
 	*span = (struct span){ slot->plain, batch->end.plain_at - batch->first.plain_at };
-	fetch->downloaded_bytes += batch->end.record_at - batch->first.record_at;
+	fetch->downloaded_bytes += slot->downloaded_bytes;
 	return 0;
 }
 
@@ -190,6 +326,18 @@ void fetch_end(struct fetch *fetch)
 	pthread_mutex_unlock(&fetch->mutex);
 	workers_stop(fetch->workers);
 	fetch->workers = NULL;
+}
+
+int fetch_check(struct fetch *fetch, struct part_object *part, const struct stream_read *reads,
+		size_t count, struct error *err)
+{
+	struct span span = { .size = 1 };
+	uint64_t offset;
+	int rc = fetch_begin(fetch, part, reads, count, err);
+	while (rc == 0 && span.size)
+		rc = fetch_next(fetch, &offset, &span, err);
+	fetch_end(fetch);
+	return rc;
 }
 
 int fetch_layout(const struct remote_run *run, struct part_object *part, struct layout *layout,

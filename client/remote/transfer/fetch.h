@@ -10,8 +10,11 @@
 
 struct fetch {
 	const struct remote_run *run;
+	bool uses_store; /* what the store has is not downloaded; the caller may set it */
 	struct fetch_slot {
 		struct records records;
+		struct buffer digests, entries, wanted, ranges, downloads; /* of its batch */
+		uint64_t downloaded_bytes, damaged_at;
 		bool ready;
 		const uint8_t *plain;
 		struct error outcome;
@@ -21,6 +24,8 @@ struct fetch {
 	struct buffer batches;
 	struct workers *workers;
 	uint64_t downloaded_bytes;
+	bool has_met_damage;
+	uint64_t damaged_at; /* in the stream, if so */
 
 	pthread_mutex_t mutex; /* guards the rest, and each slot's `ready` */
 	pthread_cond_t changed;
@@ -40,6 +45,10 @@ int fetch_begin(struct fetch *fetch, struct part_object *part, const struct stre
  * names the tensor. */
 int fetch_next(struct fetch *fetch, uint64_t *offset, struct span *span, struct error *err);
 void fetch_end(struct fetch *fetch);
+
+/* Fetches the chunks that `reads` touch, only to check them. */
+int fetch_check(struct fetch *fetch, struct part_object *part, const struct stream_read *reads,
+		size_t count, struct error *err);
 
 /* Reads the part's contents, and decodes them as parts_ops.layout does. `nan_counts` may be NULL.
  */

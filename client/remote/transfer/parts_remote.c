@@ -49,8 +49,8 @@ static int remote_parts_layout(struct parts *parts, uint32_t rank, struct layout
 	return fetch_layout(&reader->run, &reader->objects[rank], layout, nan_counts, err);
 }
 
-/* A blob's digest is the digest of its chunks' digests, as in a store. Objects on a remote share no
- * chunks, so all of a blob's stored bytes are its own. */
+/* A blob's digest is the digest of its chunks' digests, as in a store. Its own bytes
+ * are those that are not in a source. */
 static int facts_sum(const struct part_object *part, const struct layout *layout,
 		     struct blob_facts *facts, struct error *err)
 {
@@ -58,14 +58,16 @@ static int facts_sum(const struct part_object *part, const struct layout *layout
 	struct chunk_mark chunk = { 0 };
 	for (uint32_t i = 0; i < layout->blob_count; i++) {
 		const struct blob *blob = &layout->blobs[i];
-		uint64_t record_at = chunk.record_at;
+		struct chunk_mark first = chunk;
 		for (digests.size = 0; chunk.plain_at < blob->stream_offset + blob->size_bytes;
 		     chunk = part_object_next(part, chunk))
 			buffer_put(&digests, part_object_entry(part, chunk.index)->digest,
 				   SHA256_BYTES);
 		struct sha256 digest = sha256_of(digests.data, digests.size);
 		memcpy(facts[i].digest, &digest, sizeof(digest));
-		facts[i].stored_bytes = facts[i].own_bytes = chunk.record_at - record_at;
+		facts[i].own_bytes = chunk.record_at - first.record_at;
+		facts[i].stored_bytes =
+			facts[i].own_bytes + chunk.linked_bytes - first.linked_bytes;
 	}
 	int rc = digests.failed ? error_memory(err) : 0;
 	buffer_free(&digests);

@@ -72,6 +72,7 @@ static int part_pull(struct pull *pull, uint32_t rank, struct error *err)
 				NULL, err);
 	pull->rotten = rc == ERROR_DAMAGED;
 	pull->done_bytes += layout.stream_bytes;
+	pull->fetch.downloaded_bytes += part_object_head_bytes(&pull->part);
 	fetch_end(&pull->fetch);
 	layout_free(&layout);
 	part_object_free(&pull->part);
@@ -257,6 +258,7 @@ int pull_checkpoint(ckpt_client *client, const struct transfer_order *order, jso
 			      &remote, err)) == 0 &&
 	    (rc = remote_run_init(&pull.run, remote, order->ref.run, err)) == 0) {
 		fetch_open(&pull.fetch, client, &pull.run);
+		pull.fetch.uses_store = true;
 		rc = pull_run(&pull, err);
 		if (rc == 0)
 			rc = transfer_result(pull.local, pull.fetch.downloaded_bytes, result, err);

@@ -8,7 +8,7 @@
 #include "client/remote/revise.h"
 #include "client/remote/survey.h"
 #include "client/remote/tags.h"
-#include "client/remote/transfer/records.h"
+#include "client/remote/transfer/share.h"
 #include "client/remote/transfer/transfer.h"
 #include "proto/field.h"
 
@@ -18,12 +18,16 @@
 
 #define PUSH_TRIES 5
 
+/* With more, a commit could be too large if it named each rank's sources. */
+#define SHARING_RANKS_MAX 8192
+
 /* Beside a trainer, the most that a thread does between two chances to pause: about one chunk. */
 #define STEP_BYTES (512 * KIB)
 
 /* One uploading thread's source of records, and the range of them that it has at hand. */
 struct feeder {
 	struct records records;
+	struct buffer bases;
 	const uint8_t *bytes;
 	uint64_t from, to;
 };
@@ -38,6 +42,10 @@ struct push {
 	bool makes_folder;
 	json_t *policy;
 	json_t *uploaded; /* the names of the parts that this push has made */
+
+	json_t *newest;		 /* the CHECKPOINT with the remote's highest id, or NULL */
+	struct attempt previous; /* opened on that, if the parts may share with it */
+	struct channel base_pin;
 
 	struct part_object part; /* that is being sent */
 	struct buffer header;
@@ -78,8 +86,13 @@ static int head_make(struct push *push, struct error *err)
 		return rc;
 	part->layout_bytes = (uint64_t)field_integer(reply, "layout_bytes");
 	json_decref(reply);
-	rc = chunks_fetch(push, err);
-	return rc < 0 ? rc : part_object_seal(part, &push->header, err);
+	struct sharer sharer = { &push->order->ref, &push->previous, &push->feeders[0].records,
+				 &push->base_pin };
+	if ((rc = chunks_fetch(push, err)) < 0 ||
+	    (rc = part_object_seal(part, &push->header, err)) < 0 ||
+	    (rc = share_part(&sharer, part, err)) < 0)
+		return rc;
+	return part->source_count ? part_object_seal(part, &push->header, err) : 0;
 }
 
 /* As many of the records in [from, to) as a window has room for. */
@@ -87,14 +100,22 @@ static int feeder_load(struct feeder *feeder, const struct part_object *part, ui
 		       uint64_t to, struct error *err)
 {
 	struct chunk_mark first = part_object_find_record(part, from), end = first;
+	feeder->bases.size = 0;
 	while (end.record_at < to && end.index - first.index < CHUNK_ENTRIES_MAX &&
-	       part_object_next(part, end).record_at - first.record_at <= RECORDS_WINDOW_BYTES)
+	       part_object_next(part, end).record_at - first.record_at <= RECORDS_WINDOW_BYTES) {
+		struct chunk_link chain[CHUNK_CHAIN_MAX] = { 0 };
+		part_object_chain(part, end, chain);
+		buffer_put(&feeder->bases, chain[1].digest, SHA256_BYTES);
 		end = part_object_next(part, end);
+	}
+	if (feeder->bases.failed)
+		return error_memory(err);
 	struct chunk_run run = {
 		.first = first.index,
 		.entries = part_object_entry(part, first.index),
 		.count = end.index - first.index,
 		.record_bytes = end.record_at - first.record_at,
+		.bases = feeder->bases.data,
 	};
 	int rc = records_get(&feeder->records, part->name.rank, &run, &feeder->bytes, err);
 	feeder->from = first.record_at;
@@ -118,8 +139,9 @@ static int object_view(void *context, uint32_t thread, uint64_t offset, uint64_t
 		       struct span *span, struct error *err)
 {
 	struct push *push = context;
-	const struct buffer *head[] = { &push->header, &push->part.contents, &push->part.chunks };
-	for (size_t i = 0; i < 3; offset -= head[i++]->size)
+	const struct buffer *head[] = { &push->header, &push->part.contents, &push->part.chunks,
+					&push->part.links };
+	for (size_t i = 0; i < sizeof(head) / sizeof(*head); offset -= head[i++]->size)
 		if (offset < head[i]->size) {
 			*span = (struct span){ head[i]->data + offset,
 					       MIN(most, head[i]->size - offset) };
@@ -174,6 +196,7 @@ static int part_upload(struct push *push, struct attempt *attempt, uint32_t rank
 			push->run.remote, object_key(&push->run, SECTION_OF_PARTS, name.text).text,
 			&upload, err);
 		attempt->arrivals[rank].name = part->name;
+		attempt->arrivals[rank].is_committed = false;
 		attempt->arrivals[rank].size_bytes = upload.size_bytes;
 		json_object_set_new(push->uploaded, name.text, json_true());
 	}
@@ -185,10 +208,13 @@ static int part_upload(struct push *push, struct attempt *attempt, uint32_t rank
 static bool needs_upload(const struct push *push, const struct attempt *attempt, uint32_t rank)
 {
 	const struct part_name *name = &attempt->arrivals[rank].name;
+	const json_t *named = json_array_get(json_object_get(attempt->commit, "parts"), rank);
+	bool replaces =
+		push->order->force || (push->order->unshares && field_present(named, "sources"));
 	return push->order->parts && transfer_wants(push->order, rank) &&
 	       checkpoint_has_part(push->control.pinned, rank) &&
-	       (!name->serial || (push->order->force &&
-				  !json_object_get(push->uploaded, part_name_text(name).text)));
+	       (!name->serial ||
+		(replaces && !json_object_get(push->uploaded, part_name_text(name).text)));
 }
 
 /* The remote keeps its own tags too, since one may be all that keeps the checkpoint there. */
@@ -208,7 +234,8 @@ static int commit_with_tags(const struct push *push, struct attempt *attempt,
 	return rc;
 }
 
-static int push_once(struct push *push, struct attempt *attempt, struct error *err)
+static int push_once(struct push *push, struct attempt *attempt, bool is_first_try,
+		     struct error *err)
 {
 	const json_t *checkpoint = push->control.pinned;
 	int rc = attempt_open(attempt, &push->run, checkpoint, err);
@@ -216,6 +243,15 @@ static int push_once(struct push *push, struct attempt *attempt, struct error *e
 	for (uint32_t rank = 0; rc == 0 && rank < attempt->ranks; rank++)
 		left += needs_upload(push, attempt, rank);
 	count = left;
+
+	/* Only a checkpoint that becomes the newest shares, since a prune leaves the newest alone.
+	 * A second try is whole, so that nothing but the remote can make it fail again. */
+	attempt_close(&push->previous);
+	if (rc == 0 && count > 0 && is_first_try && !push->order->force && push->newest &&
+	    field_integer(push->newest, "id") < attempt->id &&
+	    attempt->ranks <= SHARING_RANKS_MAX &&
+	    (rc = attempt_open(&push->previous, &push->run, push->newest, err)) == ERROR_CONFLICT)
+		rc = 0;
 	for (uint32_t rank = 0; rc == 0 && rank < attempt->ranks; rank++)
 		if (needs_upload(push, attempt, rank))
 			rc = part_upload(push, attempt, rank, left--, err);
@@ -255,11 +291,10 @@ static int check_owner(struct push *push, struct error *err)
 {
 	const struct source_ref *ref = &push->order->ref;
 	const json_t *own = push->control.pinned;
-	json_t *there = NULL, *listed = NULL, *each;
-	int rc = survey_newest(&push->run, &there, err);
-	if (rc == 0 && !push->order->is_mirroring)
-		rc = owner_check(there, field_text(own, "owner"), json_object_get(own, "lineage"),
-				 err);
+	json_t *there = push->newest, *listed = NULL, *each;
+	int rc = push->order->is_mirroring ? 0
+					   : owner_check(there, field_text(own, "owner"),
+							 json_object_get(own, "lineage"), err);
 	if (rc == ERROR_CONFLICT)
 		client_collect(push->control.client,
 			       json_pack("{s:s,s:s,s:s*}", "op", "list", "run", ref->run, "owner",
@@ -270,7 +305,6 @@ static int check_owner(struct push *push, struct error *err)
 		rc = json_equal(json_object_get(each, "uuid"), json_object_get(there, "uuid")) ? 0
 											       : rc;
 	json_decref(listed);
-	json_decref(there);
 	return rc;
 }
 
@@ -281,6 +315,7 @@ static int push_begin(struct push *push, struct remote *remote, struct error *er
 	if ((rc = remote_run_init(&push->run, remote, order->ref.run, err)) < 0 ||
 	    (rc = pin_open(&push->control, &order->ref, push->deadline, err)) < 0 ||
 	    (rc = transfer_check(order, push->control.pinned, err)) < 0 ||
+	    (rc = survey_newest(&push->run, &push->newest, err)) < 0 ||
 	    (rc = check_owner(push, err)) < 0 ||
 	    (!order->is_mirroring && (rc = marks_clear(&push->run, push->control.pinned, err)) < 0))
 		return rc;
@@ -305,7 +340,7 @@ static int push_run(struct push *push, json_t **result, struct error *err)
 	int rc = -ESTALE;
 	for (int tries = 0; rc == -ESTALE && tries < PUSH_TRIES; tries++) {
 		struct attempt attempt;
-		rc = push_once(push, &attempt, err);
+		rc = push_once(push, &attempt, tries == 0, err);
 		if (rc == 0)
 			rc = transfer_result(push->control.pinned, push->sent_bytes, result, err);
 		attempt_close(&attempt);
@@ -328,13 +363,19 @@ int push_checkpoint(ckpt_client *client, const struct transfer_order *order, jso
 		.mutex = PTHREAD_MUTEX_INITIALIZER,
 	};
 	channel_open(&push.control, client);
+	channel_open(&push.base_pin, client);
 	struct remote *remote = NULL;
 	int rc;
 	if ((rc = remote_open(order->ref.remote, deadline, &remote, err)) == 0 &&
 	    (rc = push_begin(&push, remote, err)) == 0)
 		rc = push_run(&push, result, err);
-	for (size_t i = 0; i < REMOTE_THREADS; i++)
+	for (size_t i = 0; i < REMOTE_THREADS; i++) {
 		records_close(&push.feeders[i].records);
+		buffer_free(&push.feeders[i].bases);
+	}
+	attempt_close(&push.previous);
+	json_decref(push.newest);
+	channel_close(&push.base_pin);
 	channel_close(&push.control);
 	json_decref(push.policy);
 	json_decref(push.uploaded);

@@ -21,6 +21,7 @@ struct chunk_run {
 	const struct chunk_entry *entries;
 	size_t count;
 	size_t plain_bytes, record_bytes;
+	const uint8_t *bases; /* NULL, or for each entry the digest of its delta's base, or zeros */
 };
 
 /* `pinned` describes the checkpoint that records_get reads, and is NULL for decoding alone. */
@@ -34,10 +35,21 @@ void records_close(struct records *records);
 int records_get(struct records *records, uint32_t rank, const struct chunk_run *run,
 		const uint8_t **bytes, struct error *err);
 
+/* Gives the run's entries with the sizes of their deltas, or 0 where a delta does not pay. Valid
+ * until the next call. */
+int records_measure_deltas(struct records *records, uint32_t rank, const struct chunk_run *run,
+			   const struct chunk_entry **measured, struct error *err);
+
+/* Gives a byte for each of `digests`, which says whether the store has that chunk. Valid until the
+ * next call. */
+int records_find_stored(struct records *records, const struct buffer *digests,
+			const uint8_t **stored, struct error *err);
+
 /* Gives RECORDS_WINDOW_BYTES of memory, at whose start records_decode expects the records. */
 int records_room(struct records *records, uint8_t **room, struct error *err);
 
-/* `sound_count` is how many records pass their check before one fails. If all pass, `plain` has
+/* The run's entries are as encoded_decode in the daemon takes them. `sound_count` is how many pass
+ * their check before a chunk fails. If all pass, `plain` has
  * the decoded bytes until the next call. */
 int records_decode(struct records *records, const struct chunk_run *run, size_t *sound_count,
 		   const uint8_t **plain, struct error *err);

@@ -10,7 +10,8 @@ struct transfer_order {
 
 	/* For a push. */
 	bool parts, commit;
-	bool force; /* upload also the parts that the remote has */
+	bool force;    /* upload also the parts that the remote has, and share nothing */
+	bool unshares; /* likewise, but only the parts that have sources there */
 
 	/* The mirror's agent pushes. It works in small steps, so that the daemon can pause it for a
 	 * trainer, and it does not take back the mark of a removal. */
@@ -28,6 +29,12 @@ int push_checkpoint(ckpt_client *client, const struct transfer_order *order, jso
 		    struct error *err);
 int pull_checkpoint(ckpt_client *client, const struct transfer_order *order, json_t **result,
 		    struct error *err);
+
+/* Reads back the checkpoint that `ref` names, or all of a run, or with no run all of the remote.
+ * `result` is as the daemon's reply to "verify". */
+struct remote;
+int verify_remote(ckpt_client *client, struct remote *remote, const struct source_ref *ref,
+		  json_t **result, struct error *err);
 
 /* ---- Between the two ---- */
 

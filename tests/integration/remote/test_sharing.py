@@ -1,0 +1,275 @@
+"""Checkpoints on a remote that refer to, or are deltas on, the ones before them."""
+
+import itertools
+import json
+import threading
+
+import numpy as np
+import pytest
+from command_line import put
+from harness import PATIENCE_S
+from remotes import Folder, assert_whole, flipped, get, listed, start, tensors, weights
+from s3_server import Gate, refusal
+
+KIB = 1024
+
+
+def fine_tuning(count, elements=100_000, frozen=0):
+    """By step, the files of weights that drift in their low bits, beside any that never change."""
+    chance, files = np.random.default_rng(0), {}
+    moving, base = weights(1, 2)[:elements].copy(), weights(2, 2)[:frozen]
+    for step in range(1, count + 1):
+        moving.view(np.int32)[:] += chance.integers(-20, 20, elements, np.int32)
+        files[step] = tensors(moving=moving, **{"base": base} if frozen else {})
+    return files
+
+
+def push_each(store, remote, files):
+    """Gives the bytes that each push sent."""
+    sent = {}
+    for step in files:
+        put(store, "run", step, files=files[step])
+        sent[step] = store.json("push", "run", remote.address)["transferred_bytes"]
+    return sent
+
+
+def size_of(remote):
+    return sum(len(remote.read(key)) for key in remote.keys(".part"))
+
+
+def assert_no_leak(remote):
+    needed = set()
+    for key in remote.keys(".commit"):
+        parts = json.loads(remote.read(key)[16:-32])["parts"]
+        names = [name for part in parts for name in (part["name"], *part.get("sources", ()))]
+        needed |= {key, *(f"run/parts/{name}" for name in names)}
+    assert (set(remote.keys()), remote.unfinished()) == (needed, [])
+
+
+def steps_of(store, remote):
+    return [checkpoint["step"] for checkpoint in listed(store, remote)]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Folder(tmp_path / "remote")
+
+
+def test_only_the_difference_travels_and_no_pull_reads_twice_a_whole_copy(store, other, remote):
+    files = fine_tuning(9)
+    sent = push_each(store, remote, files)
+    assert all(sent[step] < sent[1] / 2 for step in range(2, 10)), sent
+    assert size_of(remote) == sum(sent.values())
+    for step in files:
+        assert other.json("pull", f"run@{step}", remote.address)["transferred_bytes"] <= sent[step]
+        assert get(other, f"run@{step}") == files[step]
+    for step in files:
+        other.ckpt("rm", "--run", "run")
+        other.ckpt("gc")
+        pulled = other.json("pull", f"run@{step}", remote.address)["transferred_bytes"]
+        assert sent[1] * 0.99 < pulled <= 2 * sent[1]
+        assert get(other, f"run@{step}") == files[step]
+
+
+def test_a_store_that_keeps_one_checkpoint_still_sends_a_frozen_base_once(store, folder):
+    files = fine_tuning(12, elements=10_000, frozen=300_000)
+    put(store, "run", 0)
+    store.ckpt("policy", "run", "--keep-last", 1)
+    sent = push_each(store, folder, files)
+    assert all(sent[step] < sent[1] / 20 for step in range(2, 13)), sent
+    assert_whole(store, folder, files)
+
+
+def test_a_small_constant_keeps_no_large_part_from_being_pruned(store, folder):
+    constant = weights(0, 1)[:20_000]
+    files = {step: tensors(w=weights(step, 2), constant=constant) for step in (1, 2)}
+    push_each(store, folder, files)
+    store.ckpt("prune", "--remote", folder.address, "--keep-last", 1)
+    assert len(folder.keys(".part")) == 1
+
+
+def test_pruning_and_removing_free_space_and_break_nothing_that_stays(store, folder):
+    files = fine_tuning(8, frozen=100_000)
+    whole = push_each(store, folder, files)[1]
+    for command, left in [
+        (("rm", "run@1", "run@2"), [3, 4, 5, 6, 7, 8]),
+        (("prune", "--keep-last", 4), [5, 6, 7, 8]),
+        (("rm", "run@8"), [5, 6, 7]),
+        (("prune", "--keep-last", 1), [7]),
+    ]:
+        store.ckpt(*command, "--remote", folder.address)
+        assert steps_of(store, folder) == left
+        assert_whole(store, folder, files)
+        assert_no_leak(folder)
+        (run,) = store.json("ls", "--remote", folder.address)
+        assert run["stored_bytes"] == size_of(folder)
+    assert size_of(folder) <= 2 * whole
+    store.ckpt("rm", "run@7", "--remote", folder.address)
+    assert folder.keys() == []
+
+
+def test_a_cap_counts_a_shared_part_once(store, folder):
+    whole = push_each(store, folder, fine_tuning(4, elements=10_000, frozen=300_000))[1]
+    store.ckpt("prune", "--remote", folder.address, "--max-size", whole * 3 // 2)
+    assert steps_of(store, folder) == [1, 2, 3, 4]
+
+
+def test_a_mirror_takes_no_more_than_whole_copies_and_one_base(store, folder):
+    files, mirrored = fine_tuning(15), store.env | {"CKPT_MIRROR": folder.address}
+    whole = push_each(store, Folder(folder.path.with_name("plain")), {1: files[1]})[1]
+    store.ckpt("policy", "run", "--keep-last", 2, "--keep-every", 4)
+    for step in range(2, 16):
+        put(store, "run", step, files=files[step], env=mirrored)
+        assert size_of(folder) <= (len(steps_of(store, folder)) + 1.01) * whole
+    assert steps_of(store, folder) == [4, 8, 12, 14, 15]
+    assert_whole(store, folder, files)
+
+
+def rot(remote, key, share):
+    data = remote.read(key)
+    remote.write(key, flipped(data, int(len(data) * share)))
+
+
+def spoilt(store, *args):
+    found = json.loads(store.ckpt("verify", "--json", *args, status=1).stdout)["damaged"]
+    return {each["step"]: each["key"] for each in found}
+
+
+def test_damage_to_a_base_names_every_checkpoint_that_it_spoils_and_a_push_mends_each(
+    store, remote
+):
+    files = fine_tuning(3, frozen=100_000)
+    files[4] = tensors(moving=weights(9, 1)[:100_000], base=weights(2, 2)[:100_000])
+    push_each(store, remote, files)
+    assert store.json("verify", "--remote", remote.address)["checkpoints"] == 4
+    rot(remote, min(remote.keys(".part")), 0.25)
+
+    assert spoilt(store, "run@3", "--remote", remote.address) == dict.fromkeys([1, 2, 3], "moving")
+    assert [each["damaged"] for each in listed(store, remote)] == [True, True, True, False]
+    for step in 1, 2, 3:
+        store.ckpt("push", f"run@{step}", remote.address)
+    store.ckpt("verify", "run", "--remote", remote.address)
+    assert_whole(store, remote, files)
+    store.ckpt("prune", "--remote", remote.address, "--keep-last", 1)
+    assert len(remote.keys(".commit")) == 1
+
+
+def test_a_base_that_is_gone_is_named_and_nothing_builds_on_it(store, folder):
+    files = fine_tuning(4, frozen=100_000)
+    push_each(store, folder, {step: files[step] for step in (1, 2, 3)})
+    folder.delete(min(folder.keys(".part")))
+    assert list(spoilt(store, "--remote", folder.address)) == [1, 2, 3]
+    assert "damaged" in store.ckpt("pull", "run", folder.address, status=2).stderr
+    push_each(store, folder, {4: files[4]})
+    assert get(store, "run@4", "--remote", folder.address) == files[4]
+
+
+def test_a_mark_of_damage_goes_once_the_bytes_are_back(store, folder):
+    push_each(store, folder, fine_tuning(2))
+    key = min(folder.keys(".part"))
+    rot(folder, key, 0.5)
+    assert list(spoilt(store, "--remote", folder.address)) == [1, 2]
+    rot(folder, key, 0.5)
+    store.ckpt("verify", "--remote", folder.address)
+    assert not any(each["damaged"] for each in listed(store, folder))
+
+
+def test_pushes_notice_that_a_frozen_base_has_rotted(store, folder):
+    """Each reads back a share of it. All of it is rotten here, so the first push must notice."""
+    base = {f"w{index}": weights(index, 1)[:1000] for index in range(64)}
+    push_each(store, folder, {1: tensors(**base)})
+    (key,) = folder.keys(".part")
+    data = folder.read(key)
+    folder.write(key, data[: 12 * KIB] + bytes(len(data) - 12 * KIB))
+    push_each(store, folder, {2: tensors(**base)})
+    assert get(store, "run@2", "--remote", folder.address) == tensors(**base)
+
+
+class Race:
+    """Steps 1 and 2 are on the remote, the second as a delta. The store also has 3 and 4."""
+
+    def __init__(self, store, bucket, proxy):
+        self.store, self.bucket, self.proxy = store, bucket, proxy
+        self.files = fine_tuning(4, elements=40_000)
+        push_each(store, bucket, {step: self.files[step] for step in (1, 2)})
+        for step in 3, 4:
+            put(store, "run", step, files=self.files[step])
+        self.before = {key: bucket.read(key) for key in bucket.keys()}
+        assert len(self.before[max(self.before)]) < len(self.before[min(bucket.keys(".part"))]) / 2
+
+    def at_each_request(self, *command):
+        """Gives the command's process, held before each of its requests in turn, and the gate."""
+        for number in itertools.count():
+            counter, ended = itertools.count(), threading.Event()
+            gate = Gate(lambda _, n=number, c=counter: next(c) == n)
+            self.proxy.handle = gate
+            process = start(self.store, *command)
+            threading.Thread(
+                target=lambda p=process, g=gate, e=ended: (p.wait(), e.set(), g.reached.set())
+            ).start()
+            gate.wait()
+            if ended.is_set():
+                assert process.communicate()[1] == "" and number > 5
+                return
+            yield process, gate
+            gate.opened.set()
+            self.check_and_reset()
+
+    def check_and_reset(self):
+        assert not any(each["damaged"] for each in listed(self.store, self.bucket))
+        assert_whole(self.store, self.bucket, self.files)
+        self.store.ckpt("push", "run@4", self.bucket.address)
+        self.store.ckpt("prune", "--remote", self.bucket.address, "--keep-last", 1)
+        assert_no_leak(self.bucket)
+        for key in set(self.bucket.keys()) - set(self.before):
+            self.bucket.delete(key)
+        for key in set(self.before) - set(self.bucket.keys()):
+            self.bucket.write(key, self.before[key])
+
+
+def finish(process, gate):
+    gate.opened.set()
+    said = process.communicate(timeout=PATIENCE_S)[1]
+    assert process.returncode == 0, said
+
+
+@pytest.fixture
+def race(store, bucket, proxy):
+    return Race(store, bucket, proxy)
+
+
+def test_a_push_keeps_its_bases_or_does_without_them_when_they_are_removed(store, bucket, race):
+    for push, gate in race.at_each_request("push", "run@3", bucket.address):
+        store.ckpt("rm", "run@2", "run@1", "--remote", bucket.address)
+        finish(push, gate)
+        assert steps_of(store, bucket) == [3]
+
+
+def test_a_removal_spares_the_bases_of_a_push_that_comes_between_its_requests(store, bucket, race):
+    for removal, gate in race.at_each_request("rm", "run@2", "--remote", bucket.address):
+        store.ckpt("push", "run@3", bucket.address)
+        finish(removal, gate)
+        assert steps_of(store, bucket) == [1, 3]
+
+
+def test_a_push_that_is_killed_at_any_request_loses_and_leaks_nothing(store, bucket, race):
+    for push, gate in race.at_each_request("push", "run@3", bucket.address):
+        push.kill()
+        push.communicate()
+        race.proxy.handle = lambda request: request.forward()
+        gate.opened.set()
+        assert steps_of(store, bucket)[:2] == [1, 2]
+
+
+def test_a_push_that_is_refused_any_request_loses_and_leaks_nothing(store, bucket, race):
+    for number in itertools.count():
+        counter = itertools.count()
+        race.proxy.handle = lambda request, n=number, c=counter: (
+            refusal(403, "AccessDenied") if next(c) == n else request.forward()
+        )
+        done = store.ckpt("push", "run@3", bucket.address, status=None)
+        race.proxy.handle = lambda request: request.forward()
+        if next(counter) <= number:
+            break
+        assert {1, 2, *[3] * (done.returncode == 0)} <= set(steps_of(store, bucket))
+        race.check_and_reset()
