@@ -89,16 +89,28 @@ void print_newline(void)
 	emit("\n", 1);
 }
 
-int print_json(json_t *json, struct error *err)
+static int emit_json(json_t *json, bool on_one_line, struct error *err)
 {
 	if (!json)
 		return error_memory(err);
 	struct buffer text = { 0 };
 	json_write(&text, json);
 	json_decref(json);
+	for (size_t i = 0; on_one_line && i < text.size; i++)
+		text.data[i] = text.data[i] == '\n' ? ' ' : text.data[i];
 	buffer_u8(&text, '\n');
 	emit_and_free(&text);
 	return report_failure(err);
+}
+
+int print_json(json_t *json, struct error *err)
+{
+	return emit_json(json, false, err);
+}
+
+int print_json_line(json_t *json, struct error *err)
+{
+	return emit_json(json, true, err);
 }
 
 int print_bytes(const void *bytes, size_t size, struct error *err)

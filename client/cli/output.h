@@ -28,6 +28,9 @@ void print_newline(void);
 /* Takes `json`; NULL is taken for a failed json_pack. Ends the line. */
 int print_json(json_t *json, struct error *err);
 
+/* Likewise on one line, for a stream of values. */
+int print_json_line(json_t *json, struct error *err);
+
 /* Writes bytes unescaped, so it is only for data sent to a pipe, or for ckpt's own text. */
 int print_bytes(const void *bytes, size_t size, struct error *err);
 

@@ -503,6 +503,20 @@ struct ckpt_choose_options {
 int ckpt_choose(ckpt_client *client, const char *run, const char *const *looks, size_t count,
 		const struct ckpt_choose_options *options, char **json);
 
+/* ---- Following a run ---- */
+
+typedef struct ckpt_follower ckpt_follower;
+
+/* Reaches nothing yet, and the run need not exist. The client must outlive the follower. */
+int ckpt_follow_open(ckpt_client *client, const char *run, ckpt_follower **follower);
+
+/* Gives the run's newest checkpoint at the first call, and then each later one in turn, from the
+ * store or the mirror. Sets `info` to NULL if none has come in time; a negative timeout has no end.
+ * Until the next call, `info` is valid and retention leaves the checkpoint alone. After
+ * CKPT_UNREACHABLE, which says that the mirror has been down until the timeout, call it again. */
+int ckpt_follow_next(ckpt_follower *follower, int64_t timeout_ms, const struct ckpt_info **info);
+void ckpt_follow_close(ckpt_follower *follower);
+
 /* ---- Remotes ----
  *
  * A `remote` is "s3://BUCKET/PREFIX" or a folder, which is made at the first push if its parent
@@ -513,8 +527,8 @@ int ckpt_choose(ckpt_client *client, const char *run, const char *const *looks, 
  * and nodes at once. They retry what may
  * pass, and end at their timeout or by ckpt_set_interrupt. CKPT_NOT_FOUND always means that the
  * place answered and lacks the run or the checkpoint; a failing remote is CKPT_UNREACHABLE,
- * CKPT_NO_REMOTE or CKPT_DENIED. Nothing pins a remote checkpoint: reading one that is pruned
- * meanwhile gives -ESTALE. */
+ * CKPT_NO_REMOTE or CKPT_DENIED. Opening does not pin a remote checkpoint: reading one that is
+ * pruned meanwhile gives -ESTALE. */
 
 struct ckpt_remote_options {
 	size_t size;

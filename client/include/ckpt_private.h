@@ -29,6 +29,7 @@
 #define connection_call ckpt__connection_call
 #define connection_close ckpt__connection_close
 #define connection_is_usable ckpt__connection_is_usable
+#define info_from_json ckpt__info_from_json
 #define launch_program ckpt__launch_program
 #define lineage_describe ckpt__lineage_describe
 #define list_from_json ckpt__list_from_json

@@ -3,6 +3,7 @@ client_mirror_libmirror_la_SOURCES = \
 	client/mirror/act.c client/mirror/act.h \
 	client/mirror/agent.c client/mirror/agent.h \
 	client/mirror/choose.c client/mirror/choose.h \
+	client/mirror/follow.c client/mirror/follow.h \
 	client/mirror/generation.c client/mirror/generation.h \
 	client/mirror/hooks.h \
 	client/mirror/merge.c client/mirror/merge.h \

@@ -7,6 +7,7 @@
 #include "client/mirror/plan.h"
 
 #include "client/mirror/view.h"
+#include "client/remote/hold.h"
 #include "client/remote/marks.h"
 #include "client/remote/tags.h"
 #include "proto/field.h"
@@ -232,8 +233,12 @@ static bool propose_changes(struct planner *self, bool pushes_lead)
 		if (!is_tag && own && !merged)
 			propose(self, ACTION_FORGET, own, "forget");
 
-		/* The changes of a checkpoint's tags go before its removal. */
-		if (!is_tag && (find_uuid(changes, change) != change ||
+		/* The changes of a checkpoint's tags go before its removal, which also waits for a
+		 * follower that reads the copy. */
+		bool is_read = copy && !field_flag(change, "force") &&
+			       holds_include(json_object_get(self->remote, "held"),
+					     field_integer(change, "id"));
+		if (!is_tag && (find_uuid(changes, change) != change || is_read ||
 				must_await_successor(self, change, pushes_lead)))
 			continue;
 

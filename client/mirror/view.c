@@ -88,12 +88,13 @@ int view_remote(const struct remote_run *run, json_t **view, struct error *err)
 	if (rc < 0)
 		return rc;
 	if ((rc = marks_list(run, &marks, err)) == 0 &&
-	    !(*view = json_pack("{s:o,s:o,s:O*,s:o,s:o,s:I,s:b,s:o*}", "checkpoints",
+	    !(*view = json_pack("{s:o,s:o,s:O*,s:o,s:o,s:I,s:b,s:o*,s:O}", "checkpoints",
 				survey_listed(&survey), "address", json_text(run->remote->address),
 				"policy", survey_policy(&survey), "marks", marks, "uploaded",
 				uploaded_parts(survey.objects), "last_id",
 				last_part_id(survey.objects), "missing",
-				remote_is_missing(run->remote), "burden", burden_of(&survey))))
+				remote_is_missing(run->remote), "burden", burden_of(&survey),
+				"held", survey.held)))
 		rc = error_memory(err);
 	survey_free(&survey);
 	return rc;

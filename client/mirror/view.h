@@ -3,13 +3,13 @@
  *
  *   of a store    {checkpoints, owner, policy, default_policy, mirror, held, agent}
  *   of a remote   {checkpoints, address, policy, marks, uploaded: {UUID: [RANK]}, last_id, missing,
- *                 burden}
+ *                 burden, held}
  *
  * `checkpoints` are in the run's order. `mirror` is the run's record of its mirror, as
  * docs/format.md has it, and `marks` are as marks_list gives them. `uploaded` has the parts that
  * have arrived, committed or not, and `last_id` is their highest id. `missing` says that the remote
- * is a folder that does not exist, and `burden` is as survey_find_burden finds it. A place without
- * the run has a view with no checkpoints. */
+ * is a folder that does not exist, `burden` is as survey_find_burden finds it, and `held` as
+ * holds_find. A place without the run has a view with no checkpoints. */
 #pragma once
 
 #include "client/lib/core/client.h"

@@ -3,6 +3,7 @@ client_remote_libremote_la_LIBADD = $(CRYPTO_LIBS) $(CURL_LIBS) $(JANSSON_LIBS)
 client_remote_libremote_la_SOURCES = \
 	client/remote/attempt.c client/remote/attempt.h \
 	client/remote/commit.c client/remote/commit.h \
+	client/remote/hold.c client/remote/hold.h \
 	client/remote/workers.c client/remote/workers.h \
 	client/remote/lookup.c client/remote/lookup.h \
 	client/remote/marks.c client/remote/marks.h \

@@ -3,6 +3,7 @@
 #include "client/remote/revise.h"
 
 #include "client/remote/attempt.h"
+#include "client/remote/hold.h"
 #include "client/remote/lookup.h"
 #include "client/remote/marks.h"
 #include "client/remote/sweep.h"
@@ -101,8 +102,14 @@ int revise_tag(struct remote *remote, struct revision revision, const char *tag,
 	return rc;
 }
 
-static int untagged_check(const struct remote_run *run, const json_t *checkpoint, struct error *err)
+static int removable_check(const struct remote_run *run, const json_t *checkpoint,
+			   const json_t *held, struct error *err)
 {
+	if (holds_include(held, field_integer(checkpoint, "id")))
+		return error_set(err, ERROR_BUSY,
+				 "%s@%lld in %s is being read by a follower; wait, or use --force",
+				 run->name, field_integer(checkpoint, "step"),
+				 run->remote->address);
 	const json_t *tag = json_array_get(json_object_get(checkpoint, "tags"), 0);
 	if (!json_is_string(tag))
 		return 0;
@@ -178,7 +185,7 @@ int revise_remove(struct remote *remote, struct revision revision, bool force, j
 		return rc;
 	json_t *found = survey_checkpoint(&survey, index);
 	if ((rc = uuid_check(&run, revision.uuid, found, err)) == 0 &&
-	    (force || (rc = untagged_check(&run, found, err)) == 0) &&
+	    (force || (rc = removable_check(&run, found, survey.held, err)) == 0) &&
 	    (revision.leaves_no_mark || (rc = mark_dropped(&run, found, err)) == 0) &&
 	    (rc = commits_delete(&run, &survey, index, err)) == 0)
 		*checkpoint = json_incref(found);

@@ -1,6 +1,7 @@
 /* Reads a run's commits, and holds them against its parts. */
 #include "client/remote/survey.h"
 
+#include "client/remote/hold.h"
 #include "client/remote/tags.h"
 #include "client/remote/workers.h"
 #include "proto/field.h"
@@ -194,6 +195,7 @@ static const json_t *newest_readable(const struct survey *survey)
 static int survey_assess(struct survey *survey, struct error *err)
 {
 	survey->count = json_array_size(survey->commits);
+	survey->held = holds_find(survey->objects);
 	survey->items = calloc(survey->count + 1, sizeof(*survey->items));
 	int rc = survey->items ? lineage_sort(survey->commits, "checkpoint", err)
 			       : error_memory(err);
@@ -206,8 +208,9 @@ static int survey_assess(struct survey *survey, struct error *err)
 		 */
 		struct retention_item *item = &survey->items[i];
 		*item = retention_item_of(survey_checkpoint(survey, i), newest);
-		item->in_use = field_flag(survey_checkpoint(survey, i), "damaged");
-		item->complete &= !item->in_use;
+		bool is_damaged = field_flag(survey_checkpoint(survey, i), "damaged");
+		item->in_use = is_damaged || holds_include(survey->held, item->id);
+		item->complete &= !is_damaged;
 	}
 	if (rc == 0)
 		rc = retention_decide(NULL, 0, survey->items, survey->count, err);
@@ -276,6 +279,7 @@ void survey_free(struct survey *survey)
 {
 	json_decref(survey->commits);
 	json_decref(survey->objects);
+	json_decref(survey->held);
 	free(survey->items);
 	*survey = (struct survey){ 0 };
 }

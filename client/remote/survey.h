@@ -15,6 +15,7 @@ struct survey {
 	size_t count;
 	long long stored_bytes; /* of all the objects that the commits name */
 	json_t *objects;	/* in the section of parts, listed after the commits were read */
+	json_t *held;		/* as holds_find gives it */
 };
 
 int survey_take(const struct remote_run *run, struct survey *survey, struct error *err);

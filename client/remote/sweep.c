@@ -1,6 +1,7 @@
 /* Deletes the commits that a policy drops, then whatever no commit names. */
 #include "client/remote/sweep.h"
 
+#include "client/remote/hold.h"
 #include "client/remote/notice.h"
 #include "client/remote/survey.h"
 #include "client/remote/workers.h"
@@ -58,7 +59,7 @@ static int keep_mendable(struct survey *survey, const json_t *policy, struct err
 		return error_memory(err);
 	for (size_t i = 0; i < survey->count; i++) {
 		whole[i] = survey->items[i];
-		whole[i].complete = !whole[i].in_use;
+		whole[i].complete = !field_flag(survey_checkpoint(survey, i), "damaged");
 	}
 	int rc = retention_decide(policy, clock_wall_s(), whole, survey->count, err);
 	for (size_t i = 0; rc == 0 && i < survey->count; i++)
@@ -109,6 +110,20 @@ static int commit_delete(const struct sweep *sweep, const json_t *surveyed, bool
 	/* If another prune came first, what is there a moment later is a new push's. */
 	if (!*deleted || rc == -ENOENT)
 		return *deleted ? 0 : rc;
+
+	/* A follower that is behind goes from its checkpoint to the next that a prune would take.
+	 */
+	if (json_object_size(sweep->survey->held) > 0) {
+		json_t *objects;
+		if ((rc = section_list(run, LIST_OBJECTS, SECTION_OF_PARTS, id, &objects, err)) < 0)
+			return rc;
+		json_t *held = holds_find(objects);
+		*deleted = !holds_include(held, id);
+		json_decref(held);
+		json_decref(objects);
+	}
+	if (!*deleted)
+		return 0;
 	return run->remote->ops->remove(run->remote, commit_object_key(run, id).text, err);
 }
 
@@ -320,18 +335,20 @@ static int tags_sweep(const struct sweep *sweep, struct error *err)
 	return rc;
 }
 
-static int leftovers_sweep(const struct sweep *sweep, const char **warning, struct error *err)
+static int leftovers_sweep(const struct sweep *sweep, struct error *warning, struct error *err)
 {
 	int rc = notices_sweep(sweep->run, sweep->survey->objects, err);
 	if (rc == 0 && (rc = tags_sweep(sweep, err)) == 0 &&
+	    (rc = holds_sweep(sweep->run, sweep->survey->objects, err)) == 0 &&
 	    (rc = uploads_sweep(sweep, SECTION_OF_PARTS, err)) == 0)
 		rc = uploads_sweep(sweep, SECTION_OF_COMMITS, err);
 
 	/* Many buckets grant what checkpoints need, but not the listing of uploads. */
 	if (rc != ERROR_DENIED && rc != ERROR_UNSUPPORTED)
 		return rc;
-	*warning = "the remote does not allow sweeping unfinished uploads; have a lifecycle rule "
-		   "abort them";
+	error_format(warning, rc,
+		     "the remote does not allow sweeping unfinished uploads; have a lifecycle rule "
+		     "abort them");
 	return 0;
 }
 
@@ -345,6 +362,23 @@ static int commits_settle(const struct sweep *sweep, struct error *err)
 			     object_key(sweep->run, SECTION_OF_COMMITS, "").text, err);
 }
 
+/* Only a store has the bytes to send a checkpoint whole. A mirror's agent does so by itself. */
+static int burden_warn(const struct sweep *sweep, struct error *warning, struct error *err)
+{
+	if (sweep->plan.spared || sweep->deleted.size == 0)
+		return 0;
+	struct survey after;
+	int rc = survey_take(sweep->run, &after, err);
+	const json_t *burden = rc == 0 ? survey_find_burden(&after) : NULL;
+	if (burden)
+		error_format(warning, ERROR_FULL,
+			     "its checkpoints need parts of pruned ones, and take more than whole "
+			     "copies would; `ckpt push --force` of id:%lld and a prune free some",
+			     field_integer(json_object_get(burden, "checkpoint"), "id"));
+	survey_free(&after);
+	return rc;
+}
+
 static int run_sweep(const struct remote_run *run, struct survey *survey, void *context,
 		     struct error *err)
 {
@@ -353,21 +387,25 @@ static int run_sweep(const struct remote_run *run, struct survey *survey, void *
 	sweep->survey = survey;
 	sweep->newest = NULL;
 	sweep->failure.code = 0;
-	const char *warning = NULL;
+	struct error warning = { 0 };
 	json_t *rows = json_array();
 	int rc = rows ? decide(sweep, err) : error_memory(err);
 	/* The notices come first, since a newer release's prune may keep to other rules. */
 	if (rc == 0 && (rc = notices_read(run, survey->objects, NULL, err)) == 0 &&
 	    (rc = commits_settle(sweep, err)) == 0 && (rc = commits_prune(sweep, rows, err)) == 0 &&
-	    (rc = orphans_sweep(sweep, err)) == 0 && !sweep->plan.dry_run)
-		rc = leftovers_sweep(sweep, &warning, err);
+	    (rc = orphans_sweep(sweep, err)) == 0 && !sweep->plan.dry_run &&
+	    (rc = leftovers_sweep(sweep, &warning, err)) == 0)
+		rc = burden_warn(sweep, &warning, err);
 	sweep->run = NULL;
 	sweep->survey = NULL;
 	buffer_free(&sweep->deleted);
 	bool failed = sweep->failure.code < 0;
 	json_t *entry = json_pack("{s:s,s:s,s:b,s:b,s:s*,s:o}", "run", run->name, "owner",
 				  field_text(sweep->newest, "owner"), "expired", false, "failed",
-				  failed, "warning", failed ? sweep->failure.message : warning,
+				  failed, "warning",
+				  failed	 ? sweep->failure.message
+				  : warning.code ? warning.message
+						 : NULL,
 				  "checkpoints", rows);
 	if (failed && sweep->plan.failure)
 		*sweep->plan.failure = sweep->failure;

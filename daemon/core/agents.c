@@ -17,6 +17,7 @@ void agents_init(struct agents *agents)
 {
 	*agents = (struct agents){ .mutex = PTHREAD_MUTEX_INITIALIZER,
 				   .changed = PTHREAD_COND_INITIALIZER };
+	agents->news = agents_ticket(agents);
 }
 
 void agents_free(struct agents *agents)
@@ -38,7 +39,9 @@ static struct agent_seat *seat_lock(struct agents *agents, uint64_t run, bool ma
 		if (seat->run == run)
 			return seat;
 	if (make && (seat = calloc(1, sizeof(*seat)))) {
-		*seat = (struct agent_seat){ .run = run, .report = json_object() };
+		*seat = (struct agent_seat){ .run = run,
+					     .news = agents->news,
+					     .report = json_object() };
 		LIST_INSERT_HEAD(&agents->seats, seat, link);
 	}
 	return seat;
@@ -78,8 +81,9 @@ int64_t agents_ticket(struct agents *agents)
 void agents_notify(struct agents *agents, uint64_t run)
 {
 	struct agent_seat *seat = seat_lock(agents, run, false);
+	agents->news = next_ticket(agents);
 	if (seat)
-		seat->news = next_ticket(agents);
+		seat->news = agents->news;
 	unlock_and_wake(agents);
 }
 
@@ -169,4 +173,22 @@ void agent_wait(struct agents *agents, uint64_t run, int64_t ticket, struct dead
 	       deadline_wait(deadline, &agents->changed, &agents->mutex))
 		continue;
 	pthread_mutex_unlock(&agents->mutex);
+}
+
+bool agents_have_news(struct agents *agents, uint64_t run, int64_t ticket)
+{
+	struct agent_seat *seat = seat_lock(agents, run, true);
+	bool has_news = !seat || seat->news > ticket;
+	pthread_mutex_unlock(&agents->mutex);
+	return has_news;
+}
+
+bool agents_await_news(struct agents *agents, int64_t ticket, struct deadline deadline)
+{
+	pthread_mutex_lock(&agents->mutex);
+	while (agents->news <= ticket && deadline_wait(deadline, &agents->changed, &agents->mutex))
+		continue;
+	bool has_news = agents->news > ticket;
+	pthread_mutex_unlock(&agents->mutex);
+	return has_news;
 }

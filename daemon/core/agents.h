@@ -17,13 +17,14 @@ struct agents {
 	pthread_mutex_t mutex;
 	pthread_cond_t changed;
 	int64_t last_ticket;
+	int64_t news;		       /* the ticket of the last change of any run */
 	LIST_HEAD(, agent_seat) seats; /* one for each run that has had an agent or a waiter */
 };
 
 void agents_init(struct agents *agents);
 void agents_free(struct agents *agents);
 
-/* The run has changed, so its agent is to look again. */
+/* The run has changed, so its agent and its followers are to look again. */
 void agents_notify(struct agents *agents, uint64_t run);
 
 /* Whether the caller is any connection of an agent's process. */
@@ -65,3 +66,9 @@ json_t *agent_describe(struct agents *agents, uint64_t run);
 /* Asks for a round, and waits until the deadline for one with that ticket or a later one to end. It
  * returns early if the run has no agent. */
 void agent_wait(struct agents *agents, uint64_t run, int64_t ticket, struct deadline deadline);
+
+/* Whether the run may have changed since that ticket. */
+bool agents_have_news(struct agents *agents, uint64_t run, int64_t ticket);
+
+/* Waits until the deadline for any run to change after that ticket, and gives whether one has. */
+bool agents_await_news(struct agents *agents, int64_t ticket, struct deadline deadline);

@@ -1,5 +1,5 @@
-/* The requests about a run's mirror. They act only on the caller's own runs, since a mirror is
- * reached with its owner's credentials. No request waits for long, so the client asks again. */
+/* The requests of a run's mirror and of its followers. They act only on the caller's own runs,
+ * since a mirror is reached with its owner's credentials. */
 #include "daemon/runs/mirror.h"
 
 #include "daemon/runs/resolve.h"
@@ -110,7 +110,34 @@ static int serve_mirror_next(struct session *session, struct exchange *exchange,
 	return rc;
 }
 
+/* The run may not exist yet, so it is looked up again whenever any run changes. */
+static int serve_watch(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct agents *agents = &session->service->agents;
+	int64_t since = field_integer(exchange->request, "ticket"), now;
+	struct deadline patience = deadline_in(field_integer(exchange->request, "patience_ms"));
+	bool has_changed, has_news;
+	do {
+		struct run run = { 0 };
+		now = agents_ticket(agents);
+		int rc = find_run(session, exchange, &run, err);
+		has_changed = run.number && agents_have_news(agents, run.number, since);
+		run_free(&run);
+		if (rc < 0)
+			return rc;
+		for (has_news = false; !has_changed && !has_news && !deadline_passed(patience) &&
+				       !session->service->self.gone && !session->caller.gone;) {
+			struct deadline slice = deadline_in(WAIT_SLICE_MS);
+			has_news = agents_await_news(
+				agents, now, slice.at_ms < patience.at_ms ? slice : patience);
+		}
+	} while (has_news);
+	exchange->reply = json_pack("{s:I,s:b}", "ticket", (json_int_t)now, "changed", has_changed);
+	return 0;
+}
+
 const struct handler mirror_handlers[] = {
+	{ "watch", serve_watch },
 	{ "mirror", serve_mirror },
 	{ "mirror_wait", serve_mirror_wait },
 	{ "mirror_next", serve_mirror_next },

@@ -46,6 +46,10 @@ BENCHMARKS = {
     "show": ("files:show", (), "ckpt show of 5 GB files: bytes read and memory"),
     "mirror": ("mirror:stall", (), "what a mirror adds to the stall, at rest and while it pushes"),
     "remote": ("remote:push_and_pull", (), "push and pull of 1 GB beside rclone: S3 and a folder"),
+    **{
+        f"sharing-{name}": ("sharing:history", (name,), "that series on a remote, and a follower")
+        for name in ("pretrain", "mixed", "finetune", "frozen")
+    },
     "crowd": ("crowd:crowd", (), "100,000 checkpoints, 2 million chunks and 256 connections"),
     "soak": ("soak:soak", (), "8 trainers beside prune, gc and restores: what grows"),
 }

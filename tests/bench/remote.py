@@ -1,15 +1,18 @@
 """Push and pull beside rclone's copy of the same checkpoint, on SeaweedFS and through a folder."""
 
 import contextlib
+import functools
 import os
 import shutil
 import subprocess
 from collections import defaultdict
+from pathlib import Path
 
 from files import check_same_files, warm
 from measure import disk_bytes, fsync, sampling, timed
 from s3_server import BUCKET, Seaweed
 from safetensors.torch import save_file
+from slow_link import SlowLink
 from workloads import change, pretrain_state
 
 
@@ -28,7 +31,7 @@ def write_source(bench, source):
 def rclone(source, target):
     """A copy to a folder is synced, as a push's or a pull's is."""
     subprocess.run(["rclone", "copy", "--config", os.devnull, source, target], check=True)
-    for file in [*target.iterdir(), target] if not isinstance(target, str) else []:
+    for file in [] if str(target).startswith(":s3:") else [*Path(target).iterdir(), target]:
         fsync(file)
 
 
@@ -69,25 +72,47 @@ def compare(bench, kind, source, places):
     bench.table(f"Peak memory of client and daemon, {kind}", "MiB", peaks)
 
 
+@contextlib.contextmanager
+def s3_server(bench):
+    (bench.folder / "server").mkdir()
+    with contextlib.closing(Seaweed(bench.folder / "server")) as seaweed:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "RCLONE_"))]:
+            if name != "AWS_EC2_METADATA_DISABLED":
+                del os.environ[name]
+        os.environ |= (settings := seaweed.environment()) | {
+            "RCLONE_S3_PROVIDER": "SeaweedFS",
+            "RCLONE_S3_ACCESS_KEY_ID": settings["AWS_ACCESS_KEY_ID"],
+            "RCLONE_S3_SECRET_ACCESS_KEY": settings["AWS_SECRET_ACCESS_KEY"],
+        }
+        yield seaweed
+
+
+@contextlib.contextmanager
+def through(seaweed, bits_per_s):
+    """Points ckpt and rclone at the server: directly, or over a link of that speed."""
+    with (
+        SlowLink(seaweed.port, bits_per_s) if bits_per_s else contextlib.nullcontext(seaweed) as way
+    ):
+        os.environ |= dict.fromkeys(["AWS_ENDPOINT_URL", "RCLONE_S3_ENDPOINT"], way.url)
+        yield
+
+
+def buckets(tag, repeat):
+    return f"s3://{BUCKET}/{tag}-{repeat}", f":s3:{BUCKET}/rclone-{tag}-{repeat}"
+
+
 def push_and_pull(bench):
     if not (shutil.which("weed") and shutil.which("rclone")):
         print("Left out: this needs weed and rclone on the PATH.")
         return
-    source, share, server = (bench.folder / name for name in ("source", "share", "server"))
+    source, share = bench.folder / "source", bench.folder / "share"
     write_source(bench, source)
     bench.daemon.ckpt("put", "bench", source)
     share.mkdir()
     compare(bench, "folder", source, lambda n: (share / f"ckpt-{n}", share / f"rclone-{n}"))
     shutil.rmtree(share)
 
-    server.mkdir()
-    with contextlib.closing(Seaweed(server)) as seaweed:
-        for name in [name for name in os.environ if name.startswith(("AWS_", "RCLONE_"))]:
-            del os.environ[name]
-        os.environ |= (settings := seaweed.environment()) | {
-            "RCLONE_S3_PROVIDER": "SeaweedFS",
-            "RCLONE_S3_ENDPOINT": seaweed.url,
-            "RCLONE_S3_ACCESS_KEY_ID": settings["AWS_ACCESS_KEY_ID"],
-            "RCLONE_S3_SECRET_ACCESS_KEY": settings["AWS_SECRET_ACCESS_KEY"],
-        }
-        compare(bench, "S3", source, lambda n: (f"s3://{BUCKET}/{n}", f":s3:{BUCKET}/rclone-{n}"))
+    with s3_server(bench) as seaweed:
+        for kind, tag, bits_per_s in ("S3", "fast", None), ("S3 at 1 Gbit/s", "slow", 1e9):
+            with through(seaweed, bits_per_s):
+                compare(bench, kind, source, functools.partial(buckets, tag))

@@ -86,7 +86,7 @@ def replace_the_only_one(source):
 
 def build_on_a_base_and_prune(source):
     """The part of step 4 outlives its commit."""
-    return Scenario([push(4)], [push(5), prune(1, {}, {at(4): None, ("parts", 4): None})])
+    return Scenario([push(4)], [push(5), prune(1, {}, {at(4): None})])
 
 
 def mend_and_prune(source):

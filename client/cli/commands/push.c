@@ -3,10 +3,15 @@
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
 #include "client/cli/request.h"
+#include "client/mirror/follow.h"
 #include "client/remote/transfer/transfer.h"
+#include "proto/name.h"
 #include "proto/quantity.h"
 
 #include <signal.h>
+#include <unistd.h>
+
+#define RETRY_S 5
 
 static volatile sig_atomic_t caught_signal;
 
@@ -42,7 +47,8 @@ static int report(const struct invocation *call, json_t *result, bool pushed, do
 	json_array_foreach(json_object_get(result, "passed_over"), index, message)
 		print_diagnostic("warning: passed over %s", json_string_value(message));
 	if (call->json)
-		return print_json(json_incref(result), err);
+		return (option_given(call, "follow") ? print_json_line
+						     : print_json)(json_incref(result), err);
 	const char *run = field_text(result, "run"), *remote = call->operands[1];
 	long long step = field_integer(result, "step");
 	long long moved = field_integer(result, "transferred_bytes");
@@ -56,14 +62,18 @@ static int report(const struct invocation *call, json_t *result, bool pushed, do
 	return 0;
 }
 
-static int order_run(struct invocation *call, struct transfer_order *order, struct error *err)
+static int order_prepare(struct invocation *call, struct transfer_order *order,
+			 ckpt_client **client, struct error *err)
 {
-	ckpt_client *client;
-	if (ref_parse(call, call->operands[0], &order->ref, err) < 0 ||
-	    request_client(call, &client, err) < 0)
+	if (ref_parse(call, call->operands[0], &order->ref, err) < 0)
 		return error_code(err);
 	order->ref.remote = call->operands[1];
+	return request_client(call, client, err);
+}
 
+static int order_run(struct invocation *call, ckpt_client *client, struct transfer_order *order,
+		     struct error *err)
+{
 	struct progress_bar bar;
 	order->progress = progress_bar_start(&bar, call->command->name);
 	json_t *result;
@@ -87,7 +97,49 @@ static int push_run(struct invocation *call, struct error *err)
 		.force = option_given(call, "force"),
 	};
 	signals_defer();
-	return order_run(call, &order, err);
+	ckpt_client *client;
+	int rc = order_prepare(call, &order, &client, err);
+	return rc < 0 ? rc : order_run(call, client, &order, err);
+}
+
+static void print_warning(ckpt_client *client, const char *run, const struct error *trouble)
+{
+	(void)client, (void)run;
+	print_diagnostic("warning: %s", trouble->message);
+}
+
+/* Only what concerns the store ends it. A pull is tried again for as long as the remote is down,
+ * and a checkpoint that is damaged or gone there is passed over. */
+static int pull_each(struct invocation *call, ckpt_client *client, struct transfer_order *order,
+		     struct error *err)
+{
+	if (order->ref.which)
+		return usage_error(call, err, "--follow takes a run, and begins at its newest");
+	struct follow_order following = { order->ref.run, order->ref.remote, false, print_warning };
+	ckpt_follower *follower = NULL;
+	const json_t *next;
+	int rc = follower_open(client, following, &follower, err);
+	while (rc == 0 &&
+	       (rc = follower_next(follower, client_deadline(client, 0), &next, err)) == 0 &&
+	       next) {
+		struct id_name which = id_name(field_integer(next, "id"));
+		order->ref.which = which.text;
+		struct deadline deadline = client_deadline(client, 0);
+		while ((rc = order_run(call, client, order, err)) < 0 && remote_is_down(rc) &&
+		       !deadline_passed(deadline)) {
+			print_diagnostic("warning: %s; trying again", err->message);
+			sleep(RETRY_S);
+		}
+		if (rc == ERROR_DAMAGED || rc == ERROR_NOT_FOUND || rc == -ESTALE) {
+			print_diagnostic("warning: passed over %s@%lld: %s", order->ref.run,
+					 field_integer(next, "step"), err->message);
+			rc = 0;
+		}
+		order->ref.which = NULL;
+		rc = rc < 0 ? rc : output_finish(err);
+	}
+	ckpt_follow_close(follower);
+	return rc;
 }
 
 static int pull_run(struct invocation *call, struct error *err)
@@ -95,7 +147,10 @@ static int pull_run(struct invocation *call, struct error *err)
 	call->needs_no_store = true;
 	struct transfer_order order = { 0 };
 	order.tags = option_values(call, "tag", &order.tag_count);
-	return request_check_own(call, err) < 0 ? error_code(err) : order_run(call, &order, err);
+	ckpt_client *client;
+	if (request_check_own(call, err) < 0 || order_prepare(call, &order, &client, err) < 0)
+		return error_code(err);
+	return (option_given(call, "follow") ? pull_each : order_run)(call, client, &order, err);
 }
 
 const struct command push_command = {
@@ -112,7 +167,7 @@ const struct command push_command = {
 		    "ckpt push gpt@best /mnt/share/checkpoints",
 	.options =
 		(const struct option_spec[]){
-			{ "force", NULL, "upload every part again, to mend a damaged copy", false },
+			{ "force", NULL, "upload every part again, whole", false },
 			{ "no-commit", NULL, "only upload this node's parts of many ranks", false },
 			{ 0 },
 		},
@@ -129,10 +184,13 @@ const struct command pull_command = {
 		"REF is looked up on the remote. Every byte is checked against its SHA-256,\n"
 		"and the checkpoint keeps its id, metrics and tags.",
 	.examples = "ckpt pull gpt s3://bucket/runs\n"
-		    "ckpt pull gpt@1000 /mnt/share/checkpoints --tag keep",
+		    "ckpt pull gpt@1000 /mnt/share/checkpoints --tag keep\n"
+		    "ckpt pull gpt s3://bucket/runs --follow",
 	.options =
 		(const struct option_spec[]){
 			{ "tag", "TAG", "tag it too, so that the run's policy keeps it", true },
+			{ "follow", NULL,
+			  "go on pulling each new one, until none comes for --timeout", false },
 			{ 0 },
 		},
 	.run = pull_run,

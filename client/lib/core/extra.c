@@ -69,6 +69,27 @@ int ckpt_choose(ckpt_client *client, const char *run, const char *const *looks, 
 	return rc < 0 ? rc : extra->ckpt_choose(client, run, looks, count, options, json);
 }
 
+int ckpt_follow_open(ckpt_client *client, const char *run, ckpt_follower **follower)
+{
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	return rc < 0 ? rc : extra->ckpt_follow_open(client, run, follower);
+}
+
+int ckpt_follow_next(ckpt_follower *follower, int64_t timeout_ms, const struct ckpt_info **info)
+{
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	return rc < 0 ? rc : extra->ckpt_follow_next(follower, timeout_ms, info);
+}
+
+void ckpt_follow_close(ckpt_follower *follower)
+{
+	const struct extra *extra;
+	if (follower && extra_load(&extra, api_error()) == 0)
+		extra->ckpt_follow_close(follower);
+}
+
 int ckpt_push_parts(ckpt_client *client, const char *run, const char *which, const char *remote,
 		    const struct ckpt_remote_options *options)
 {

@@ -51,6 +51,9 @@ struct extra {
 	__typeof__(ckpt_put) *ckpt_put;
 	__typeof__(ckpt_look) *ckpt_look;
 	__typeof__(ckpt_choose) *ckpt_choose;
+	__typeof__(ckpt_follow_open) *ckpt_follow_open;
+	__typeof__(ckpt_follow_next) *ckpt_follow_next;
+	__typeof__(ckpt_follow_close) *ckpt_follow_close;
 	__typeof__(ckpt_push_parts) *ckpt_push_parts;
 	__typeof__(ckpt_push_commit) *ckpt_push_commit;
 	__typeof__(ckpt_push) *ckpt_push;

@@ -6,10 +6,11 @@ import datetime
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 from ._native.client import Client, Drainable
+from ._native.follow import follow
 from ._native.library import NEXT_STEP, GetOptions, c_path, c_text, library
 from ._native.lineage import Lineage
 from ._native.options import (
@@ -415,6 +416,14 @@ class Run:
         if not listed:
             self._site.lineage.found_nothing()
         return listed
+
+    def follow(self, timeout: float | None = None) -> Iterator[Checkpoint]:
+        """The newest checkpoint, and then each later one as it lands in the store or on the mirror.
+
+        Retention leaves each alone until the next is asked for. The iteration ends once none has
+        come for `timeout` seconds. The run need not exist yet.
+        """
+        return follow(self._site.open_client(), self._name, timeout)
 
     def put(
         self,

@@ -61,7 +61,7 @@ def test_pulling_healthy_goes_back_past_rot_and_keeps_nothing_of_it(store, other
     attempt = {"id": 3, "step": 3, "ranks": 2, "uuid": str(uuid.uuid4())}
     with Wire(store) as wire:
         for rank in range(2):
-            wire.save("run", b"a part", rank=rank, **attempt)
+            wire.save("run", b"part %d" % rank, rank=rank, **attempt)
     store.ckpt("push", "run", remote.address)
     first, second, _, last = remote.keys(".part")
     for key, offset in (second, 100), (last, -1):

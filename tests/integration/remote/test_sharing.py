@@ -14,10 +14,10 @@ from s3_server import Gate, refusal
 KIB = 1024
 
 
-def fine_tuning(count, elements=100_000, frozen=0):
+def fine_tuning(count, elements=100_000, frozen=0, seed=1):
     """By step, the files of weights that drift in their low bits, beside any that never change."""
     chance, files = np.random.default_rng(0), {}
-    moving, base = weights(1, 2)[:elements].copy(), weights(2, 2)[:frozen]
+    moving, base = weights(seed, 2)[:elements].copy(), weights(2, 2)[:frozen]
     for step in range(1, count + 1):
         moving.view(np.int32)[:] += chance.integers(-20, 20, elements, np.int32)
         files[step] = tensors(moving=moving, **{"base": base} if frozen else {})
@@ -125,6 +125,18 @@ def test_a_mirror_takes_no_more_than_whole_copies_and_one_base(store, folder):
     assert_whole(store, folder, files)
 
 
+def test_a_prune_by_hand_names_the_push_that_frees_what_sharing_has_left(store, folder):
+    runs = itertools.chain(*(fine_tuning(3, seed=seed).values() for seed in range(3)))
+    files = dict(enumerate(runs, 1))
+    whole = push_each(store, folder, files)[1]
+    prune = "prune", "--remote", folder.address, "--keep-every", 3
+    said = store.ckpt(*prune).stderr
+    assert size_of(folder) > 4 * whole and "`ckpt push --force` of id:3" in said
+    for step in 3, 6:
+        store.ckpt("push", f"run@{step}", folder.address, "--force")
+    assert store.ckpt(*prune).stderr == "" and size_of(folder) < 4 * whole
+
+
 def rot(remote, key, share):
     data = remote.read(key)
     remote.write(key, flipped(data, int(len(data) * share)))
@@ -194,7 +206,7 @@ class Race:
         push_each(store, bucket, {step: self.files[step] for step in (1, 2)})
         for step in 3, 4:
             put(store, "run", step, files=self.files[step])
-        self.before = {key: bucket.read(key) for key in bucket.keys()}
+        self.before = {key: bucket.read(key) for key in bucket.keys("")}
         assert len(self.before[max(self.before)]) < len(self.before[min(bucket.keys(".part"))]) / 2
 
     def at_each_request(self, *command):
@@ -273,3 +285,28 @@ def test_a_push_that_is_refused_any_request_loses_and_leaks_nothing(store, bucke
             break
         assert {1, 2, *[3] * (done.returncode == 0)} <= set(steps_of(store, bucket))
         race.check_and_reset()
+
+
+def test_a_second_store_follows_each_step_and_fetches_only_its_difference(store, other, remote):
+    files = fine_tuning(4)
+    sent = push_each(store, remote, {1: files[1]})
+    with start(other, "pull", "run", remote.address, "--follow", "--json") as following:
+        try:
+            for step in files:
+                sent |= push_each(store, remote, {step: files[step]} if step > 1 else {})
+                pulled = json.loads(following.stdout.readline())
+                assert pulled["step"] == step and pulled["transferred_bytes"] <= sent[step]
+                assert get(other, "run") == files[step]
+        finally:
+            following.terminate()
+    assert (
+        "already has"
+        in other.ckpt("pull", "run", remote.address, "--follow", "--timeout", 1).stdout
+    )
+
+
+def test_a_follower_passes_over_a_damaged_checkpoint_and_says_so(store, other, folder):
+    push_each(store, folder, fine_tuning(1))
+    rot(folder, *folder.keys(".part"), 0.5)
+    done = other.ckpt("pull", "run", folder.address, "--follow", "--timeout", 1)
+    assert "passed over run@1" in done.stderr

@@ -1,5 +1,6 @@
 /* The C API's calls for remotes, on a folder and with a real daemon. */
 #include "client/lib/save/save.h"
+#include "client/remote/hold.h"
 #include "tests/unit/lib/fixture.h"
 
 #include <ftw.h>
@@ -236,6 +237,37 @@ START_TEST(a_read_ends_at_an_interrupt_and_a_child_cannot_read)
 	ckpt_client_close(client);
 }
 
+START_TEST(a_hold_is_renewed_before_it_expires_and_ends_with_its_reader)
+{
+	struct error err;
+	struct hold *hold;
+	struct remote *folder;
+	struct remote_run run;
+	ck_assert_int_eq(hold_open(remote, "run", 2, &hold, &err), 0);
+	ck_assert_int_eq(remote_open(remote, DEADLINE_NEVER, &folder, &err), 0);
+	ck_assert_int_eq(remote_run_init(&run, folder, "run", &err), 0);
+	ck_assert_int_eq(hold_move(hold, 7, &err), 0);
+
+	json_t *first, *now;
+	ck_assert_int_eq(section_list(&run, LIST_OBJECTS, SECTION_OF_PARTS, 7, &first, &err), 0);
+	for (bool is_renewed = false; !is_renewed; usleep(10000)) {
+		ck_assert_int_eq(section_list(&run, LIST_OBJECTS, SECTION_OF_PARTS, 7, &now, &err),
+				 0);
+		json_t *held = holds_find(now);
+		is_renewed = holds_include(held, 7) && json_object_size(now) == 1 &&
+			     !json_equal(first, now);
+		json_decref(held);
+		json_decref(now);
+	}
+	hold_close(hold);
+	ck_assert_int_eq(section_list(&run, LIST_OBJECTS, SECTION_OF_PARTS, 0, &now, &err), 0);
+	ck_assert_int_eq(json_object_size(now), 0);
+	json_decref(now);
+	json_decref(first);
+	remote_close(folder);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("remote");
@@ -246,6 +278,7 @@ Suite *test_suite(void)
 	tcase_add_test(tests, the_largest_chunk_travels);
 	tcase_add_test(tests, a_checkpoint_pruned_while_open_is_stale_and_no_fresh_run);
 	tcase_add_test(tests, a_read_ends_at_an_interrupt_and_a_child_cannot_read);
+	tcase_add_test(tests, a_hold_is_renewed_before_it_expires_and_ends_with_its_reader);
 	suite_add_tcase(suite, tests);
 	return suite;
 }

@@ -237,6 +237,9 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "read_many": (c_int, _P, _P, _P, c_size_t),
     "check_many": (c_int, _P, _P, _P, c_size_t),
     "get": (c_int, _P, _TEXT, _P),
+    "follow_open": (c_int, _P, _TEXT, _P),
+    "follow_next": (c_int, _P, c_int64, _P),
+    "follow_close": (None, _P),
     "look": (c_int, _P, _TEXT, c_uint32, c_int64, _P),
     "choose": (c_int, _P, _TEXT, _P, c_size_t, _P, _P),
 }
