@@ -130,16 +130,16 @@ def another_project():
     return mock.patch.object(sys.modules["__main__"], "__file__", str(ROOT / "setup"))
 
 
-def damage(store):
-    """Flips bits all through the newest pack."""
+def damage(store, count=1):
+    """Flips bits all through the newest `count` packs."""
     store.stop()
     packs = [path for path in (store.path / "packs").rglob("*") if path.is_file()]
-    newest = max(packs, key=lambda path: path.stat().st_mtime_ns)
-    data = bytearray(newest.read_bytes())
-    for offset in range(64, len(data) // 2, 16):
-        data[offset] ^= 0xFF
-    newest.chmod(0o600)
-    newest.write_bytes(data)
+    for pack in sorted(packs, key=lambda path: path.stat().st_mtime_ns)[-count:]:
+        data = bytearray(pack.read_bytes())
+        for offset in range(64, len(data) // 2, 16):
+            data[offset] ^= 0xFF
+        pack.chmod(0o600)
+        pack.write_bytes(data)
 
 
 def rot(mirror, index):

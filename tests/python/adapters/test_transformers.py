@@ -1,5 +1,7 @@
 """ckptd.transformers, beside the Trainer's own checkpointing."""
 
+from importlib.util import find_spec
+
 import ckptd
 import pytest
 from jobs import KILLED, damage, job, steps, two_ranks
@@ -22,7 +24,7 @@ def test_a_killed_job_resumes_in_an_empty_folder_as_the_trainer_would(tmp_path, 
     job(TRAIN, tmp_path / "first", KILLED, run="run", resume=True, kill_at=7, lora=lora)
     ours = job(TRAIN, tmp_path / "second", run="run", lora=lora)
     assert ours == own and ours["steps"] == (6, 10)
-    assert (folders(tmp_path / "first"), folders(tmp_path / "second")) == ([6], [10])
+    assert (folders(tmp_path / "first"), folders(tmp_path / "second")) == ([], [10])
     assert steps("run") == [2, 4, 6, 8, 10]
     assert all(each.metrics["loss"] > 0 for each in ckptd.Run("run").checkpoints())
 
@@ -40,6 +42,28 @@ def test_the_best_model_outlives_the_limit_the_policy_and_its_folder(tmp_path):
     assert job(TRAIN, tmp_path, run="policy", resume="best", best=True)["steps"] == (4, 10)
 
 
+def test_get_gives_the_trainers_own_folder_though_none_was_written(tmp_path):
+    job("transformers_jobs.no_lock_in", tmp_path)
+
+
+def test_whoever_needs_a_folder_finds_it(tmp_path):
+    job("transformers_jobs.readers", tmp_path)
+
+
+@pytest.mark.skipif(not find_spec("trl"), reason="TRL needs a newer transformers than the oldest")
+def test_a_killed_trl_job_goes_on_bit_for_bit(tmp_path):
+    job("transformers_jobs.with_trl", tmp_path, KILLED, run="run", kill_at=5)
+    job("transformers_jobs.resuming_with_trl", tmp_path)
+
+
+def test_what_a_killed_job_leaves_is_neither_uploaded_nor_kept(tmp_path):
+    job("transformers_jobs.killed_while_writing_a_folder", tmp_path, KILLED)
+    (left,) = (tmp_path / "out").iterdir()
+    assert left.name.startswith("_")  # as the Trainer's pushes to the Hub ignore
+    assert job(TRAIN, tmp_path, run="run", max_steps=2)["steps"] == (2, 2)
+    assert [each.name for each in (tmp_path / "out").iterdir()] == ["checkpoint-2"]
+
+
 def test_sigterm_saves_between_steps(tmp_path):
     unbroken = job(TRAIN, tmp_path / "own")
     jit = {"run": "run", "enable_jit_checkpoint": True, "save_steps": 100}
@@ -55,8 +79,6 @@ def test_two_ranks_stop_together_and_resume_as_the_trainer_would(tmp_path):
     assert two_ranks(TRAIN, tmp_path / "second", run="run") == own
     ckptd.Run("run").get(tmp_path / "got")
     assert len(list(tmp_path.glob("got/rng_state_*.pth"))) == 2
-    errors = two_ranks("transformers_jobs.train_apart", tmp_path, run="run")
-    assert [type(error) for error in errors] == [ckptd.Unsupported] * 2
 
 
 def test_no_way_in_starts_from_step_0(store, tmp_path):
@@ -70,7 +92,7 @@ def test_no_way_in_starts_from_step_0(store, tmp_path):
     assert job(TRAIN, tmp_path, run="run", resume="healthy")["steps"] == (4, 10)
     assert job(TRAIN, tmp_path, run="run", resume="out/checkpoint-6")["steps"] == (6, 10)
     job(TRAIN, tmp_path / "other", run="other", max_steps=2, learning_rate=0.02)
-    damage(store)
+    damage(store, 3)  # the newest may be from compaction
     assert isinstance(job(TRAIN, tmp_path / "other", run="other"), ckptd.Damaged)
 
 
@@ -78,8 +100,9 @@ def test_folders_that_no_run_has_are_resumed_from_and_left_alone(tmp_path):
     job(TRAIN, tmp_path, KILLED, kill_at=7)
     (tmp_path / "out/checkpoint-6/checkpoint-is-incomplete.txt").touch()
     assert job(TRAIN, tmp_path, run="run", resume=True)["steps"] == (4, 10)
-    assert steps("run") == [4, 6, 8, 10] and folders(tmp_path) == [2, 4, 10]
-    assert [each.name for each in tmp_path.glob("out/displaced-*/*")] == ["checkpoint-6"]
+    assert steps("run") == [4, 6, 8, 10] and folders(tmp_path) == [2, 4, 6, 10]
+    assert ckptd.Run("run").checkpoints()[0].kind == "files"  # as earlier releases stored each one
+    assert job(TRAIN, tmp_path / "elsewhere", run="run", resume="run@4")["steps"] == (4, 10)
 
 
 def test_a_new_run_neither_takes_nor_deletes_another_experiments_folders(tmp_path):

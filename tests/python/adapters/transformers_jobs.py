@@ -1,13 +1,18 @@
 """Hugging Face Trainer programs for test_transformers.py."""
 
+import concurrent.futures
 import os
 import shutil
 import signal
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import ckptd.transformers
 import peft
 import pytest
+import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from harness import wait_until
@@ -57,7 +62,9 @@ class Script(transformers.TrainerCallback):
             wait_until(lambda: manager.is_checkpoint_requested, "the request to save")
 
 
-def make_trainer(script, lora=False, **options):
+def make_trainer(
+    script, lora=False, out="out", cls=transformers.Trainer, tokenizer=None, **options
+):
     transformers.set_seed(0)
     config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1, n_positions=8)
     model = transformers.GPT2LMHeadModel(config)  # its dropout needs the generators restored
@@ -66,13 +73,15 @@ def make_trainer(script, lora=False, **options):
     data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (10, 6)).tolist()]
     defaults = {"max_steps": 10, "save_steps": 2, "logging_steps": 2, "learning_rate": 0.01}
     defaults |= {"per_device_train_batch_size": 2, "use_cpu": True, "disable_tqdm": True}
-    script.trainer = transformers.Trainer(
+    defaults |= {"report_to": []}
+    script.trainer = cls(
         model,
-        transformers.TrainingArguments(os.path.abspath("out"), **(defaults | options)),
+        transformers.TrainingArguments(os.path.abspath(out), **(defaults | options)),
         train_dataset=data,
         eval_dataset=data[:2],
         compute_metrics=lambda _: {"score": SCORES[script.trainer.state.global_step]},
         callbacks=[script],
+        processing_class=tokenizer,
     )
     return script.trainer
 
@@ -85,12 +94,14 @@ def train(
     term_at=None,
     best=False,
     on_save=None,
+    events=(),
     **options,
 ):
     """With the Trainer's own folders if there is no `run`."""
     script = Script(kill_at, nan_at, term_at)
     if on_save:
         script.on_save = lambda args, state, *_, **__: on_save(state.global_step)
+    vars(script).update(events)
     trainer = make_trainer(script, **(BEST if best else {}), **options)
     if run:
         ckptd.transformers.attach(trainer, run)
@@ -174,6 +185,12 @@ def added_files():
     assert contents("*/notes") == [b"mine"]
 
 
+def killed_while_writing_a_folder():
+    with mock.patch("ckptd._adapters.huggingface.trainer_folders.Folders.install") as install:
+        install.side_effect = lambda *args, **kwargs: die()
+        train("run", max_steps=2)
+
+
 def going_back():
     train()
     with said() as lines:
@@ -217,18 +234,166 @@ def past_rot(run):
         assert train(run, "healthy", max_steps=7)["steps"] == (6, 7)
 
 
+def make_tokenizer(**options):
+    words = tokenizers.models.WordLevel({str(number): number for number in range(16)}, "0")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", **options
+    )
+
+
+def with_trl(run=None, kill_at=None):
+    import datasets
+    import trl
+
+    plain = make_trainer(script := Script(kill_at))
+    options = {"max_steps": 6, "save_steps": 2, "per_device_train_batch_size": 2, "bf16": False}
+    trainer = trl.SFTTrainer(
+        plain.model,
+        trl.SFTConfig("out", use_cpu=True, disable_tqdm=True, report_to=[], **options),
+        train_dataset=datasets.Dataset.from_list(plain.train_dataset),
+        processing_class=make_tokenizer(eos_token="1"),
+        peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
+        callbacks=[script],
+    )
+    if run:
+        ckptd.transformers.attach(trainer, run)
+    trainer.train()
+    return script.first_step, bits(trainer.model)
+
+
+def resuming_with_trl():
+    assert not list(Path("out").glob("checkpoint-*"))
+    first, weights = with_trl("run")
+    assert first == 4 and os.path.exists("out/checkpoint-6/adapter_model.safetensors")
+    assert with_trl() == (0, weights)
+
+
+class Averaging(transformers.Trainer):
+    """Saves other weights than it trains, as code for a moving average does."""
+
+    def _save(self, *args, **kwargs):
+        weight = self.model.transformer.ln_f.bias.data
+        trained = weight.clone()
+        weight.fill_(7)
+        super()._save(*args, **kwargs)
+        weight.copy_(trained)
+
+
+def no_lock_in():
+    def unwritten(step):
+        assert "checkpoint" not in " ".join(listing("out")).replace("_ckptd-saving-checkpoint", "")
+        if step == 4:
+            tokenizer.add_tokens("new")
+
+    listing = os.listdir  # which is called from here on without the adapter's knowing
+    for lora in False, True:
+        own = train(out=f"own-{lora}", lora=lora, best=True, tokenizer=make_tokenizer())
+        run, tokenizer = ckptd.Run(f"run-{lora}"), make_tokenizer()
+        with mock.patch("safetensors.torch.serialize_file", side_effect=AssertionError):
+            ours = train(run, lora=lora, best=True, tokenizer=tokenizer, on_save=unwritten)
+        assert ours == own and {each.kind for each in run.checkpoints()} == {"tree"}
+        run.get(got := Path(f"got-{lora}"), 4)
+        theirs = Path(f"own-{lora}/checkpoint-4")
+        assert sorted(os.listdir(got)) == sorted(os.listdir(theirs))
+        for file in theirs.iterdir():
+            if file.suffix == ".safetensors":
+                pair = map(safetensors.torch.load_file, (file, got / file.name))
+                torch.testing.assert_close(*pair, rtol=0, atol=0)
+            elif file.name == "optimizer.pt":
+                pair = (torch.load(f, weights_only=True)["state"] for f in (file, got / file.name))
+                torch.testing.assert_close(*pair, rtol=0, atol=0)
+            elif file.name in ("config.json", "tokenizer.json"):
+                assert file.read_bytes() == (got / file.name).read_bytes()
+        assert '"new"' in Path("out/checkpoint-10/tokenizer.json").read_text()
+        assert train(resume=str(got), lora=lora, best=True) == own | {"steps": (4, 10)}
+        shutil.rmtree("out")
+    model = transformers.GPT2LMHeadModel.from_pretrained("got-False")
+    assert bits(model) == train(resume="own-False/checkpoint-4", best=True)["weights"]
+
+    train("averaged", cls=Averaging, max_steps=2, out="averaged")
+    model = transformers.GPT2LMHeadModel.from_pretrained("averaged/checkpoint-2")
+    assert model.transformer.ln_f.bias.tolist() == [7] * 8
+
+
+def pushing():
+    """The Hub is a stand-in that looks at each folder when the upload is waited for, or polled."""
+    uploads = []
+
+    class Upload(concurrent.futures.Future):
+        def __init__(self, folder_path, path_in_repo=None, **_):
+            super().__init__()
+            self.folder, self.name, self.polls = Path(folder_path), path_in_repo, 3
+
+        def done(self):
+            self.polls -= 1
+            if self.polls == 0:
+                assert (self.folder / "model.safetensors").stat().st_size
+                uploads.append(self.name)
+            return self.polls <= 0
+
+    def upload(*args, **options):
+        return Upload(**options)
+
+    with (
+        mock.patch.object(transformers.Trainer, "init_hf_repo", lambda self, *args, **kwargs: None),
+        mock.patch.object(transformers.Trainer, "hub_model_id", "user/model", create=True),
+        mock.patch.object(transformers.Trainer, "push_in_progress", None, create=True),
+        mock.patch("huggingface_hub.HfApi.upload_folder", upload),
+        mock.patch("transformers.trainer.upload_folder", upload, create=True),
+        mock.patch.object(Upload, "result", Upload.done),
+        mock.patch("concurrent.futures.wait", lambda jobs: [j.done() for j in jobs for _ in "123"]),
+    ):
+        hub = {"push_to_hub": True, "hub_strategy": "all_checkpoints"}
+        train("always", out="always", hub_always_push=True, **hub)
+        assert sorted(filter(None, uploads)) == sorted(f"checkpoint-{n}" for n in range(2, 11, 2))
+        uploads.clear()
+        train("pushed", out="pushed", **hub)
+        assert uploads.count("checkpoint-10") == 1
+        assert [each.name for each in Path("pushed").glob("checkpoint-*")] == ["checkpoint-10"]
+
+
+def readers():
+    def by_its_path(args, state, *_, **__):
+        path = f"{args.output_dir}/checkpoint-{state.global_step}/model.safetensors"
+        with safetensors.safe_open(path, "pt"):
+            seen.append(state.global_step)
+
+    def by_listing(args, state, *_, **__):
+        newest = transformers.trainer_utils.get_last_checkpoint(args.output_dir)
+        seen.append(int(newest.rpartition("-")[2]))
+
+    for name, reader, expected in (
+        ("on_save", by_its_path, [2, 4, 6, 8, 10]),
+        ("on_epoch_end", by_listing, [4, 10]),
+        ("on_train_end", by_its_path, [10]),
+    ):
+        seen = []
+        train(name, events={name: reader}, out=name)
+        assert seen == expected and steps(name) == [2, 4, 6, 8, 10]
+    pushing()
+
+    # With no mirror, an output_dir on another filesystem is what outlives the node.
+    def wait_and_fail(args, state, *_, **__):
+        if state.global_step == 7:
+            wait_until(lambda: exists(f"{out}/checkpoint-6/.ckptd-run", os.F_OK), "the folder")
+            raise InterruptedError
+
+    exists = os.access
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as out:
+        with pytest.raises(InterruptedError):
+            train(run := ckptd.Run("moving"), out=out, events={"on_step_end": wait_and_fail})
+        run.close()
+        move_to_a_clean_node(run)
+        assert train("moving", out=out)["steps"] == (6, 10)
+
+
 def refusals():
-    with pytest.raises(ckptd.Unsupported, match="save_on_each_node"):
-        ckptd.transformers.attach(make_trainer(Script(), save_on_each_node=True), "run")
+    with mock.patch.object(transformers.Trainer, "_save_checkpoint", lambda self, other: None):
+        match = f"transformers {transformers.__version__}, which has no _save_checkpoint"
+        with pytest.raises(ckptd.Unsupported, match=match):
+            ckptd.transformers.attach(make_trainer(Script()), "run")
     ckptd.transformers.attach(trainer := make_trainer(Script()), "run")
     with pytest.raises(ckptd.Unsupported, match="hyperparameter_search"):
         trainer.train(trial={"seed": 1})
     with pytest.raises(ckptd.Invalid, match="already attached"):
         ckptd.transformers.attach(trainer, "other")
-
-
-def train_apart(**options):
-    """As on nodes that share no folder."""
-    os.mkdir(os.environ["RANK"])
-    os.chdir(os.environ["RANK"])
-    return train(**options)

@@ -275,7 +275,7 @@ class _Record(NamedTuple):
     storage_class: type
     name: str
     location: str
-    count: int
+    length: int
 
 
 class _Pickler(pickle.Pickler):

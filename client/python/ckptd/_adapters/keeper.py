@@ -66,12 +66,12 @@ class Keeper:
         """Tidies in the background, once the checkpoint `saved` is complete. One that ranks have
         just saved together must be given as its Save. Call `settle` before the next save, whose
         policy must find the tags set."""
-        self._start(saved, _Verdict(getattr(saved, "id", saved), keep, drop))
+        self._start(saved, _Verdict(_id_of(saved), keep, drop))
 
     def follow(self, saved: int | Save, rule: Rule) -> threading.Event:
         """As `start`, for a framework that never comes to keep an earlier save, and so need not
         wait for anything. The event is set once the store is tidy."""
-        return self._start(saved, _Verdict(getattr(saved, "id", saved), rule=rule))
+        return self._start(saved, _Verdict(_id_of(saved), rule=rule))
 
     def _start(self, saved: int | Save, verdict: _Verdict) -> threading.Event:
         together = saved if isinstance(saved, Save) and self.run._group else None
@@ -211,6 +211,10 @@ class Keeper:
         client = self.run._connected()
         client.expect_copies()
         client.call(function, self.run._name, by_id(checkpoint).encode(), argument)
+
+
+def _id_of(saved: int | Save) -> int:
+    return saved.id if isinstance(saved, Save) else saved
 
 
 def _needed(listed: list[Checkpoint]) -> set[int]:

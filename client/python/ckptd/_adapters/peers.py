@@ -1,5 +1,6 @@
 """The processes of a torch.distributed job, and how they pass values and folders to each other."""
 
+import datetime
 import functools
 import os
 import shutil
@@ -30,7 +31,10 @@ class Peers:
         self.rank = dist.get_rank() if self._is_distributed else 0
         self.is_first = self.rank == 0
         self._group: Any = None
-        if self.count > 1 and (aside or dist.get_backend() != "gloo"):
+        if self.count > 1 and aside:
+            # The thread may wait for a message for as long as the job runs.
+            self._group = dist.new_group(backend="gloo", timeout=datetime.timedelta(days=365))
+        elif self.count > 1 and dist.get_backend() != "gloo":
             self._group = dist.new_group(backend="gloo")  # keeps checkpoints out of GPU memory
 
     @functools.cached_property
@@ -83,7 +87,7 @@ class Peers:
         room.mkdir(parents=True, exist_ok=True)
         if self.count == 1:
             return [0]
-        prefix = self.from_first(lambda: f".ckptd-probe-{uuid.uuid4().hex}-")
+        prefix = self.from_first(lambda: f"_ckptd-probe-{uuid.uuid4().hex}-")
         (probe := room / f"{prefix}{self.rank}").touch()
         try:
             self.barrier()
@@ -99,7 +103,7 @@ class Peers:
         `room` get a copy there, which `remove_copy` removes."""
         sharers = self.sharers(room)
         own = sharers[self.rank]
-        path = room / f".ckptd-copy-{own}" / name if own else room / name
+        path = room / f"_ckptd-copy-{own}" / name if own else room / name
         if any(sharers):
             self.remove_copy(room)
             self._send(0, path, receives=0 < own == self.rank)
@@ -107,10 +111,10 @@ class Peers:
         return path
 
     def remove_copy(self, room: Path) -> None:
-        shutil.rmtree(room / f".ckptd-copy-{self.rank}", ignore_errors=True)
+        shutil.rmtree(room / f"_ckptd-copy-{self.rank}", ignore_errors=True)
 
     def collect(self, folder: Path, senders: list[int]) -> None:
-        """Adds to the first rank's `folder` the files that the senders have in theirs."""
+        """Adds to the first rank's `folder` the files that only the senders have in theirs."""
         for sender in senders:
             self._send(sender, folder, receives=self.is_first)
 
@@ -123,9 +127,9 @@ class Peers:
         block = bytearray(_BLOCK_BYTES)
         tensor = torch.frombuffer(block, dtype=torch.uint8)
         for name, left in self._broadcast(sizes, sender).items():
-            if receives:
+            if takes := receives and not (folder / name).exists():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            path = folder / name if sends or receives else Path(os.devnull)
+            path = folder / name if sends or takes else Path(os.devnull)
             with open(path, "rb" if sends else "wb") as file:
                 while size := min(left, _BLOCK_BYTES):
                     if sends:

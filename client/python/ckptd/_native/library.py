@@ -240,6 +240,7 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "follow_open": (c_int, _P, _TEXT, _P),
     "follow_next": (c_int, _P, c_int64, _P),
     "follow_close": (None, _P),
+    "push_parts": (c_int, _P, _TEXT, _TEXT, _TEXT, _P),
     "look": (c_int, _P, _TEXT, c_uint32, c_int64, _P),
     "choose": (c_int, _P, _TEXT, _P, c_size_t, _P, _P),
 }

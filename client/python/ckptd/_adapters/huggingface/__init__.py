@@ -1,0 +1,1 @@
+"""What ckptd.transformers and ckptd.accelerate are made of."""
