@@ -29,6 +29,7 @@ include client/formats/local.mk
 include client/files/local.mk
 include client/remote/local.mk
 include client/mirror/local.mk
+include client/inspect/local.mk
 include client/extra/local.mk
 include client/cli/local.mk
 include systemd/local.mk

@@ -41,33 +41,7 @@ ckpt_SOURCES = \
 	client/cli/report/html.c client/cli/report/html.h \
 	client/cli/report/page.c client/cli/report/page.h \
 	client/cli/report/plot.c client/cli/report/plot.h \
-	client/cli/report/report.c \
-	client/inspect/catalog.c client/inspect/catalog.h \
-	client/inspect/comparison.c client/inspect/comparison.h \
-	client/inspect/datum.c client/inspect/datum.h \
-	client/inspect/distance.c client/inspect/distance.h \
-	client/inspect/doctor/doctor.c client/inspect/doctor/doctor.h \
-	client/inspect/doctor/previous.c client/inspect/doctor/previous.h \
-	client/inspect/doctor/check.h \
-	client/inspect/doctor/check_elements.c \
-	client/inspect/doctor/check_optimizer.c \
-	client/inspect/doctor/check_progress.c \
-	client/inspect/doctor/check_tree.c \
-	client/inspect/doctor/check_weights.c \
-	client/inspect/edit.c client/inspect/edit.h \
-	client/inspect/element.c client/inspect/element.h \
-	client/inspect/fold.c client/inspect/fold.h \
-	client/inspect/lookup.c client/inspect/lookup.h \
-	client/inspect/outline.c client/inspect/outline.h \
-	client/inspect/pairing.c client/inspect/pairing.h \
-	client/inspect/ranking.c client/inspect/ranking.h \
-	client/inspect/rewrite.c client/inspect/rewrite.h \
-	client/inspect/rewrite_rename.c \
-	client/inspect/show.c client/inspect/show.h \
-	client/inspect/slice.c client/inspect/slice.h \
-	client/inspect/stats.c client/inspect/stats.h \
-	client/inspect/usage.c client/inspect/usage.h \
-	client/inspect/view.c client/inspect/view.h
+	client/cli/report/report.c
 ckpt_LDADD = $(whole_client) $(JANSSON_LIBS) $(XXHASH_LIBS) -lm
 
 bashcompletiondir = $(datadir)/bash-completion/completions

@@ -4,6 +4,7 @@ client_extra_libextra_la_SOURCES = client/extra/table.c
 client_extra_libextra_la_LIBADD = \
 	client/files/libfiles.la \
 	client/formats/libformats.la \
+	client/inspect/libinspect.la \
 	client/mirror/libmirror.la \
 	client/remote/libremote.la \
 	client/remote/libtransfer.la

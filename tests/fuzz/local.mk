@@ -19,7 +19,7 @@ tests_fuzz_fuzz_SOURCES = \
 	tests/fuzz/text.c \
 	tests/fuzz/wire.c \
 	tests/fuzz/wire.h \
-	client/inspect/slice.c \
+	client/inspect/report/slice.c \
 	client/files/step_name.c \
 	tests/unit/random.c \
 	$(codec_test_chunks)

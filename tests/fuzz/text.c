@@ -1,7 +1,7 @@
 /* What people type: the daemon's configuration, policies, quantities, names, keys and slices. The
  * first byte of an input chooses among them. */
 #include "client/files/step_name.h"
-#include "client/inspect/slice.h"
+#include "client/inspect/report/slice.h"
 #include "daemon/config.h"
 #include "proto/frame.h"
 #include "proto/key.h"

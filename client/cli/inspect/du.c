@@ -2,7 +2,7 @@
 #include "client/cli/field.h"
 #include "client/cli/inspect/operand.h"
 #include "client/cli/table.h"
-#include "client/inspect/usage.h"
+#include "client/inspect/report/usage.h"
 #include "proto/quantity.h"
 
 #include <string.h>

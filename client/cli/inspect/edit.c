@@ -1,5 +1,5 @@
 /* ckpt edit: saves a copy of a checkpoint with keys renamed, dropped or set. */
-#include "client/inspect/edit.h"
+#include "client/inspect/edit/edit.h"
 
 #include "client/cli/inspect/operand.h"
 #include "client/cli/output.h"

@@ -1,10 +1,10 @@
 /* ckpt show: the tree of a checkpoint, from its metadata and its single numbers. */
-#include "client/inspect/show.h"
+#include "client/inspect/report/show.h"
 #include "client/cli/inspect/operand.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
 #include "client/inspect/datum.h"
-#include "client/inspect/fold.h"
+#include "client/inspect/report/fold.h"
 #include "proto/quantity.h"
 #include "proto/spelling.h"
 

@@ -1,4 +1,4 @@
-#include "client/inspect/show.h"
+#include "client/inspect/report/show.h"
 
 #include "client/inspect/datum.h"
 #include "proto/quantity.h"

@@ -1,4 +1,4 @@
-#include "client/inspect/fold.h"
+#include "client/inspect/report/fold.h"
 
 #include "client/inspect/datum.h"
 #include "client/inspect/ranking.h"

@@ -1,5 +1,5 @@
 /* Drops the keys that match a pattern, and sets or adds values. rewrite_rename.c renames. */
-#include "client/inspect/rewrite.h"
+#include "client/inspect/edit/rewrite.h"
 
 #include "client/inspect/datum.h"
 #include "client/inspect/element.h"

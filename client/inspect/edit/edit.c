@@ -1,4 +1,4 @@
-#include "client/inspect/edit.h"
+#include "client/inspect/edit/edit.h"
 
 #include "client/files/step_name.h"
 #include "client/inspect/datum.h"

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "client/inspect/catalog.h"
-#include "client/inspect/rewrite.h"
+#include "client/inspect/edit/rewrite.h"
 #include "client/lib/core/api.h"
 
 struct edit {

@@ -1,4 +1,4 @@
-#include "client/inspect/distance.h"
+#include "client/inspect/diff/distance.h"
 
 #include "client/inspect/element.h"
 #include "proto/limits.h"

@@ -1,8 +1,8 @@
-#include "client/inspect/comparison.h"
+#include "client/inspect/diff/comparison.h"
 
 #include "client/inspect/datum.h"
-#include "client/inspect/distance.h"
-#include "client/inspect/pairing.h"
+#include "client/inspect/diff/distance.h"
+#include "client/inspect/diff/pairing.h"
 #include "client/inspect/ranking.h"
 #include "proto/limits.h"
 

@@ -1,4 +1,4 @@
-#include "client/inspect/pairing.h"
+#include "client/inspect/diff/pairing.h"
 
 #include "client/inspect/ranking.h"
 

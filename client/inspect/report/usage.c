@@ -1,5 +1,5 @@
 /* Charges each blob to one tensor, and adds the charges up. */
-#include "client/inspect/usage.h"
+#include "client/inspect/report/usage.h"
 
 #include "client/inspect/datum.h"
 #include "client/inspect/outline.h"

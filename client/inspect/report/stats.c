@@ -1,4 +1,4 @@
-#include "client/inspect/stats.h"
+#include "client/inspect/report/stats.h"
 
 #include "client/files/tensor_stream.h"
 #include "client/inspect/datum.h"

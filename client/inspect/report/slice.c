@@ -1,4 +1,4 @@
-#include "client/inspect/slice.h"
+#include "client/inspect/report/slice.h"
 
 #include "proto/limits.h"
 

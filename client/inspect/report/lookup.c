@@ -1,4 +1,4 @@
-#include "client/inspect/lookup.h"
+#include "client/inspect/report/lookup.h"
 
 #include "client/inspect/datum.h"
 #include "proto/key.h"
