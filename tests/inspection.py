@@ -3,7 +3,9 @@
 import json
 import pickle
 
+import ml_dtypes
 import numpy as np
+import safetensors
 from harness import SAMPLES
 
 TORCH = SAMPLES / "torch"
@@ -17,6 +19,40 @@ def write_pickle(path, tree):
 
 def noise(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def read_safetensors(*paths):
+    """With the library's own parser, and ml_dtypes for the dtypes that NumPy lacks."""
+    dtypes = {"BF16": ml_dtypes.bfloat16, "F8_E4M3": ml_dtypes.float8_e4m3fn, "BOOL": bool}
+    arrays = {}
+    for path in paths:
+        for name, entry in safetensors.deserialize(path.read_bytes()):
+            code = entry["dtype"]
+            dtype = dtypes.get(code) or f"{code[0].lower()}{int(code[1:]) // 8}"
+            arrays[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
+    return arrays
+
+
+def finite_values(dtype):
+    """Every finite value of a float of 8 or 16 bits, in the order of their bits."""
+    size = np.dtype(dtype).itemsize
+    values = np.arange(256**size, dtype=f"u{size}").view(dtype)
+    with np.errstate(invalid="ignore"):
+        return values[np.isfinite(values.astype(np.float64))]
+
+
+def rounded_once(values, dtype):
+    """Finite doubles within the dtype's range, to the nearest with ties to even. ml_dtypes and
+    torch go by way of float32, and so round twice."""
+    if np.dtype(dtype).itemsize > 2:
+        return values.astype(dtype)
+    table = finite_values(dtype)
+    table = table[~np.signbit(table.astype(np.float64))]
+    exact, size = table.astype(np.float64), np.abs(values)
+    above = np.searchsorted(exact, size).clip(1, len(exact) - 1)
+    middle = (exact[above - 1] + exact[above]) / 2
+    nearest = above - ((size < middle) | ((size == middle) & (above % 2 == 1)))
+    return np.copysign(exact[nearest], values).astype(dtype)
 
 
 def raw(store, src, key, *options):

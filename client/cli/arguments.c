@@ -1,5 +1,6 @@
 #include "client/cli/arguments.h"
 
+#include "client/inspect/src.h"
 #include "proto/quantity.h"
 #include "proto/suggest.h"
 
@@ -213,11 +214,6 @@ const char *operand_kind(const struct command *command, size_t index)
 	return kind + (*kind == '[');
 }
 
-bool operand_is_path(const char *text)
-{
-	return text[0] == '/' || strncmp(text, "./", 2) == 0 || strncmp(text, "../", 3) == 0;
-}
-
 static bool is_same_user(const char *name, const char *name_or_uid)
 {
 	const struct passwd *user = getpwnam(name);
@@ -259,7 +255,7 @@ int arguments_take_owner(struct invocation *call, struct error *err)
 	int rc = run ? owner_take(call, run->values, &bare, err) : 0;
 	for (size_t i = 0; rc == 0 && i < call->operand_count; i++) {
 		const char *kind = operand_kind(call->command, i), **name = &call->operands[i];
-		bool is_stored_src = strncmp(kind, "SRC", 3) == 0 && !operand_is_path(*name) &&
+		bool is_stored_src = strncmp(kind, "SRC", 3) == 0 && !src_is_path(*name) &&
 				     access(*name, F_OK) < 0;
 		if (is_stored_src || strncmp(kind, "RUN", 3) == 0 || strncmp(kind, "REF", 3) == 0)
 			rc = owner_take(call, name, &bare, err);

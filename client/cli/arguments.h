@@ -26,6 +26,3 @@ int arguments_take_owner(struct invocation *call, struct error *err);
 /* The rest of a command's usage from its operand `index` on, such as "REF DIR"; the last operand
  * may repeat. */
 const char *operand_kind(const struct command *command, size_t index);
-
-/* Whether a SRC starts with "/", "./" or "../", and so is a path even if a run has that name. */
-bool operand_is_path(const char *text);

@@ -7,7 +7,7 @@ extern const struct command compact_command, status_command, sql_command, stop_c
 extern const struct command show_command, du_command, cat_command, diff_command, doctor_command;
 extern const struct command edit_command, export_command, push_command, pull_command,
 	mirror_command;
-extern const struct command report_command;
+extern const struct command average_command, report_command;
 
 /* clang-format off */
 const struct command *const commands[] = {
@@ -21,6 +21,7 @@ const struct command *const commands[] = {
 	&doctor_command,
 	&edit_command,
 	&export_command,
+	&average_command,
 	&push_command,
 	&pull_command,
 	&mirror_command,

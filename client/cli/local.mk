@@ -30,6 +30,7 @@ ckpt_SOURCES = \
 	client/cli/commands/tag.c \
 	client/cli/commands/upkeep.c \
 	client/cli/inspect/array.c client/cli/inspect/array.h \
+	client/cli/inspect/average.c \
 	client/cli/inspect/cat.c \
 	client/cli/inspect/diff.c \
 	client/cli/inspect/doctor.c \

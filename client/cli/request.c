@@ -4,13 +4,13 @@
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/files/source_files.h"
+#include "client/inspect/src.h"
 #include "client/mirror/hooks.h"
 #include "client/remote/lookup.h"
 #include "proto/address.h"
 #include "proto/name.h"
 #include "proto/quantity.h"
 
-#include <dirent.h>
 #include <math.h>
 #include <pwd.h>
 #include <stdlib.h>
@@ -202,31 +202,19 @@ int request_checkpoints(struct invocation *call, const json_t *run, json_t **ite
 			       items, err);
 }
 
-int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err)
+static struct source_ref request_place(const struct invocation *call)
 {
-	const char *at = strchr(text, '@');
-	const char *run = at ? arena_copy(&call->arena, text, at - text) : text;
-	if (!run)
-		return error_memory(err);
-	struct which which;
-	int rc = run_name_check(run, err);
-	if (rc == 0 && at && !at[1])
-		rc = error_set(
-			err, ERROR_INVALID,
-			"\"%s\" lacks a step, latest, healthy, best, id:N or a tag after the @",
-			text);
-	if (rc == 0 && at)
-		rc = which_parse(at + 1, &which, err);
-	if (rc < 0)
-		return rc;
-	*ref = (struct source_ref){
-		.run = run,
-		.which = at ? at + 1 : NULL,
+	return (struct source_ref){
 		.remote = option_value(call, "remote"),
 		.remote_only = option_given(call, "remote"),
 		.owner = request_owner(call),
 	};
-	return 0;
+}
+
+int ref_parse(struct invocation *call, const char *text, struct source_ref *ref, struct error *err)
+{
+	*ref = request_place(call);
+	return src_parse_ref(text, &call->arena, ref, err);
 }
 
 int ref_open(struct invocation *call, const char *text, struct source **source, struct error *err)
@@ -238,54 +226,15 @@ int ref_open(struct invocation *call, const char *text, struct source **source, 
 	return source_open_stored(client, &ref, client_deadline(client, 0), source, err);
 }
 
-/* Whether the store's folder is absent or empty. Looking at a file must not create the store. */
-static bool store_is_unused(const ckpt_client *client)
-{
-	const struct ckpt_client_options *options = client_options(client);
-	if (options->socket || !options->store)
-		return false;
-	DIR *folder = opendir(options->store);
-	if (!folder)
-		return errno == ENOENT;
-	size_t entries = 0;
-	while (entries <= 2 && readdir(folder))
-		entries++;
-	closedir(folder);
-	return entries <= 2;
-}
-
 int src_open(struct invocation *call, const char *text, struct source **source, struct error *err)
 {
-	if (operand_is_path(text))
-		return source_open_path(text, source, err);
-
 	struct stat status;
-	bool on_disk = lstat(text, &status) == 0;
-	struct source *stored = NULL;
 	ckpt_client *client;
-	int rc = request_client(call, &client, err);
-	if (rc == 0 && store_is_unused(client))
-		rc = error_set(err, ERROR_NOT_FOUND, "the store has no runs");
-	else if (rc == 0)
-		rc = ref_open(call, text, &stored, err);
-
-	if (!on_disk) {
-		if (rc == ERROR_NOT_FOUND && !strchr(text, '@'))
-			return error_prefix(err, "\"%s\" is no file or folder", text);
-		if (rc == 0)
-			*source = stored;
-		return rc;
-	}
-	source_close(stored);
-	if (rc == 0 || rc == ERROR_DAMAGED)
-		return error_set(
-			err, ERROR_INVALID,
-			"\"%s\" is both a path and a stored checkpoint; write ./%s for the "
-			"path, or %.*s@%s for the checkpoint",
-			text, text, (int)strcspn(text, "@"), text,
-			strchr(text, '@') ? "id:N" : "latest");
-	/* A file can be read where no daemon can be reached. */
-	return source_open_path(text, source, err);
+	if (!src_is_path(text) && request_client(call, &client, err) == 0)
+		return src_resolve(client, text, request_place(call), source, err);
+	/* A file can be read where there is no store. */
+	return src_is_path(text) || lstat(text, &status) == 0 ? source_open_path(text, source, err)
+							      : error_code(err);
 }
 
 void request_update_mirror(struct invocation *call, const json_t *checkpoint)

@@ -1,12 +1,16 @@
 /* The table through which libckpt calls libckpt-extra. client/lib/core/extra.h explains it. */
 #include "client/files/get.h"
 #include "client/files/source_backend.h"
+#include "client/inspect/api.h"
 #include "client/mirror/hooks.h"
 
 const struct extra ckpt__extra = {
 	.parts_open_remote = parts_open_remote,
 	.source_open_stored_files = source_open_stored_files,
 	.get_folder = get_folder,
+	.inspect_open = inspect_open,
+	.inspect_keys = inspect_keys,
+	.inspect_lookup = inspect_lookup,
 	.mirror_before_save = mirror_before_save,
 	.mirror_after_save = mirror_after_save,
 	.mirror_open = mirror_open,
@@ -16,6 +20,7 @@ const struct extra ckpt__extra = {
 	.mirror_notice = mirror_notice,
 	.mirror_free = mirror_free,
 	.ckpt_put = ckpt_put,
+	.ckpt_inspect = ckpt_inspect,
 	.ckpt_look = ckpt_look,
 	.ckpt_choose = ckpt_choose,
 	.ckpt_follow_open = ckpt_follow_open,

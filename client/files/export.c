@@ -12,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define METADATA_NAME "__metadata__"
 #define HEADER_BYTES_MAX 100000000 /* what the safetensors library reads */
 
 struct gathering {
@@ -56,9 +55,11 @@ static int entry_gather(const struct key_visit *visit, void *context)
 	if (!selected || visit->node->kind != NODE_TENSOR)
 		return 0;
 
-	struct export_entry entry = { visit->node, gathering->document,
-				      name_copy(&plan->arena,
-						*visit->key ? visit->key : "tensor") };
+	struct export_entry entry = { visit->node, .document = gathering->document };
+	entry.name = name_copy(&plan->arena, *visit->key ? visit->key : "tensor");
+	const char *parent_type = visit->parent ? visit->parent->node->type : NULL;
+	if (parent_type && strcmp(parent_type, CKPT_PER_RANK_TYPE) == 0)
+		entry.rank_place = visit->index + 1;
 	buffer_put(&plan->entries, &entry, sizeof(entry));
 	plan->count++;
 	return entry.name && !plan->entries.failed ? 0 : -ENOMEM;
@@ -66,14 +67,13 @@ static int entry_gather(const struct key_visit *visit, void *context)
 
 /* Where several documents have a tensor of one name, puts each document's name in front.
  * `owners` is an empty table, in which each name gets the index of its only document, or -1. */
-static bool names_qualify(const struct document *documents, struct export_plan *plan,
-			  json_t *owners)
+static bool names_qualify(struct export_plan *plan, json_t *owners)
 {
 	struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
 	bool ok = true;
 	for (size_t i = 0; ok && i < plan->count; i++) {
 		const json_t *owner = json_object_get(owners, entries[i].name);
-		json_int_t own = entries[i].document - documents;
+		json_int_t own = entries[i].document - entries->document;
 		if (owner && json_integer_value(owner) != own)
 			own = -1;
 		ok = json_object_set_new(owners, entries[i].name, json_integer(own)) == 0;
@@ -98,7 +98,7 @@ static bool names_number(struct export_plan *plan, json_t *uses)
 {
 	struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
 	struct buffer text = { 0 };
-	bool ok = json_object_set_new(uses, METADATA_NAME, json_integer(1)) == 0;
+	bool ok = json_object_set_new(uses, EXPORT_METADATA_NAME, json_integer(1)) == 0;
 	for (size_t i = 0; ok && i < plan->count; i++) {
 		const char *name = entries[i].name;
 		json_t *count = json_object_get(uses, name);
@@ -120,67 +120,111 @@ static bool names_number(struct export_plan *plan, json_t *uses)
 	return ok;
 }
 
-/* Writes the header's metadata. transformers looks there for the format "pt". */
-static void metadata_write(struct export_plan *plan)
+int export_gather(const struct source *source, struct selection *selection,
+		  struct export_plan *plan, struct error *err)
 {
-	const struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
-	struct buffer *out = &plan->header, name = { 0 };
-	buffer_printf(out, "{\"" METADATA_NAME "\":{\"format\":\"pt\"");
+	uint32_t count;
+	const struct document *documents = saved_folder_documents(source, &plan->arena, &count);
+	if (!documents && count)
+		return error_memory(err);
+	struct gathering gathering = { plan, .selection = selection };
+	gathering.several = count > 1 || (count && source->kind == LAYOUT_TREE && *documents->name);
+	int rc = 0;
+	for (uint32_t i = 0; rc == 0 && i < count; i++) {
+		gathering.document = &documents[i];
+		rc = key_walk(gathering.document->root, entry_gather, &gathering);
+	}
+	buffer_free(&gathering.text);
+	return rc < 0 ? error_memory(err) : selection_check(selection, "key", source->name, err);
+}
+
+int export_name(struct export_plan *plan, struct error *err)
+{
+	json_t *table = json_object();
+	bool named = table && names_qualify(plan, table) && json_object_clear(table) == 0 &&
+		     names_number(plan, table);
+	json_decref(table);
+	return named ? 0 : error_memory(err);
+}
+
+struct tensor export_entry_tensor(const struct export_entry *entry)
+{
+	struct tensor tensor = *entry->node->tensor;
+	if (entry->cast) {
+		tensor.dtype = entry->cast->name;
+		tensor.element_size = entry->cast->size;
+	}
+	return tensor;
+}
+
+uint64_t export_untyped_count(const struct export_plan *plan)
+{
+	uint64_t count = 0;
 	for (size_t i = 0; i < plan->count; i++) {
-		const struct tensor *tensor = entries[i].node->tensor;
-		if (safetensors_dtype_code(tensor))
+		struct tensor tensor =
+			export_entry_tensor(&BUFFER_ITEMS(&plan->entries, struct export_entry)[i]);
+		count += !safetensors_dtype_code(&tensor);
+	}
+	return count;
+}
+
+/* Writes the header's metadata. transformers looks there for the format "pt". */
+static void metadata_write(const struct export_entry *entries, size_t count, struct buffer *out)
+{
+	struct buffer name = { 0 };
+	buffer_printf(out, "{\"" EXPORT_METADATA_NAME "\":{\"format\":\"pt\"");
+	for (size_t i = 0; i < count; i++) {
+		struct tensor tensor = export_entry_tensor(&entries[i]);
+		if (safetensors_dtype_code(&tensor))
 			continue;
-		plan->untyped_count++;
 		name.size = 0;
 		buffer_printf(&name, "dtype:%s", entries[i].name);
 		buffer_u8(out, ',');
 		json_quote(out, buffer_text(&name));
 		buffer_u8(out, ':');
-		json_quote(out, tensor->dtype);
+		json_quote(out, tensor.dtype);
 	}
 	buffer_u8(out, '}');
 	out->failed |= name.failed;
 	buffer_free(&name);
 }
 
-static void entry_write(struct export_plan *plan, const struct export_entry *entry)
+static void entry_write(const char *name, const struct tensor *tensor, uint64_t start,
+			struct buffer *out)
 {
-	struct buffer *out = &plan->header;
-	const struct tensor *tensor = entry->node->tensor;
 	const char *spelling = safetensors_dtype_code(tensor);
 	buffer_u8(out, ',');
-	json_quote(out, entry->name);
+	json_quote(out, name);
 	buffer_printf(out, ":{\"dtype\":\"%s\",\"shape\":[", spelling ? spelling : "U8");
 	for (uint32_t d = 0; d < tensor->dims; d++)
 		buffer_printf(out, "%s%" PRIu64, d ? "," : "", tensor->shape[d]);
 	if (!spelling)
 		buffer_printf(out, "%s%" PRIu32, tensor->dims ? "," : "", tensor->element_size);
-	uint64_t start = plan->data_bytes;
-	plan->data_bytes += tensor_bytes(tensor);
 	buffer_printf(out, "],\"data_offsets\":[%" PRIu64 ",%" PRIu64 "]}", start,
-		      plan->data_bytes);
+		      start + tensor_bytes(tensor));
 }
 
-/* Writes the header and decides the order of the tensors. The format allows no padding between
- * them, so the widest elements go first, which keeps every tensor aligned to its element size. */
-static int header_write(const struct source *source, struct export_plan *plan, struct error *err)
+/* The format allows no padding between tensors, so the widest elements go first, which keeps every
+ * tensor aligned to its element size. */
+int export_header_write(const struct source *source, const struct export_entry *entries,
+			size_t count, struct buffer *out, const struct export_entry **order,
+			uint64_t *data_bytes, struct error *err)
 {
-	const struct export_entry *entries = BUFFER_ITEMS(&plan->entries, struct export_entry);
-	struct buffer *out = &plan->header;
 	buffer_u64(out, 0);
-	metadata_write(plan);
-	struct tensor_read *read = plan->reads;
+	metadata_write(entries, count, out);
+	uint64_t end = 0;
 	for (uint32_t width = sizeof(uint64_t); width; width /= 2) {
-		for (size_t i = 0; i < plan->count; i++) {
-			const struct tensor *tensor = entries[i].node->tensor;
-			if ((safetensors_dtype_code(tensor) ? tensor->element_size : 1) != width)
+		for (size_t i = 0; i < count; i++) {
+			struct tensor tensor = export_entry_tensor(&entries[i]);
+			if ((safetensors_dtype_code(&tensor) ? tensor.element_size : 1) != width)
 				continue;
-			if (tensor_bytes(tensor) > PART_BYTES_MAX - plan->data_bytes)
+			if (tensor_bytes(&tensor) > PART_BYTES_MAX - end)
 				return error_set(err, -EFBIG,
 						 "%s is too large for one file, at \"%s\"",
 						 source->name, entries[i].name);
-			(read++)->tensor = tensor;
-			entry_write(plan, &entries[i]);
+			*order++ = &entries[i];
+			entry_write(entries[i].name, &tensor, end, out);
+			end += tensor_bytes(&tensor);
 		}
 	}
 	buffer_u8(out, '}');
@@ -196,57 +240,25 @@ static int header_write(const struct source *source, struct export_plan *plan, s
 				 "%s has too many tensors for one safetensors file; choose some "
 				 "with --only",
 				 source->name);
+	*data_bytes = end;
 	return 0;
-}
-
-/* The source's documents. In a saved folder each file that is no plain one is a document, so that
- * its tensors get the names that they would have if the folder had been put. */
-static const struct document *documents_of(const struct source *source, struct arena *arena,
-					   uint32_t *count)
-{
-	*count = source->document_count;
-	if (source->kind != LAYOUT_TREE || *count != 1 ||
-	    !saved_folder_is_folder(source->documents->root))
-		return source->documents;
-	struct node *root = source->documents->root;
-	struct document *documents = arena_array(arena, root->child_count, sizeof(*documents));
-	if (!documents)
-		return source->documents;
-	*count = 0;
-	node_foreach(child, root)
-		if (node_has_children(child) && child->key->kind == NODE_STRING &&
-		    !saved_folder_is_recipes(child))
-			documents[(*count)++] =
-				(struct document){ .name = child->key->text.bytes, .root = child };
-	return documents;
 }
 
 int export_plan_make(const struct source *source, struct selection *selection,
 		     struct export_plan *plan, struct error *err)
 {
-	uint32_t count;
-	const struct document *documents = documents_of(source, &plan->arena, &count);
-	struct gathering gathering = { plan, selection,
-				       .several = count > 1 || documents != source->documents };
-	int rc = 0;
-	for (uint32_t i = 0; rc == 0 && i < count; i++) {
-		gathering.document = &documents[i];
-		rc = key_walk(gathering.document->root, entry_gather, &gathering);
-	}
-	buffer_free(&gathering.text);
-	rc = rc < 0 ? error_memory(err) : selection_check(selection, "key", source->name, err);
-	if (rc < 0)
-		return rc;
-
-	json_t *table = json_object();
-	bool named = table && (count == 1 || names_qualify(documents, plan, table)) &&
-		     json_object_clear(table) == 0 && names_number(plan, table);
-	json_decref(table);
-	if (!named)
-		return error_memory(err);
-
+	if (export_gather(source, selection, plan, err) < 0 || export_name(plan, err) < 0)
+		return error_code(err);
+	const struct export_entry **order = (const struct export_entry **)arena_array(
+		&plan->arena, plan->count, sizeof(struct export_entry *));
 	plan->reads = arena_array(&plan->arena, plan->count, sizeof(*plan->reads));
-	return plan->reads ? header_write(source, plan, err) : error_memory(err);
+	if (!order || !plan->reads)
+		return error_memory(err);
+	int rc = export_header_write(source, BUFFER_ITEMS(&plan->entries, struct export_entry),
+				     plan->count, &plan->header, order, &plan->data_bytes, err);
+	for (size_t i = 0; rc == 0 && i < plan->count; i++)
+		plan->reads[i].tensor = order[i]->node->tensor;
+	return rc;
 }
 
 void export_plan_free(struct export_plan *plan)

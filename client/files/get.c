@@ -136,14 +136,13 @@ static int export_fill(void *context, uint8_t *out, size_t capacity, size_t *siz
 	return 0;
 }
 
-static int export_write(struct get *get, const struct export_plan *plan, const char *name,
-			bool with_tree, struct error *err)
+static int export_write(struct get *get, const struct export_plan *plan, struct error *err)
 {
 	struct buffer text = { 0 };
-	int rc = with_tree ? tree_json_write(get->source, plan, &text, err) : 0;
+	int rc = tree_json_write(get->source, plan, &text, err);
 	struct file files[] = {
 		{ .name = TREE_NAME, .size_bytes = text.size },
-		{ .name = name, .size_bytes = plan->header.size + plan->data_bytes },
+		{ .name = TENSORS_NAME, .size_bytes = plan->header.size + plan->data_bytes },
 	};
 	buffer_put(&text, plan->header.data, plan->header.size);
 	if (rc == 0 && text.failed)
@@ -155,12 +154,8 @@ static int export_write(struct get *get, const struct export_plan *plan, const c
 		.tensors = { .reads = plan->reads, .count = plan->count },
 	};
 	struct target_plan target = get->target;
-	target.files = with_tree ? &files[0] : &files[1];
-	target.file_count = with_tree ? 2 : 1;
-	/* Tensors from a private file stay private. */
-	for (uint32_t i = 0; i < get->source->file_count; i++)
-		if (get->source->files[i].kind == FILE_REGULAR)
-			target.withheld |= ~get->source->files[i].mode & 077;
+	target.files = files;
+	target.file_count = sizeof(files) / sizeof(*files);
 	target.fill = export_fill;
 	target.context = &cursor;
 	if (rc == 0)
@@ -170,64 +165,18 @@ static int export_write(struct get *get, const struct export_plan *plan, const c
 		.tensor_count = plan->count,
 		.size_bytes = text.size + plan->data_bytes,
 		.renamed_count = plan->renamed_count,
-		.untyped_count = plan->untyped_count,
+		.untyped_count = export_untyped_count(plan),
 	};
 	buffer_free(&text);
 	return rc;
 }
 
-/* Fails if a problem in the files affects what is to be written. With a selection, problems of
- * other keys and files of unknown formats do not count, so the sound tensors of a damaged
- * checkpoint can be rescued. */
-static int check_selected(struct get *get, struct error *err)
+static int tensors_write(struct get *get, struct error *err)
 {
-	const struct source *source = get->source;
-	if (get->selection.count == 0)
-		return source_check_whole(source, err);
-	for (uint32_t i = 0; i < source->problem_count; i++) {
-		const struct problem *problem = &source->problems[i];
-		if (!problem_loses_data(problem))
-			continue;
-		if (*problem->key ? selection_has(&get->selection, problem->key, '.')
-				  : strcmp(problem->kind, "unsupported") != 0)
-			return problem_error(problem, err);
-	}
-	return 0;
-}
-
-/* Checks the CRCs of what is to be exported. Safetensors has none, so damage that is copied into
- * it could never be found. */
-static int check_crcs(struct get *get, const struct export_plan *plan, struct error *err)
-{
-	if (get->selection.count == 0)
-		return source_check_crcs(get->source, NULL, err);
-	bool *blobs = calloc(get->source->blob_count + 1UL, sizeof(*blobs));
-	if (!blobs)
-		return error_memory(err);
-	for (size_t i = 0; i < plan->count; i++)
-		for (uint32_t p = 0; p < plan->reads[i].tensor->piece_count; p++)
-			blobs[plan->reads[i].tensor->pieces[p].blob] = true;
-	int rc = source_check_crcs(get->source, blobs, err);
-	free(blobs);
-	return rc;
-}
-
-static int tensors_write(struct get *get, const char *name, bool with_tree, struct error *err)
-{
-	struct node *root;
 	struct export_plan plan = { 0 };
-	int rc = source_root(get->source, &root, err);
+	int rc = export_plan_make(get->source, &get->selection, &plan, err);
 	if (rc == 0)
-		rc = check_selected(get, err);
-	if (rc == 0)
-		rc = export_plan_make(get->source, &get->selection, &plan, err);
-	if (rc == 0 && plan.count == 0 && !with_tree)
-		rc = error_set(err, ERROR_NOT_FOUND, "%s has no tensor%s to write",
-			       get->source->name, get->selection.count ? " under those keys" : "");
-	if (rc == 0)
-		rc = check_crcs(get, &plan, err);
-	if (rc == 0)
-		rc = export_write(get, &plan, name, with_tree, err);
+		rc = export_write(get, &plan, err);
 	export_plan_free(&plan);
 	return rc;
 }
@@ -238,7 +187,7 @@ static int tree_write(struct get *get, struct error *err)
 	struct saved_folder folder = { 0 };
 	int rc = saved_folder_open(&folder, get->source, &get->selection, err);
 	if (rc == 0)
-		rc = tensors_write(get, TENSORS_NAME, true, err);
+		rc = tensors_write(get, err);
 	else if (rc > 0 &&
 		 (rc = selection_check(&get->selection, "file", get->source->name, err)) == 0) {
 		struct target_plan target = get->target;
@@ -256,11 +205,8 @@ static int tree_write(struct get *get, struct error *err)
 	return rc;
 }
 
-/* With `name`, writes one safetensors file of that name. Without, writes the files that were
- * put, or the tree. */
-static int get_run(struct source *source, const char *folder, const char *name,
-		   const struct ckpt_get_options *given, struct progress progress,
-		   struct get_result *result, struct error *err)
+int get_folder(struct source *source, const char *folder, const struct ckpt_get_options *given,
+	       struct progress progress, struct get_result *result, struct error *err)
 {
 	struct ckpt_get_options options;
 	int rc = api_options(given, &options, sizeof(options), err);
@@ -273,37 +219,12 @@ static int get_run(struct source *source, const char *folder, const char *name,
 			    .progress = progress },
 	};
 	rc = selection_open(&get.selection, &options, err);
-	if (rc == 0 && name)
-		rc = tensors_write(&get, name, false, err);
-	else if (rc == 0 && source->kind == LAYOUT_TREE)
+	if (rc == 0 && source->kind == LAYOUT_TREE)
 		rc = tree_write(&get, err);
 	else if (rc == 0)
 		rc = files_write(&get, err);
 	selection_close(&get.selection);
 	if (rc == 0 && result)
 		*result = get.result;
-	return rc;
-}
-
-int get_folder(struct source *source, const char *folder, const struct ckpt_get_options *options,
-	       struct progress progress, struct get_result *result, struct error *err)
-{
-	return get_run(source, folder, NULL, options, progress, result, err);
-}
-
-int get_safetensors(struct source *source, const char *path, const struct ckpt_get_options *options,
-		    struct progress progress, struct get_result *result, struct error *err)
-{
-	const char *name = basename(path);
-	if (!file_name_is_safe(name))
-		return error_set(err, ERROR_INVALID,
-				 "\"%s\" is not the name of a file; give one such as "
-				 "model.safetensors",
-				 path);
-	char *folder = name == path ? strdup(".") : strndup(path, (size_t)(name - path));
-	if (!folder)
-		return error_memory(err);
-	int rc = get_run(source, folder, name, options, progress, result, err);
-	free(folder);
 	return rc;
 }

@@ -16,7 +16,3 @@ struct get_result {
  * tree.json. */
 int get_folder(struct source *source, const char *folder, const struct ckpt_get_options *options,
 	       struct progress progress, struct get_result *result, struct error *err);
-
-/* Every tensor, or those that `only` selects, as one safetensors file. */
-int get_safetensors(struct source *source, const char *path, const struct ckpt_get_options *options,
-		    struct progress progress, struct get_result *result, struct error *err);

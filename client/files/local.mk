@@ -7,6 +7,13 @@ client_files_libfiles_la_SOURCES = \
 	client/files/get.c client/files/get.h \
 	client/files/inventory.c client/files/inventory.h \
 	client/files/inventory_reader.c client/files/inventory_reader.h \
+	client/files/model/blend.c client/files/model/blend.h \
+	client/files/model/companions.c client/files/model/companions.h \
+	client/files/model/floats.c client/files/model/floats.h \
+	client/files/model/model.c client/files/model/model.h \
+	client/files/model/model_write.c \
+	client/files/model/names.c \
+	client/files/model/weights.c client/files/model/weights.h \
 	client/files/put.c client/files/put.h \
 	client/files/read_ahead.c client/files/read_ahead.h \
 	client/files/recipe.c client/files/recipe.h \

@@ -2,7 +2,9 @@
 #include "client/files/saved_folder.h"
 
 #include "client/files/selection.h"
+#include "client/formats/formats.h"
 #include "client/include/ckpt.h"
+#include "client/lib/read/source_stored.h"
 #include "proto/key.h"
 
 #include <string.h>
@@ -51,6 +53,11 @@ static const char *name_of(const struct node *child)
 bool saved_folder_is_recipes(const struct node *child)
 {
 	return strcmp(name_of(child), FILES_KEY) == 0 || strcmp(name_of(child), FILE_KEY) == 0;
+}
+
+bool saved_folder_is_recipe_key(const char *key)
+{
+	return strncmp(key, FILE_KEY ".", strlen(FILE_KEY ".")) == 0;
 }
 
 bool saved_folder_is_folder(const struct node *root)
@@ -110,6 +117,56 @@ static bool segment_of_plain(const struct node *node, struct file_segment *segme
 	else
 		return false;
 	return true;
+}
+
+const struct node *saved_folder_plain(const struct node *child, const char **name,
+				      uint64_t *size_bytes)
+{
+	struct file_segment segment;
+	if (!segment_of_plain(of_lowest_rank(child), &segment))
+		return NULL;
+	*name = name_of(child);
+	*size_bytes = segment.size_bytes;
+	return of_lowest_rank(child);
+}
+
+const struct document *saved_folder_documents(const struct source *source, struct arena *arena,
+					      uint32_t *count)
+{
+	*count = source->document_count;
+	if (source->kind != LAYOUT_TREE || *count != 1 ||
+	    !saved_folder_is_folder(source->documents->root))
+		return source->documents;
+	struct node *root = source->documents->root;
+	struct document *documents = arena_array(arena, root->child_count, sizeof(*documents));
+	if (!documents)
+		return NULL;
+	*count = 0;
+	node_foreach(child, root)
+		if (node_has_children(child) && *name_of(child) && !saved_folder_is_recipes(child))
+			documents[(*count)++] =
+				(struct document){ name_of(child), "ckptd", .root = child };
+	return documents;
+}
+
+int saved_folder_unfold(struct source *source, struct error *err)
+{
+	struct reading reading = { 0 };
+	struct arena arena = { 0 };
+	uint32_t count;
+	const struct document *documents = saved_folder_documents(source, &arena, &count);
+	if (documents == source->documents)
+		return 0;
+	int rc = documents ? formats_join(documents, count, &reading, err) : error_memory(err);
+	arena_free(&arena);
+	if (rc < 0)
+		return rc;
+	((struct stored *)source)->unfolded = reading.arena;
+	source->documents = reading.documents;
+	source->document_count = reading.document_count;
+	source->problems = reading.problems;
+	source->problem_count = reading.problem_count;
+	return 0;
 }
 
 /* Gives false unless the hole is well formed and its tensor is as it was saved. `earlier` has the

@@ -31,7 +31,22 @@ struct selection;
 
 /* Whether the child of the root holds recipes, and so is no part of the state. */
 bool saved_folder_is_recipes(const struct node *child);
+bool saved_folder_is_recipe_key(const char *key); /* likewise for a dotted key below the root */
 bool saved_folder_is_folder(const struct node *root);
+
+/* If the child of the root is a plain file, gives its bytes or its tensor. Otherwise NULL. */
+const struct node *saved_folder_plain(const struct node *child, const char **name,
+				      uint64_t *size_bytes);
+
+/* The source's documents. In a saved folder each file that is no plain one is a document, so that
+ * its tensors get the keys that they would have if the folder had been put. If memory runs out,
+ * gives NULL and a count that is not 0. */
+const struct document *saved_folder_documents(const struct source *source, struct arena *arena,
+					      uint32_t *count);
+
+/* Makes those the source's own documents, together with the ones that the readers join from them,
+ * such as ZeRO's weights. Leaves any other source as it is. */
+int saved_folder_unfold(struct source *source, struct error *err);
 
 /* Fills a zeroed folder with the selected files. Gives 1, or 0 if the tree stands for no files or
  * no longer fits its recipes, as after some of a file's keys were thinned. */

@@ -433,6 +433,27 @@ struct ckpt_get_options {
 int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
 	     const struct ckpt_get_options *options);
 
+/* ---- Inspecting ----
+ *
+ * A `src` is as in ckpt(1): "RUN", "RUN@WHICH", or the path of a file or a folder, which is read in
+ * place. The caller passes `json` to free(). */
+
+/* As ckpt_open, but the mirror is not asked. On disk, the checkpoint's info is all zeros. */
+int ckpt_open_source(ckpt_client *client, const char *src, ckpt_checkpoint **checkpoint);
+
+/* Gives {source, keys: [{key, text, bytes}], problems}, and reads no tensor. In a folder a key is
+ * relative to its file, and has the file's name in front only if another file has that key too. */
+int ckpt_keys(ckpt_checkpoint *checkpoint, char **json);
+
+/* As ckpt_find, for such a key or one above it. `tree` is the root of the file that has it. */
+int ckpt_lookup(ckpt_checkpoint *checkpoint, const char *key, const ckpt_node **node,
+		const ckpt_node **tree);
+
+/* Gives what `ckpt COMMAND SRC... --json` prints, for "ls" of no source, "du" of one or none,
+ * "doctor" of one and "diff" of two. */
+int ckpt_inspect(ckpt_client *client, const char *command, const char *const *sources, size_t count,
+		 char **json);
+
 /* ---- Patterns and renames ----
  *
  * For bindings, which walk trees of their own. These need no client and never wait. */

@@ -55,12 +55,17 @@
 #define source_root ckpt__source_root
 #define tensor_cursor_read ckpt__tensor_cursor_read
 #define tensor_read_bytes ckpt__tensor_read_bytes
+#define tensor_read_check ckpt__tensor_read_check
 #define tensor_read_many ckpt__tensor_read_many
 #define uuid_random ckpt__uuid_random
 #define window_open ckpt__window_open
 
 /* client/tensor */
 #define strided_is_row_major ckpt__strided_is_row_major
+#define ties_add ckpt__ties_add
+#define ties_find ckpt__ties_find
+#define ties_free ckpt__ties_free
+#define ties_get ckpt__ties_get
 
 /* proto */
 #define arena_array ckpt__arena_array
@@ -103,15 +108,25 @@
 #define file_name_is_safe ckpt__file_name_is_safe
 #define frame_error_decode ckpt__frame_error_decode
 #define frame_error_encode ckpt__frame_error_encode
+#define json_metric ckpt__json_metric
 #define json_text ckpt__json_text
 #define key_component ckpt__key_component
+#define key_find ckpt__key_find
 #define key_matches ckpt__key_matches
+#define key_matches_whole ckpt__key_matches_whole
+#define key_names_weights ckpt__key_names_weights
+#define key_parts_free ckpt__key_parts_free
+#define key_parts_split ckpt__key_parts_split
 #define key_pattern_check ckpt__key_pattern_check
 #define key_pattern_check_seen ckpt__key_pattern_check_seen
+#define key_rule_apply ckpt__key_rule_apply
+#define key_rule_parse ckpt__key_rule_parse
 #define key_walk ckpt__key_walk
+#define label_check ckpt__label_check
 #define layout_blame ckpt__layout_blame
 #define layout_blob_at ckpt__layout_blob_at
 #define layout_decode ckpt__layout_decode
+#define layout_drop_unused ckpt__layout_drop_unused
 #define layout_free ckpt__layout_free
 #define layout_match_blobs ckpt__layout_match_blobs
 #define layout_place ckpt__layout_place
@@ -119,9 +134,12 @@
 #define lineage_standing ckpt__lineage_standing
 #define node_append ckpt__node_append
 #define node_child ckpt__node_child
+#define node_filter ckpt__node_filter
 #define node_new ckpt__node_new
+#define node_new_int ckpt__node_new_int
 #define node_new_string ckpt__node_new_string
 #define node_new_tensor ckpt__node_new_tensor
+#define node_new_text ckpt__node_new_text
 #define origin_check ckpt__origin_check
 #define owner_check ckpt__owner_check
 #define piece_span ckpt__piece_span
@@ -129,6 +147,7 @@
 #define policy_add ckpt__policy_add
 #define policy_check ckpt__policy_check
 #define position_generation ckpt__position_generation
+#define real_spell ckpt__real_spell
 #define retention_best ckpt__retention_best
 #define retention_best_step ckpt__retention_best_step
 #define retention_check ckpt__retention_check
@@ -138,6 +157,8 @@
 #define retention_metric ckpt__retention_metric
 #define retention_reasons ckpt__retention_reasons
 #define run_name_check ckpt__run_name_check
+#define shape_spell ckpt__shape_spell
+#define size_text ckpt__size_text
 #define suggestion_offer ckpt__suggestion_offer
 #define tag_check ckpt__tag_check
 #define tensor_bytes ckpt__tensor_bytes

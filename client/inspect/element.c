@@ -1,8 +1,8 @@
 #include "client/inspect/element.h"
 
+#include "client/files/model/floats.h"
 #include "proto/spelling.h"
 
-#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -90,24 +90,10 @@ double element_number(const struct dtype *dtype, const uint8_t *bytes)
 
 void element_numbers(const struct dtype *dtype, const uint8_t *bytes, size_t count, double *out)
 {
-	bool like_single = dtype->class == DTYPE_FLOAT && dtype->exponent_bits == 8;
-	float single;
-	if (like_single && dtype->size == sizeof single) {
-		for (size_t i = 0; i < count; i++) {
-			memcpy(&single, bytes + i * sizeof single, sizeof single);
-			out[i] = single;
-		}
-	} else if (like_single && dtype->size == 2) {
-		for (size_t i = 0; i < count; i++) {
-			uint32_t bits = (uint32_t)bytes[2 * i] << 16 | (uint32_t)bytes[2 * i + 1]
-									       << 24;
-			memcpy(&single, &bits, sizeof single);
-			out[i] = single;
-		}
-	} else {
-		for (size_t i = 0; i < count; i++)
-			out[i] = element_number(dtype, bytes + i * dtype->size);
-	}
+	if (dtype->class == DTYPE_FLOAT)
+		floats_load(dtype, bytes, count, out);
+	for (size_t i = 0; dtype->class != DTYPE_FLOAT && i < count; i++)
+		out[i] = element_number(dtype, bytes + i * dtype->size);
 }
 
 double element_distance(const struct dtype *dtype_a, const uint8_t *a, const struct dtype *dtype_b,
@@ -156,38 +142,13 @@ void element_text(const struct dtype *dtype, const uint8_t *bytes, size_t size, 
 	}
 }
 
-/* Rounds to a float of 8 or 16 bits by trying every bit pattern, which suits all such types. */
-static bool encode_narrow(const struct dtype *dtype, double value, uint8_t *out)
-{
-	uint32_t best = 0;
-	double best_error = INFINITY, largest = 0;
-	for (uint32_t bits = 0; bits < 1U << (8 * part_size(dtype)); bits++) {
-		double candidate = dtype_narrow_value(dtype, bits);
-		double error = fabs(candidate - value);
-		if (isfinite(candidate) && candidate > largest)
-			largest = candidate;
-		if (error < best_error || (error == best_error && best % 2 && bits % 2 == 0)) {
-			best = bits;
-			best_error = error;
-		}
-	}
-	memcpy(out, &best, part_size(dtype));
-	return fabs(value) <= largest;
-}
-
+/* The imaginary part of a complex number stays 0. */
 static bool encode_float(const struct dtype *dtype, double value, uint8_t *out)
 {
-	if (part_size(dtype) == sizeof value) {
-		memcpy(out, &value, sizeof value);
-		return true;
-	}
-	if (part_size(dtype) != sizeof(float))
-		return encode_narrow(dtype, value, out);
-	if (fabs(value) > FLT_MAX)
-		return false;
-	float single = (float)value;
-	memcpy(out, &single, sizeof single);
-	return true;
+	struct dtype part = *dtype;
+	part.size = (uint8_t)part_size(dtype);
+	bool has_sign = part.exponent_bits + part.mantissa_bits < 8 * part.size;
+	return (has_sign || value > 0) && floats_store(&part, &value, 1, out);
 }
 
 static bool encode_integer(const struct dtype *dtype, int64_t value, uint8_t *out)

@@ -1,11 +1,13 @@
 noinst_LTLIBRARIES += client/inspect/libinspect.la
 client_inspect_libinspect_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS) -lm
 client_inspect_libinspect_la_SOURCES = \
+	client/inspect/api.c client/inspect/api.h \
 	client/inspect/catalog.c client/inspect/catalog.h \
 	client/inspect/datum.c client/inspect/datum.h \
 	client/inspect/element.c client/inspect/element.h \
 	client/inspect/outline.c client/inspect/outline.h \
 	client/inspect/ranking.c client/inspect/ranking.h \
+	client/inspect/src.c client/inspect/src.h \
 	client/inspect/view.c client/inspect/view.h \
 	client/inspect/diff/comparison.c client/inspect/diff/comparison.h \
 	client/inspect/diff/distance.c client/inspect/diff/distance.h \
@@ -18,6 +20,8 @@ client_inspect_libinspect_la_SOURCES = \
 	client/inspect/doctor/check_weights.c \
 	client/inspect/doctor/doctor.c client/inspect/doctor/doctor.h \
 	client/inspect/doctor/previous.c client/inspect/doctor/previous.h \
+	client/inspect/edit/average.c client/inspect/edit/average.h \
+	client/inspect/edit/derived.c client/inspect/edit/derived.h \
 	client/inspect/edit/edit.c client/inspect/edit/edit.h \
 	client/inspect/edit/rewrite.c client/inspect/edit/rewrite.h \
 	client/inspect/edit/rewrite_rename.c \

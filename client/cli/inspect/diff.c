@@ -3,8 +3,8 @@
 #include "client/cli/inspect/operand.h"
 #include "client/cli/table.h"
 #include "client/cli/text.h"
-#include "client/inspect/diff/comparison.h"
 #include "client/inspect/datum.h"
+#include "client/inspect/diff/comparison.h"
 #include "client/inspect/diff/pairing.h"
 
 #include <string.h>

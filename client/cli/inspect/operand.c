@@ -2,6 +2,8 @@
 
 #include "client/cli/output.h"
 
+#define LEFT_OUT_SHOWN 8
+
 int operand_open(struct invocation *call, const char *src, bool whole, struct catalog *catalog,
 		 struct error *err)
 {
@@ -33,4 +35,16 @@ int operand_note_foreign(struct source *source, struct error *err)
 					 what);
 	}
 	return 0;
+}
+
+void operand_print_left_out(const json_t *keys)
+{
+	size_t count = json_array_size(keys);
+	for (size_t i = 0; i < count && i < LEFT_OUT_SHOWN; i++)
+		print(STYLE_PLAIN, "%s%s",
+		      i ? ", " : "Left out: ", json_string_value(json_array_get(keys, i)));
+	if (count > LEFT_OUT_SHOWN)
+		print(STYLE_PLAIN, " and %zu more", count - LEFT_OUT_SHOWN);
+	if (count)
+		print_line(".");
 }

@@ -14,3 +14,6 @@ int operand_check(const struct source *source, const char *file, struct error *e
 /* Names the archives, HDF5 and GGUF files beside a checkpoint. They are no part of it, but may hold
  * tensors that the user expects it to have. */
 int operand_note_foreign(struct source *source, struct error *err);
+
+/* Prints the keys that lay beside a model's weights and were not taken, if there are any. */
+void operand_print_left_out(const json_t *keys);

@@ -6,21 +6,6 @@
 
 #define PREFIX_COMPONENTS_MAX 16
 
-const char *wrapper_origin(const char *component, size_t size)
-{
-	static const char *const wrappers[][2] = {
-		{ "_orig_mod", "torch.compile" },
-		{ "module", "DistributedDataParallel or DataParallel" },
-		{ "_fsdp_wrapped_module", "FullyShardedDataParallel" },
-		{ "_checkpoint_wrapped_module", "activation checkpointing" },
-		{ "_forward_module", "Lightning's module wrapper" },
-	};
-	for (size_t i = 0; i < sizeof wrappers / sizeof *wrappers; i++)
-		if (strlen(wrappers[i][0]) == size && memcmp(wrappers[i][0], component, size) == 0)
-			return wrappers[i][1];
-	return NULL;
-}
-
 void rename_prefixes(const char *from, const char *to, size_t *from_size, size_t *to_size)
 {
 	size_t a = strlen(from), b = strlen(to);

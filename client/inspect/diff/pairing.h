@@ -1,6 +1,7 @@
 /* Finds, for each leaf of one source, the leaf of another that is the same thing. */
 #pragma once
 
+#include "client/files/model/weights.h"
 #include "client/inspect/catalog.h"
 
 enum side_index {
@@ -27,6 +28,3 @@ const struct leaf *pairing_partner(const struct pairing *pairing, enum side_inde
 
 /* Gives the length of each key's prefix, before the whole components that both keys end in. */
 void rename_prefixes(const char *from, const char *to, size_t *from_size, size_t *to_size);
-
-/* The wrapper, such as torch.compile, that puts this component into keys; NULL if none does. */
-const char *wrapper_origin(const char *component, size_t size);

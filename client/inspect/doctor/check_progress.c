@@ -1,10 +1,10 @@
 /* Finds a checkpoint whose weights are all those of the one before. Counters, random states and the
  * optimizer's moments go on changing beside a stale model, so they do not count. */
 #include "client/inspect/diff/distance.h"
+#include "client/inspect/diff/pairing.h"
 #include "client/inspect/doctor/check.h"
 #include "client/inspect/doctor/previous.h"
 #include "client/inspect/element.h"
-#include "client/inspect/diff/pairing.h"
 
 static bool is_tensor(const struct leaf *leaf)
 {

@@ -1,6 +1,6 @@
 /* The checks that need only a checkpoint's metadata. */
-#include "client/inspect/doctor/check.h"
 #include "client/inspect/diff/pairing.h"
+#include "client/inspect/doctor/check.h"
 #include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"

@@ -1,12 +1,8 @@
 #include "client/inspect/edit/edit.h"
 
-#include "client/files/step_name.h"
 #include "client/inspect/datum.h"
-#include "client/lib/save/save.h"
-#include "proto/field.h"
+#include "client/inspect/edit/derived.h"
 #include "proto/key.h"
-#include "proto/limits.h"
-#include "proto/name.h"
 
 #include <sys/param.h>
 
@@ -90,35 +86,6 @@ static int fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, str
 	return rc;
 }
 
-/* A stored checkpoint states its step. That of a file is in its name, or perhaps in its tree. */
-static int64_t source_step(const struct source *source, const struct node *root)
-{
-	if (source->info)
-		return field_integer(source->info, "step");
-	int64_t step = step_from_path(source->name);
-	const struct node *saved = node_child(root, "step");
-	if (!saved)
-		saved = node_child(root, "global_step");
-	if (step < 0 && saved && saved->kind == NODE_INT)
-		step = saved->integer;
-	return step < 0 ? CKPT_NEXT_STEP : step;
-}
-
-/* A file may say anything of its writer; a store takes only short, printable names. */
-static json_t *storable_versions(const struct catalog *catalog)
-{
-	json_t *all = catalog_versions(catalog), *kept = json_object(), *version;
-	const char *name;
-	struct error ignored;
-	json_object_foreach(all, name, version)
-		if (label_check(name, "", &ignored) == 0 &&
-		    json_string_length(version) <= LABEL_BYTES_MAX &&
-		    json_object_size(kept) < TAGS_MAX)
-			json_object_set(kept, name, version);
-	json_decref(all);
-	return kept;
-}
-
 int edit_begin(struct edit *edit, const struct catalog *catalog, struct error *err)
 {
 	struct source *source = catalog->source;
@@ -128,7 +95,7 @@ int edit_begin(struct edit *edit, const struct catalog *catalog, struct error *e
 	if (source_root(source, &edit->rewrite.root, err) < 0 ||
 	    source_check_whole(source, err) < 0 || source_check_crcs(source, NULL, err) < 0)
 		return error_code(err);
-	edit->step = source_step(source, edit->rewrite.root);
+	edit->step = derived_step(source, edit->rewrite.root);
 	return 0;
 }
 
@@ -137,38 +104,19 @@ int edit_save(struct edit *edit, ckpt_client *client, const char *run,
 	      struct error *err)
 {
 	const struct source *source = edit->catalog->source;
-	json_t *description;
 	edit->err = err;
-	if (make_layout(edit, err) < 0 ||
-	    save_describe(run, edit->step, options, &description, err) < 0)
+	if (make_layout(edit, err) < 0)
 		return error_code(err);
-	json_t *meta = json_object();
-	json_object_update(meta, json_object_get(source->info, "meta"));
-	datum_json_set(&meta, "edited_from", datum_json_text(source->name));
-	datum_json_set(&description, "meta", meta);
-	datum_json_set(&description, "versions", storable_versions(edit->catalog));
-	if (field_present(source->info, "metrics"))
-		datum_json_set(&description, "metrics",
-			       json_incref(json_object_get(source->info, "metrics")));
-	if (!description)
-		return error_memory(err);
-
-	struct save_input input = { .layout = &edit->layout,
-				    .fill = fill,
-				    .context = edit,
-				    .one_shot = true,
-				    .progress = progress };
-	ckpt_save *save = NULL;
-	int rc = save_start(client, description, &input, client_deadline(client, 0), &save, err);
-	const json_t *result = rc == 0 ? save_result(save) : NULL;
-	json_t *json =
-		json_pack("{sO sI sI sI sI}", "checkpoint", json_object_get(result, "checkpoint"),
-			  "new_bytes", field_integer(result, "new_bytes"), "renamed",
-			  (json_int_t)edit->rewrite.renamed_count, "dropped",
-			  (json_int_t)edit->rewrite.dropped_count, "set",
-			  (json_int_t)edit->rewrite.set_count);
-	ckpt_save_free(save);
-	json_decref(description);
+	struct derived derived = { edit->catalog, run,		edit->step,	      options,
+				   "edited_from", source->name, .keeps_metrics = true };
+	struct save_input input = {
+		.layout = &edit->layout, .fill = fill, .context = edit, .progress = progress
+	};
+	json_t *json = NULL;
+	int rc = derived_save(client, &derived, input, &json, err);
+	datum_json_set(&json, "renamed", json_integer((json_int_t)edit->rewrite.renamed_count));
+	datum_json_set(&json, "dropped", json_integer((json_int_t)edit->rewrite.dropped_count));
+	datum_json_set(&json, "set", json_integer((json_int_t)edit->rewrite.set_count));
 	return datum_json_finish(rc, json, report, err);
 }
 

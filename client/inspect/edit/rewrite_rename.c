@@ -1,7 +1,7 @@
 /* Renaming. A key is the same whether its dots are levels of the tree or part of one name, as in a
  * state_dict, so a rename may rewrite a name, dissolve a level, or move entries between levels. */
-#include "client/inspect/ranking.h"
 #include "client/inspect/edit/rewrite.h"
+#include "client/inspect/ranking.h"
 #include "proto/key.h"
 #include "proto/key_rename.h"
 #include "proto/quantity.h"

@@ -89,6 +89,7 @@ int lookup_find(struct lookup *lookup, struct error *err)
 		file_exists = true;
 		rc = key_find(document->root, lookup->key, &lookup->node, err);
 		if (rc == 0) {
+			lookup->document = document;
 			lookup->file = catalog_file_name(source, document);
 			list_file(&files, &count, document->name);
 		} else if (rc == ERROR_NOT_FOUND) {

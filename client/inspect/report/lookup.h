@@ -5,9 +5,10 @@
 
 struct lookup {
 	struct source *source;
-	const char *key, *wanted_file; /* a NULL file means any */
-	const char *file;	       /* the result, as catalog_file_name gives it */
-	struct node *node;	       /* the result */
+	const char *key, *wanted_file;	 /* a NULL file means any */
+	const char *file;		 /* the result, as catalog_file_name gives it */
+	const struct document *document; /* the result */
+	struct node *node;		 /* the result */
 };
 
 /* A missing key is ERROR_NOT_FOUND, with a guess. A key in several files is ERROR_INVALID. */

@@ -53,6 +53,14 @@ int ckpt_put(ckpt_client *client, const char *run, int64_t step, const char *pat
 	return rc < 0 ? rc : extra->ckpt_put(client, run, step, path, options, id);
 }
 
+int ckpt_inspect(ckpt_client *client, const char *command, const char *const *sources, size_t count,
+		 char **json)
+{
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	return rc < 0 ? rc : extra->ckpt_inspect(client, command, sources, count, json);
+}
+
 int ckpt_look(ckpt_client *client, const char *run, uint32_t places, int64_t timeout_ms,
 	      char **json)
 {

@@ -19,6 +19,11 @@ struct extra {
 	int (*get_folder)(struct source *source, const char *folder,
 			  const struct ckpt_get_options *options, struct progress progress,
 			  struct get_result *result, struct error *err);
+	int (*inspect_open)(ckpt_client *client, const char *src, struct source **source,
+			    struct error *err);
+	int (*inspect_keys)(struct source *source, char **json, struct error *err);
+	int (*inspect_lookup)(struct source *source, const char *key, const ckpt_node **node,
+			      const ckpt_node **tree, struct error *err);
 
 	/* For a client with a mirror. The first chooses the generation of a job's first save, and
 	 * adds the mirror's newest checkpoint to its description. With no description, it only
@@ -49,6 +54,7 @@ struct extra {
 
 	/* Public functions that libckpt only passes on. */
 	__typeof__(ckpt_put) *ckpt_put;
+	__typeof__(ckpt_inspect) *ckpt_inspect;
 	__typeof__(ckpt_look) *ckpt_look;
 	__typeof__(ckpt_choose) *ckpt_choose;
 	__typeof__(ckpt_follow_open) *ckpt_follow_open;

@@ -290,3 +290,42 @@ int ckpt_get(ckpt_checkpoint *checkpoint, const char *folder,
 			   extra->get_folder(checkpoint->source, folder, options,
 					     (struct progress){ 0 }, NULL, api_error()));
 }
+
+int ckpt_open_source(ckpt_client *client, const char *src, ckpt_checkpoint **checkpoint)
+{
+	if (!client || !src || !checkpoint)
+		return null_argument(__func__);
+	struct error *err = api_error();
+	const struct extra *extra;
+	ckpt_checkpoint *made = calloc(1, sizeof(*made));
+	int rc = made ? extra_load(&extra, err) : error_memory(err);
+	if (rc == 0 && (rc = extra->inspect_open(client, src, &made->source, err)) == 0 &&
+	    made->source->info)
+		rc = info_from_json(made->source->info, &made->arena, &made->info, err);
+	if (rc < 0)
+		ckpt_close(made);
+	else
+		*checkpoint = made;
+	return rc;
+}
+
+int ckpt_keys(ckpt_checkpoint *checkpoint, char **json)
+{
+	if (!checkpoint || !json)
+		return null_argument(__func__);
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	return rc < 0 ? rc : extra->inspect_keys(checkpoint->source, json, api_error());
+}
+
+int ckpt_lookup(ckpt_checkpoint *checkpoint, const char *key, const ckpt_node **node,
+		const ckpt_node **tree)
+{
+	if (!checkpoint || !key || !node || !tree)
+		return null_argument(__func__);
+	const struct extra *extra;
+	int rc = checkpoint->root ? 0 : root_load(checkpoint, api_error());
+	if (rc == 0 && (rc = extra_load(&extra, api_error())) == 0)
+		rc = extra->inspect_lookup(checkpoint->source, key, node, tree, api_error());
+	return rc;
+}

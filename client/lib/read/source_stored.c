@@ -23,6 +23,7 @@ static void stored_close(struct source *source)
 	buffer_free(&stored->nan_counts);
 	json_decref(source->info);
 	arena_free(&stored->arena);
+	arena_free(&stored->unfolded);
 	free(stored);
 }
 

@@ -12,7 +12,7 @@ struct stored_part {
 
 struct stored {
 	struct source source; /* first, so that a pointer to it is a pointer to this struct */
-	struct arena arena;
+	struct arena arena, unfolded; /* the second is for saved_folder_unfold */
 	struct parts *parts;
 	struct stored_part *by_rank; /* zeroed for a part that the reader does not use */
 	struct buffer nan_counts;    /* uint64_t, by blob */

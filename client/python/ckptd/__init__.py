@@ -18,9 +18,12 @@ from .errors import (
     Unsupported,
 )
 from .info import Checkpoint
+from .inspection import diff, doctor, du, runs
 from .preemption import Preemption
 from .rng import RNG
 from .run import Run, Save
+from .source import Source
+from .source import open as open  # not in __all__, where it would hide the built-in
 
 __version__ = "0.2.0"
 
@@ -41,9 +44,14 @@ __all__ = [
     "Run",
     "Save",
     "Skipped",
+    "Source",
     "StoreFull",
     "Timeout",
     "Unreachable",
     "Unsupported",
+    "diff",
+    "doctor",
+    "du",
     "register",
+    "runs",
 ]

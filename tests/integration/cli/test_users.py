@@ -34,6 +34,7 @@ READING = [
     "diff secret@2 secret@2",
     "doctor secret",
     "export secret out.safetensors",
+    "export secret model/",
 ]
 CHANGING = [
     "tag secret@2 seen",

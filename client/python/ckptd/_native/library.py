@@ -241,6 +241,10 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "follow_next": (c_int, _P, c_int64, _P),
     "follow_close": (None, _P),
     "push_parts": (c_int, _P, _TEXT, _TEXT, _TEXT, _P),
+    "open_source": (c_int, _P, _TEXT, _P),
+    "keys": (c_int, _P, _P),
+    "lookup": (c_int, _P, _TEXT, _P, _P),
+    "inspect": (c_int, _P, _TEXT, _P, c_size_t, _P),
     "look": (c_int, _P, _TEXT, c_uint32, c_int64, _P),
     "choose": (c_int, _P, _TEXT, _P, c_size_t, _P, _P),
 }
@@ -265,6 +269,7 @@ _ERRORS: dict[int, type[errors.Error]] = {
 # Advice that libckpt words for the command line.
 _FLAGS = {
     "overwrite it with --force": "overwrite it with overwrite=True",
+    "choose with --file": "put a file's name and a dot before it",
     "or use --force": "or use force=True",
 }
 

@@ -31,6 +31,7 @@ from .._native.library import (
     c_text,
     call,
     library,
+    take_text,
 )
 from ..info import parse_checkpoint
 from .keys import KeyPath
@@ -110,19 +111,22 @@ class Opened:
     def __init__(
         self, client: Client, run: bytes, which: str, timeout: float | None, options: OpenOptions
     ) -> None:
-        self._lib = library()
-        self._handle = ctypes.c_void_p()
         options.timeout_ms = timeout_field(timeout)
         name = c_text(which, "a checkpoint's name")
+        self._open(client, library().open, run, name, ctypes.byref(options))
+        self.info = parse_checkpoint(self._lib.checkpoint_info(self._handle).contents.json)
+
+    def _open(self, client: Client, function: Any, *arguments: object) -> None:
+        self._lib = library()
+        self._handle = ctypes.c_void_p()
         with contextlib.ExitStack() as stack:
             handle = stack.enter_context(client)
             stack.callback(self._lib.close, self._handle)
             try:
-                call(self._lib.open, handle, run, name, *map(ctypes.byref, (options, self._handle)))
+                call(function, handle, *arguments, ctypes.byref(self._handle))
             finally:
                 client.tell()
             self._cleanup = stack.pop_all()
-        self.info = parse_checkpoint(self._lib.checkpoint_info(self._handle).contents.json)
         self._described = ctypes.create_string_buffer(NODE_INFO_STRUCT.size)
         ctypes.c_size_t.from_buffer(self._described).value = NODE_INFO_STRUCT.size
         self._names: dict[int, str] = {}
@@ -216,6 +220,31 @@ class Opened:
                 child.name = len(children)
             children.append(child)
         return children
+
+
+class OpenedSource(Opened):
+    """A stored checkpoint or a path, whose nodes are found one key at a time."""
+
+    def __init__(self, client: Client, src: bytes) -> None:
+        self._open(client, library().open_source, src)
+        text = self._lib.checkpoint_info(self._handle).contents.json
+        self.stored_info = parse_checkpoint(text) if text else None
+
+    def keys_json(self) -> str:
+        text = ctypes.c_void_p()
+        call(self._lib.keys, self._handle, ctypes.byref(text))
+        return take_text(text)
+
+    def lookup(self, key: str) -> Stored:
+        found, tree = ctypes.c_void_p(), ctypes.c_void_p()
+        outputs = ctypes.byref(found), ctypes.byref(tree)
+        call(self._lib.lookup, self._handle, c_text(key, "a key"), *outputs)
+        node = self._node(found.value or 0)[0]
+        self._lib.describe(self._handle, tree, self._described)
+        if notes := NODE_INFO_STRUCT.unpack(self._described)[5]:
+            file = Stored(DICT).altered(notes=self._node(notes)[0].as_data(), children=[node])
+            _type_safetensors(file)
+        return node
 
 
 def _type_safetensors(node: Stored) -> None:
