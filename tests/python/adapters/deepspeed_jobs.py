@@ -238,8 +238,9 @@ def refusals():
 
 
 def weights(engine):
-    with deepspeed.zero.GatheredParameters(list(engine.parameters())):
-        return [each.detach().clone() for each in engine.parameters()]
+    """As bytes, since the padding of a partition may hold NaN."""
+    own = (getattr(each, "ds_tensor", each) for each in engine.parameters())
+    return [each.detach().view(torch.uint8).clone() for each in own]
 
 
 def on_three_ranks():

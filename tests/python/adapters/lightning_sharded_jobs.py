@@ -247,7 +247,7 @@ def from_files_and_to_other_strategies():
     fit("fsdp", "fsdp", 3)
     best = ckptd.lightning.load_from_checkpoint(Model, "fsdp", "best")
     expected = make_trainer(None, None).validate(best, data(), verbose=False)[0]["output"]
-    for kind in None, "fsdp", "fsdp2":
+    for kind in None, "fsdp", *(["fsdp2"] if torch.__version__ >= "2.6" else []):
         model = KINDS[kind or "fsdp"][0](seed=2)
         found = make_trainer(kind, "fsdp").validate(model, data(), "best", verbose=False)
         assert found[0]["output"] == pytest.approx(expected), kind

@@ -5,6 +5,7 @@ from importlib.metadata import version
 import ckptd
 import pytest
 from jobs import KILLED, damage, job, loopback, rot, steps, two_ranks
+from packaging.version import Version
 from processes import preload
 
 # Lightning imports gcsfs, where it is installed, to tell what kind of filesystem a path is on.
@@ -96,7 +97,9 @@ def test_resuming_from_weights_alone_says_what_is_missing(tmp_path):
     job("lightning_jobs.weights_only", tmp_path)
 
 
-@pytest.mark.skipif(version("lightning") < "2.6", reason="it has no save_on_exception")
+@pytest.mark.skipif(
+    Version(version("lightning")) < Version("2.6"), reason="it has no save_on_exception"
+)
 def test_what_is_saved_on_an_exception_stays_as_with_lightnings_own_files(tmp_path):
     job("lightning_jobs.saved_on_exceptions", tmp_path)
 
@@ -105,7 +108,8 @@ def test_a_finder_callback_does_not_undo_the_resume(tmp_path):
     fit = "lightning_jobs.fit_with_a_finder"
     _, unbroken = job(fit, tmp_path, run="unbroken", max_epochs=3)
     job(fit, tmp_path, run="run", max_epochs=2)
-    assert job(fit, tmp_path, run="run", max_epochs=3) == (8, unbroken)
+    (saved,) = steps("run")  # Lightning 2.4 shortens the first epoch by the finder's steps
+    assert job(fit, tmp_path, run="run", max_epochs=3) == (saved, unbroken)
 
 
 def test_best_is_the_first_callbacks_whichever_saved_first(tmp_path):

@@ -1,7 +1,10 @@
 """ckptd.lightning under FSDP, ModelParallelStrategy and DeepSpeed."""
 
+from importlib.metadata import version
+
 import pytest
 from jobs import ALL_STACKS, KILLED
+from packaging.version import Version
 from processes import preload
 from torchrun import ranks
 
@@ -11,6 +14,8 @@ KINDS = ["fsdp", "fsdp2", "zero3"]
 if ALL_STACKS:
     KINDS += [f"fsdp-{kind}" for kind in ("grad_op", "no_shard", "flat", "tied-bf16", "hook")]
     KINDS += ["fsdp2-hook", "tensor", "zero1", "zero2-bf16"]
+if Version(version("torch")) < Version("2.6"):  # whose FSDP2 needs a GPU
+    KINDS = sorted({"tensor" if "fsdp2" in kind else kind for kind in KINDS})
 
 
 @pytest.mark.parametrize("kind", KINDS)
