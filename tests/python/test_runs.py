@@ -173,6 +173,7 @@ def state_dicts(state):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_torch_files_that_were_put_load_and_resume(store, tmp_path):
     saved = state_dicts(trained(1)) | {"wave": torch.tensor([1j]).conj()}
     torch.save(saved, tmp_path / "step_5.pt")
@@ -183,7 +184,7 @@ def test_torch_files_that_were_put_load_and_resume(store, tmp_path):
     assert run.resume(state, skip="wave") == 6
     assert_same(state_dicts(state), state_dicts(trained(1)))
 
-    dcp.save(state_dicts(trained(3)), checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.save(state_dicts(trained(3)), checkpoint_id=tmp_path / "dcp")
     run.put(tmp_path / "dcp")
     state = trained(0)
     run.resume(state)

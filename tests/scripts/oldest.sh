@@ -17,6 +17,6 @@ run_oldest() {
 	fi
 	PIP_ROOT_USER_ACTION=ignore "$PYTHON" -m pip install --quiet --no-compile --requirement "$pins"
 	build release
-	(($#)) || set -- tests/python/{adapters,arrays,inspect,ranks,tree,test_training.py}
+	(($#)) || set -- tests/python/{adapters,arrays,inspect,ranks,tree,test_{runs,training}.py}
 	run_pytest release "$@"
 }

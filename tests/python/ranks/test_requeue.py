@@ -8,7 +8,8 @@ import ckptd
 import pytest
 import torch
 from ranks import Launch
-from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType, fully_shard
+from torch.distributed._composable.fsdp import fully_shard  # where torch 2.5 has it too
+from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
 
 
 def network(seed):
@@ -25,7 +26,11 @@ def fsdp_state(job, size, seed):
 
 
 def train(state):
-    state["model"](torch.randn(4, 10)).square().mean().backward()
+    if torch.__version__ >= "2.6":
+        state["model"](torch.randn(4, 10)).square().mean().backward()
+    else:  # FSDP2's forward pass needs CUDA there
+        for parameter in state["model"].parameters():
+            parameter.grad = parameter.detach().sin()
     state["optimizer"].step()
     state["optimizer"].zero_grad()
 
