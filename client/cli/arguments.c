@@ -135,16 +135,14 @@ static int option_unknown(const struct invocation *call, const char *word, struc
 	if (suggestion.best)
 		return error_set(err, ERROR_INVALID, "unknown option %s; did you mean --%s?", word,
 				 suggestion.best);
-	const struct command *first = NULL, *last = NULL;
+	char takers[256] = "";
 	for (size_t i = 0; call->command && commands[i]; i++)
-		if (option_find(commands[i], word)) {
-			first = first ? first : commands[i];
-			last = commands[i];
-		}
-	if (first)
-		return usage_error(call, err, "--%s is an option of %s%s%s, not of %s", name,
-				   first->name, last == first ? "" : " and ",
-				   last == first ? "" : last->name, call->command->name);
+		if (option_find(commands[i], word))
+			snprintf(strchr(takers, '\0'), sizeof(takers) - strlen(takers), "%s, ",
+				 commands[i]->name);
+	if (*takers)
+		return usage_error(call, err, "--%s is an option of %snot of %s", name, takers,
+				   call->command->name);
 	return usage_error(call, err,
 			   "unknown option %s (a name that starts with a dash goes after --)",
 			   word);

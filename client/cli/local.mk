@@ -29,6 +29,9 @@ ckpt_SOURCES = \
 	client/cli/commands/status.c \
 	client/cli/commands/tag.c \
 	client/cli/commands/upkeep.c \
+	client/cli/drain/drain.c client/cli/drain/drain.h \
+	client/cli/drain/pull_all.c \
+	client/cli/drain/push_all.c \
 	client/cli/inspect/array.c client/cli/inspect/array.h \
 	client/cli/inspect/average.c \
 	client/cli/inspect/cat.c \

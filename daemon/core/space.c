@@ -141,19 +141,31 @@ static int check_budget(struct budget budget, uint64_t own_bytes, uint64_t need_
 			 budget.advice);
 }
 
-int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err)
+static int check(struct service *service, uid_t uid, uint64_t need_bytes, bool takes_headroom,
+		 struct error *err)
 {
 	uint64_t quota_bytes = service->config->user_quota_bytes, stored;
 	struct room room;
-	int rc;
-	if ((rc = measure(service, uid, &room, err)) < 0 ||
-	    (rc = check_budget(room.disk, room.own_bytes, need_bytes, err)) < 0 ||
+	int rc = measure(service, uid, &room, err);
+	if (takes_headroom)
+		room.own_bytes = UINT64_MAX;
+	if (rc < 0 || (rc = check_budget(room.disk, room.own_bytes, need_bytes, err)) < 0 ||
 	    (rc = check_budget(room.store, room.own_bytes, need_bytes, err)) < 0 || !quota_bytes ||
 	    (rc = index_stored_bytes(service->index, uid, &stored, err)) < 0)
 		return rc;
 	struct budget quota = { "your quota", ", or ask for a larger user_quota",
 				less(quota_bytes, stored + open_bytes(service, uid)), 0 };
 	return check_budget(quota, 0, need_bytes, err);
+}
+
+int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err)
+{
+	return check(service, uid, need_bytes, false, err);
+}
+
+int space_check_restore(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err)
+{
+	return check(service, uid, need_bytes, true, err);
 }
 
 void space_grant_headroom(struct service *service)

@@ -9,6 +9,10 @@
  * list. */
 int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
 
+/* Likewise, but it may take headroom. The runs that an operator has restored already must not keep
+ * out the rest of what fitted on the old node. */
+int space_check_restore(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
+
 /* Brings each owner's headroom to what their runs' next saves need, as far as there is room. */
 void space_grant_headroom(struct service *service);
 

@@ -159,6 +159,25 @@ static int serve_hello(struct session *session, struct exchange *exchange, struc
 	return 0;
 }
 
+/* For an operator who restores another user's runs. Holds are kept by the caller's uid, so that
+ * may change only before there is any. */
+static int serve_become(struct session *session, struct exchange *exchange, struct error *err)
+{
+	const char *owner;
+	uid_t uid;
+	int rc = exchange_unpack(exchange, err, "{s:s}", "owner", &owner);
+	if (rc < 0 ||
+	    (rc = resolve_owner(session->service, &session->caller, owner, NULL, &uid, err)) < 0)
+		return rc;
+	if (session->requests > 1)
+		return error_set(err, ERROR_INVALID, "\"become\" must come right after \"hello\"");
+	session->caller.is_restoring = session->caller.is_operator;
+	session->caller.is_operator &= uid == session->caller.uid;
+	session->caller.uid = uid;
+	exchange->reply = json_object();
+	return 0;
+}
+
 static int serve_status(struct session *session, struct exchange *exchange, struct error *err)
 {
 	uid_t scope;
@@ -183,6 +202,7 @@ static int serve_stop(struct session *session, struct exchange *exchange, struct
 
 static const struct handler daemon_handlers[] = {
 	{ "hello", serve_hello },
+	{ "become", serve_become },
 	{ "status", serve_status },
 	{ "stop", serve_stop },
 	{ 0 },
@@ -213,6 +233,7 @@ void session_serve(struct session *session, struct exchange *exchange)
 	struct error err;
 	if (dispatch(session, exchange, &err) < 0 || encode_reply(exchange, &err) < 0)
 		exchange_fail(exchange, &err);
+	session->requests++;
 
 	/* Here and not on the event loop, as they can be large. */
 	json_decref(exchange->reply);

@@ -9,6 +9,7 @@ struct session {
 	struct service *service;
 	struct caller caller;
 	bool greeted;
+	uint64_t requests; /* that have been answered */
 	struct window *window;
 	struct save *save;
 	bool save_unheard;  /* a stopping daemon stays until the client has heard how it ended */

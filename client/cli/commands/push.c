@@ -1,4 +1,5 @@
 /* ckpt push and ckpt pull: copy a checkpoint to or from a remote. */
+#include "client/cli/drain/drain.h"
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/cli/progress_bar.h"
@@ -65,6 +66,9 @@ static int report(const struct invocation *call, json_t *result, bool pushed, do
 static int order_prepare(struct invocation *call, struct transfer_order *order,
 			 ckpt_client **client, struct error *err)
 {
+	if (call->operand_count < 2)
+		return usage_error(call, err, "%s needs REF REMOTE, or --all REMOTE",
+				   call->command->name);
 	if (ref_parse(call, call->operands[0], &order->ref, err) < 0)
 		return error_code(err);
 	order->ref.remote = call->operands[1];
@@ -97,6 +101,12 @@ static int push_run(struct invocation *call, struct error *err)
 		.force = option_given(call, "force"),
 	};
 	signals_defer();
+	if (option_given(call, "all")) {
+		int rc = drain_push(call, err);
+		if (caught_signal)
+			raise(caught_signal);
+		return rc;
+	}
 	ckpt_client *client;
 	int rc = order_prepare(call, &order, &client, err);
 	return rc < 0 ? rc : order_run(call, client, &order, err);
@@ -145,6 +155,8 @@ static int pull_each(struct invocation *call, ckpt_client *client, struct transf
 static int pull_run(struct invocation *call, struct error *err)
 {
 	call->needs_no_store = true;
+	if (option_given(call, "all"))
+		return drain_pull(call, err);
 	struct transfer_order order = { 0 };
 	order.tags = option_values(call, "tag", &order.tag_count);
 	ckpt_client *client;
@@ -156,7 +168,7 @@ static int pull_run(struct invocation *call, struct error *err)
 const struct command push_command = {
 	.name = "push",
 	.operands = "REF REMOTE",
-	.operands_min = 2,
+	.operands_min = 1,
 	.operands_max = 2,
 	.summary = "copy a checkpoint to S3 or to a folder",
 	.description =
@@ -164,9 +176,12 @@ const struct command push_command = {
 		"Returns when the copy is durable. Parts that are there already are skipped, so\n"
 		"pushing again is quick. It adds the store's tags to the remote's.",
 	.examples = "ckpt push gpt s3://bucket/runs\n"
-		    "ckpt push gpt@best /mnt/share/checkpoints",
+		    "ckpt push gpt@best /mnt/share/checkpoints\n"
+		    "ckpt push --all s3://bucket/node12",
 	.options =
 		(const struct option_spec[]){
+			{ "all", NULL, "in place of REF: all that you can see, with its owners",
+			  false },
 			{ "force", NULL, "upload every part again, whole", false },
 			{ "no-commit", NULL, "only upload this node's parts of many ranks", false },
 			{ 0 },
@@ -177,17 +192,20 @@ const struct command push_command = {
 const struct command pull_command = {
 	.name = "pull",
 	.operands = "REF REMOTE",
-	.operands_min = 2,
+	.operands_min = 1,
 	.operands_max = 2,
 	.summary = "copy a checkpoint from S3 or from a folder",
 	.description =
 		"REF is looked up on the remote. Every byte is checked against its SHA-256,\n"
 		"and the checkpoint keeps its id, metrics and tags.",
 	.examples = "ckpt pull gpt s3://bucket/runs\n"
+		    "ckpt pull --all s3://bucket/node12\n"
 		    "ckpt pull gpt@1000 /mnt/share/checkpoints --tag keep\n"
 		    "ckpt pull gpt s3://bucket/runs --follow",
 	.options =
 		(const struct option_spec[]){
+			{ "all", NULL, "in place of REF: restore what push --all has copied",
+			  false },
 			{ "tag", "TAG", "tag it too, so that the run's policy keeps it", true },
 			{ "follow", NULL,
 			  "go on pulling each new one, until none comes for --timeout", false },

@@ -28,6 +28,7 @@
 struct ckpt_client {
 	struct settings settings;
 	atomic_bool start_forbidden;
+	const char *acts_as; /* a user, or NULL */
 
 	/* client_call takes this connection and puts it back. A thread that finds none here makes
 	 * another, so that a slow request delays no other thread. */
@@ -52,6 +53,18 @@ int ckpt_client_open(const struct ckpt_client_options *options, ckpt_client **cl
 		return rc;
 	}
 	*client = made;
+	return 0;
+}
+
+int client_open_as(const ckpt_client *model, const char *user, ckpt_client **client,
+		   struct error *err)
+{
+	if (ckpt_client_open(client_options(model), client) < 0) {
+		*err = *api_error();
+		return error_code(err);
+	}
+	(*client)->start_forbidden = model->start_forbidden;
+	(*client)->acts_as = user;
 	return 0;
 }
 
@@ -171,6 +184,16 @@ int client_connect(ckpt_client *client, struct deadline deadline, struct connect
 			may_upgrade = false;
 			launch_daemon(options->daemon_program, options->store, deadline, err);
 			continue;
+		}
+		if (rc == 0 && client->acts_as) {
+			json_t *request =
+				json_pack("{s:s,s:s}", "op", "become", "owner", client->acts_as);
+			rc = connection_call(*connection, (struct request){ .json = request },
+					     deadline, NULL, NULL, err);
+			if (rc < 0) {
+				connection_close(*connection);
+				*connection = NULL;
+			}
 		}
 		if (rc != -ECONNREFUSED && rc != ERROR_DISCONNECTED)
 			return rc;

@@ -6,6 +6,11 @@
 #include "client/lib/core/api.h"
 #include "client/lib/core/connection.h"
 
+/* Opens a client like `model`, whose every request is that of `user`. Only an operator may name
+ * another user. The string must outlive the client. */
+int client_open_as(const ckpt_client *model, const char *user, ckpt_client **client,
+		   struct error *err);
+
 /* Makes a new connection, after starting the daemon if there is none and the client may. */
 int client_connect(ckpt_client *client, struct deadline deadline, struct connection **connection,
 		   struct error *err);

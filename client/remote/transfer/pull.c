@@ -166,7 +166,7 @@ static int local_check_kept(const struct pull *pull, uint32_t rank, struct error
 	if (checkpoint_has_part(pull->local, rank))
 		return 0;
 	return error_set(
-		err, ERROR_BUSY,
+		err, pull->order->restores ? -ECANCELED : ERROR_BUSY,
 		"the policy of run \"%s\" deleted step %lld as soon as it arrived; pull it "
 		"with --tag to keep it",
 		pull->run.name, field_integer(pull->checkpoint, "step"));
@@ -242,7 +242,8 @@ static int pull_run(struct pull *pull, struct error *err)
 	const char *which = order->ref.which;
 	bool may_go_back = which && strcmp(which, "healthy") == 0 && !order->options.one_rank &&
 			   !order->options.uuid;
-	int rc = lookup_commit(&pull->run, which, false, &pull->commit, err);
+	pull->commit = json_incref(order->restores);
+	int rc = pull->commit ? 0 : lookup_commit(&pull->run, which, false, &pull->commit, err);
 	while (rc == 0 && (rc = checkpoint_pull(pull, err)) < 0 && pull->rotten && may_go_back)
 		rc = pull_go_back(pull, err);
 	return rc;

@@ -20,6 +20,10 @@ struct transfer_order {
 	/* For a pull: beside those that the checkpoint has. */
 	const char *const *tags;
 	size_t tag_count;
+
+	/* For a pull of many: the commit that `ref` names, which spares a survey. One that the
+	 * run's policy deletes as it arrives is then -ECANCELED. */
+	json_t *restores;
 };
 
 /* `result` is the checkpoint's description, with the "transferred_bytes" that crossed the wire. A

@@ -305,3 +305,35 @@ def test_one_command_removes_a_departed_users_runs(node):
         assert node.ckpt(ALICE, "ls --names").stdout == "secret\n"
     assert node.json(OPERATOR, line)["removed"] == 3
     assert [run["uid"] for run in node.json(OPERATOR, "ls")] == [BOB]
+
+
+def test_a_drained_node_keeps_its_owners_and_only_operators_restore_for_others(node):
+    (share := node.folder / "share").mkdir()
+    share.chmod(0o777)
+    node.ckpt(BOB, "put secret ../step_1")
+    node.ckpt(OPERATOR, "put own ../step_1")
+    before = node.json(OPERATOR, "sql 'SELECT uid, uuid FROM checkpoints ORDER BY uuid'")
+    assert node.json(BOB, "push --all backup")["checkpoints"] == 1
+    assert node.json(OPERATOR, f"push --all {share}")["checkpoints"] == 4
+    assert {folder.name for folder in share.iterdir()} == {f"~{ALICE}", f"~{BOB}", "own"}
+    for uid in ALICE, BOB, OPERATOR:
+        node.ckpt(OPERATOR, f"rm --all --owner {uid}")
+
+    def pulled(uid, line):
+        return [(run["owner"], run["run"]) for run in node.json(uid, f"pull --all {line}")["runs"]]
+
+    node.ckpt(BOB, f"pull --all {share} --owner {ALICE}", status=2)
+    with Wire(node, uid=BOB) as wire, pytest.raises(Refused, match="only root and operators"):
+        wire.call("become", owner=str(ALICE))
+    assert "Permission denied" in node.ckpt(ALICE, f"pull --all {share}", status=2).stderr
+    subprocess.run(["chmod", "-R", "a+rX", share], check=True)
+    assert pulled(ALICE, share) == [(str(ALICE), "secret")]
+    assert pulled(0, f"../{BOB}/backup") == [(str(BOB), "secret")]
+    assert pulled(0, f"{share} --owner {OPERATOR}") == [(str(OPERATOR), "own")]
+    assert node.json(0, "sql 'SELECT uid, uuid FROM checkpoints ORDER BY uuid'") == before
+
+    # Renaming a user's folder gives the runs to another.
+    (share / f"~{BOB}").rename(share / "~no~20such~40user")
+    assert 'no user "no such@user"' in node.ckpt(0, f"pull --all {share}", status=2).stderr
+    (share / "~no~20such~40user").rename(share / "~root")
+    assert ("root", "secret") in pulled(0, share)

@@ -293,10 +293,16 @@ def test_a_run_that_keeps_to_its_size_outlasts_a_neighbour_who_fills_the_store(s
     assert owners[bob]["stored_bytes"] > 15 * MIB and owners[bob]["saves_failed"]["full"] > 0
     assert not any(owners[alice]["saves_failed"].values())
 
-    # Her headroom ends with her run.
+    # Only an operator's restore may take her headroom, which otherwise ends with her run.
+    with Wire(small, uid=bob) as himself, Wire(small) as operator:
+        for wire in himself, operator:
+            wire.call("become", owner=str(bob))
+        with pytest.raises(Refused, match="kept for other"):
+            himself.save("greedy", data := noise(next(seeds), 2 * MIB))
+        operator.save("greedy", data)
     small.ckpt("rm", "--run", "steady", "--owner", alice)
     with Wire(small, uid=bob) as wire:
-        wire.save("greedy", noise(next(seeds), 8 * MIB))
+        wire.save("greedy", noise(next(seeds), 6 * MIB))
 
 
 def test_headroom_is_for_runs_that_are_likely_to_save_again(store):
