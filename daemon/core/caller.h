@@ -8,7 +8,7 @@ struct caller {
 	uid_t uid;
 	pid_t pid;
 	bool is_operator;
-	bool is_restoring;		 /* an operator who acts as `uid` */
+	bool is_restoring;		 /* root or the daemon's user, who acts as `uid` */
 	char release[RELEASE_BYTES_MAX]; /* of the peer's library, or "" */
 	atomic_bool gone; /* the connection has closed, or the daemon is stopping: give up */
 };

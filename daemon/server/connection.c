@@ -154,7 +154,7 @@ static int check_header(struct connection *connection, struct error *err)
 	uint64_t total = 0;
 	const struct connection *other;
 	LIST_FOREACH(other, &connection->server->connections, link)
-		if (other->session.caller.uid == connection->session.caller.uid)
+		if (other->session.peer_uid == connection->session.peer_uid)
 			total += other->header.body_bytes;
 	if (total > USER_FRAME_BYTES_MAX)
 		return error_set(err, ERROR_BUSY,
@@ -274,7 +274,7 @@ static int check_room(const struct server *server, const struct caller *caller, 
 	size_t own = 0;
 	const struct connection *other;
 	LIST_FOREACH(other, &server->connections, link)
-		own += other->session.caller.uid == caller->uid;
+		own += other->session.peer_uid == caller->uid;
 	if (own >= server->connections_max / 2 ||
 	    (!caller->is_operator && server->connection_count >= server->connections_max))
 		return error_set(err, ERROR_BUSY,

@@ -37,7 +37,9 @@ int session_open(struct session *session, struct service *service, int socket_fd
 
 	/* The daemon's own user can read every file of the store anyway. */
 	gid_t operators = service->config->operators;
-	*session = (struct session){ .service = service, .caller = { peer.uid, peer.pid } };
+	*session = (struct session){ .service = service,
+				     .peer_uid = peer.uid,
+				     .caller = { peer.uid, peer.pid } };
 	session->caller.is_operator =
 		peer.uid == 0 || peer.uid == service->self.uid ||
 		(operators != GID_NONE &&
@@ -159,21 +161,27 @@ static int serve_hello(struct session *session, struct exchange *exchange, struc
 	return 0;
 }
 
-/* For an operator who restores another user's runs. Holds are kept by the caller's uid, so that
- * may change only before there is any. */
+/* For restoring another user's runs. What a user loads and where their job mirrors to decide what
+ * that user runs and writes, so the operators' group may not do this. Holds are kept by the
+ * caller's uid, so that may change only before there is any. */
 static int serve_become(struct session *session, struct exchange *exchange, struct error *err)
 {
+	struct caller *caller = &session->caller;
 	const char *owner;
 	uid_t uid;
 	int rc = exchange_unpack(exchange, err, "{s:s}", "owner", &owner);
-	if (rc < 0 ||
-	    (rc = resolve_owner(session->service, &session->caller, owner, NULL, &uid, err)) < 0)
+	if (rc < 0 || (rc = user_find(owner, &uid, err)) < 0)
 		return rc;
+	bool is_trusted = caller->uid == 0 || caller->uid == session->service->self.uid;
+	if (uid != caller->uid && !is_trusted)
+		return error_set(err, ERROR_DENIED,
+				 "only root and the daemon's own user may restore the runs of %s",
+				 owner);
 	if (session->requests > 1)
 		return error_set(err, ERROR_INVALID, "\"become\" must come right after \"hello\"");
-	session->caller.is_restoring = session->caller.is_operator;
-	session->caller.is_operator &= uid == session->caller.uid;
-	session->caller.uid = uid;
+	caller->is_restoring = is_trusted;
+	caller->is_operator &= uid == caller->uid;
+	caller->uid = uid;
 	exchange->reply = json_object();
 	return 0;
 }

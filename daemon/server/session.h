@@ -7,6 +7,7 @@
 
 struct session {
 	struct service *service;
+	uid_t peer_uid; /* for the event loop, since a request may change the caller's */
 	struct caller caller;
 	bool greeted;
 	uint64_t requests; /* that have been answered */

@@ -6,8 +6,8 @@
 #include "client/lib/core/api.h"
 #include "client/lib/core/connection.h"
 
-/* Opens a client like `model`, whose every request is that of `user`. Only an operator may name
- * another user. The string must outlive the client. */
+/* Opens a client like `model`, whose every request is that of `user`. Only root and the daemon's
+ * user may name another. The string must outlive the client. */
 int client_open_as(const ckpt_client *model, const char *user, ckpt_client **client,
 		   struct error *err);
 

@@ -307,7 +307,7 @@ def test_one_command_removes_a_departed_users_runs(node):
     assert [run["uid"] for run in node.json(OPERATOR, "ls")] == [BOB]
 
 
-def test_a_drained_node_keeps_its_owners_and_only_operators_restore_for_others(node):
+def test_a_drained_node_keeps_its_owners_and_only_root_restores_for_others(node):
     (share := node.folder / "share").mkdir()
     share.chmod(0o777)
     node.ckpt(BOB, "put secret ../step_1")
@@ -323,8 +323,15 @@ def test_a_drained_node_keeps_its_owners_and_only_operators_restore_for_others(n
         return [(run["owner"], run["run"]) for run in node.json(uid, f"pull --all {line}")["runs"]]
 
     node.ckpt(BOB, f"pull --all {share} --owner {ALICE}", status=2)
-    with Wire(node, uid=BOB) as wire, pytest.raises(Refused, match="only root and operators"):
+    with Wire(node, uid=BOB) as wire, pytest.raises(Refused, match="only root and the daemon's"):
         wire.call("become", owner=str(ALICE))
+    with Wire(node) as wire:
+        wire.call("become", owner=str(BOB))
+        for op, fields in ("become", {"owner": "root"}), ("runs", {"owner": "root"}), ("stop", {}):
+            with pytest.raises(Refused, match="only root"):
+                wire.call(op, **fields)
+    assert "only root and" in node.ckpt(OPERATOR, f"pull --all {share}", status=2).stderr
+    assert node.json(0, "ls") == []
     assert "Permission denied" in node.ckpt(ALICE, f"pull --all {share}", status=2).stderr
     subprocess.run(["chmod", "-R", "a+rX", share], check=True)
     assert pulled(ALICE, share) == [(str(ALICE), "secret")]
