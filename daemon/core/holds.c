@@ -60,6 +60,15 @@ void claims_release(struct service *service, const struct caller *caller)
 	}
 }
 
+bool claims_include_owner(struct service *service, uid_t uid)
+{
+	const struct claim *claim;
+	LIST_FOREACH(claim, &service->claims, link)
+		if (!claim->caller->gone && claim->caller->uid == uid)
+			return true;
+	return false;
+}
+
 struct first_save claim_first_save(struct service *service, uid_t uid, const char *run)
 {
 	/* A writer may have several connections, and the oldest claim is the last on the list. */

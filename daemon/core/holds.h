@@ -25,6 +25,7 @@ int claim_check(struct service *service, uid_t uid, const char *run, const char 
 int claim_take(struct service *service, const struct caller *caller, const char *run,
 	       const char *writer, struct first_save first, struct error *err);
 void claims_release(struct service *service, const struct caller *caller);
+bool claims_include_owner(struct service *service, uid_t uid);
 
 /* Its id is 0 if the run has no writer. */
 struct first_save claim_first_save(struct service *service, uid_t uid, const char *run);

@@ -6,6 +6,7 @@
  * owner who frees as much as they write never runs out of it. */
 #include "daemon/core/space.h"
 
+#include "daemon/core/holds.h"
 #include "daemon/save/save.h"
 #include "daemon/store/reserve.h"
 #include "proto/deadline.h"
@@ -18,6 +19,9 @@
 #define TIGHT_FREE_BYTES (8 * GIB)
 
 #define DEFAULT_MIN_FREE_BYTES_MAX 10000000000
+
+/* A run's folder, its file and its rows in the index. */
+#define EMPTY_RUN_BYTES (16 * KIB)
 
 static uint64_t less(uint64_t bytes, uint64_t taken_bytes)
 {
@@ -81,7 +85,8 @@ static uint64_t with_margin(uint64_t others_bytes, uint64_t size_bytes)
 	return others_bytes ? others_bytes + MIN(size_bytes / 32, 4 * GIB) + 2 * MIB : 0;
 }
 
-static int measure(struct service *service, uid_t uid, struct room *room, struct error *err)
+static int measure(struct service *service, uid_t uid, bool is_restore, struct room *room,
+		   struct error *err)
 {
 	const struct config *config = service->config;
 	struct fs_space disk;
@@ -108,6 +113,8 @@ static int measure(struct service *service, uid_t uid, struct room *room, struct
 		rc = index_headrooms(service->index, &list, err);
 	for (size_t i = 0; i < BUFFER_COUNT(&list, struct headroom); i++) {
 		const struct headroom *each = &BUFFER_ITEMS(&list, struct headroom)[i];
+		if (is_restore && each->uid != uid && !claims_include_owner(service, each->uid))
+			continue;
 		*(each->uid == uid ? &room->own_bytes : &others) +=
 			less((uint64_t)each->held_bytes, open_bytes(service, each->uid));
 	}
@@ -141,14 +148,12 @@ static int check_budget(struct budget budget, uint64_t own_bytes, uint64_t need_
 			 budget.advice);
 }
 
-static int check(struct service *service, uid_t uid, uint64_t need_bytes, bool takes_headroom,
+static int check(struct service *service, uid_t uid, uint64_t need_bytes, bool is_restore,
 		 struct error *err)
 {
 	uint64_t quota_bytes = service->config->user_quota_bytes, stored;
 	struct room room;
-	int rc = measure(service, uid, &room, err);
-	if (takes_headroom)
-		room.own_bytes = UINT64_MAX;
+	int rc = measure(service, uid, is_restore, &room, err);
 	if (rc < 0 || (rc = check_budget(room.disk, room.own_bytes, need_bytes, err)) < 0 ||
 	    (rc = check_budget(room.store, room.own_bytes, need_bytes, err)) < 0 || !quota_bytes ||
 	    (rc = index_stored_bytes(service->index, uid, &stored, err)) < 0)
@@ -163,9 +168,34 @@ int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct 
 	return check(service, uid, need_bytes, false, err);
 }
 
-int space_check_restore(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err)
+int space_check_caller(struct service *service, const struct caller *caller, uint64_t need_bytes,
+		       struct error *err)
 {
-	return check(service, uid, need_bytes, true, err);
+	return check(service, caller->uid, need_bytes, caller->is_restoring, err);
+}
+
+int space_check_run(struct service *service, const struct caller *caller, uid_t uid,
+		    const char *name, struct error *err)
+{
+	struct run run = { 0 };
+	int rc = index_run_find(service->index, uid, name, &run, err);
+	run_free(&run);
+	if (rc != ERROR_NOT_FOUND)
+		return rc;
+	struct room room;
+	service_lock(service);
+	rc = measure(service, uid, caller->is_restoring, &room, err);
+	service_unlock(service);
+
+	/* Only checkpoints are taken from the owner's own headroom, so that is no limit here. */
+	if (rc == 0 && room.disk.kept_bytes && available_bytes(room.disk, 0) < EMPTY_RUN_BYTES)
+		return error_set(
+			err, ERROR_FULL,
+			"the store's disk has no room for the new run \"%s\": what is free "
+			"is kept for other users' next saves. Make room with `ckpt prune` "
+			"or `ckpt rm`",
+			name);
+	return rc;
 }
 
 void space_grant_headroom(struct service *service)
@@ -179,7 +209,8 @@ void space_grant_headroom(struct service *service)
 		struct headroom had = owner->headroom;
 		int64_t wanted = owner->next_saves_bytes, held = MIN(had.held_bytes, wanted);
 		struct room room;
-		if (held < wanted && (rc = measure(service, had.uid, &room, &ignored)) == 0) {
+		if (held < wanted &&
+		    (rc = measure(service, had.uid, false, &room, &ignored)) == 0) {
 			uint64_t unclaimed =
 				MIN(available_bytes(room.disk, 0), available_bytes(room.store, 0));
 			held = MAX(held, (int64_t)MIN((uint64_t)wanted, unclaimed));

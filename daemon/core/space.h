@@ -9,9 +9,15 @@
  * list. */
 int space_check(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
 
-/* Likewise, but it may take headroom. The runs that an operator has restored already must not keep
- * out the rest of what fitted on the old node. */
-int space_check_restore(struct service *service, uid_t uid, uint64_t need_bytes, struct error *err);
+/* Likewise, but a restore may take the headroom of owners who have no job connected. The runs that
+ * have been restored already must not keep out the rest of what fitted on the old node. */
+int space_check_caller(struct service *service, const struct caller *caller, uint64_t need_bytes,
+		       struct error *err);
+
+/* For a request that makes a missing run without a save: ERROR_FULL if that would take other
+ * owners' headroom. Takes the service's lock itself. */
+int space_check_run(struct service *service, const struct caller *caller, uid_t uid,
+		    const char *name, struct error *err);
 
 /* Brings each owner's headroom to what their runs' next saves need, as far as there is room. */
 void space_grant_headroom(struct service *service);

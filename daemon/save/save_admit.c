@@ -260,8 +260,7 @@ static int try_to_admit(struct save *save, const char *writer, uint64_t *run, st
 	    (rc = store_check_writable(&service->store, err)) == 0 &&
 	    (rc = claim_check(service, save->commit.uid, save->run, writer, err)) == 0 &&
 	    (rc = place_in_run(save, run, err)) == 0 &&
-	    (rc = (save->caller->is_restoring ? space_check_restore : space_check)(
-		     service, save->commit.uid, save->reserved_bytes, err)) == 0 &&
+	    (rc = space_check_caller(service, save->caller, save->reserved_bytes, err)) == 0 &&
 	    writer)
 		rc = claim_take(service, save->caller, save->run, writer,
 				(struct first_save){ save->commit.id, save->commit.time_s }, err);

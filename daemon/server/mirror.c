@@ -2,6 +2,7 @@
  * since a mirror is reached with its owner's credentials. */
 #include "daemon/runs/mirror.h"
 
+#include "daemon/core/space.h"
 #include "daemon/runs/resolve.h"
 #include "daemon/server/session.h"
 #include "proto/field.h"
@@ -34,6 +35,7 @@ static int serve_mirror(struct session *session, struct exchange *exchange, stru
 	struct run run = { 0 };
 	int rc = find_run(session, exchange, &run, err);
 	if (rc == 0 && field_present(exchange->request, "address") &&
+	    (rc = space_check_run(service, &session->caller, run.uid, run.name, err)) == 0 &&
 	    (rc = mirror_amend(service, run.uid, run.name, exchange->request, err)) == 0) {
 		run_free(&run);
 		rc = find_run(session, exchange, &run, err);

@@ -1,4 +1,5 @@
 /* The requests that list, change and tend runs. */
+#include "daemon/core/space.h"
 #include "daemon/runs/amend.h"
 #include "daemon/runs/describe.h"
 #include "daemon/runs/prune.h"
@@ -198,6 +199,8 @@ static int serve_policy(struct session *session, struct exchange *exchange, stru
 	struct run run = { 0 };
 	json_t *given = json_object_get(exchange->request, "policy");
 	int rc = unpack_reference(session, exchange, &reference, err);
+	if (rc == 0 && json_is_object(given))
+		rc = space_check_run(service, &session->caller, reference.uid, reference.run, err);
 	if (rc == 0 && given && (rc = check_owner_is_meant(session, exchange, err)) == 0)
 		rc = amend_policy(service, reference, json_is_null(given) ? NULL : given, err);
 	if (rc == 0 && (rc = resolve_run(service, reference.uid, reference.run, &run, err)) == 0) {

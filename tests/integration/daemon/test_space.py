@@ -293,16 +293,29 @@ def test_a_run_that_keeps_to_its_size_outlasts_a_neighbour_who_fills_the_store(s
     assert owners[bob]["stored_bytes"] > 15 * MIB and owners[bob]["saves_failed"]["full"] > 0
     assert not any(owners[alice]["saves_failed"].values())
 
-    # Only an operator's restore may take her headroom, which otherwise ends with her run.
-    with Wire(small, uid=bob) as himself, Wire(small) as operator:
-        for wire in himself, operator:
+    if limit == "disk":  # Runs without checkpoints take space there too.
+        with Wire(small, uid=bob) as wire:
+            with pytest.raises(Refused, match="no room for the new run"):
+                for number in range(200):
+                    wire.call("policy", run=f"empty {number}", policy={"keep_last": 1})
+            with pytest.raises(Refused, match="no room for the new run"):
+                wire.call("mirror", run="empty", address=str(small.mount / "mirror"), move=True)
+            wire.call("policy", run="greedy", policy={"keep_last": 1000})
+
+    # Root's restore may take her headroom while she has no job, and it ends with her run.
+    with Wire(small, uid=bob) as himself, Wire(small) as root, Wire(small, uid=alice) as job:
+        job.save("steady", b"data", writer="job")
+        for wire in himself, root:
             wire.call("become", owner=str(bob))
         with pytest.raises(Refused, match="kept for other"):
-            himself.save("greedy", data := noise(next(seeds), 2 * MIB))
-        operator.save("greedy", data)
+            root.save("greedy", data := noise(next(seeds), 6 * MIB))
+        job.close()
+        with pytest.raises(Refused, match="kept for other"):
+            himself.save("greedy", data)
+        root.save("greedy", data)
     small.ckpt("rm", "--run", "steady", "--owner", alice)
     with Wire(small, uid=bob) as wire:
-        wire.save("greedy", noise(next(seeds), 6 * MIB))
+        wire.save("greedy", noise(next(seeds), 4 * MIB))
 
 
 def test_headroom_is_for_runs_that_are_likely_to_save_again(store):
