@@ -138,11 +138,11 @@ static int option_unknown(const struct invocation *call, const char *word, struc
 	char takers[256] = "";
 	for (size_t i = 0; call->command && commands[i]; i++)
 		if (option_find(commands[i], word))
-			snprintf(strchr(takers, '\0'), sizeof(takers) - strlen(takers), "%s, ",
-				 commands[i]->name);
+			snprintf(strchr(takers, '\0'), sizeof(takers) - strlen(takers), "%s%s",
+				 *takers ? ", " : "", commands[i]->name);
 	if (*takers)
-		return usage_error(call, err, "--%s is an option of %snot of %s", name, takers,
-				   call->command->name);
+		return usage_error(call, err, "%s has no --%s; it is an option of %s",
+				   call->command->name, name, takers);
 	return usage_error(call, err,
 			   "unknown option %s (a name that starts with a dash goes after --)",
 			   word);

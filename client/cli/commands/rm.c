@@ -103,8 +103,8 @@ static int owner_remove(struct invocation *call, struct error *err)
 			print_diagnostic("%s", err->message);
 			json_array_remove(runs, i--);
 			stayed++;
-			rc = 0;
 		}
+		rc = rc == ERROR_BUSY || rc == ERROR_NOT_FOUND ? 0 : rc;
 	}
 	if (rc == 0)
 		rc = removals_print(call, runs, tagged, err);

@@ -11,7 +11,6 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 #define LISTING_MAGIC "CKPTLIST"
 
@@ -151,22 +150,16 @@ int listing_read(const struct remote_run *run, json_t **listing, struct error *e
 int drain_check_same_run(const json_t *stored, const json_t *copies, struct error *err)
 {
 	json_t *by_uuid = checkpoints_by_uuid(stored), *each;
-	bool shares = false;
-	long long lowest_id = INT64_MAX, highest_copy_id = 0;
+	bool is_same = json_array_size(stored) == 0 || json_array_size(copies) == 0;
 	size_t index;
-	json_array_foreach(stored, index, each)
-		lowest_id = MIN(lowest_id, field_integer(each, "id"));
-	json_array_foreach(copies, index, each) {
-		shares |= json_object_get(by_uuid, field_text(each, "uuid")) != NULL;
-		highest_copy_id = MAX(highest_copy_id, field_integer(each, "id"));
-	}
+	json_array_foreach(copies, index, each)
+		is_same |= json_object_get(by_uuid, field_text(each, "uuid")) != NULL;
 	json_decref(by_uuid);
-	if (shares || lowest_id > highest_copy_id)
+	if (is_same)
 		return 0;
-	return error_set(
-		err, ERROR_CONFLICT,
-		"the store and the remote have different runs of that name; rename or remove "
-		"one, or use another store or prefix");
+	return error_set(err, ERROR_CONFLICT,
+			 "the store's run and the remote's share no checkpoint, so they may be "
+			 "different runs; remove one, or use another store or prefix");
 }
 
 json_t *checkpoints_by_uuid(const json_t *checkpoints)

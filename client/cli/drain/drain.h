@@ -16,8 +16,7 @@ int drain_pull(struct invocation *call, struct error *err);
 struct drain {
 	struct invocation *call;
 	const char *address;
-	json_t *status; /* the daemon's, with the caller's `user` and `is_operator`, and its `owner`
-			 */
+	json_t *status; /* the daemon's, with `user`, `is_operator` and `owner` */
 
 	json_t *runs;	  /* {run, owner, checkpoints} of each that was reached */
 	json_t *failures; /* messages */
@@ -52,8 +51,8 @@ const char *drain_folder_owner(struct drain *drain, const char *folder);
 int listing_write(const struct remote_run *run, const json_t *listing, struct error *err);
 int listing_read(const struct remote_run *run, json_t **listing, struct error *err);
 
-/* ERROR_CONFLICT unless the store's CHECKPOINTs of a run and the remote's are one history: they
- * share a checkpoint, or the store has gone past all of the remote's. Either may be NULL. */
+/* ERROR_CONFLICT if the store and the remote both have CHECKPOINTs of a run, and share none. Either
+ * list may be NULL. */
 int drain_check_same_run(const json_t *stored, const json_t *copies, struct error *err);
 
 /* Gives {UUID: CHECKPOINT} for an array of them. */

@@ -8,6 +8,8 @@
 #include "client/remote/tags.h"
 #include "proto/name.h"
 
+#include <sys/param.h>
+
 /* One run on its way. */
 struct departure {
 	struct drain *drain;
@@ -107,8 +109,7 @@ static int checkpoints_push(struct departure *self, const json_t *checkpoints, s
 			return rc;
 	}
 
-	/* After a failure the last listing stands, which may name an earlier copy of what failed.
-	 */
+	/* After a failure the last listing stands. It may name an earlier copy of what failed. */
 	size_t count = json_object_size(json_object_get(self->listing, "checkpoints"));
 	drain_count_run(drain, self->owner, self->there.name, count);
 	if (count == 0 || json_array_size(drain->failures) > failures)
@@ -124,6 +125,20 @@ static int checkpoints_push(struct departure *self, const json_t *checkpoints, s
 					json_true());
 	int rc = tagged_note(self, err);
 	return rc < 0 ? rc : listing_write(&self->there, self->listing, err);
+}
+
+/* Between two backups, a run may replace all its checkpoints. The listing then keeps the earlier
+ * ones out of a restore. */
+static bool has_gone_past(const json_t *stored, const json_t *copies)
+{
+	long long lowest_id = INT64_MAX, highest_copy_id = 0;
+	size_t index;
+	json_t *each;
+	json_array_foreach(stored, index, each)
+		lowest_id = MIN(lowest_id, field_integer(each, "id"));
+	json_array_foreach(copies, index, each)
+		highest_copy_id = MAX(highest_copy_id, field_integer(each, "id"));
+	return lowest_id > highest_copy_id;
 }
 
 static int run_push(struct drain *drain, const json_t *run, struct error *err)
@@ -151,7 +166,8 @@ static int run_push(struct drain *drain, const json_t *run, struct error *err)
 	    (rc = remote_open(address, client_deadline(call->client, 0), &remote, err)) < 0 ||
 	    (rc = remote_run_init(&self.there, remote, name, err)) < 0 ||
 	    ((rc = lookup_checkpoints(&self.there, &copies, err)) < 0 && rc != ERROR_NOT_FOUND) ||
-	    (rc = drain_check_same_run(checkpoints, copies, err)) < 0)
+	    (!has_gone_past(checkpoints, copies) &&
+	     (rc = drain_check_same_run(checkpoints, copies, err)) < 0))
 		goto out;
 
 	/* An operator's default is about this node's disk, and does not travel. */

@@ -53,7 +53,7 @@ def test_version(store):
         ("frobnicate", "ckpt --help"),
         ("prune --dryrun", "did you mean --dry-run"),
         ("--stor x ls", "did you mean --store"),
-        ("policy gpt --keep-last 1 --dry-run", "an option of rm, prune, not of policy"),
+        ("policy gpt --keep-last 1 --dry-run", "no --dry-run; it is an option of rm, prune"),
         ("put . gpt", "the order is: ckpt put RUN PATH"),
         ("ls gpt@5", "ckpt show"),
         ("get gpt -", "not to standard output"),

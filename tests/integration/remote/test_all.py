@@ -88,6 +88,23 @@ def test_a_run_that_cannot_be_copied_is_named_and_the_others_go_on(store, other,
     assert other.json("policy", "rotten")["source"] == "none"
 
 
+def test_a_run_may_replace_all_between_two_backups_but_is_not_mixed_into_another(
+    store, other, backup
+):
+    for step in 1, 2:
+        put(store, "gpt", step)
+        store.ckpt("prune", "gpt", "--keep-last", 1)
+        store.ckpt("push", "--all", backup.address)
+    for step in 10, 20, 30:
+        put(other, "gpt", step)
+    other.ckpt("prune", "gpt", "--keep-last", 1)
+    assert "different runs" in fails(other, "pull", "--all", backup.address)
+    assert steps(other, "gpt") == [30]
+    other.ckpt("rm", "--run", "gpt")
+    other.ckpt("pull", "--all", backup.address)
+    assert steps(other, "gpt") == [2]
+
+
 def test_the_nodes_of_a_job_with_many_ranks_push_to_one_remote(store, other, backup):
     facts = {"step": 1, "id": 1, "uuid": "0" * 36, "ranks": 2}
     for rank, node in enumerate([store, other]):
