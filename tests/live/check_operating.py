@@ -1,4 +1,4 @@
-"""The recipes of docs/operating.md and docs/monitoring.md, word for word, on the service."""
+"""The recipes of docs/service.md and docs/monitoring.md, word for word, on the service."""
 
 import json
 from pathlib import Path
@@ -28,7 +28,7 @@ def service():
 
 
 def follow(heading):
-    return shell(documented("operating.md", heading, "sh"))
+    return shell(documented("service.md", heading, "sh"))
 
 
 def test_the_daily_questions_are_answered():
@@ -57,7 +57,7 @@ def test_a_departed_users_runs_are_removed():
 
 def test_a_node_is_moved_and_its_users_resume():
     shell("mkdir -p /mnt/backup")
-    drain, restore = documented("operating.md", "Drain, back up or move a node", "sh").splitlines()
+    drain, restore = documented("service.md", "Drain, back up or move a node", "sh").splitlines()
     shell(drain)
     remove_service()
     enable_service()
@@ -76,4 +76,10 @@ def test_the_metrics_reach_the_collectors_user_alone():
     shell(command, user)
     assert 'owner_stored_bytes{owner="bob"}' in shell(f"cat {folder}/ckptd.prom", "prometheus")
     shell(f"cat {folder}/ckptd.prom", "bob", fails=True)
+
+    # Without the service the figures must grow old, and not become those of root's own store.
+    remove_service()
+    shell(command, user, fails=True)
+    assert 'owner="bob"' in shell(f"cat {folder}/ckptd.prom")
+    enable_service()
     shell("test -s /usr/local/share/ckptd/alerts.yml -a -s /usr/local/share/ckptd/dashboard.json")

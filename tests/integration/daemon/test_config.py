@@ -34,7 +34,8 @@ def test_shipped_file_parses_with_every_example_switched_on(check):
 def test_manuals_describe_every_shipped_key():
     keys = set(re.findall(r"^#?(\w+) = ", SHIPPED.read_text(), re.M))
     assert keys <= set(re.findall(r"^\.B (\w+)$", (ROOT / "docs/man/ckptd.8").read_text(), re.M))
-    assert keys == set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/service.md").read_text(), re.M))
+    section = (ROOT / "docs/service.md").read_text().split("## Configuration")[1].split("\n## ")[0]
+    assert keys == set(re.findall(r"^\| `(\w+)` \|", section, re.M))
 
 
 def test_check_touches_no_store(check, store):
