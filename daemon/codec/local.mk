@@ -4,6 +4,7 @@ daemon_codec_libcodec_la_SOURCES = \
 	daemon/codec/codec.c daemon/codec/codec.h \
 	daemon/codec/delta.c daemon/codec/delta.h \
 	daemon/codec/digest.c daemon/codec/digest.h \
+	daemon/codec/digest_pairs.c \
 	daemon/codec/huffman.c daemon/codec/huffman.h \
 	daemon/codec/huffman_table.c daemon/codec/huffman_table.h \
 	daemon/codec/kernels.c daemon/codec/kernels.h \

@@ -12,6 +12,9 @@
 /* Smaller chunks would crowd out those that are worth an entry. */
 #define CHUNK_BYTES_MIN ((size_t)64 << 10)
 
+/* As many as a worker takes at once. */
+#define MISSES_MAX 64
+
 /* 7 MB, for about 100 GB of float32. */
 #define SETS 16384
 #define WAYS 8
@@ -85,16 +88,27 @@ static bool touch(struct entry *entry, bool add)
 	return found;
 }
 
-struct digest memo_digest_of(uint32_t owner, const void *bytes, size_t size)
+void memo_digest_many(uint32_t owner, struct digest_job *jobs, size_t count)
 {
-	struct entry entry = { .mark = { .owner = owner, .size = (uint32_t)size } };
-	if (size < CHUNK_BYTES_MIN || size > INT32_MAX || pthread_once(&once, set_up) != 0 ||
-	    !sets || !compute_tag(bytes, size, entry.mark.tag))
-		return digest_of(bytes, size);
-
-	if (!touch(&entry, false)) {
-		entry.digest = digest_of(bytes, size);
-		touch(&entry, true);
+	struct {
+		struct mark mark;
+		const struct digest_job *job;
+	} missed[MISSES_MAX];
+	size_t missed_count = 0;
+	for (struct digest_job *job = jobs; job < jobs + count; job++) {
+		struct entry entry = { .mark = { .owner = owner, .size = (uint32_t)job->size } };
+		if (job->size < CHUNK_BYTES_MIN || job->size > INT32_MAX ||
+		    pthread_once(&once, set_up) != 0 || !sets ||
+		    !compute_tag(job->bytes, job->size, entry.mark.tag))
+			continue;
+		job->is_done = touch(&entry, false);
+		job->digest = entry.digest;
+		if (!job->is_done && missed_count < MISSES_MAX) {
+			missed[missed_count].mark = entry.mark;
+			missed[missed_count++].job = job;
+		}
 	}
-	return entry.digest;
+	digest_many(jobs, count);
+	for (size_t i = 0; i < missed_count; i++)
+		touch(&(struct entry){ missed[i].mark, missed[i].job->digest }, true);
 }

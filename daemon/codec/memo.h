@@ -7,6 +7,6 @@
 
 #include "daemon/codec/digest.h"
 
-/* Equals digest_of(bytes, size). Owners share no entry, so that timing tells one nothing of
- * another's data. */
-struct digest memo_digest_of(uint32_t owner, const void *bytes, size_t size);
+/* As digest_many, and sets `is_done` for those that it remembers. Owners share no entry, so that
+ * timing tells one nothing of another's data. */
+void memo_digest_many(uint32_t owner, struct digest_job *jobs, size_t count);
