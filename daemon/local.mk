@@ -16,6 +16,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/core/failures.c daemon/core/failures.h \
 	daemon/core/health.c daemon/core/health.h \
 	daemon/core/holds.c daemon/core/holds.h \
+	daemon/core/kept.c daemon/core/kept.h \
 	daemon/core/pool.c daemon/core/pool.h \
 	daemon/core/service.c daemon/core/service.h \
 	daemon/core/space.c daemon/core/space.h \

@@ -36,4 +36,7 @@
 
 /* Every client is granted this much staging, whatever is left of the budget. */
 #define WINDOW_BYTES_MIN (2 * CHUNK_BYTES_MAX)
+
+/* A smaller part is soon read from the disk, and is not kept in memory for a restart. */
+#define KEPT_BYTES_MIN (64 * MIB)
 #define READ_RANGES_MAX (1U << 20)

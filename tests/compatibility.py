@@ -118,6 +118,7 @@ def _layouts(header):
     prints = []
     for name, body in re.findall(r"^struct (\w+) \{(.*?)\};", header, re.MULTILINE | re.DOTALL):
         prints.append(f'"struct {name} size %zu", sizeof(struct {name})')
+        body = re.sub(r"\(\*(\w+)\)\(.*\)", r"\1", body)  # a pointer to a function
         for field in re.findall(r"(\w+)(?:\[\d+\])?\s*[,;]", body):
             place = f"offsetof(struct {name}, {field}), sizeof(((struct {name} *)0)->{field})"
             prints.append(f'"field {name}.{field} offset %zu size %zu", {place}')

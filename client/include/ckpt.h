@@ -182,6 +182,24 @@ struct ckpt_pair {
 	const char *value;
 };
 
+/* Memory, on the host or a device, that will not change for a while. Row-major arrays within it may
+ * be copied after ckpt_save_start has returned, which then sets `is_copied_late`. */
+struct ckpt_range {
+	const void *data;
+	uint64_t size_bytes;
+	bool is_copied_late;
+};
+
+/* If the save starts with any range copied late, `copied` is called once, on another thread, when
+ * the arrays may change again. Until then this struct and its ranges must last, and the save is
+ * lost if the process dies. It gives -1, or to fail the save the index of a range that changed. */
+struct ckpt_overlap {
+	struct ckpt_range *ranges; /* by address, and apart */
+	size_t range_count;
+	int64_t (*copied)(void *context);
+	void *context;
+};
+
 struct ckpt_save_options {
 	size_t size;
 	const struct ckpt_metric *metrics;
@@ -207,6 +225,7 @@ struct ckpt_save_options {
 	bool adopt;   /* take over a run that another project began */
 	ckpt_lineage *lineage; /* NULL: the client's own */
 	uint64_t stores; /* stands for the stores that the ranks save to; kept in the origin */
+	const struct ckpt_overlap *overlap; /* NULL: all is copied before the call returns */
 };
 
 /* Checks policy rules as a save will, so that a typo shows before the training. Needs no daemon. */
@@ -227,6 +246,13 @@ void ckpt_save_free(ckpt_save *save);
 
 /* Prepares staging memory for `state`, so that the first save is as fast as later ones. */
 int ckpt_warm(ckpt_client *client, ckpt_state *state);
+
+/* Likewise in the background, for a state of that size, as after a resume. It cannot fail. */
+void ckpt_warm_ahead(ckpt_client *client, uint64_t size_bytes);
+
+/* The daemon keeps a dead client's newest save in memory for a few minutes, for its restart. This
+ * says that there will be none. ckpt_client_close does so too. */
+void ckpt_client_finish(ckpt_client *client);
 
 /* Stores a file, or a folder's contents, and returns when it is durable. With CKPT_NEXT_STEP, a
  * name such as "checkpoint-500" gives the step. `id` may be NULL. */

@@ -13,6 +13,7 @@
 #define DRIVER_NAME "libcuda.so.1"
 #define POINTER_ATTRIBUTE_DEVICE_ORDINAL 9
 #define HOST_REGISTER_PORTABLE 1
+#define STREAM_NON_BLOCKING 1
 
 /* Each gives 0 or a CUresult. Contexts and streams are pointers, devices are ints. */
 static struct {
@@ -27,6 +28,8 @@ static struct {
 	int (*to_host)(void *host, unsigned long long device, size_t size, void *stream);
 	int (*to_device)(unsigned long long device, const void *host, size_t size, void *stream);
 	int (*synchronize)(void *stream);
+	int (*stream_create)(void **stream, unsigned flags);
+	int (*stream_destroy)(void *stream);
 	int (*host_register)(void *host, size_t size, unsigned flags);
 	int (*host_unregister)(void *host);
 } driver;
@@ -46,6 +49,8 @@ static const struct {
 	{ "cuMemcpyDtoHAsync_v2", &driver.to_host },
 	{ "cuMemcpyHtoDAsync_v2", &driver.to_device },
 	{ "cuStreamSynchronize", &driver.synchronize },
+	{ "cuStreamCreate", &driver.stream_create },
+	{ "cuStreamDestroy_v2", &driver.stream_destroy },
 	{ "cuMemHostRegister_v2", &driver.host_register },
 	{ "cuMemHostUnregister", &driver.host_unregister },
 };
@@ -57,6 +62,13 @@ static struct error load_error;
 struct queue {
 	int ordinal;
 	void *stream;
+};
+
+enum action {
+	TO_HOST,
+	TO_HOST_ASIDE,
+	TO_DEVICE,
+	ONLY_WAIT,
 };
 
 static int check(int result, const char *action, struct error *err)
@@ -129,19 +141,31 @@ static void context_leave(int ordinal)
 	context_release(ordinal);
 }
 
-static int queue_note(struct buffer *queues, struct queue queue, struct error *err)
+/* Sets the queue's stream to the one to use, which for TO_HOST_ASIDE is made once for each device.
+ */
+static int queue_note(struct buffer *queues, struct queue *queue, enum action action,
+		      struct error *err)
 {
 	const struct queue *known = BUFFER_ITEMS(queues, struct queue);
-	for (size_t i = 0; i < BUFFER_COUNT(queues, struct queue); i++)
-		if (known[i].ordinal == queue.ordinal && known[i].stream == queue.stream)
+	for (size_t i = 0; i < BUFFER_COUNT(queues, struct queue); i++) {
+		if (known[i].ordinal == queue->ordinal &&
+		    (action == TO_HOST_ASIDE || known[i].stream == queue->stream)) {
+			*queue = known[i];
 			return 0;
-	buffer_put(queues, &queue, sizeof(queue));
-	return queues->failed ? error_memory(err) : 0;
+		}
+	}
+	int rc = action == TO_HOST_ASIDE
+			 ? check(driver.stream_create(&queue->stream, STREAM_NON_BLOCKING),
+				 "make a stream", err)
+			 : 0;
+	if (rc == 0)
+		buffer_put(queues, queue, sizeof(*queue));
+	return queues->failed ? error_memory(err) : rc;
 }
 
 /* `*entered` is the device whose context is current, or -1. */
-static int enqueue(const struct cuda_copy *copy, bool to_host, int *entered, struct buffer *queues,
-		   struct error *err)
+static int enqueue(const struct cuda_copy *copy, enum action action, int *entered,
+		   struct buffer *queues, struct error *err)
 {
 	int ordinal = 0;
 	int rc = device_of(copy->device, &ordinal, err);
@@ -151,36 +175,40 @@ static int enqueue(const struct cuda_copy *copy, bool to_host, int *entered, str
 		rc = context_enter(ordinal, err);
 		*entered = rc == 0 ? ordinal : -1;
 	}
+	struct queue queue = { ordinal, copy->stream };
 	if (rc == 0)
-		rc = queue_note(queues, (struct queue){ ordinal, copy->stream }, err);
-	if (rc < 0)
+		rc = queue_note(queues, &queue, action, err);
+	if (rc < 0 || action == ONLY_WAIT)
 		return rc;
 
 	uintptr_t device = (uintptr_t)copy->device;
-	if (to_host)
-		return check(driver.to_host(copy->host, device, copy->size_bytes, copy->stream),
+	if (action != TO_DEVICE)
+		return check(driver.to_host(copy->host, device, copy->size_bytes, queue.stream),
 			     "copy from the device", err);
-	return check(driver.to_device(device, copy->host, copy->size_bytes, copy->stream),
+	return check(driver.to_device(device, copy->host, copy->size_bytes, queue.stream),
 		     "copy to the device", err);
 }
 
-static int queue_drain(struct queue queue, struct error *err)
+static int queue_drain(struct queue queue, enum action action, struct error *err)
 {
 	int rc = context_enter(queue.ordinal, err);
 	if (rc < 0)
 		return rc;
 	rc = check(driver.synchronize(queue.stream), "finish the stream's work", err);
+	if (action == TO_HOST_ASIDE)
+		driver.stream_destroy(queue.stream);
 	context_leave(queue.ordinal);
 	return rc;
 }
 
-static int copy_all(const struct cuda_copy *copies, size_t count, bool to_host, struct error *err)
+static int copy_all(const struct cuda_copy *copies, size_t count, enum action action,
+		    struct error *err)
 {
 	struct buffer queues = { 0 };
 	int rc = 0, entered = -1;
 	for (size_t i = 0; rc == 0 && i < count; i++)
 		if (copies[i].size_bytes)
-			rc = enqueue(&copies[i], to_host, &entered, &queues, err);
+			rc = enqueue(&copies[i], action, &entered, &queues, err);
 	if (entered >= 0)
 		context_leave(entered);
 
@@ -188,8 +216,8 @@ static int copy_all(const struct cuda_copy *copies, size_t count, bool to_host, 
 	 */
 	for (size_t i = 0; i < BUFFER_COUNT(&queues, struct queue); i++) {
 		struct error later;
-		int drained =
-			queue_drain(BUFFER_ITEMS(&queues, struct queue)[i], rc == 0 ? err : &later);
+		int drained = queue_drain(BUFFER_ITEMS(&queues, struct queue)[i], action,
+					  rc == 0 ? err : &later);
 		if (rc == 0)
 			rc = drained;
 	}
@@ -199,12 +227,22 @@ static int copy_all(const struct cuda_copy *copies, size_t count, bool to_host, 
 
 int cuda_copy_to_host(const struct cuda_copy *copies, size_t count, struct error *err)
 {
-	return copy_all(copies, count, true, err);
+	return copy_all(copies, count, TO_HOST, err);
 }
 
 int cuda_copy_to_device(const struct cuda_copy *copies, size_t count, struct error *err)
 {
-	return copy_all(copies, count, false, err);
+	return copy_all(copies, count, TO_DEVICE, err);
+}
+
+int cuda_await_streams(const struct cuda_copy *copies, size_t count, struct error *err)
+{
+	return copy_all(copies, count, ONLY_WAIT, err);
+}
+
+int cuda_copy_aside(const struct cuda_copy *copies, size_t count, struct error *err)
+{
+	return copy_all(copies, count, TO_HOST_ASIDE, err);
 }
 
 void cuda_pin(struct cuda_pin *pin, void *host, size_t size_bytes, const void *device)

@@ -18,6 +18,11 @@ struct cuda_copy {
 int cuda_copy_to_host(const struct cuda_copy *copies, size_t count, struct error *err);
 int cuda_copy_to_device(const struct cuda_copy *copies, size_t count, struct error *err);
 
+/* The first waits for the work that is in the copies' streams. The second then copies to the host
+ * on streams of its own, from any thread, beside whatever those streams are given next. */
+int cuda_await_streams(const struct cuda_copy *copies, size_t count, struct error *err);
+int cuda_copy_aside(const struct cuda_copy *copies, size_t count, struct error *err);
+
 /* Host memory that devices reach by DMA, at several times the speed. Starts zeroed. */
 struct cuda_pin {
 	bool tried;

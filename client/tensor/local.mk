@@ -7,6 +7,7 @@ client_tensor_libtensor_la_SOURCES = \
 	client/tensor/cuda.c client/tensor/cuda.h \
 	client/tensor/document.h \
 	client/tensor/join.c client/tensor/join.h \
+	client/tensor/late_copy.c client/tensor/late_copy.h \
 	client/tensor/parallel.c client/tensor/parallel.h \
 	client/tensor/source.c client/tensor/source.h \
 	client/tensor/strided.c client/tensor/strided.h \

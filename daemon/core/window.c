@@ -1,6 +1,7 @@
 /* Sizes windows within the staging budget, and maps the memory that a client sends for them. */
 #include "daemon/core/window.h"
 
+#include "daemon/core/kept.h"
 #include "proto/quantity.h"
 
 #include <fcntl.h>
@@ -18,7 +19,8 @@ uint64_t windows_bytes(struct service *service, uid_t uid)
 	const struct window *window;
 	service_lock(service);
 	LIST_FOREACH(window, &service->windows, link)
-		total += uid == UID_ANY || window->uid == uid ? window->size_bytes : 0;
+		if (!window->is_spare && (uid == UID_ANY || window->uid == uid))
+			total += window->size_bytes;
 	service_unlock(service);
 	return total;
 }
@@ -68,6 +70,7 @@ int window_grant(struct service *service, uid_t uid, struct window_wish wish,
 			.service = service, .references = 1, .uid = uid, .size_bytes = size
 		};
 		LIST_INSERT_HEAD(&service->windows, made, link);
+		kept_fit_budget(service);
 	}
 	service_unlock(service);
 
@@ -127,8 +130,13 @@ void window_release(struct window *window)
 	if (!window || --window->references > 0)
 		return;
 	service_lock(window->service);
-	LIST_REMOVE(window, link);
+	bool is_kept = kept_begin(window);
+	if (!is_kept)
+		LIST_REMOVE(window, link);
 	service_unlock(window->service);
+	if (is_kept)
+		return;
+	kept_free(window->kept);
 	if (window->bytes)
 		munmap(window->bytes, window->size_bytes);
 	free(window);

@@ -13,6 +13,11 @@ struct window {
 	uint8_t *bytes; /* NULL until attached */
 	bool shared;
 	atomic_uint dense_saves; /* saves in a row that shared almost no chunk */
+
+	/* For kept.c, and under the service's lock. */
+	struct kept *kept; /* what its last save has left in it, or NULL */
+	bool is_orphan;	   /* its connection has closed */
+	bool is_spare;	   /* it is kept only for a restart, and takes none of the budget */
 };
 
 struct window_wish {
@@ -31,7 +36,7 @@ int window_attach(struct window *window, int fd, struct error *err);
 struct window *window_keep(struct window *window);
 void window_release(struct window *window);
 
-/* The total size of the windows of one user, or of UID_ANY. */
+/* The total size of the windows that one user, or UID_ANY, has in use. */
 uint64_t windows_bytes(struct service *service, uid_t uid);
 
 /* The memory of a stream's byte, and how many of `size` bytes follow it before the ring wraps. */

@@ -3,6 +3,7 @@
 #include "daemon/read/restore.h"
 
 #include "daemon/core/chunk.h"
+#include "daemon/core/kept.h"
 #include "proto/deadline.h"
 
 #include <stdlib.h>
@@ -20,6 +21,7 @@ struct restore {
 	struct task task; /* first, so that a turn can find its restore */
 	struct reader *reader;
 	struct window *window;
+	struct window *kept; /* in which a dead trainer has left this part, or NULL */
 	struct buffer ranges;
 	uint64_t total;
 	uint64_t reported; /* only the connection's thread uses it */
@@ -110,10 +112,12 @@ static bool decode_in_place(struct restore *restore, struct worker *worker,
 	uint8_t *out = window_at(restore->window, at, slice->size, &room);
 	struct chain chain;
 	struct error ignored;
-	return room == slice->chunk.end - slice->chunk.start &&
-	       chunk_locate(restore->reader->service, restore->reader->run.uid,
-			    &slice->chunk.digest, &chain, &ignored) == 0 &&
-	       chunk_decode(worker, &chain, false, out, room, &ignored) == 0;
+	if (room != slice->chunk.end - slice->chunk.start)
+		return false;
+	return kept_read(restore->kept, &slice->chunk, out) ||
+	       (chunk_locate(restore->reader->service, restore->reader->run.uid,
+			     &slice->chunk.digest, &chain, &ignored) == 0 &&
+		chunk_decode(worker, &chain, false, out, room, &ignored) == 0);
 }
 
 static void restore_turn(struct task *task, struct worker *worker)
@@ -130,7 +134,7 @@ static void restore_turn(struct task *task, struct worker *worker)
 		const struct chunk_place *chunk = &slice->chunk;
 		if (held != chunk->index && decode_in_place(restore, worker, slice, at))
 			continue;
-		if (held != chunk->index &&
+		if (held != chunk->index && !kept_read(restore->kept, chunk, worker->plain) &&
 		    chunk_read(reader->service, worker, reader->run.uid, &chunk->digest, false,
 			       worker->plain, chunk->end - chunk->start, &err) < 0)
 			break;
@@ -186,6 +190,7 @@ int restore_begin(struct reader *reader, const struct caller *caller, uint32_t r
 		.task.turn = restore_turn,
 		.reader = reader,
 		.window = window_keep(*window),
+		.kept = kept_find(reader->service, reader->run.uid, reader->commit.uuid, rank),
 		.ranges = *ranges,
 		.total = wish.transfer_bytes,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
@@ -245,6 +250,7 @@ void restore_end(struct restore *restore)
 	pthread_mutex_unlock(&restore->lock);
 	pool_drain(restore->reader->service->pool, &restore->task);
 	window_release(restore->window);
+	window_release(restore->kept);
 	buffer_free(&restore->ranges);
 	free(restore);
 }

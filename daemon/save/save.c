@@ -2,6 +2,7 @@
 #include "daemon/save/save.h"
 
 #include "daemon/core/failures.h"
+#include "daemon/core/kept.h"
 #include "daemon/core/space.h"
 #include "daemon/log.h"
 #include "proto/deadline.h"
@@ -24,6 +25,7 @@ static void free_working_memory(struct save *save)
 	buffer_free(&save->idle_writers);
 	buffer_free(&save->encoded_layout);
 	buffer_free(&save->chunks);
+	buffer_free(&save->checksums);
 	digest_map_free(&save->pinned);
 	arena_free(&save->layout.arena);
 	window_release(save->window);
@@ -118,6 +120,9 @@ static void finish(void *context)
 		save_fail(save, &err);
 	bool dense = save->shared_bytes < save->layout.stream_bytes / 8;
 	save->window->dense_saves = dense ? save->window->dense_saves + 1 : 0;
+	if (save->rc == 0 && !save->is_guest)
+		kept_note_save(save->window, &save->commit, save->run, save->rank, &save->chunks,
+			       &save->checksums);
 	leave_list(save);
 	free_working_memory(save);
 	explain_full_disk(save);
@@ -269,6 +274,7 @@ int save_begin(struct service *service, const struct caller *caller, struct save
 		.references = 1,
 		.encoded_layout = *request.layout,
 		.began_ms = clock_monotonic_ms(),
+		.is_guest = !request.writer,
 		.caller = caller,
 		.lock = PTHREAD_MUTEX_INITIALIZER,
 		.progress = PTHREAD_COND_INITIALIZER,

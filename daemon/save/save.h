@@ -35,6 +35,7 @@ struct save {
 	char run[RUN_NAME_BYTES_MAX + 1];
 	struct commit commit; /* without parts, and without its run's number */
 	uint32_t rank;
+	bool is_guest; /* its client is no trainer, and will not resume from it */
 	int64_t after_id;
 	json_t *policy;		 /* to become the run's, or NULL */
 	const json_t *continues; /* the request's, or NULL; valid only during admission */
@@ -63,6 +64,7 @@ struct save {
 	uint32_t blob;		/* that holds byte `taken` */
 	struct stretches in_window;
 	struct buffer chunks;	     /* struct manifest_chunk */
+	struct buffer checksums;     /* uint64_t, one for each chunk */
 	struct digest_map pinned;    /* every chunk seen so far; GC leaves them alone */
 	struct nonfinite *nonfinite; /* by blob */
 	uint64_t *nan_counts;	     /* by blob, of those that mean divergence; set at the commit */

@@ -1,7 +1,7 @@
-/* A worker's turn at a save: it takes the next few MiB of the stream, and for each chunk copies it
- * out of the window, counts its NaNs and infinities, hashes it, and if it is new encodes it into a
- * pack, all while the chunk is in cache. Small chunks go through those steps in groups, since
- * workers that took the locks for each would spend their time waking one another. */
+/* A worker's turn at a save: it copies the next few MiB of the stream out of the window, counts
+ * each chunk's NaNs and infinities, hashes it, and if it is new encodes it into a pack, all while
+ * the bytes are in cache. A turn's chunks go through each step together, since several hash faster
+ * than one, and workers that took the locks for each would spend their time waking one another. */
 #include "daemon/codec/chunker.h"
 #include "daemon/codec/memo.h"
 #include "daemon/codec/nan.h"
@@ -11,9 +11,8 @@
 
 #include <sys/param.h>
 
-#define TURN_BYTES (4 * MIB)
+#define TURN_BYTES CHUNK_BYTES_MAX
 #define TURN_CHUNKS 1024
-#define GROUP_BYTES (128 * KIB)
 
 /* After this many saves in a row that shared next to nothing, the memo is not worth its cost. */
 #define DENSE_SAVES 2
@@ -27,6 +26,7 @@ struct save_chunk {
 	uint32_t size;
 	struct nonfinite nonfinite;
 	struct digest digest;
+	uint64_t checksum;
 	bool is_first; /* no earlier chunk of this save has its digest */
 	uint64_t pack; /* that holds it whole and undamaged, or 0 */
 	int64_t pack_mark;
@@ -86,14 +86,15 @@ static int take_turn(struct turn *turn, struct error *err)
 	turn->first_chunk = BUFFER_COUNT(&save->chunks, struct manifest_chunk);
 	TAILQ_INSERT_TAIL(&save->in_window, &turn->stretch, link);
 	while (turn->count < TURN_CHUNKS && save->taken - turn->stretch.from < budget &&
-	       can_cut(save)) {
+	       can_cut(save) && save->taken - turn->stretch.from + next_need(save) <= TURN_BYTES) {
 		uint32_t size = cut_size(save);
 		turn->chunks[turn->count++] =
 			(struct save_chunk){ .blob = save->blob, .size = size };
 		save->taken += size;
 	}
 	ASSERT(save->taken <= save->filled);
-	bool failed = !buffer_extend(&save->chunks, turn->count * sizeof(struct manifest_chunk));
+	bool failed = !buffer_extend(&save->chunks, turn->count * sizeof(struct manifest_chunk)) ||
+		      !buffer_extend(&save->checksums, turn->count * sizeof(uint64_t));
 	if (can_cut(save))
 		pool_wake(save->service->pool, &save->task);
 	pthread_mutex_unlock(&save->lock);
@@ -111,6 +112,7 @@ static void end_turn(struct turn *turn)
 		end += own->size;
 		BUFFER_ITEMS(&save->chunks, struct manifest_chunk)
 		[turn->first_chunk + i] = (struct manifest_chunk){ end, own->digest };
+		BUFFER_ITEMS(&save->checksums, uint64_t)[turn->first_chunk + i] = own->checksum;
 		nonfinite_add(&save->nonfinite[own->blob], own->nonfinite);
 	}
 	save->new_bytes += turn->new_bytes;
@@ -237,7 +239,7 @@ static int store_chunk(struct turn *turn, const struct save_chunk *own, const ui
 		return rc;
 
 	struct record record = { .plain_bytes = own->size,
-				 .checksum = checksum_of(plain, own->size),
+				 .checksum = own->checksum,
 				 .digest = own->digest };
 	record.body_bytes = (uint32_t)codec_encode(
 		turn->worker->codec, chunk_dtype(turn->save, own), plain, own->size,
@@ -246,18 +248,26 @@ static int store_chunk(struct turn *turn, const struct save_chunk *own, const ui
 	return pack_add(turn->writer, record, err);
 }
 
-/* `plain` holds the chunks, one after another. */
-static int store_group(struct turn *turn, struct save_chunk *chunks, size_t count,
-		       const uint8_t *plain, struct error *err)
+static int store_chunks(struct turn *turn, struct error *err)
 {
+	uint8_t *plain = turn->worker->plain;
 	struct save *save = turn->save;
+	struct save_chunk *chunks = turn->chunks;
+	size_t count = turn->count;
+	struct digest_job jobs[TURN_CHUNKS];
 	for (size_t i = 0, at = 0; i < count; at += chunks[i++].size) {
 		struct save_chunk *own = &chunks[i];
+		window_read(save->window, turn->stretch.from + at, plain + at, own->size);
 		own->nonfinite = nonfinite_count(chunk_dtype(save, own), plain + at, own->size);
-		own->digest = save->window->dense_saves < DENSE_SAVES
-				      ? memo_digest_of(save->commit.uid, plain + at, own->size)
-				      : digest_of(plain + at, own->size);
+		own->checksum = checksum_of(plain + at, own->size);
+		jobs[i] = (struct digest_job){ .bytes = plain + at, .size = own->size };
 	}
+	if (save->window->dense_saves < DENSE_SAVES)
+		memo_digest_many(save->commit.uid, jobs, count);
+	else
+		digest_many(jobs, count);
+	for (size_t i = 0; i < count; i++)
+		chunks[i].digest = jobs[i].digest;
 
 	/* A chunk is pinned before it is looked up, so GC either sees the pin or has already taken
 	 * the chunk. */
@@ -278,15 +288,8 @@ void save_turn(struct task *task, struct worker *worker)
 	struct turn turn = { .save = (struct save *)task, .worker = worker };
 	struct error err;
 	int rc = take_turn(&turn, &err);
-	uint64_t offset = turn.stretch.from;
-	for (size_t first = 0, end = 0; rc == 0 && first < turn.count; first = end) {
-		size_t size = turn.chunks[end++].size;
-		while (end < turn.count && size + turn.chunks[end].size <= GROUP_BYTES)
-			size += turn.chunks[end++].size;
-		window_read(turn.save->window, offset, worker->plain, size);
-		offset += size;
-		rc = store_group(&turn, &turn.chunks[first], end - first, worker->plain, &err);
-	}
+	if (rc == 0)
+		rc = store_chunks(&turn, &err);
 	if (rc < 0)
 		save_fail(turn.save, &err);
 

@@ -1,6 +1,7 @@
 /* Identifies a peer, and dispatches its requests. */
 #include "daemon/server/session.h"
 
+#include "daemon/core/kept.h"
 #include "daemon/runs/describe.h"
 #include "daemon/runs/resolve.h"
 #include "proto/field.h"
@@ -55,6 +56,7 @@ void session_close(struct session *session)
 	agents_release(&session->service->agents, &session->caller);
 	reader_close(session->reader);
 	save_close(session->save);
+	kept_note_close(session->window);
 	window_release(session->window);
 }
 

@@ -1,4 +1,5 @@
 /* The requests that move a part's bytes: windows, saves and restores. */
+#include "daemon/core/kept.h"
 #include "daemon/core/usage.h"
 #include "daemon/log.h"
 #include "daemon/runs/resolve.h"
@@ -32,6 +33,7 @@ static int serve_reserve(struct session *session, struct exchange *exchange, str
 	int rc = exchange_unpack(exchange, err, "{s:I}", "size", &size);
 	if (rc < 0 || (rc = session_end_transfers(session, err)) < 0)
 		return rc;
+	kept_note_reserve(session->service, session->caller.uid, session->window, (uint64_t)size);
 	struct window_wish wish = { (uint64_t)size, (uint64_t)size, false };
 	rc = window_grant(session->service, session->caller.uid, wish, &session->window, err);
 	return rc < 0 ? rc : reply_with_window(session, exchange);

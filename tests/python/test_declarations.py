@@ -48,7 +48,7 @@ def read_header():
     text = re.sub(r"/\*.*?\*/", "", compatibility.HEADER.read_text(), flags=re.S)
     for name, body in re.findall(r"^struct (\w+) \{(.*?)\};", text, re.M | re.S):
         structs[name] = []
-        for member in body.split(";")[:-1]:
+        for member in re.sub(r"\w+ \(\*(\w+)\)\(.*\)", r"void *\1", body).split(";")[:-1]:
             base, names = re.match(
                 r"\s*((?:(?:const|struct|enum)\s+)*\w+)(.*)", member, re.S
             ).groups()
@@ -81,7 +81,7 @@ def python_declarations():
         yield "function", f"ckpt_{name}", [ctypes_spelling(each) for each in types]
     for name, value in vars(library).items():
         if isinstance(value, struct.Struct):
-            codes = value.format
+            codes = value.format.removesuffix("0P")  # which only pads the end
             ends = [struct.calcsize(codes[: index + 1]) for index in range(len(codes))]
             pairs = zip(codes, ends, strict=True)
             fields = [("", end - struct.calcsize(code), CODES[code]) for code, end in pairs]

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "client/lib/core/client.h"
+#include "client/tensor/late_copy.h"
 #include "proto/layout.h"
 
 struct save_input {
@@ -11,6 +12,10 @@ struct save_input {
 	/* Writes `size` bytes of the stream, from `offset` on. Called in rising order, but starts
 	 * again from 0 if the daemon restarts. */
 	int (*fill)(void *context, uint64_t offset, uint8_t *out, uint64_t size, struct error *err);
+
+	/* May be NULL. Is called instead of `fill` if the window takes the whole stream at once,
+	 * and leaves to `late` what may be copied after the save has started. */
+	int (*fill_early)(void *context, struct late_copy *late, struct error *err);
 
 	/* Called after the last fill; a failure abandons the save. May be NULL. */
 	int (*confirm)(void *context, struct error *err);

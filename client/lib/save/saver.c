@@ -20,6 +20,7 @@ struct slot {
 	struct channel channel; /* belongs to whoever made the slot busy */
 	bool busy;
 	ckpt_save *watched;
+	uint64_t warm_bytes;  /* above 0 while the watcher makes the window for such a stream */
 	uint64_t share_bytes; /* of the client's staging limit */
 	bool has_watcher;
 	pthread_t watcher;
@@ -61,10 +62,20 @@ bool saver_is_inherited(const struct saver *saver)
 	return saver->generation != process_generation();
 }
 
+static void saver_finish(struct saver *saver)
+{
+	pthread_mutex_lock(&saver->mutex);
+	for (int i = 0; i < SLOT_COUNT; i++)
+		if (!saver->slots[i].busy)
+			submission_finish(&saver->slots[i].channel);
+	pthread_mutex_unlock(&saver->mutex);
+}
+
 void saver_free(struct saver *saver)
 {
 	if (!saver || saver_is_inherited(saver))
 		return;
+	saver_finish(saver);
 	pthread_mutex_lock(&saver->mutex);
 	saver->closing = true;
 	pthread_cond_broadcast(&saver->changed);
@@ -149,12 +160,37 @@ static void conclude(struct slot *slot, struct error *outcome)
 	pthread_cond_broadcast(&slot->saver->changed);
 }
 
+/* Hands the slot to its watcher, or frees the slot if `save` is NULL. */
+static void slot_pass(struct slot *slot, ckpt_save *save)
+{
+	pthread_mutex_lock(&slot->saver->mutex);
+	if (save)
+		save->references++;
+	if (!slot->channel.window.bytes)
+		slot->share_bytes = 0;
+	slot->watched = save;
+	slot->warm_bytes = 0;
+	slot->busy = save != NULL;
+	pthread_cond_broadcast(&slot->saver->changed);
+	pthread_mutex_unlock(&slot->saver->mutex);
+}
+
 static void *watch(void *context)
 {
 	struct slot *slot = context;
 	struct saver *saver = slot->saver;
 	pthread_mutex_lock(&saver->mutex);
 	while (slot->watched || !saver->closing) {
+		if (slot->warm_bytes) {
+			uint64_t limit_bytes = slot->share_bytes;
+			pthread_mutex_unlock(&saver->mutex);
+			if (submission_warm(&slot->channel, slot->warm_bytes, limit_bytes,
+					    DEADLINE_NEVER, &(struct error){ 0 }) < 0)
+				channel_disconnect(&slot->channel);
+			slot_pass(slot, NULL);
+			pthread_mutex_lock(&saver->mutex);
+			continue;
+		}
 		if (!slot->watched) {
 			pthread_cond_wait(&saver->changed, &saver->mutex);
 			continue;
@@ -208,7 +244,8 @@ static struct slot *choose_slot(struct saver *saver, uint64_t stream_bytes, bool
 	struct slot *first = &saver->slots[0], *second = &saver->slots[1];
 	if (!first->busy)
 		return first;
-	if (first_only || second->busy || stream_bytes >= slot_limit(saver, second))
+	if (first_only || first->warm_bytes || second->busy ||
+	    stream_bytes >= slot_limit(saver, second))
 		return NULL;
 	return second;
 }
@@ -278,20 +315,6 @@ static int slot_claim(struct saver *saver, struct claim *claim, struct deadline 
 	return rc;
 }
 
-/* Hands the slot to its watcher, or frees the slot if `save` is NULL. */
-static void slot_pass(struct slot *slot, ckpt_save *save)
-{
-	pthread_mutex_lock(&slot->saver->mutex);
-	if (save)
-		save->references++;
-	if (!slot->channel.window.bytes)
-		slot->share_bytes = 0;
-	slot->watched = save;
-	slot->busy = save != NULL;
-	pthread_cond_broadcast(&slot->saver->changed);
-	pthread_mutex_unlock(&slot->saver->mutex);
-}
-
 int saver_submit(struct saver *saver, ckpt_save *save, const struct save_input *input,
 		 struct deadline deadline, struct error *err)
 {
@@ -340,6 +363,27 @@ int saver_warm(struct saver *saver, const struct save_input *input, struct deadl
 		channel_disconnect(channel);
 	slot_pass(claim.slot, NULL);
 	return rc;
+}
+
+void ckpt_warm_ahead(ckpt_client *client, uint64_t size_bytes)
+{
+	struct saver *saver = client ? client_saver(client) : NULL;
+	if (!saver || size_bytes < WINDOW_BYTES_MIN)
+		return;
+	struct claim claim = { .stream_bytes = size_bytes };
+	struct slot *first = &saver->slots[0];
+	pthread_mutex_lock(&saver->mutex);
+	if (!first->busy && slot_occupy(first, &claim, &(struct error){ 0 }) == 0)
+		first->warm_bytes = size_bytes;
+	pthread_cond_broadcast(&saver->changed);
+	pthread_mutex_unlock(&saver->mutex);
+}
+
+void ckpt_client_finish(ckpt_client *client)
+{
+	struct saver *saver = client ? client_saver(client) : NULL;
+	if (saver)
+		saver_finish(saver);
 }
 
 static const ckpt_save *find_watched(const struct saver *saver, const char *run)

@@ -18,7 +18,6 @@ ckpt_state *ckpt_state_new(void)
 	}
 	state->layout.root = &root->node;
 	state->edition = 1;
-	/* The trainer also waits while the state is built, so pushes pause from now on. */
 	return state;
 }
 

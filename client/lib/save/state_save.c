@@ -3,23 +3,18 @@
 #include "client/lib/core/lineage.h"
 #include "client/lib/save/save.h"
 #include "client/lib/save/state.h"
-#include "client/tensor/cuda.h"
 #include "client/tensor/parallel.h"
 #include "proto/key.h"
 #include "proto/limits.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
-
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
 
 /* Threads take slices of the stream, not tensors, so one huge tensor is shared out as evenly as a
  * million tiny ones. */
 #define SLICE_BYTES (2 * MIB)
 
-#define CACHE_LINE_BYTES 64
 #define UNCACHED_STREAM_BYTES_MIN (16 * MIB)
 #define UNCACHED_RUN_BYTES_MIN (4 * KIB)
 
@@ -28,6 +23,8 @@ struct filling {
 	uint32_t threads;
 	uint64_t offset, size; /* of the stream */
 	uint8_t *out;
+	const struct ckpt_overlap *overlap; /* or NULL */
+	bool *is_late;			    /* by blob, during fill_early */
 };
 
 static int place_array(const struct key_visit *visit, void *context)
@@ -86,31 +83,6 @@ static int state_place(ckpt_state *state, struct error *err)
 	return rc;
 }
 
-/* Copies with stores that bypass the CPU's cache. Ordinary stores would first read the
- * destination, which is a third of the memory traffic. memcpy bypasses the cache only for copies
- * far longer than a slice. */
-static void copy_uncached(uint8_t *to, const uint8_t *from, size_t size)
-{
-#ifdef __SSE2__
-	size_t at = -(uintptr_t)to % CACHE_LINE_BYTES;
-	memcpy(to, from, at);
-	for (; size - at >= CACHE_LINE_BYTES; at += CACHE_LINE_BYTES) {
-		const __m128i *in = (const void *)(from + at);
-		__m128i *out = (void *)(to + at);
-		__m128i a = _mm_loadu_si128(in), b = _mm_loadu_si128(in + 1);
-		__m128i c = _mm_loadu_si128(in + 2), d = _mm_loadu_si128(in + 3);
-		_mm_stream_si128(out, a);
-		_mm_stream_si128(out + 1, b);
-		_mm_stream_si128(out + 2, c);
-		_mm_stream_si128(out + 3, d);
-	}
-	memcpy(to + at, from + at, size - at);
-	_mm_sfence();
-#else
-	memcpy(to, from, size);
-#endif
-}
-
 /* The part of one array that a range of the stream starts with. */
 struct span {
 	const struct state_array *array;
@@ -141,7 +113,7 @@ static void fill_slice(void *context, size_t index)
 		const struct state_array *array = span.array;
 		uint8_t *out = filling->out + (at - filling->offset);
 		at += span.size;
-		if (array->cuda)
+		if (array->cuda || (filling->is_late && filling->is_late[blob]))
 			continue;
 		if (large && !array->strides && span.size >= UNCACHED_RUN_BYTES_MIN)
 			copy_uncached(out, array->data + span.within, span.size);
@@ -165,7 +137,7 @@ static int fill_from_devices(const struct filling *filling, struct error *err)
 			.size_bytes = span.size,
 			.stream = span.array->cuda_stream,
 		};
-		if (span.array->cuda)
+		if (span.array->cuda && !(filling->is_late && filling->is_late[blob]))
 			buffer_put(&copies, &copy, sizeof(copy));
 		at += span.size;
 	}
@@ -187,6 +159,28 @@ static int fill(void *context, uint64_t offset, uint8_t *out, uint64_t size, str
 	if (rc == 0)
 		parallel_for(filling->threads, howmany(size, SLICE_BYTES), fill_slice, filling);
 	return rc;
+}
+
+static int fill_early(void *context, struct late_copy *late, struct error *err)
+{
+	struct filling *filling = context;
+	const struct layout *layout = &filling->state->layout;
+	late->overlap = filling->overlap;
+	late->threads = filling->threads;
+	if (!(filling->is_late = calloc(layout->blob_count + 1, sizeof(bool))))
+		return error_memory(err);
+	for (size_t i = 0; i < layout->blob_count; i++) {
+		const struct state_array *array =
+			BUFFER_ITEMS(&filling->state->arrays, struct state_array *)[i];
+		struct cuda_copy copy = { (void *)array->data,
+					  late->window + layout->blobs[i].stream_offset,
+					  array->size_bytes, array->cuda_stream };
+		filling->is_late[i] = !array->strides && late_copy_add(late, copy, array->cuda);
+	}
+	int rc = fill(filling, 0, late->window, layout->stream_bytes, err);
+	free(filling->is_late);
+	filling->is_late = NULL;
+	return rc < 0 ? rc : late_copy_seal(late, err);
 }
 
 static int input_of(const ckpt_client *client, ckpt_state *state, struct filling *filling,
@@ -222,6 +216,8 @@ int ckpt_save_start(ckpt_client *client, const char *run, int64_t step, ckpt_sta
 	if (rc == 0)
 		rc = save_describe(run, step, &own, &description, err);
 	if (rc == 0) {
+		filling.overlap = own.overlap;
+		input.fill_early = own.overlap && own.overlap->range_count ? fill_early : NULL;
 		input.lineage = own.lineage ? own.lineage : client_lineage(client, run);
 		rc = lineage_describe(client, input.lineage, &own, description, err);
 	}

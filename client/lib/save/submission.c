@@ -14,6 +14,7 @@
 
 #define WINDOW_GRAIN_BYTES (64 * KIB)
 #define SLACK_DIVISOR 128
+#define FINISH_PATIENCE_MS 1000
 
 struct attempt {
 	struct submission *submission;
@@ -39,6 +40,7 @@ void submission_close(struct submission *submission)
 	json_decref(submission->description);
 	json_decref(submission->result);
 	buffer_free(&submission->layout);
+	buffer_free(&submission->late.spans);
 }
 
 uint64_t submission_window_bytes(uint64_t stream_bytes, uint64_t limit_bytes)
@@ -110,6 +112,16 @@ int submission_warm(struct channel *channel, uint64_t stream_bytes, uint64_t lim
 	int rc = channel_connect(channel, deadline, err);
 	return rc < 0 ? rc
 		      : window_reserve(&(struct attempt){ &sizes, channel, NULL, deadline }, err);
+}
+
+void submission_finish(struct channel *channel)
+{
+	if (channel->attached && channel->window.size_bytes >= KEPT_BYTES_MIN &&
+	    connection_is_usable(channel->connection))
+		connection_call(channel->connection,
+				(struct request){ .json = json_pack("{s:s, s:i}", "op", "reserve",
+								    "size", 0) },
+				deadline_in(FINISH_PATIENCE_MS), NULL, NULL, &(struct error){ 0 });
 }
 
 static int request_save(const struct attempt *attempt, json_t **reply, struct error *err)
@@ -197,6 +209,13 @@ static int send_stream(const struct attempt *attempt, struct error *err)
 	struct window *window = &attempt->channel->window;
 	uint64_t total = attempt->submission->stream_bytes, piece = piece_bytes(attempt), from = 0;
 	window_pin(window, input->device_pointer);
+	if (input->fill_early && piece == total && window->shared) {
+		struct late_copy *late = &attempt->submission->late;
+		late->window = window->bytes;
+		int rc = input->fill_early(input->context, late, err);
+		return rc < 0 || late->spans.size ? rc
+						  : send_piece(attempt, NULL, 0, total, total, err);
+	}
 
 	do {
 		uint64_t at = from ? from % window->size_bytes : 0;
@@ -279,10 +298,30 @@ static int refill(void *context, uint64_t offset, uint8_t *out, uint64_t size, s
 	return 0;
 }
 
+/* Finishes the staging of a part that has a late copy. */
+static int send_late(const struct attempt *attempt, struct error *err)
+{
+	struct submission *submission = attempt->submission;
+	uint64_t changed_at, total = submission->stream_bytes;
+	int rc = late_copy_run(&submission->late, &changed_at, err);
+	if (rc == 0)
+		return send_piece(attempt, NULL, 0, total, total, err);
+	struct layout layout = { 0 };
+	if (rc == -ESTALE && layout_decode(submission->layout.data, submission->layout.size, false,
+					   &layout, &(struct error){ 0 }) == 0)
+		error_format_prefix(err, "tensor \"%s\"",
+				    blob_name(&layout, layout_blob_at(&layout, changed_at)).key);
+	layout_free(&layout);
+	channel_disconnect(attempt->channel);
+	return rc;
+}
+
 int submission_await(struct submission *submission, struct channel *channel, struct error *err)
 {
 	struct attempt first = { submission, channel, NULL, DEADLINE_NEVER };
-	int rc = request_wait(&first, err);
+	int rc = submission->late.spans.size ? send_late(&first, err) : 0;
+	if (rc == 0)
+		rc = request_wait(&first, err);
 	if (rc != ERROR_DISCONNECTED)
 		return rc;
 

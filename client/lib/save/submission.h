@@ -17,6 +17,7 @@ struct submission {
 
 	bool retained; /* the window holds the whole stream, so the stream can be sent again */
 	bool resending;
+	struct late_copy late; /* what is yet to be copied, before the daemon is given the stream */
 	struct window original; /* holds the stream, if a resend was granted another window size */
 	json_t *result;		/* the reply to "wait" */
 };
@@ -32,7 +33,11 @@ uint64_t submission_window_bytes(uint64_t stream_bytes, uint64_t limit_bytes);
 int submission_warm(struct channel *channel, uint64_t stream_bytes, uint64_t limit_bytes,
 		    struct deadline deadline, struct error *err);
 
-/* Returns once the daemon has acknowledged the part; for a one-shot input, once it is durable. */
+/* Tells the daemon that nobody will resume from the channel's window. */
+void submission_finish(struct channel *channel);
+
+/* Returns once the daemon has acknowledged the part, or only a late copy is left. For a one-shot
+ * input it returns once the part is durable. */
 int submission_stage(struct submission *submission, struct channel *channel,
 		     const struct save_input *input, struct deadline deadline, struct error *err);
 

@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import datetime
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
-from ._native.client import Client, Drainable
+from ._native.client import Client, Drainable, finish_copies
 from ._native.follow import follow
 from ._native.library import NEXT_STEP, GetOptions, c_path, c_text, library
 from ._native.lineage import Lineage
@@ -101,6 +102,9 @@ class Run:
 
     `restart` abandons what the run has and begins again: `resume` gives 0. `adopt` takes over a
     run that another project began.
+
+    With `overlap`, `save` leaves the copy of torch optimizers' parameters and state to the
+    background, and the next `step` of any optimizer waits for it. Nothing else may change them.
     """
 
     def __init__(
@@ -123,6 +127,7 @@ class Run:
         mirror: Path | None = None,
         restart: bool = False,
         adopt: bool = False,
+        overlap: bool = False,
     ) -> None:
         if staging_bytes is not None and staging_bytes <= 0:
             raise Invalid(f"staging_bytes must be positive, not {staging_bytes}")
@@ -148,7 +153,11 @@ class Run:
         self.mirror = mirror_address(mirror)
         lineage = Lineage(self._name, restart, adopt)
         address = self.mirror or (None if mirror is None else "")
-        self._site = Site(name, self._name, client_options, address, lineage)
+        self._site = Site(name, self._name, client_options, address, lineage, overlap)
+        if overlap and "torch" in sys.modules:
+            from ._arrays.torch_overlap import watch_steps
+
+            watch_steps()
         self._watch = PolicyWatch(name, self._policy)
         self._group = None if group is None or group is _LEFT_OUT else group_of(group)
         # Until init_process_group has been called, torch.distributed.group.WORLD is None.
@@ -234,7 +243,7 @@ class Run:
         self._site.lineage.apply(options)
         with Flattened(self._patterns_to_skip(skip)) as flattened:
             flattened.set_root(state)
-            pending = client.start_save(self._name, number, flattened.handle, options)
+            pending = client.start_save(self._name, number, flattened, options)
         self._note_saved(client, metrics)
         return Save(Ticket(pending.id, number, pending))
 
@@ -268,6 +277,10 @@ class Run:
         with Flattened(self._patterns_to_skip(skip)) as flattened:
             flattened.set_root(state)
             self._connected().call(library().warm, flattened.handle)
+
+    def wait_for_copy(self) -> None:
+        """With `overlap`, returns once the state may be changed by other means than a step."""
+        finish_copies()
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once every save is durable, or raises a failure that nobody has heard of.
@@ -388,7 +401,7 @@ class Run:
             )
             self.restored = self.skipped = None
             return 0
-        finder.note_resumed(restoring.info, restoring.changes)
+        finder.note_resumed(restoring.info, restoring.changes, not (only or restoring.skipped))
         self._note_restored(restoring)
         return restoring.info.step + 1
 

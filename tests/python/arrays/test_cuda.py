@@ -141,3 +141,15 @@ def test_sharded_state_resumes_through_an_nccl_group(store, tmp_path):
         dist.destroy_process_group()
         """
     )
+
+
+def test_an_overlapped_copy_follows_the_step_and_precedes_the_next(store):
+    weight = nn.Parameter(torch.zeros(64 << 20, device="cuda"))
+    weight.grad, optimizer = -torch.ones_like(weight), torch.optim.SGD([weight], lr=1)
+    with ckptd.Run("r", overlap=True) as run:
+        for step in 1, 2, 3:
+            torch.cuda._sleep(100_000_000)
+            optimizer.step()
+            run.save(step, {"weight": weight, "optimizer": optimizer})
+        optimizer.step()
+        assert all((run.load(step)["weight"] == step).all() for step in (1, 2, 3))

@@ -7,6 +7,7 @@ import signal
 import ckptd
 import pytest
 import torch
+from ckptd._native.client import late_copies
 from ranks import Launch
 from torch.distributed._composable.fsdp import fully_shard  # where torch 2.5 has it too
 from torch.distributed.fsdp import FullyShardedDataParallel, StateDictType
@@ -99,6 +100,30 @@ def save_with_the_first_fsdp(job):
     assert torch.equal(restored(inputs), network(1)(inputs))
 
 
+def overlap_with_fsdp2(job):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(10, 4096), torch.nn.Linear(4096, 64))
+    for module in *model, model:
+        fully_shard(module, mesh=job.mesh(2))
+    state = {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    run, expected = job.run("r", 2, 2, overlap=True), []
+    for step in range(3):
+        train(state)
+        expected.append(gathered(state))
+        run.save(step, state)
+        assert late_copies
+    train(state)
+    for step, each in enumerate(expected):
+        run.resume(state, step)
+        torch.testing.assert_close(gathered(state), each, rtol=0, atol=0)
+
+    run.save(3, state)
+    with torch.no_grad():
+        model[1].weight.mul_(2)
+    with pytest.raises(ckptd.Error, match="changed while it was being copied"):
+        run.wait()
+
+
 @pytest.fixture(scope="module")
 def requeued(tmp_path_factory, seaweed):
     folder = tmp_path_factory.mktemp("requeue")
@@ -107,7 +132,8 @@ def requeued(tmp_path_factory, seaweed):
     first = Launch(folder, 4, [train_until_killed], env)
     assert first.status and (folder / "expected.pt").exists(), first.report
     shutil.rmtree(folder / "train_until_killed")
-    return Launch(folder, 2, [resume_from_s3, resume_from_a_folder, save_with_the_first_fsdp], env)
+    plays = [resume_from_s3, resume_from_a_folder, save_with_the_first_fsdp, overlap_with_fsdp2]
+    return Launch(folder, 2, plays, env)
 
 
 @pytest.mark.parametrize("resume", [resume_from_s3, resume_from_a_folder])
@@ -117,3 +143,7 @@ def test_fsdp_on_four_ranks_resumes_on_two_clean_nodes(requeued, resume):
 
 def test_a_sharded_state_dict_of_the_first_fsdp_keeps_its_places(requeued):
     requeued.check(save_with_the_first_fsdp)
+
+
+def test_an_overlapped_save_of_fsdp2_is_one_step(requeued):
+    requeued.check(overlap_with_fsdp2)

@@ -8,14 +8,19 @@ import errno
 import math
 import os
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .._warn import log, warn
 from ..errors import Error, Invalid, Timeout
 from .library import ClientOptions, MirrorOptions, SaveOptions, call, check, library
+
+if TYPE_CHECKING:
+    from .._arrays.torch_overlap import LateCopy
+    from .._tree.flatten import Flattened
 
 # Python runs signal handlers only between calls, so a wait is cut into slices.
 _SLICE_MS = 100
@@ -33,7 +38,16 @@ class Drainable(Protocol):
 
 _undrained: set[Drainable] = set()
 policy_faults: dict[str, Error] = {}  # by run: a rule that cannot be applied, until it is raised
+late_copies: "dict[int, LateCopy]" = {}  # of saves with overlap, until they have ended
+_savers: "weakref.WeakSet[Client]" = weakref.WeakSet()
 _hooked_pid = 0
+
+
+def finish_copies() -> None:
+    """Returns once the arrays that this thread has saved may change."""
+    for copy in list(late_copies.values()):
+        if copy.thread == threading.get_ident():
+            copy.finish()
 
 
 def timeout_field(timeout: float | None) -> int:
@@ -48,6 +62,7 @@ def timeout_field(timeout: float | None) -> int:
 def _wait(function: Callable[[int, int], int], handle: int, timeout: float | None) -> int:
     if timeout == 0:
         return function(handle, 0)
+    finish_copies()
     limit_ms = timeout_field(timeout)
     deadline = time.monotonic() + (limit_ms / 1000 if limit_ms else math.inf)
     while True:
@@ -60,7 +75,7 @@ def _wait(function: Callable[[int, int], int], handle: int, timeout: float | Non
 class Client:
     """As a context manager it gives its handle, which another thread's `close` leaves valid."""
 
-    def __init__(self, options: ClientOptions) -> None:
+    def __init__(self, options: ClientOptions, overlap: bool = False) -> None:
         handle = ctypes.c_void_p()
         check(library().client_open(ctypes.byref(options), ctypes.byref(handle)))
         self.failures = 0  # saves heard to have failed
@@ -68,6 +83,7 @@ class Client:
         self._handle = handle.value or 0
         self._users: list[None] = []  # a count that changes atomically
         self._has_mirror = bool(options.mirror)
+        self._overlap = overlap
         self._closing = False
         self._uncopied: Error | None = None  # why the last wait for the mirror failed
         self._started = 0
@@ -90,6 +106,7 @@ class Client:
 
     def call(self, function: Any, *arguments: object) -> None:
         """Calls a function whose first argument is the client."""
+        finish_copies()
         with self as handle:
             call(function, handle, *arguments)
 
@@ -109,17 +126,29 @@ class Client:
             self._started += 1
             drain_at_exit(self)
 
-    def start_save(self, run: bytes, step: int, state: int, options: SaveOptions) -> "Pending":
+    def start_save(
+        self, run: bytes, step: int, state: "Flattened", options: SaveOptions
+    ) -> "Pending":
         _hook_exit()
         _release_abandoned()
-        pending = Pending(self)
+        finish_copies()
+        _savers.add(self)
+        pending, copy = Pending(self), None
+        if self._overlap and "torch" in sys.modules:
+            from .._arrays.torch_overlap import LateCopy
+
+            copy = LateCopy(state.optimizers)
+            options.overlap = ctypes.pointer(copy.argument)
         outputs = ctypes.byref(options), ctypes.byref(pending.handle)
         try:
-            self.call(library().save_start, run, step, state, *outputs)
+            with self as handle:
+                call(library().save_start, handle, run, step, state.handle, *outputs)
         except Error:
             self.failures += 1
             raise
         finally:
+            if copy:
+                copy.started()
             self._started += 1
             _undrained.add(self)
         return pending
@@ -233,6 +262,10 @@ def _drain_all() -> bool:
     lines += [str(error) for error in policy_faults.values()]
     _undrained.clear()
     policy_faults.clear()
+    if not hasattr(sys, "last_value"):  # after an uncaught exception, a restart is likely
+        for saver in list(_savers):
+            with contextlib.suppress(Invalid), saver as handle:
+                library().client_finish(handle)
     for line in lines:
         print(f"ckptd: {line}", file=sys.stderr, flush=True)
     return bool(lines)
@@ -278,3 +311,4 @@ def _hook_exit() -> None:
 atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_undrained.clear)
 os.register_at_fork(after_in_child=policy_faults.clear)
+os.register_at_fork(after_in_child=late_copies.clear)

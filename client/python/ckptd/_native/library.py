@@ -39,6 +39,7 @@ SONAME = "libckpt.so.0"
 
 # These two cross once for every tensor, and `struct` is several times faster than a Structure.
 TENSOR_STRUCT = struct.Struct("NPIIPPPPP?P")
+RANGE_STRUCT = struct.Struct("PQ?0P")
 NODE_INFO_STRUCT = struct.Struct("NiPPPPPNqddPNPIIPqQ")
 
 
@@ -71,6 +72,18 @@ class Pair(ctypes.Structure):
     _fields_ = [("name", c_char_p), ("value", c_char_p)]
 
 
+COPIED = ctypes.CFUNCTYPE(c_int64, c_void_p)
+
+
+class Overlap(ctypes.Structure):
+    _fields_ = [
+        ("ranges", c_void_p),
+        ("range_count", c_size_t),
+        ("copied", COPIED),
+        ("context", c_void_p),
+    ]
+
+
 class SaveOptions(Sized):
     _fields_ = [
         ("size", c_size_t),
@@ -95,6 +108,7 @@ class SaveOptions(Sized):
         ("adopt", c_bool),
         ("lineage", c_void_p),
         ("stores", c_uint64),
+        ("overlap", POINTER(Overlap)),
     ]
 
 
@@ -223,6 +237,8 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "save_free": (None, _P),
     "lineage_check": (c_int, _P, _P),
     "warm": (c_int, _P, _P),
+    "warm_ahead": (None, _P, c_uint64),
+    "client_finish": (None, _P),
     "put": (c_int, _P, _TEXT, c_int64, _TEXT, _P, _P),
     "propose": (c_int, _P, _TEXT, c_int64, _P),
     "complete": (c_int, _P, _TEXT, c_int64, _TEXT, c_bool, c_int64),

@@ -38,11 +38,12 @@ class Site:
         options: Mapping[str, Any],
         mirror: str | None,
         lineage: Lineage,
+        overlap: bool,
     ) -> None:
         """`mirror` is as libckpt takes it: with "", tags and removals reach no mirror, even one
         that the store has recorded for the run."""
         self.name, self.c_name = name, c_name
-        self._options = options
+        self._options, self._overlap = options, overlap
         self.mirror = mirror
         self.lineage = lineage
 
@@ -50,7 +51,7 @@ class Site:
         """A CKPT_MIRROR that was set after the Run was made does not count."""
         unset = self.mirror is None and not os.environ.get("CKPT_MIRROR")
         mirror = None if unset else c_path(self.mirror or "")
-        return Client(ClientOptions(**self._options, mirror=mirror))
+        return Client(ClientOptions(**self._options, mirror=mirror), self._overlap)
 
     def connect(self, timeout: float | None = None) -> Client:
         """A client for the store alone, which has no saves to wait for."""

@@ -119,9 +119,17 @@ class Finder:
             log.warning('ckptd: run "%s" begins again, as restart=True asks.', self.site.name)
         return lineage.restarting
 
-    def note_resumed(self, checkpoint: Checkpoint, changes: Sequence[str] = ()) -> None:
-        """Makes the checkpoint the parent of the next save, and tells the user in one line."""
+    def note_resumed(
+        self, checkpoint: Checkpoint, changes: Sequence[str] = (), whole: bool = True
+    ) -> None:
+        """Makes the checkpoint the parent of the next save, and tells the user in one line. After
+        a `whole` resume that save will be as large, so its staging memory is prepared."""
         self.site.lineage.resumed(checkpoint)
+        if whole and checkpoint.kind == "tree":
+            # Ranks' parts are not quite equal, and one that outgrows its window needs a new one.
+            share = checkpoint.logical_bytes // self.seat.size
+            with self.client() as handle:
+                library().warm_ahead(handle, share + share // 16 * (self.seat.size > 1))
         if self.seat.rank > 0:
             return
         when = time.strftime("%Y-%m-%d %H:%M", time.localtime(checkpoint.time))

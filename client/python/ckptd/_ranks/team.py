@@ -110,7 +110,7 @@ class Team:
         options = self.site.lineage.apply(save_options(*details, deadline.left))
         with Flattened(Patterns(order.skip)) as flattened:
             flattened.set_root(order.state())
-            pending = self.client.start_save(self.site.c_name, step, flattened.handle, options)
+            pending = self.client.start_save(self.site.c_name, step, flattened, options)
         return self._begin(lambda: Ticket(pending.id, step, pending), ALONE, deadline)
 
     def _offer(
@@ -167,7 +167,7 @@ class Team:
         options.rank, options.ranks = rank, len(offers)
         options.uuid = lead["uuid"].encode()
         options.writer = self.writer = lead["writer"].encode()
-        pending = self.client.start_save(self.site.c_name, lead["step"], part.handle, options)
+        pending = self.client.start_save(self.site.c_name, lead["step"], part, options)
         self.leads = daemons.index(daemons[rank]) == rank
         marks = len(set(daemons)) > 1 and self.leads
         place = lead["uuid"], rank, len(offers)

@@ -86,6 +86,7 @@ class Flattened:
         self._in_pytree = False
         self._owner: object = None  # the object whose state is being walked
         self._objects: list[tuple[KeyPath, Stateful, Node]] = []
+        self.optimizers: list[object] = []
 
     def __enter__(self: Kind) -> Kind:
         return self
@@ -284,6 +285,8 @@ class Flattened:
         if outer is not None and node != _LEFT_OUT:
             self._note(node, {OBJECT_NOTE: class_name(type(value))})
         self._objects.append((tuple(self._path), form, node))
+        if form.groups:
+            self.optimizers.append(value)
         return node
 
     def _name_parameters(self) -> None:
