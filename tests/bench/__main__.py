@@ -16,6 +16,9 @@ ROOT = Path(__file__).resolve().parents[2]
 # Name: function, its arguments, what it measures.
 BENCHMARKS = {
     "save": ("speed:whole", (), "stall, time until durable, CPU and load, beside every peer"),
+    "reload": ("speed:reload", (), "a load with a warm cache into reused memory"),
+    "overlap": ("restart:overlap", (), "the stall with overlap=True, beside one copy"),
+    "restart": ("restart:restart", (), "resume after a kill, and the first save after it"),
     "frozen": ("speed:frozen", (), "a save in which 90% is unchanged"),
     "tiny": ("speed:tiny", (), "100,000 tiny tensors"),
     "scale": ("speed:scale", (), "ten times the bytes, and ten times the tensors"),

@@ -63,7 +63,7 @@ def put(bench, copies):
     ours, theirs = bench.table(f"{disk_bytes(source) / 1e6:,.0f} MB", "s", rows).values()
     cores = bench.table("Cores kept busy", f"of {CORES}", {"ckpt put": busy})["ckpt put"]
     bench.table("Daemon's peak beside staging", "MiB", {"put": peaks, "get": [max(memory)]})
-    bench.target("put over cp and sync", ours / theirs, at_most=1.5)
+    bench.target("put over cp and sync", ours / theirs, at_most=1)
     bench.target("share of the cores kept busy", cores / CORES, at_least=0.8)
     bench.target("MiB of the daemon beside staging", max(peaks + memory), at_most=256)
 

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 from collections import defaultdict
 
+import lmz
 from files import check_same_files
 from measure import disk_bytes, evict, release_heap, timed
 from peers import Ckptd, Moonclip, Orbax, Zipnn, ZipnnChained
@@ -58,6 +59,20 @@ def backup_bytes(bench, folders, create, add, extract):
     return size
 
 
+def lmzip_bytes(bench, folders):
+    """One archive of the whole series, in which it finds the deltas. Its smallest."""
+    source, archive, restored = (bench.folder / name for name in ("lmz", "all.lmz", "restored"))
+    for step, folder in folders.items():
+        shutil.copytree(folder, source / f"checkpoint-{step:06}")
+    lmz.compress(str(source), str(archive))
+    shutil.rmtree(source)
+    lmz.decompress(str(archive), str(restored))
+    for step, folder in folders.items():
+        check_same_files(folder, restored / f"checkpoint-{step:06}", "lmzip")
+    restored.rmdir()
+    return archive.stat().st_size
+
+
 def settled_bytes(bench, folders):
     """Measures the store at rest, and restores every checkpoint from a new daemon."""
     bench.daemon.ckpt("gc")
@@ -96,6 +111,7 @@ def sizes(bench, name):
 
     kinds = [Zipnn, ZipnnChained, Moonclip, Orbax]
     theirs = {kind.name: tensor_peer_bytes(bench, kind, folders) for kind in kinds}
+    theirs["lmzip"] = lmzip_bytes(bench, folders)
     theirs["restic"] = backup_bytes(
         bench,
         folders,

@@ -18,7 +18,8 @@ from harness import BUILD, Store
 
 CORES = len(os.sched_getaffinity(0))
 MIB = 1 << 20
-PACKAGES = ["torch", "safetensors", "orbax-checkpoint", "moonclip", "zipnn"]
+PEERS = re.findall(r"(.+)==", Path(__file__).with_name("requirements.txt").read_text())
+PACKAGES = ["torch", "safetensors", "orbax-checkpoint", *PEERS]
 
 
 def files_under(path):
@@ -64,6 +65,13 @@ def release_heap():
     ctypes.CDLL(None).malloc_trim(0)
 
 
+def keep_heap():
+    """Has malloc keep all that is freed, for reuse."""
+    trim_threshold, mmap_max = -1, -4
+    for option, value in {trim_threshold: 2**31 - 1, mmap_max: 0}.items():
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 def timed(function, *arguments):
     """Gives the seconds that a call took, and its result."""
     began = time.perf_counter()
@@ -93,8 +101,9 @@ class Daemon(Store):
         return super().ckpt(*args, timeout=None, **options)
 
     def cpu_seconds(self):
-        """Of the daemon, this process and its finished children together."""
-        return sum(self.process.cpu_times()[:2]) + time.process_time() + sum(os.times()[2:4])
+        """Of this process and its children together, one of which is the daemon."""
+        living = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children())
+        return living + time.process_time() + sum(os.times()[2:4])
 
     def memory_mib(self):
         """Resident memory beside staging, which is all that the daemon shares."""

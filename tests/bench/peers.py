@@ -2,6 +2,7 @@
 disk, and may use every core. Each loads as a restarted job would: into new memory, with nothing
 kept from its saves."""
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -15,7 +16,11 @@ import orbax.checkpoint as ocp
 import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
-from measure import CORES, MIB, fsync
+import torch_checkpointing
+from fastsafetensors import fastsafe_open
+from measure import CORES, MIB, files_under, fsync
+from runai_model_streamer import SafetensorsStreamer
+from tensorizer import TensorDeserializer, TensorSerializer
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 from workloads import state_bytes
 from zipnn import ZipNN
@@ -23,8 +28,17 @@ from zipnn import ZipNN
 warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
 
+def touched(state):
+    """Of a file that is only mapped, nothing is read until each page is touched."""
+    for tensor in state.values():
+        tensor.view(-1)[:: mmap.PAGESIZE // tensor.itemsize].sum()
+    return state
+
+
 class Peer:
     """save(step, state) returns once the state may change, and wait() once it is durable."""
+
+    only_loads = False  # it reads another peer's format
 
     def __init__(self, bench):
         self.folder = bench.folder / type(self).__name__
@@ -96,11 +110,73 @@ class Safetensors(TorchSave):
         self.unsynced = step
 
     def load(self, step):
-        # The file is only mapped, so nothing is read until each page is touched.
-        state = safetensors.torch.load_file(self.path(step))
-        for tensor in state.values():
-            tensor.view(-1)[:: mmap.PAGESIZE // tensor.itemsize].sum()
-        return state
+        return touched(safetensors.torch.load_file(self.path(step)))
+
+
+class Fastsafetensors(Safetensors):
+    name, only_loads = "fastsafetensors", True
+
+    def load(self, step):
+        with fastsafe_open(str(self.path(step)), nogds=True) as file:
+            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 - not a dict
+
+
+class ModelStreamer(Safetensors):
+    name, only_loads = "Run:ai Model Streamer", True
+
+    def path(self, step):
+        return self.folder / f"{step}.safetensors"
+
+    def load(self, step):
+        with SafetensorsStreamer() as streamer:
+            streamer.stream_file(str(self.path(step)))
+            return dict(streamer.get_tensors())
+
+
+class Tensorizer(TorchSave):
+    name = "tensorizer"
+
+    def save(self, step, state):
+        serializer = TensorSerializer(self.path(step))
+        serializer.write_state_dict(state)
+        serializer.close()
+        self.unsynced = step
+
+    def load(self, step):
+        with TensorDeserializer(self.path(step), device="cpu", num_readers=CORES) as file:
+            return dict(file)
+
+
+class TorchCheckpointing(Peer):
+    """The state may change once its lock can be taken, which waits for the copy."""
+
+    name = "torch-checkpointing"
+
+    def __init__(self, bench):
+        super().__init__(bench)
+        self.manager = torch_checkpointing.CheckpointManager()
+
+    def save(self, step, state):
+        self.unsynced, self.future = step, self.manager.save(str(self.path(step)), {"state": state})
+        with self.manager.lock():
+            pass
+
+    def wait(self):
+        self.future.result()
+        for file in files_under(self.path(self.unsynced)):
+            fsync(file)
+        self.sync(self.unsynced)
+
+    def load(self, step):
+        manager = torch_checkpointing.CheckpointManager.Config.with_sync_save().build()
+        with contextlib.closing(manager):
+            return touched(manager.load(self.path(step), into={"state": None})["state"])
+
+    def drop(self, step):
+        shutil.rmtree(self.path(step))
+
+    def close(self):
+        self.manager.close()
 
 
 class Dcp(Peer):
@@ -302,4 +378,5 @@ class Limit(Peer):
         return state
 
 
-RIVALS = [TorchSave, Safetensors, Dcp, Orbax, Moonclip, Zipnn]
+RIVALS = [TorchSave, Safetensors, Dcp, TorchCheckpointing, Orbax, Moonclip, Tensorizer, Zipnn]
+LOADERS = [Fastsafetensors, ModelStreamer]

@@ -4,8 +4,8 @@ import gc
 import os
 from collections import defaultdict
 
-from measure import evict, release_heap, timed
-from peers import RIVALS, Ckptd, Dcp, Limit, Orbax, Safetensors, TorchSave
+from measure import cache, evict, keep_heap, release_heap, timed
+from peers import LOADERS, RIVALS, Ckptd, Limit, Safetensors, TorchSave
 from workloads import change, check_exact, pretrain_state, state_bytes, tiny_state
 
 
@@ -16,6 +16,10 @@ def race(bench, peers, state):
     for step in range(last + 1):
         change(state.values())
         for peer in peers:
+            if peer.only_loads:
+                if step == last:
+                    peer.save(step, state)
+                continue
             gc.collect()
             os.sync()
             cpu = bench.daemon.cpu_seconds()
@@ -49,7 +53,7 @@ def compare(bench, what, medians, kinds, at_most):
 def whole(bench):
     state = pretrain_state(bench)
     size = f"{state_bytes(state) / 1e6:.0f} MB"
-    samples = race(bench, [kind(bench) for kind in [Ckptd, *RIVALS, Limit]], state)
+    samples = race(bench, [kind(bench) for kind in [Ckptd, *RIVALS, *LOADERS, Limit]], state)
 
     warmed = Ckptd(bench, "warmed")
     warmed.run.warm(state)
@@ -61,16 +65,36 @@ def whole(bench):
     stall = bench.table(f"Trainer blocked, {size}", "s", samples["stall"], chart=True)
     durable = bench.table(f"Until durable, {size}", "s", samples["durable"], chart=True)
     load = bench.table(f"Load with a cold cache, {size}", "s", samples["load"], chart=True)
-    bench.table("Processor time of a save", "s per GB", samples["cpu"], chart=True)
+    cpu = bench.table("Processor time of a save", "s per GB", samples["cpu"], chart=True)
     bench.table("First save, trainer blocked", "s", samples["first stall"])
     bench.table("First save, until durable", "s", samples["first durable"])
 
     compare(bench, "stall", stall, RIVALS, 1)
     compare(bench, "stall", stall, [Limit], 1.15)
-    compare(bench, "time until durable", durable, [TorchSave], 1)
-    compare(bench, "time until durable", durable, set(RIVALS) - {TorchSave}, 1)
-    compare(bench, "load", load, [TorchSave], 1.25)
-    compare(bench, "load", load, [Dcp, Orbax], 1)
+    compare(bench, "time until durable", durable, RIVALS, 1)
+    compare(bench, "time until durable", durable, [Limit], 1.1)
+    compare(bench, "processor time", cpu, [TorchSave], 1.5)
+    compare(bench, "load", load, RIVALS + LOADERS, 1)
+
+
+def reload(bench):
+    """A process that has loaded before: the files are cached, and malloc has freed memory."""
+    state, rows = pretrain_state(bench), defaultdict(list)
+    keep_heap()
+    peers = [Ckptd(bench), TorchSave(bench)]
+    for peer in peers:
+        peer.save(0, state)
+        peer.wait()
+        peer.close()
+        cache(peer.folder)
+    for _ in range(bench.repeats(7) + 1):
+        for peer in peers:
+            seconds, loaded = timed(peer.load, 0)
+            rows[peer.name].append(seconds)
+            check_exact(loaded, state, peer.name)
+            del loaded
+    load = bench.table("Load with a warm cache", "s", {name: s[1:] for name, s in rows.items()})
+    compare(bench, "load", load, [TorchSave], 1)
 
 
 def frozen(bench):
