@@ -152,9 +152,9 @@ int describe_status(struct service *service, const struct caller *caller, uid_t 
 				   "is_operator", caller->is_operator, "owner",
 				   scope == UID_ANY ? NULL : json_text(user_name(scope).text)));
 	json_object_update_new(
-		*status,
-		json_pack("{s:I,s:I,s:o}", "disk_bytes", (json_int_t)disk.total_bytes, "min_free",
-			  (json_int_t)MIN(space_min_free_bytes(config, &disk), INT64_MAX), "owners",
-			  owners));
+		*status, json_pack("{s:I,s:I,s:o}", "disk_bytes",
+				   (json_int_t)(disk.total_bytes - disk.withheld_bytes), "min_free",
+				   (json_int_t)MIN(space_min_free_bytes(config, &disk), INT64_MAX),
+				   "owners", owners));
 	return 0;
 }

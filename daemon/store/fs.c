@@ -152,6 +152,8 @@ int fs_space(int fd, struct fs_space *space)
 	uint64_t unit = (uint64_t)info.f_frsize;
 	space->total_bytes = info.f_blocks ? info.f_blocks * unit : INT64_MAX;
 	space->free_bytes = info.f_blocks ? info.f_bavail * unit : INT64_MAX;
+	space->withheld_bytes =
+		info.f_bfree > info.f_bavail ? (info.f_bfree - info.f_bavail) * unit : 0;
 	space->on_network = filesystem_is_shared(fd, (uint32_t)info.f_type);
 	return 0;
 }

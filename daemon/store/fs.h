@@ -54,6 +54,7 @@ int fs_list(int dir_fd, void (*visit)(const char *name, void *context), void *co
 struct fs_space {
 	uint64_t total_bytes;
 	uint64_t free_bytes;
+	uint64_t withheld_bytes; /* unused, but reserved by the filesystem, as for root */
 	bool on_network;
 };
 

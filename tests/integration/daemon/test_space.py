@@ -318,6 +318,13 @@ def test_a_run_that_keeps_to_its_size_outlasts_a_neighbour_who_fills_the_store(s
         wire.save("greedy", noise(next(seeds), 4 * MIB))
 
 
+def test_a_filesystems_own_reserve_does_not_count_as_used(small):
+    small.start()
+    disk = os.statvfs(small.outside)
+    usable_bytes = (disk.f_blocks - disk.f_bfree + disk.f_bavail) * disk.f_frsize
+    assert small.json("status")["disk_bytes"] == usable_bytes
+
+
 def test_headroom_is_for_runs_that_are_likely_to_save_again(store):
     def headroom():
         return round(store.json("status")["owners"][0]["headroom_bytes"] / (4 * MIB))
