@@ -15,6 +15,7 @@
 #include <unistd.h>
 
 #define COUNT(array) (sizeof(array) / sizeof(*(array)))
+#define INCLUDE_DEPTH_MAX 8
 #define XFS_TYPE 0x58465342
 #define ZFS_TYPE 0x2fc12fc1
 
@@ -38,7 +39,7 @@ static int open_nearest(const char *path, char real[PATH_MAX])
 static bool has_line(const char *file, bool (*matches)(const char *line, void *context),
 		     void *context)
 {
-	FILE *stream = file ? fopen(file, "re") : NULL;
+	FILE *stream = fopen(file, "re");
 	char *line = NULL;
 	size_t capacity = 0;
 	bool found = false;
@@ -135,23 +136,42 @@ static bool ends_with_the_job(const char *path, const struct mount *mount)
 	       strstr(mount->folder, text);
 }
 
-static bool is_epilog(const char *line, void *unused)
+struct slurm_config {
+	const char *folder; /* of slurm.conf, where an Include's relative path starts */
+	int depth;
+};
+
+/* An included file that cannot be read may name an epilog too. */
+static bool may_name_epilog(const char *line, void *context)
 {
-	(void)unused;
-	char key[16];
-	return sscanf(line, " %15[A-Za-z]", key) == 1 && strcasecmp(key, "Epilog") == 0;
+	const struct slurm_config *config = context;
+	char key[16] = "", name[PATH_MAX] = "", file[2 * PATH_MAX];
+	sscanf(line, " %15[A-Za-z] %4095s", key, name);
+	if (strcasecmp(key, "Include") != 0)
+		return strcasecmp(key, "Epilog") == 0;
+	snprintf(file, sizeof(file), "%s/%s", *name == '/' ? "" : config->folder, name);
+	return config->depth == INCLUDE_DEPTH_MAX || access(file, R_OK) < 0 ||
+	       has_line(file, may_name_epilog,
+			&(struct slurm_config){ config->folder, config->depth + 1 });
 }
 
 /* An epilog is the site's script that runs after each job. Many delete the user's local files. Only
- * Slurm lets a job see whether there is one. */
+ * Slurm lets a job see whether there is one, and a container may hide that. */
 static bool may_have_epilog(void)
 {
+	if (getenv("PBS_JOBID") || getenv("LSB_JOBID"))
+		return true;
 	const char *files[] = { getenv("SLURM_CONF"), "/etc/slurm/slurm.conf",
 				"/run/slurm/conf/slurm.conf" };
-	bool found = getenv("PBS_JOBID") || getenv("LSB_JOBID");
-	for (size_t i = 0; !found && i < COUNT(files); i++)
-		found = has_line(files[i], is_epilog, NULL);
-	return found;
+	for (size_t i = 0; i < COUNT(files); i++) {
+		char folder[PATH_MAX];
+		if (!files[i] || access(files[i], R_OK) < 0)
+			continue;
+		snprintf(folder, sizeof(folder), "%.*s.", (int)(basename(files[i]) - files[i]),
+			 files[i]);
+		return has_line(files[i], may_name_epilog, &(struct slurm_config){ folder, 0 });
+	}
+	return origin_job() != NULL;
 }
 
 struct place place_judge(const char *path)

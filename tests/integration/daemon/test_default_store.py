@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 HOME_STORE, LOCAL_STORE = "/run/home/.local/share/ckptd", "/var/tmp/ckptd-0"
+SLURM_CONF = {"SLURM_CONF": "/run/slurm.conf"}
 
 # The host's own folders are closed or hidden. The home is on FUSE, which counts as the network.
 ARRANGE = """
@@ -107,7 +108,9 @@ def test_a_store_that_is_in_the_home_already_is_found(machine):
         ("true", {"SLURM_TMPDIR": "/var/tmp/"}, "ends with the job"),
         ("private 7/.7/_var_tmp", {"SLURM_JOB_ID": "7"}, "ends with the job"),
         ("private unit/tmp", {}, "private to a job or a container"),
-        ("echo ' epilog = /etc/clean' >slurm.conf", {"SLURM_CONF": "/run/slurm.conf"}, "epilog"),
+        ("echo include site >slurm.conf; echo ' epilog = /clean' >site", SLURM_CONF, "epilog"),
+        ("echo Include /run/absent >slurm.conf", SLURM_CONF, "epilog"),
+        ("true", {"SLURM_JOB_ID": "7"}, "epilog"),  # as in a container, which has no slurm.conf
     ],
 )
 def test_a_disk_that_may_be_wiped_needs_a_mirror_or_the_users_word(machine, arrange, env, reason):
@@ -127,8 +130,8 @@ def test_rules_that_delete_nothing_of_it_do_not_count(machine):
     machine.run("""cd /etc/tmpfiles.d; echo 'q /var/tmp 1777 root root -' >tmp.conf
         echo '#q /var/tmp - - - 1d' >>tmp.conf; echo 'R! /var/tmp/systemd-private-*' >>tmp.conf
         cd /run; echo 'q /var/tmp 1777 root root 30d' >tmpfiles.d/tmp.conf
-        printf '#Epilog=/a\nEpilogMsgTime=2\n' >slurm.conf""")
-    machine.env |= {"SLURM_CONF": "/run/slurm.conf", "SLURM_JOB_ID": "7"}
+        printf '#Epilog=/a\nEpilogMsgTime=2\n' >site; echo Include site >slurm.conf""")
+    machine.env |= SLURM_CONF | {"SLURM_JOB_ID": "7"}
     assert machine.put() == LOCAL_STORE
 
 
