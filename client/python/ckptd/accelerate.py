@@ -12,6 +12,10 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from ._native.versions import import_supported
+
+import_supported("torch", "accelerate")
+
 import accelerate.accelerator
 from accelerate import Accelerator
 
@@ -26,7 +30,6 @@ from ._adapters.base import (
 )
 from ._adapters.huggingface import sharded
 from ._adapters.huggingface.folder_run import sharded_in
-from ._native.versions import require_supported
 from .errors import Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run
@@ -45,7 +48,6 @@ def attach(accelerator: Accelerator, run: str | Run) -> Run:
         raise Invalid(f"expected an accelerate.Accelerator, not {type(accelerator).__qualname__}")
     if "save_state" in vars(accelerator):
         raise Invalid("this Accelerator is already attached to a run")
-    require_supported("accelerate", "torch")
     seams = {"save_state": ["output_dir"], "load_state": ["input_dir"], "end_training": []}
     check_seams(Accelerator, "accelerate", seams)
     return _Attachment(accelerator, as_run(run)).run

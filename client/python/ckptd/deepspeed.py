@@ -9,6 +9,10 @@ import json
 import os
 from typing import Any
 
+from ._native.versions import import_supported
+
+import_supported("torch")
+
 import torch.distributed
 
 from ._adapters import deepspeed_engine

@@ -16,6 +16,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, TypeVar, cast
 
+from ._native.versions import import_supported, require_supported
+
+import_supported("torch")
+
 import torch
 
 from ._adapters.base import as_group, as_run, by_id, check_project, check_seams, resuming
@@ -26,7 +30,6 @@ from ._adapters.lightning_strategies import overrides, read_whole, state_for
 from ._adapters.listing import Listing
 from ._adapters.parts import start_fresh
 from ._adapters.peers import Peers
-from ._native.versions import require_supported
 from ._ranks.finder import Which
 from ._ranks.group import Deadline
 from ._tree.classes import Record, objects_in, walk
@@ -133,7 +136,7 @@ def _package_of(cls: type, *bases: str) -> ModuleType:
     for base in cls.__mro__:
         for name in "lightning.pytorch", "pytorch_lightning":
             if base.__name__ in bases and base.__module__.startswith(f"{name}."):
-                require_supported(name.partition(".")[0], "torch")
+                require_supported(name.partition(".")[0])
                 return importlib.import_module(name)
     raise Invalid(f"expected Lightning's {' or '.join(bases)}, not {cls.__qualname__}")
 

@@ -15,6 +15,10 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
+from ._native.versions import import_supported
+
+import_supported("jax", "orbax.checkpoint")
+
 import jax
 import orbax.checkpoint as ocp
 from orbax.checkpoint import checkpoint_manager as their_manager
@@ -36,7 +40,6 @@ from ._adapters.orbax_options import Rules, Step, refuse
 from ._adapters.orbax_processes import SharedKeeper
 from ._arrays.jax import _key_name
 from ._native.lineage import Lineage
-from ._native.versions import require_supported
 from ._ranks.group import Deadline, group_of
 from ._tree.changes import changes
 from ._tree.keys import Patterns
@@ -103,7 +106,6 @@ class CheckpointManager:
         item_names: Sequence[str] | None = None,
         **others: Any,
     ) -> None:
-        require_supported("jax", "orbax.checkpoint")
         refuse("CheckpointManager", _given(others))
         self._group = group = group_of("jax")
         self.run = run if isinstance(run, Run) and run._group is group else as_run(run)

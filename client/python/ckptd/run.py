@@ -28,7 +28,7 @@ from ._native.options import (
 )
 from ._native.policy import PolicyWatch
 from ._native.site import Site, Ticket
-from ._native.versions import current_versions
+from ._native.versions import current_versions, import_supported
 from ._ranks.finder import NEWEST, Finder, Which
 from ._ranks.group import ALONE, Deadline, Group, group_of, torch_rank
 from ._ranks.team import Order, Team, part_has_nan
@@ -314,12 +314,14 @@ class Run:
         self, step: SupportsIndex, *, metrics: Metrics = None, meta: Meta = None, tags: Globs = None
     ) -> "StorageWriter":
         """For `save` and `async_save` of torch.distributed.checkpoint."""
+        import_supported("torch")
         from ._ranks.dcp_writer import Writer
 
         return Writer(self, step_number(step), metrics=metrics, meta=meta, tags=tags)
 
     def reader(self, which: Which = "latest") -> "StorageReader":
         """For `load` of torch.distributed.checkpoint. It chooses as `resume` does."""
+        import_supported("torch")
         from ._ranks.dcp_reader import Reader
 
         return Reader(self, which_text(which))

@@ -10,6 +10,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+from ._native.versions import import_supported
+
+import_supported("torch", "transformers", "accelerate")
+
 import transformers.trainer
 from transformers import Trainer
 
@@ -19,7 +23,6 @@ from ._adapters.huggingface.folder_run import sharded_in
 from ._adapters.huggingface.trainer_folders import TAG, Folders, step_of
 from ._adapters.huggingface.trainer_resume import Chooser, Start
 from ._adapters.huggingface.trainer_save import Saver
-from ._native.versions import require_supported
 from .errors import Invalid, Unsupported
 from .info import Checkpoint
 from .run import Run
@@ -44,7 +47,6 @@ def attach(trainer: Trainer, run: str | Run) -> Run:
         raise Invalid(f"expected a transformers.Trainer, not {type(trainer).__qualname__}")
     if "_save_checkpoint" in vars(trainer):
         raise Invalid("this Trainer is already attached to a run")
-    require_supported("transformers", "accelerate", "torch")
     check_seams(Trainer, "transformers", _SEAMS | _CALLED)
     check_seams(trainer.callback_handler, "transformers", {"call_event": ["event", "args"]})
     owner, names = _rotation(trainer)

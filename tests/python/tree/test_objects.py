@@ -9,6 +9,7 @@ import fractions
 import functools
 import pickle
 import re
+import subprocess
 import sys
 import threading
 import types
@@ -279,6 +280,28 @@ def test_an_older_release_is_refused_by_name(store, monkeypatch):
     for version in "2.5.0a0+nv24", "2.10.0":
         monkeypatch.setattr(torch, "__version__", version)
         require_supported("torch")
+
+
+ON_ANCIENT_RELEASES = """
+import importlib, sys, types, ckptd, numpy, pytest
+sys.modules["torch"] = sys.modules["jax"] = types.SimpleNamespace(__version__="0.1", __spec__=None)
+run = ckptd.Run("r")
+run.save(0, numpy.ones(1)).wait()
+
+def refused(use, *args, **options):
+    pytest.raises(ckptd.Unsupported, use, *args, **options).match("this is (torch|jax) 0.1")
+
+refused(run.save, 1, type("ArrayImpl", (), {"__module__": "jaxlib.xla_extension"})())
+refused(run.load, arrays="jax")
+refused(run.writer, 1)
+refused(run.reader)
+for adapter in "accelerate", "deepspeed", "lightning", "orbax", "transformers":
+    refused(importlib.import_module, f"ckptd.{adapter}")
+"""
+
+
+def test_a_release_that_lacks_what_we_import_is_refused_only_where_it_is_used(store):
+    subprocess.run([sys.executable, "-c", ON_ANCIENT_RELEASES], env=store.env, check=True)
 
 
 def test_the_oldest_releases_are_the_ones_that_are_tested_and_documented():

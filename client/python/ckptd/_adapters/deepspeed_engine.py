@@ -46,7 +46,7 @@ def check(engine: Any) -> None:
     """Raises unless `capture` and `load` fit this engine. Call it before either."""
     if not any(base.__name__ == "DeepSpeedEngine" for base in type(engine).__mro__):
         raise Invalid(f"expected the engine of deepspeed.initialize, not {type(engine).__name__}")
-    require_supported("deepspeed", "torch")
+    require_supported("deepspeed")
     deepspeed = importlib.import_module("deepspeed")
     check_seams(deepspeed.DeepSpeedEngine, "deepspeed", _SEAMS)
     if lacking := [name for name in _ATTRIBUTES if name not in vars(engine)]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._native.library import TENSOR_STRUCT, c_array
+from .._native.versions import import_supported, is_supported, require_supported
 from .._tree.forms import Form, Items, Refusal
 
 if TYPE_CHECKING:
@@ -180,6 +181,7 @@ class Arrays:
 @functools.cache
 def framework(name: str) -> Arrays:
     try:
+        import_supported(name)
         arrays: Arrays = importlib.import_module(f".{name}", __package__).ARRAYS
     except ImportError as cause:
         way_out = "" if name == "numpy" else ', or load with arrays="numpy"'
@@ -187,5 +189,11 @@ def framework(name: str) -> Arrays:
     return arrays
 
 
-def frameworks_in_use() -> Iterator[tuple[str, Arrays]]:
-    return ((name, framework(name)) for name in FRAMEWORKS if sys.modules.get(name))
+def frameworks_for(cls: type) -> Iterator[Arrays]:
+    """The frameworks in use. Some other library may have imported one that is too old, so that is
+    refused only for its own classes."""
+    for name in filter(sys.modules.get, FRAMEWORKS):
+        if is_supported(name):
+            yield framework(name)
+        elif any(str(base.__module__).startswith(name) for base in cls.__mro__):
+            require_supported(name)

@@ -1,6 +1,7 @@
 """The frameworks' versions: those that a checkpoint records, and the oldest that ckptd supports."""
 
 import functools
+import importlib
 import re
 import sys
 
@@ -34,14 +35,26 @@ def current_versions() -> dict[str, str]:
     return versions | {name: version for name in _PACKAGES if (version := _version_of(name))}
 
 
+def is_supported(module: str) -> bool:
+    """False only if the module is imported, and is older than OLDEST says."""
+    return not () < _release(_version_of(module)) < _release(OLDEST.get(module, "0"))
+
+
 def require_supported(*modules: str) -> None:
-    """Raises Unsupported if one of these modules is imported, and is older than OLDEST says."""
     for module in modules:
-        version, oldest = _version_of(module), OLDEST.get(module, "0")
-        if () < _release(version) < _release(oldest):
+        if not is_supported(module):
+            oldest, version = OLDEST[module], _version_of(module)
             raise Unsupported(
                 f"ckptd needs {module} {oldest} or later, and this is {module} {version}"
             )
+
+
+def import_supported(*modules: str) -> None:
+    """Call before importing code that is written for these frameworks, which on an older release
+    may end in an ImportError about some private name."""
+    for module in modules:
+        importlib.import_module(module)
+        require_supported(module)
 
 
 @functools.cache

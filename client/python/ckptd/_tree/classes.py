@@ -11,9 +11,8 @@ import types
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
-from .._arrays.base import frameworks_in_use
+from .._arrays.base import frameworks_for
 from .._native.library import DICT, LIST, OBJECT, SET, TUPLE
-from .._native.versions import require_supported
 from ..errors import Invalid
 from ..rng import RNG, python_state, set_python_state
 from .attributes import Attributes, attributes_beside, attributes_form
@@ -186,9 +185,8 @@ def _form_for(value: Any) -> FormOf:
     if is_config(value):
         return config_form
     if not issubclass(cls, enum.Enum):
-        for name, arrays in frameworks_in_use():
+        for arrays in frameworks_for(cls):
             if form_of := arrays.form_for(value):
-                require_supported(name)
                 return form_of
     return _standard_form_for(value)
 

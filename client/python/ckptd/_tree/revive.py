@@ -14,6 +14,7 @@ from typing import Any
 
 from .._arrays.base import framework
 from .._native.library import DICT, LIST, OBJECT, SET, TUPLE
+from .._native.versions import is_supported
 from .classes import FACTORIES, Record, own_conversions, registered_names
 from .forms import Branch, Form, Items, Scalar, Stateful, values_of
 from .objects import CLASS_NOTE, CODE_TYPE, build, code_name, is_inert
@@ -152,7 +153,8 @@ class Classes:
             if CLASS_NOTE in node.notes and is_inert(cls):
                 return functools.partial(build, functools.partial(object.__new__, cls))
         if name not in self._found:
-            self._found[name] = framework("torch").maker(name) if sys.modules.get("torch") else None
+            has_torch = sys.modules.get("torch") and is_supported("torch")
+            self._found[name] = framework("torch").maker(name) if has_torch else None
         return self._found[name]
 
     def _beside_template(self, name: str, also: set[str]) -> type | None:
