@@ -1,4 +1,5 @@
-/* Names the formats that no reader opens, so that a sound file of one is not taken for damage. */
+/* Names a file that was not read, so that it is not taken for damage: one of a format that no
+ * reader opens, or an archive or a conversion that lies beside a checkpoint. */
 #include "client/formats/reader.h"
 
 #include <fnmatch.h>
@@ -28,6 +29,7 @@ static const struct {
 	MAGIC(0, "Julia data file (HDF5)", "a JLD file"),
 	MAGIC(0, "7JL", "a file of Julia's Serialization"),
 	MAGIC(0, "MATLAB ", "a MATLAB file"),
+	MAGIC(0, "GGUF", "a GGUF file"),
 	MAGIC(0, "lmgg", "a GGML file"),
 	MAGIC(0, "fmgg", "a GGML file"),
 	MAGIC(0, "tjgg", "a GGML file"),

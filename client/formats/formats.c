@@ -34,8 +34,7 @@ static int read_file(struct scan *scan, uint32_t file, struct buffer *leftovers)
 		return MIN(rc, 0);
 	document_begin(scan, NULL);
 
-	/* zlib's wrapper is the one archive that impostor_check does not know by its first bytes.
-	 */
+	/* Of the archives, impostor_check knows all but zlib's wrapper by their first bytes. */
 	rc = left.archive && !left.what ? 0 : impostor_check(scan, &probe);
 	if (rc == 0 && (left.what || left.archive))
 		buffer_put(leftovers, &left, sizeof(left));
@@ -223,34 +222,61 @@ static int read_leftovers(struct scan *scan, const struct buffer *leftovers, str
 	return rc;
 }
 
-/* Folders go first, since they claim their files. Archives go last, since one that merely lies
- * beside a checkpoint, such as a copy of the code or the data, is no part of it. */
-static int read_level(struct scan *scan, struct level level)
+/* A model in one of these forms is complete in itself. Beside other tensors it is a conversion of
+ * them, or a helper such as a scaler, and no part of their checkpoint. */
+static bool stands_alone(const char *name)
 {
-	struct buffer leftovers = { 0 };
-	size_t problems_size = scan->problems.size;
+	static const char *const endings[] = { ".gguf", ".nemo", ".pt2", ".keras", ".joblib" };
 
-	int rc = level.is_folder ? each_unclaimed(scan, document_read_folder) : 0;
-	size_t folder_documents = BUFFER_COUNT(&scan->documents, struct document);
-	if (rc == 0 && level.is_folder)
-		rc = unfinished_report(scan);
-	for (uint32_t file = scan->first; rc == 0 && file < scan->end; file++)
-		if (is_unclaimed(scan, file) &&
-		    !(level.is_folder && name_is_shard_index(scan_name(scan, file))))
-			rc = read_file(scan, file, &leftovers);
+	for (size_t i = 0; i < sizeof(endings) / sizeof(endings[0]); i++)
+		if (name_ends_with(name, endings[i]))
+			return true;
+	return false;
+}
+
+/* Reads the files that stand alone, or the others, and opens the archives among them whose names
+ * promise a checkpoint. */
+static int read_files(struct scan *scan, struct level level, bool alone, struct buffer *leftovers)
+{
+	int rc = 0;
+
+	for (uint32_t file = scan->first; rc == 0 && file < scan->end; file++) {
+		const char *name = scan_name(scan, file);
+
+		if (is_unclaimed(scan, file) && stands_alone(name) == alone &&
+		    !(level.is_folder && name_is_shard_index(name)))
+			rc = read_file(scan, file, leftovers);
+	}
 	if (rc == 0 && level.is_folder) {
 		sort_documents(scan);
 		rc = each_unclaimed(scan, read_index);
 		if (rc == 0)
 			rc = shard_names_check(scan);
-		if (rc == 0)
+		if (rc == 0 && !alone)
 			rc = zero_join(scan);
 	}
+	return rc < 0 ? rc : read_leftovers(scan, leftovers, level, true);
+}
+
+/* Folders go first, since they claim their files. Other archives go last, since one that merely
+ * lies beside a checkpoint, such as a copy of the code or the data, is no part of it. */
+static int read_level(struct scan *scan, struct level level)
+{
+	struct buffer leftovers = { 0 }, lone_leftovers = { 0 };
+	size_t problems_size = scan->problems.size, blobs_size = scan->blobs.size;
+
+	int rc = level.is_folder ? each_unclaimed(scan, document_read_folder) : 0;
+	size_t folder_documents = BUFFER_COUNT(&scan->documents, struct document);
+	if (rc == 0 && level.is_folder)
+		rc = unfinished_report(scan);
 	if (rc == 0)
-		rc = read_leftovers(scan, &leftovers, level, true);
+		rc = read_files(scan, level, false, &leftovers);
+	if (rc == 0 && scan->blobs.size == blobs_size)
+		rc = read_files(scan, level, true, &lone_leftovers);
 	if (rc == 0 && !holds_state(scan) && scan->problems.size == problems_size)
 		rc = read_leftovers(scan, &leftovers, level, false);
 	buffer_free(&leftovers);
+	buffer_free(&lone_leftovers);
 	if (folder_documents == 1 && BUFFER_COUNT(&scan->documents, struct document) == 1)
 		BUFFER_ITEMS(&scan->documents, struct document)->name = level.name;
 	return rc;

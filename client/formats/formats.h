@@ -110,8 +110,9 @@ struct reading {
 
 /* Fills a zeroed reading. A file of no known format gives neither a document nor a problem,
  * unless its name promises a checkpoint. An archive is opened, and a foreign format is named in a
- * problem, if the file has such a name or there is no other checkpoint. Fails only if `read` does,
- * or memory. */
+ * problem, if the file has such a name or there is no other checkpoint. A model that is complete in
+ * one file, such as a .gguf or a .nemo, is read only if no other file has tensors. Fails only if
+ * `read` does, or memory. */
 int formats_read(const struct file_set *files, struct reading *reading, struct error *err);
 void reading_free(struct reading *reading);
 

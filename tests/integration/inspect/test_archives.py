@@ -200,3 +200,15 @@ def test_other_files_are_findings_only_if_there_is_no_checkpoint(store, tmp_path
     for command in (("doctor", folder), ("export", folder, tmp_path / "out.safetensors")):
         notes = store.ckpt(*command).stderr
         assert "b.h5 is an HDF5 file" in notes and "older.tar is a tar archive" in notes
+
+
+def test_a_conversion_beside_the_weights_is_no_part_of_them(store, tmp_path):
+    (folder := tmp_path / "model").mkdir()
+    shutil.copy(OTHER / "model.gguf", folder)
+    shutil.copy(TORCH / "checkpoint-3/training_args.bin", folder)
+    assert "blk.0.weight" in tensors(store, folder)
+    for name in ("model.keras", "program.pt2", "plain.joblib"):
+        shutil.copy(OTHER / name, folder)
+    weights = shutil.copy(TORCH / "checkpoint-3/model.safetensors", folder)
+    assert tensors(store, folder).keys() == tensors(store, weights).keys()
+    assert "model.gguf is a GGUF file" in store.ckpt("doctor", folder).stderr
