@@ -164,10 +164,19 @@ static void seed_deepspeed(void)
 	bundle_seed(sample_load("deepspeed/stage3"));
 }
 
+/* Reading checks that the joined pieces lie in their blobs. The `torch` target reads the blobs. */
+static void run_deepspeed(const uint8_t *bytes, size_t size)
+{
+	struct sample *sample = bundle_open(bytes, size);
+
+	sample_read(sample);
+	sample_free(sample);
+}
+
 const struct target archive_target = { "archive", seed_archive, run_archive };
 const struct target bson_target = { "bson", seed_bson, run_unless_pickle };
 const struct target dcp_target = { "dcp", seed_dcp, run_folder };
-const struct target deepspeed_target = { "deepspeed", seed_deepspeed, run_folder };
+const struct target deepspeed_target = { "deepspeed", seed_deepspeed, run_deepspeed };
 const struct target equinox_target = { "equinox", seed_equinox, run_unless_pickle };
 const struct target gguf_target = { "gguf", seed_gguf, run_unless_pickle };
 const struct target msgpack_target = { "msgpack", seed_msgpack, run_unless_pickle };
