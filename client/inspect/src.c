@@ -60,8 +60,9 @@ int src_resolve(ckpt_client *client, const char *text, struct source_ref place,
 	bool on_disk = lstat(text, &status) == 0;
 	struct source *stored = NULL;
 	struct arena arena = { 0 };
-	int rc = store_is_unused(client) ? error_set(err, ERROR_NOT_FOUND, "the store has no runs")
-					 : src_parse_ref(text, &arena, &place, err);
+	int rc = !place.remote && store_is_unused(client)
+			 ? error_set(err, ERROR_NOT_FOUND, "the store has no runs")
+			 : src_parse_ref(text, &arena, &place, err);
 	if (rc == 0)
 		rc = source_open_stored(client, &place, client_deadline(client, 0), &stored, err);
 	arena_free(&arena);

@@ -207,6 +207,7 @@ const struct command export_command = {
 			  false },
 			{ "with", "PATH", "add this file, or this folder's config and tokenizer",
 			  true },
+			{ "remote", "REMOTE", "read from there, not from the store", false },
 			{ "force", NULL, "replace files that exist", false },
 			{ 0 },
 		},

@@ -398,21 +398,21 @@ static void components_descend(struct search *search)
 
 /* ---- The result ---- */
 
-/* Batch norm's statistics differ between the ranks of a sound job, and rank 0's are the ones that
- * are used. Any other difference means that no rank has the whole model. */
+/* Buffers, such as batch norm's statistics, differ between the ranks of a sound job, and every
+ * framework keeps rank 0's. Parameters that differ mean that no rank has the whole model. A
+ * checkpoint does not say which is which, so any matrix counts as a parameter, as experts do. */
 static int rank_resolve(struct search *search, struct export_entry *entry, struct error *err)
 {
 	const char *dot = strrchr(entry->name, '.');
 	const char *name = keep(search, entry->name, dot ? (size_t)(dot - entry->name) : 0);
-	static const char *const statistics[] = { "*running_mean", "*running_var",
-						  "*num_batches_tracked", NULL };
-	if (place_among(statistics, name) == UNLISTED && !search->is_selected)
+	if (entry->node->tensor->dims < 2 && !name_ends_with(name, "weight") &&
+	    !name_ends_with(name, "bias"))
+		entry->name = entry->rank_place == 1 ? name : NULL;
+	else if (!search->is_selected)
 		return error_set(err, ERROR_INVALID,
 				 "\"%s\" differs between the ranks of %s, and is not marked as "
-				 "sharded; choose the keys to write with --only",
+				 "sharded; with --only, each rank's is written under its number",
 				 name, search->source->name);
-	if (place_among(statistics, name) != UNLISTED)
-		entry->name = entry->rank_place == 1 ? name : NULL;
 	return 0;
 }
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
+from jobs import exported
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 from torch.distributed.fsdp import fully_shard
@@ -43,6 +44,12 @@ def fsdp2():
             optimizer.step()
             optimizer.zero_grad()
             run.save(step, {"model": model, "optimizer": optimizer, "rng": ckptd.RNG()})
+        run.wait()
+    with ckptd.Run("apart", group=dist.group.WORLD) as run:
+        own = torch.full((2,), 1.0 + dist.get_rank())
+        run.save(1, {"model": {"norm.weight": torch.ones(2), "norm.running_mean": own}})
+        run.save(2, {"model": {"norm.weight": own}})
+        run.save(3, {"model": {"norm.weight": torch.ones(2), "experts.down_proj": own.diag()}})
         run.wait()
     weights, moments = get_state_dict(model, optimizer)
     dcp.save({"app": {"model": weights, "optim": moments}}, checkpoint_id="dcp")
@@ -111,4 +118,8 @@ def check(shard_size):
     subprocess.run(["ckpt", "average", "fsdp2", "zero3", "--into", "mean"], check=True)
     mean = {key: ((fsdp2[key].double() + zero3[key].double()) / 2).float() for key in fsdp2}
     check_export("mean", mean)
+    assert exported("apart@1")[0]["norm.running_mean"] == torch.ones(2).numpy().tobytes()
+    for source, key in ("apart@2", b"norm.weight"), ("apart@3", b"experts.down_proj"):
+        refused = subprocess.run(["ckpt", "export", source, "apart/"], capture_output=True)
+        assert b'"model.%s" differs between the ranks' % key in refused.stderr
     assert torch.equal(ckptd.open("zero3")["lm_head.weight"], zero3["lm_head.weight"])

@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -81,6 +82,16 @@ def steps(run):
 
 def line(run):
     return [each.step for each in ckptd.Run(run).checkpoints() if not each.abandoned]
+
+
+def exported(source, *options):
+    """The bits of the weights that `ckpt export` writes of it, and the names of its files."""
+    from safetensors.numpy import load_file
+
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["ckpt", "export", source, f"{folder}/", *options], check=True)
+        weights = load_file(next(Path(folder).glob("*.safetensors")))
+        return {name: each.tobytes() for name, each in weights.items()}, set(os.listdir(folder))
 
 
 def on_mirror(run):

@@ -12,7 +12,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import die, on_mirror, said
+from jobs import die, exported, on_mirror, said
 from lightning.pytorch.utilities.deepspeed import convert_zero_checkpoint_to_fp32_state_dict
 from lightning_on_cpu import deepspeed_strategy, fsdp_strategy, fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -205,6 +205,9 @@ def resuming(kind, stores):
     on_first("ckpt", "get", "run@best", "got", "--remote", "mirror")
     path = "got" if "zero" in kind else next(Path("got").glob("step=4-loss=*.ckpt"))
     check_steps(fit(kind, None, 4, path), 5, 8)
+    if dist.get_rank() == 0 and "bf16" not in kind:
+        weights, _ = exported("run@best", "--remote", "mirror")
+        assert weights.keys() == Model().state_dict().keys() and weights == exported(f"./{path}")[0]
 
 
 def on_three_ranks(kind):

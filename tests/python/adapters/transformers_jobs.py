@@ -20,6 +20,7 @@ from jobs import (
     another_project,
     bits,
     die,
+    exported,
     line,
     move_to_a_clean_node,
     on_mirror,
@@ -304,6 +305,9 @@ def no_lock_in():
                 torch.testing.assert_close(*pair, rtol=0, atol=0)
             elif file.name in ("config.json", "tokenizer.json"):
                 assert file.read_bytes() == (got / file.name).read_bytes()
+        weights, names = exported(f"{run.name}@4")
+        assert (weights, names) == exported(theirs) and "tokenizer.json" in names
+        assert ("adapter_config.json" if lora else "config.json") in names
         assert '"new"' in Path("out/checkpoint-10/tokenizer.json").read_text()
         assert train(resume=str(got), lora=lora, best=True) == own | {"steps": (4, 10)}
         shutil.rmtree("out")
