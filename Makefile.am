@@ -30,6 +30,7 @@ include client/files/local.mk
 include client/remote/local.mk
 include client/mirror/local.mk
 include client/inspect/local.mk
+include client/mount/local.mk
 include client/extra/local.mk
 include client/cli/local.mk
 include systemd/local.mk

@@ -43,6 +43,7 @@ daemon_libdaemon_la_SOURCES = \
 	daemon/read/encoded.c daemon/read/encoded.h \
 	daemon/runs/amend.c daemon/runs/amend.h \
 	daemon/runs/describe.c daemon/runs/describe.h \
+	daemon/runs/fork.c daemon/runs/fork.h \
 	daemon/runs/mirror.c daemon/runs/mirror.h \
 	daemon/runs/prune.c daemon/runs/prune.h \
 	daemon/runs/resolve.c daemon/runs/resolve.h \

@@ -102,9 +102,10 @@ json_t *lineage_after(struct place parent, const json_t *inherited, int64_t posi
 	if (json_array_size(cuts) > CUTS_MAX)
 		json_array_remove(cuts, 1);
 	json_t *lineage = json_pack(
-		"{s:o?,s:o*,s:o*,s:o}", "parent", parent.id ? json_integer(parent.id) : NULL,
+		"{s:o?,s:o*,s:o*,s:o*,s:o}", "parent", parent.id ? json_integer(parent.id) : NULL,
 		"generation", generation ? json_integer(generation) : NULL, "adopted",
-		json_deep_copy(json_object_get(inherited, "adopted")), "cuts", cuts);
+		json_deep_copy(json_object_get(inherited, "adopted")), "forked_from",
+		json_deep_copy(json_object_get(inherited, "forked_from")), "cuts", cuts);
 	if (!failed)
 		return lineage;
 	json_decref(lineage);

@@ -3,6 +3,8 @@ proto_libproto_la_LIBADD = $(JANSSON_LIBS) -lm
 proto_libproto_la_SOURCES = \
 	proto/address.c \
 	proto/address.h \
+	proto/annotation.c \
+	proto/annotation.h \
 	proto/arena.c \
 	proto/arena.h \
 	proto/buffer.c \

@@ -8,11 +8,13 @@ extern const struct command show_command, du_command, cat_command, diff_command,
 extern const struct command edit_command, export_command, push_command, pull_command,
 	mirror_command;
 extern const struct command average_command, report_command;
+extern const struct command mount_command, annotate_command, cp_command, mv_command;
 
 /* clang-format off */
 const struct command *const commands[] = {
 	&put_command,
 	&get_command,
+	&mount_command,
 	&ls_command,
 	&show_command,
 	&du_command,
@@ -26,6 +28,9 @@ const struct command *const commands[] = {
 	&pull_command,
 	&mirror_command,
 	&tag_command,
+	&annotate_command,
+	&cp_command,
+	&mv_command,
 	&rm_command,
 	&policy_command,
 	&prune_command,

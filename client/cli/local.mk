@@ -14,15 +14,18 @@ ckpt_SOURCES = \
 	client/cli/typo.c client/cli/typo.h \
 	client/cli/table.c client/cli/table.h \
 	client/cli/text.c client/cli/text.h \
+	client/cli/commands/annotate.c \
+	client/cli/commands/fork.c \
 	client/cli/commands/get.c \
 	client/cli/commands/listing.c client/cli/commands/listing.h \
 	client/cli/commands/ls.c \
 	client/cli/commands/mirror.c \
+	client/cli/commands/mount.c \
 	client/cli/commands/policy.c client/cli/commands/policy.h \
 	client/cli/commands/prometheus.c client/cli/commands/prometheus.h \
 	client/cli/commands/prune.c \
 	client/cli/commands/push.c \
-	client/cli/commands/put.c \
+	client/cli/commands/put.c client/cli/commands/put.h \
 	client/cli/commands/rm.c \
 	client/cli/commands/selection.c client/cli/commands/selection.h \
 	client/cli/commands/sql.c \
@@ -46,7 +49,7 @@ ckpt_SOURCES = \
 	client/cli/report/page.c client/cli/report/page.h \
 	client/cli/report/plot.c client/cli/report/plot.h \
 	client/cli/report/report.c
-ckpt_LDADD = $(whole_client) $(JANSSON_LIBS) $(XXHASH_LIBS) -lm
+ckpt_LDADD = client/mount/libmount.la $(whole_client) $(JANSSON_LIBS) $(XXHASH_LIBS) -lm
 
 bashcompletiondir = $(datadir)/bash-completion/completions
 dist_bashcompletion_DATA = client/cli/completion/ckpt

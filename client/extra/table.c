@@ -21,6 +21,7 @@ const struct extra ckpt__extra = {
 	.mirror_free = mirror_free,
 	.ckpt_put = ckpt_put,
 	.ckpt_inspect = ckpt_inspect,
+	.ckpt_annotate = ckpt_annotate,
 	.ckpt_look = ckpt_look,
 	.ckpt_choose = ckpt_choose,
 	.ckpt_follow_open = ckpt_follow_open,

@@ -10,9 +10,6 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define TENSORS_NAME "tensors.safetensors"
-#define TREE_NAME "tree.json"
-
 struct get {
 	struct source *source;
 	struct selection selection;
@@ -141,8 +138,8 @@ static int export_write(struct get *get, const struct export_plan *plan, struct 
 	struct buffer text = { 0 };
 	int rc = tree_json_write(get->source, plan, &text, err);
 	struct file files[] = {
-		{ .name = TREE_NAME, .size_bytes = text.size },
-		{ .name = TENSORS_NAME, .size_bytes = plan->header.size + plan->data_bytes },
+		{ .name = TREE_JSON_NAME, .size_bytes = text.size },
+		{ .name = TREE_TENSORS_NAME, .size_bytes = plan->header.size + plan->data_bytes },
 	};
 	buffer_put(&text, plan->header.data, plan->header.size);
 	if (rc == 0 && text.failed)
@@ -193,8 +190,8 @@ static int tree_write(struct get *get, struct error *err)
 		struct target_plan target = get->target;
 		target.files = BUFFER_ITEMS(&folder.files, struct file);
 		target.file_count = BUFFER_COUNT(&folder.files, struct file);
-		target.fill = saved_folder_fill;
-		target.context = &folder;
+		target.fill = segments_fill;
+		target.context = &folder.bytes;
 		for (size_t i = 0; i < target.file_count; i++) {
 			get->result.file_count += target.files[i].kind != FILE_FOLDER;
 			get->result.size_bytes += target.files[i].size_bytes;

@@ -1,10 +1,12 @@
 noinst_LTLIBRARIES += client/files/libfiles.la
 client_files_libfiles_la_LIBADD = $(JANSSON_LIBS) $(XXHASH_LIBS) $(ZLIB_LIBS)
 client_files_libfiles_la_SOURCES = \
+	client/files/contents.c client/files/contents.h \
 	client/files/draft.c client/files/draft.h \
 	client/files/export.c client/files/export.h \
 	client/files/folder.c client/files/folder.h \
 	client/files/get.c client/files/get.h \
+	client/files/import.c client/files/import.h \
 	client/files/inventory.c client/files/inventory.h \
 	client/files/inventory_reader.c client/files/inventory_reader.h \
 	client/files/model/blend.c client/files/model/blend.h \
@@ -18,6 +20,7 @@ client_files_libfiles_la_SOURCES = \
 	client/files/read_ahead.c client/files/read_ahead.h \
 	client/files/recipe.c client/files/recipe.h \
 	client/files/saved_folder.c client/files/saved_folder.h \
+	client/files/segments.c client/files/segments.h \
 	client/files/selection.c client/files/selection.h \
 	client/files/source_backend.h \
 	client/files/source_disk.c \

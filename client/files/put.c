@@ -124,8 +124,9 @@ static int put_describe_lineage(const struct put *put, ckpt_client *client,
 			newest_s = MAX(newest_s,
 				       (double)modified.tv_sec + (double)modified.tv_nsec / 1e9);
 	}
-	json_t *fields = json_pack("{s:{s:f,s:b}}", "continues", "files_time", newest_s, "restart",
-				   options->restart);
+	json_t *fields =
+		json_pack("{s:{s:f,s:b}}", "continues", "files_time",
+			  put->hooks.is_history ? 0 : newest_s, "restart", options->restart);
 	int rc = json_object_update_new(description, fields) < 0 ? error_memory(err) : 0;
 	return rc == 0 && put->lineage
 		       ? lineage_describe(client, put->lineage, options, description, err)

@@ -8,6 +8,7 @@ struct put_hooks {
 	struct progress progress;
 	void (*warn)(void *context, const char *message); /* may be NULL */
 	void *context;
+	bool is_history; /* a lower step is no rollback, however new its files are */
 };
 
 /* As ckpt_put. `hooks` may be NULL. `result` gets the daemon's reply to the "wait" request. */

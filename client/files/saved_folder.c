@@ -1,4 +1,4 @@
-/* Turns the recipes of a saved folder into one list of segments, and reads those in order. */
+/* Turns the recipes of a saved folder into one list of segments. */
 #include "client/files/saved_folder.h"
 
 #include "client/files/selection.h"
@@ -8,28 +8,15 @@
 #include "proto/key.h"
 
 #include <string.h>
-#include <sys/param.h>
-#include <zlib.h>
 
 #define FILES_KEY "__files__"
 #define FILE_KEY "__file__"
-#define CRC_BYTES 4
-
-/* Bytes of a file: text, a tensor's elements, or the CRC of an earlier segment. */
-struct file_segment {
-	uint64_t size_bytes;
-	const uint8_t *text;
-	struct tensor_read read;
-	const struct file_segment *crc_of;
-	uint32_t crc;
-};
 
 struct planning {
 	struct saved_folder *folder;
 	json_t *indexes;       /* by key, the index in `tensors` */
 	struct buffer tensors; /* const struct tensor * */
 	json_t *parents;       /* the folders that are listed already */
-	uint64_t file_bytes;   /* of the file in hand, so far */
 	struct error *err;
 };
 
@@ -90,30 +77,15 @@ static bool tensors_index(struct planning *planning, const struct node *node, st
 	return !key->failed && !planning->tensors.failed;
 }
 
-/* Segments live in the arena, since a later one may point at them. NULL if memory runs out. */
-static struct file_segment *segment_add(struct planning *planning, struct file_segment given)
-{
-	struct saved_folder *folder = planning->folder;
-	struct file_segment *segment = arena_array(&folder->arena, 1, sizeof(*segment));
-	if (!segment)
-		return NULL;
-	*segment = given;
-	planning->file_bytes += given.size_bytes;
-	if (given.size_bytes)
-		buffer_put(&folder->segments, (const void *)&segment,
-			   sizeof(struct file_segment *));
-	return folder->segments.failed ? NULL : segment;
-}
-
 /* Gives false unless the node is bytes or a uint8 tensor. */
-static bool segment_of_plain(const struct node *node, struct file_segment *segment)
+static bool segment_of_plain(const struct node *node, struct segment *segment)
 {
 	if (node && node->kind == NODE_BYTES)
-		*segment = (struct file_segment){ .size_bytes = node->text.size,
-						  .text = (const uint8_t *)node->text.bytes };
+		*segment = (struct segment){ .size_bytes = node->text.size,
+					     .text = (const uint8_t *)node->text.bytes };
 	else if (node && node->kind == NODE_TENSOR && strcmp(node->tensor->dtype, "uint8") == 0)
-		*segment = (struct file_segment){ .size_bytes = tensor_bytes(node->tensor),
-						  .read.tensor = node->tensor };
+		*segment = (struct segment){ .size_bytes = tensor_bytes(node->tensor),
+					     .tensor = node->tensor };
 	else
 		return false;
 	return true;
@@ -122,7 +94,7 @@ static bool segment_of_plain(const struct node *node, struct file_segment *segme
 const struct node *saved_folder_plain(const struct node *child, const char **name,
 				      uint64_t *size_bytes)
 {
-	struct file_segment segment;
+	struct segment segment;
 	if (!segment_of_plain(of_lowest_rank(child), &segment))
 		return NULL;
 	*name = name_of(child);
@@ -171,17 +143,16 @@ int saved_folder_unfold(struct source *source, struct error *err)
 
 /* Gives false unless the hole is well formed and its tensor is as it was saved. `earlier` has the
  * segments of the `count` holes before it. */
-static bool segment_of_hole(const struct planning *planning, json_t *hole,
-			    const struct file_segment **earlier, size_t count,
-			    struct file_segment *segment)
+static bool segment_of_hole(const struct planning *planning, json_t *hole, struct segment **earlier,
+			    size_t count, struct segment *segment)
 {
 	json_int_t offset, number;
 	const char *key, *dtype;
 	if (json_unpack(hole, "[II!]", &offset, &number) == 0) {
-		if ((uint64_t)number >= count || !earlier[number]->read.tensor)
+		if ((uint64_t)number >= count || !earlier[number]->tensor)
 			return false;
-		*segment =
-			(struct file_segment){ .size_bytes = CRC_BYTES, .crc_of = earlier[number] };
+		*segment = (struct segment){ .size_bytes = SEGMENT_CRC_BYTES,
+					     .crc_of = earlier[number] };
 		return true;
 	}
 	if (json_unpack(hole, "[IssI!]", &offset, &key, &dtype, &number) < 0)
@@ -191,26 +162,26 @@ static bool segment_of_hole(const struct planning *planning, json_t *hole,
 		return false;
 	const struct tensor *tensor =
 		BUFFER_ITEMS(&planning->tensors, const struct tensor *)[json_integer_value(index)];
-	*segment = (struct file_segment){ .size_bytes = (uint64_t)number, .read.tensor = tensor };
+	*segment = (struct segment){ .size_bytes = (uint64_t)number, .tensor = tensor };
 	return strcmp(tensor->dtype, dtype) == 0 && tensor_bytes(tensor) == segment->size_bytes;
 }
 
 /* This and the functions below give 1, or 0 if the tree does not fit, or an error. */
-static int holes_plan(struct planning *planning, struct file_segment text, const json_t *holes)
+static int holes_plan(struct planning *planning, struct segment text, const json_t *holes)
 {
 	struct saved_folder *folder = planning->folder;
 	if (!text.text) {
-		text.read.out = arena_array(&folder->arena, text.size_bytes + 1, 1);
-		int rc = text.read.out
-				 ? tensor_read_many(folder->source, &text.read, 1, planning->err)
-				 : error_memory(planning->err);
+		struct tensor_read read = { .tensor = text.tensor };
+		read.out = arena_array(&folder->arena, text.size_bytes + 1, 1);
+		int rc = read.out ? tensor_read_many(folder->bytes.source, &read, 1, planning->err)
+				  : error_memory(planning->err);
 		if (rc < 0)
 			return rc;
-		text.text = text.read.out;
+		text.text = read.out;
 	}
 	size_t count = json_array_size(holes);
-	const struct file_segment **filled = (const struct file_segment **)arena_array(
-		&folder->arena, count + 1, sizeof(struct file_segment *));
+	struct segment **filled =
+		(struct segment **)arena_array(&folder->arena, count + 1, sizeof(struct segment *));
 	if (!filled)
 		return error_memory(planning->err);
 
@@ -219,12 +190,14 @@ static int holes_plan(struct planning *planning, struct file_segment text, const
 		json_t *hole = json_array_get(holes, i);
 		uint64_t offset = hole ? (uint64_t)json_integer_value(json_array_get(hole, 0))
 				       : text.size_bytes;
-		struct file_segment segment = { 0 };
+		struct segment segment = { 0 };
 		if (offset < at || offset > text.size_bytes ||
 		    (hole && !segment_of_hole(planning, hole, filled, i, &segment)))
 			return 0;
-		struct file_segment before = { .size_bytes = offset - at, .text = text.text + at };
-		filled[i] = segment_add(planning, before) ? segment_add(planning, segment) : NULL;
+		struct segment before = { .size_bytes = offset - at, .text = text.text + at };
+		filled[i] = segments_add(&folder->bytes, before)
+				    ? segments_add(&folder->bytes, segment)
+				    : NULL;
 		if (!filled[i])
 			return error_memory(planning->err);
 		at = offset;
@@ -235,11 +208,12 @@ static int holes_plan(struct planning *planning, struct file_segment text, const
 static int contents_plan(struct planning *planning, const struct node *content,
 			 const struct node *recipe)
 {
-	struct file_segment plain;
+	struct saved_folder *folder = planning->folder;
+	struct segment plain;
 	if (!segment_of_plain(recipe ? member(recipe, "text") : content, &plain))
 		return 0;
 	if (!recipe)
-		return segment_add(planning, plain) ? 1 : error_memory(planning->err);
+		return segments_add(&folder->bytes, plain) ? 1 : error_memory(planning->err);
 
 	const struct node *listed = member(recipe, "holes");
 	json_t *holes = listed && listed->kind == NODE_STRING
@@ -254,7 +228,7 @@ static int file_plan(struct planning *planning, const char *name, const struct n
 		     const struct node *recipe)
 {
 	struct saved_folder *folder = planning->folder;
-	planning->file_bytes = 0;
+	uint64_t start = folder->bytes.size_bytes;
 	int rc = file_name_is_safe(name) ? contents_plan(planning, content, recipe) : 0;
 	if (rc <= 0)
 		return rc;
@@ -268,7 +242,7 @@ static int file_plan(struct planning *planning, const char *name, const struct n
 			return error_memory(planning->err);
 		buffer_put(&folder->files, &parent, sizeof(parent));
 	}
-	struct file file = { .name = name, .size_bytes = planning->file_bytes };
+	struct file file = { .name = name, .size_bytes = folder->bytes.size_bytes - start };
 	buffer_put(&folder->files, &file, sizeof(file));
 	return folder->files.failed ? error_memory(planning->err) : 1;
 }
@@ -286,7 +260,7 @@ int saved_folder_open(struct saved_folder *folder, struct source *source,
 	if (!recipes || (!is_folder && (selection->count || recipes->child_count != 1)))
 		return 0;
 
-	folder->source = source;
+	folder->bytes.source = source;
 	struct planning planning = {
 		.folder = folder, .indexes = json_object(), .parents = json_object(), .err = err
 	};
@@ -311,67 +285,5 @@ void saved_folder_close(struct saved_folder *folder)
 {
 	arena_free(&folder->arena);
 	buffer_free(&folder->files);
-	buffer_free(&folder->segments);
-}
-
-/* Copies out a part of a segment that is larger than the whole buffer. */
-static int segment_stream(struct saved_folder *folder, struct file_segment *segment, uint8_t *out,
-			  size_t capacity, size_t *size, struct error *err)
-{
-	if (segment->text) {
-		*size = MIN(capacity, segment->size_bytes - folder->segment_done_bytes);
-		memcpy(out, segment->text + folder->segment_done_bytes, *size);
-	} else {
-		if (folder->segment_done_bytes == 0)
-			folder->cursor =
-				(struct tensor_cursor){ .reads = &segment->read, .count = 1 };
-		int rc = tensor_cursor_read(folder->source, &folder->cursor, out, capacity, size,
-					    err);
-		if (rc < 0)
-			return rc;
-		segment->crc = (uint32_t)crc32_z(segment->crc, out, *size);
-	}
-	folder->segment_done_bytes += *size;
-	if (folder->segment_done_bytes == segment->size_bytes) {
-		folder->next_segment++;
-		folder->segment_done_bytes = 0;
-	}
-	return 0;
-}
-
-int saved_folder_fill(void *context, uint8_t *out, size_t capacity, size_t *size, struct error *err)
-{
-	struct saved_folder *folder = context;
-	struct file_segment **segments = BUFFER_ITEMS(&folder->segments, struct file_segment *);
-	size_t count = BUFFER_COUNT(&folder->segments, struct file_segment *);
-	size_t first = folder->next_segment, end = first;
-	if (folder->segment_done_bytes || segments[first]->size_bytes > capacity)
-		return segment_stream(folder, segments[first], out, capacity, size, err);
-
-	/* The tensors that fit are read in one batch, and the rest is then filled in around them.
-	 */
-	struct buffer reads = { 0 };
-	for (*size = 0; end < count && segments[end]->size_bytes <= capacity - *size; end++) {
-		struct tensor_read read = { .tensor = segments[end]->read.tensor,
-					    .out = out + *size };
-		if (read.tensor)
-			buffer_put(&reads, &read, sizeof(read));
-		*size += segments[end]->size_bytes;
-	}
-	int rc = reads.failed ? error_memory(err)
-			      : tensor_read_many(folder->source,
-						 BUFFER_ITEMS(&reads, struct tensor_read),
-						 BUFFER_COUNT(&reads, struct tensor_read), err);
-	buffer_free(&reads);
-	for (size_t i = first; rc == 0 && i < end; out += segments[i++]->size_bytes) {
-		struct file_segment *segment = segments[i];
-		if (segment->text)
-			memcpy(out, segment->text, segment->size_bytes);
-		else if (segment->crc_of)
-			memcpy(out, &segment->crc_of->crc, CRC_BYTES);
-		else
-			segment->crc = (uint32_t)crc32_z(0, out, segment->size_bytes);
-	}
-	folder->next_segment = end;
-	return rc;
+	segments_free(&folder->bytes);
 }

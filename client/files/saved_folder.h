@@ -15,16 +15,12 @@
  * is taken. */
 #pragma once
 
-#include "client/tensor/tensor_read.h"
+#include "client/files/segments.h"
 
 struct saved_folder {
 	struct arena arena;
-	struct buffer files;	/* struct file, each folder before its contents */
-	struct buffer segments; /* the bytes of all the files, end to end */
-	struct source *source;
-	size_t next_segment;
-	uint64_t segment_done_bytes;
-	struct tensor_cursor cursor; /* in the next segment, if that is a tensor */
+	struct buffer files;   /* struct file, each folder before its contents */
+	struct segments bytes; /* of all the files, end to end */
 };
 
 struct selection;
@@ -53,7 +49,3 @@ int saved_folder_unfold(struct source *source, struct error *err);
 int saved_folder_open(struct saved_folder *folder, struct source *source,
 		      struct selection *selection, struct error *err);
 void saved_folder_close(struct saved_folder *folder);
-
-/* The `fill` of a target_plan, whose context is the folder. */
-int saved_folder_fill(void *context, uint8_t *out, size_t capacity, size_t *size,
-		      struct error *err);

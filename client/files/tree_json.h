@@ -3,6 +3,10 @@
 
 #include "client/files/export.h"
 
+/* The two files that stand for a tree. */
+#define TREE_JSON_NAME "tree.json"
+#define TREE_TENSORS_NAME "tensors.safetensors"
+
 /* Appends the source's description and its one tree. Tensors are named as in `plan`. */
 int tree_json_write(const struct source *source, const struct export_plan *plan, struct buffer *out,
 		    struct error *err);

@@ -107,6 +107,21 @@ out:
 	return json;
 }
 
+json_t *json_load_lenient(struct buffer *text)
+{
+	struct buffer wrapped = { 0 };
+	const char *terminated = buffer_text(text);
+	bool fits =
+		!text->failed && wrap_numbers(terminated, text->size, &wrapped) <= JSON_VALUES_MAX;
+	const struct buffer *chosen = wrapped.size ? &wrapped : text;
+	json_t *json = fits && !wrapped.failed ? json_loadb((const char *)chosen->data,
+							    chosen->size, JSON_ALLOW_NUL, NULL)
+					       : NULL;
+
+	buffer_free(&wrapped);
+	return json;
+}
+
 static struct node *build_string(struct scan *scan, const json_t *json)
 {
 	const char *text = json_string_value(json);

@@ -10,6 +10,10 @@
 /* Parses a whole storage. The caller owns the result. */
 json_t *json_tree_parse(struct scan *scan, const struct storage *from);
 
+/* For a text that no scan reads. Such numbers become strings. NULL if it is no JSON, or too large.
+ */
+json_t *json_load_lenient(struct buffer *text);
+
 struct node *json_tree_build(struct scan *scan, json_t *json);
 
 /* False unless it is an array of at most TENSOR_DIMS_MAX sizes. */

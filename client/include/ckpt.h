@@ -369,6 +369,10 @@ void ckpt_list_close(ckpt_list *list);
 int ckpt_tag(ckpt_client *client, const char *run, const char *which, const char *tag);
 int ckpt_untag(ckpt_client *client, const char *run, const char *which, const char *tag);
 
+/* Gives a stored checkpoint the metrics and the metadata of `options`. */
+int ckpt_annotate(ckpt_client *client, const char *run, const char *which,
+		  const struct ckpt_save_options *options);
+
 /* A checkpoint that is tagged or being read needs `force`. */
 int ckpt_remove(ckpt_client *client, const char *run, const char *which, bool force);
 

@@ -68,6 +68,11 @@
 #define ties_get ckpt__ties_get
 
 /* proto */
+#define annotations_include ckpt__annotations_include
+#define annotations_lag ckpt__annotations_lag
+#define annotations_latest ckpt__annotations_latest
+#define annotations_merge ckpt__annotations_merge
+#define annotations_set ckpt__annotations_set
 #define arena_array ckpt__arena_array
 #define arena_copy ckpt__arena_copy
 #define arena_free ckpt__arena_free

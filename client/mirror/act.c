@@ -199,6 +199,25 @@ static int forget(const struct actor *actor, const json_t *checkpoint, const cha
 	return rc == ERROR_NOT_FOUND ? 0 : rc;
 }
 
+/* Each side takes only what is later than its own. */
+static int annotate(const struct actor *actor, const json_t *merged, struct error *err)
+{
+	struct id_name which = id_name(field_integer(merged, "id"));
+	struct revision revision = { actor->name, which.text, field_text(merged, "uuid"), false };
+	json_t *revised = NULL;
+	int rc = revise_annotate(actor->run.remote, revision, merged, &revised, err);
+	json_decref(revised);
+	if (rc == 0 || rc == ERROR_NOT_FOUND || rc == ERROR_CONFLICT)
+		rc = client_call(actor->client,
+				 json_pack("{s:s,s:s,s:s,s:O*,s:O*,s:O}", "op", "annotate", "run",
+					   actor->name, "which", which.text, "metrics",
+					   json_object_get(merged, "metrics"), "meta",
+					   json_object_get(merged, "meta"), "annotated",
+					   json_object_get(merged, "annotated")),
+				 DEADLINE_NEVER, NULL, err);
+	return rc == ERROR_NOT_FOUND ? 0 : rc;
+}
+
 /* A generation that the store had to assume is now taken for good. */
 static int take_generation(const struct actor *actor, const json_t *assumed, struct error *err)
 {
@@ -248,6 +267,8 @@ int actor_act(const struct actor *actor, const struct plan *plan, const json_t *
 				      err);
 	case ACTION_FORGET:
 		return forget(actor, subject, plan->tag, err);
+	case ACTION_ANNOTATE:
+		return annotate(actor, subject, err);
 	case ACTION_ADOPT:
 		return amend(actor, json_pack("{s:O}", "adopt", subject), err);
 	case ACTION_PRUNE:

@@ -18,5 +18,9 @@ int mirror_wait(ckpt_client *client, const struct ckpt_mirror_options *options, 
 int mirror_notice(ckpt_client *client);
 void mirror_free(struct mirror_session *first);
 
+/* The checkpoint that a change of `which` is for, as merge.h describes it. */
+int mirror_find(ckpt_client *client, struct mirror_session *session, const char *which,
+		struct deadline deadline, json_t **found, struct error *err);
+
 /* For `ckpt`: returns once the run's recorded mirror is up to date, whatever the client's is. */
 int mirror_update(ckpt_client *client, const char *run, bool only_changes, struct error *err);

@@ -2,6 +2,7 @@ noinst_LTLIBRARIES += client/mirror/libmirror.la
 client_mirror_libmirror_la_SOURCES = \
 	client/mirror/act.c client/mirror/act.h \
 	client/mirror/agent.c client/mirror/agent.h \
+	client/mirror/annotate.c client/mirror/annotate.h \
 	client/mirror/choose.c client/mirror/choose.h \
 	client/mirror/follow.c client/mirror/follow.h \
 	client/mirror/generation.c client/mirror/generation.h \

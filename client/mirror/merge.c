@@ -3,6 +3,7 @@
 #include "client/mirror/view.h"
 #include "client/remote/marks.h"
 #include "client/remote/tags.h"
+#include "proto/annotation.h"
 #include "proto/field.h"
 
 #include <stdio.h>
@@ -54,7 +55,7 @@ static int absorb(json_t *entry, const json_t *copy, const json_t *marks)
 		if (json_is_string(tag) &&
 		    !marks_say_removed(marks, field_text(copy, "uuid"), json_string_value(tag)))
 			tags_change(entry, json_string_value(tag), false, &ignored);
-	return failed;
+	return failed | annotations_merge(entry, copy, &ignored);
 }
 
 static int add_stored(json_t *by_uuid, const json_t *checkpoint, size_t store, const json_t *marks)

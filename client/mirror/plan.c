@@ -10,6 +10,7 @@
 #include "client/remote/hold.h"
 #include "client/remote/marks.h"
 #include "client/remote/tags.h"
+#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/quantity.h"
 
@@ -255,6 +256,26 @@ static bool propose_changes(struct planner *self, bool pushes_lead)
 	return has_unsent_tag;
 }
 
+/* Gives whether the mirror lacks a score, without which a prune might take the best checkpoint. */
+static bool propose_annotations(struct planner *self)
+{
+	bool has_unsent = false;
+	size_t index;
+	json_t *entry;
+	json_array_foreach(self->plan->merged.checkpoints, index, entry) {
+		if (!field_present(entry, "annotated") || !field_flag(entry, "local") ||
+		    !field_flag(entry, "on_mirror"))
+			continue;
+		bool is_unsent =
+			annotations_lag(find_uuid(view_checkpoints(self->remote), entry), entry);
+		if (is_unsent ||
+		    annotations_lag(find_uuid(view_checkpoints(self->store), entry), entry))
+			propose(self, ACTION_ANNOTATE, entry, "annotate");
+		has_unsent |= is_unsent;
+	}
+	return has_unsent;
+}
+
 /* Each node removes its own parts of a checkpoint of many nodes, or the name that its trainer gives
  * would come to mean another. The merged list lacks a tag that is marked as removed. */
 static void propose_forgetting(struct planner *self)
@@ -407,10 +428,11 @@ int plan_make(const json_t *store, const json_t *remote, struct round round, str
 	if (pushes_lead && (round.is_urgent || !round.gives_way))
 		propose_lead(&self, lead);
 	bool has_unsent_tag = propose_changes(&self, pushes_lead);
+	bool has_unsent_score = propose_annotations(&self);
 
 	/* The newest commit carries the policy, so it is written again when that changes. */
 	json_t *newest = find_uuid(plan->merged.checkpoints, copied);
-	bool may_prune = self.is_current && copied && !has_unsent_tag;
+	bool may_prune = self.is_current && copied && !has_unsent_tag && !has_unsent_score;
 	if (may_prune && !lead && own_policy && field_flag(newest, "local") &&
 	    !json_equal(own_policy, json_object_get(remote, "policy")))
 		propose(&self, ACTION_PUSH, newest, "policy");
@@ -472,7 +494,8 @@ void round_advance(struct round *round, const struct plan *plan)
 	round->pushed_id = MAX(round->pushed_id, plan->pushed_id);
 	if (plan_pushes(plan))
 		round->gives_way = plan->kind == ACTION_PUSH_NEWEST;
-	if (plan_pushes(plan) || plan->kind == ACTION_SEND || plan->kind == ACTION_ADOPT)
+	if (plan_pushes(plan) || plan->kind == ACTION_SEND || plan->kind == ACTION_ADOPT ||
+	    plan->kind == ACTION_ANNOTATE)
 		round->is_pruned = false;
 	round->is_pruned |= plan->kind == ACTION_PRUNE;
 }

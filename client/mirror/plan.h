@@ -25,10 +25,11 @@ enum action_kind {
 	ACTION_TAKE_GENERATION, /* the one that the store has assumed; with no subject, the first */
 	ACTION_PUSH_NEWEST,
 	ACTION_PUSH,
-	ACTION_SEND,	/* a tag or a removal that the store has recorded */
-	ACTION_DISCARD, /* such a change, which the mirror has no use for */
-	ACTION_FORGET,	/* in the store, a checkpoint or a tag that another node has removed */
-	ACTION_ADOPT,	/* the mirror's policy, as the run's own in the store */
+	ACTION_SEND,	 /* a tag or a removal that the store has recorded */
+	ACTION_DISCARD,	 /* such a change, which the mirror has no use for */
+	ACTION_FORGET,	 /* in the store, a checkpoint or a tag that another node has removed */
+	ACTION_ANNOTATE, /* give the store's copy and the mirror's what either has */
+	ACTION_ADOPT,	 /* the mirror's policy, as the run's own in the store */
 	ACTION_PRUNE,
 	ACTION_UNSHARE, /* push again whole, so that the sources of its parts can be pruned */
 };

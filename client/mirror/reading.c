@@ -216,7 +216,9 @@ int mirror_open(ckpt_client *client, struct source_ref *ref, const char *keep_be
 		if (rc == 0)
 			json_object_update_new(
 				(*source)->info,
-				json_pack("{s:O*,s:O*,s:O*}", "tags",
+				json_pack("{s:O*,s:O*,s:O*,s:O*,s:O*}", "metrics",
+					  json_object_get(chosen, "metrics"), "meta",
+					  json_object_get(chosen, "meta"), "tags",
 					  json_object_get(chosen, "tags"), "mirrored",
 					  json_object_get(chosen, "mirrored"), "abandoned",
 					  json_object_get(chosen, "abandoned")));
@@ -267,6 +269,19 @@ int mirror_list(ckpt_client *client, const char *run, struct deadline deadline, 
 	return rc;
 }
 
+int mirror_find(ckpt_client *client, struct mirror_session *session, const char *which,
+		struct deadline deadline, json_t **found, struct error *err)
+{
+	json_t *answer = NULL;
+	int rc = find(client, session, CKPT_LOOK_MIRROR | LOOK_TO_CHANGE,
+		      &(struct ckpt_choose_options){ .which = which }, false, deadline, &answer,
+		      err);
+	if (rc == 0)
+		*found = json_incref(json_object_get(answer, "chosen"));
+	json_decref(answer);
+	return rc;
+}
+
 /* Makes a change that has been checked against the mirror, so it holds even on a node that another
  * job has overtaken. */
 static int change_found(ckpt_client *client, const char *run, json_t *request, json_t *found,
@@ -300,13 +315,12 @@ static int change_found(ckpt_client *client, const char *run, json_t *request, j
 
 int mirror_change(ckpt_client *client, json_t *request, struct deadline deadline, struct error *err)
 {
-	const char *run = field_text(request, "run");
-	struct ckpt_choose_options options = { .which = field_text(request, "which") };
+	const char *run = field_text(request, "run"), *text = field_text(request, "which");
 	struct mirror_session *session;
 	struct which which;
 	int rc;
 	if ((rc = session_find(client, run, &session, err)) < 0 ||
-	    (rc = which_parse(options.which, &which, err)) < 0 ||
+	    (rc = which_parse(text, &which, err)) < 0 ||
 	    (rc = record_amend(client, run, client_mirror(client), json_pack("{s:b}", "move", true),
 			       deadline, err)) < 0)
 		return rc;
@@ -323,19 +337,17 @@ int mirror_change(ckpt_client *client, json_t *request, struct deadline deadline
 	rc = is_known_here ? client_call(client, json_incref(quick), deadline, NULL, err)
 			   : ERROR_NOT_FOUND;
 	if (rc == ERROR_NOT_FOUND) {
-		json_t *answer = NULL;
+		json_t *found = NULL;
 		struct error here;
-		rc = find(client, session, CKPT_LOOK_MIRROR | LOOK_TO_CHANGE, &options, false,
-			  deadline, &answer, err);
+		rc = mirror_find(client, session, text, deadline, &found, err);
 		bool is_particular = which.kind == WHICH_ID || which.kind == WHICH_STEP ||
 				     which.kind == WHICH_TAG;
 		if (rc == 0)
-			rc = change_found(client, session->run, request,
-					  json_object_get(answer, "chosen"), deadline, err);
+			rc = change_found(client, session->run, request, found, deadline, err);
 		else if (remote_is_down(rc) && is_particular &&
 			 client_call(client, json_incref(quick), deadline, NULL, &here) == 0)
 			rc = 0;
-		json_decref(answer);
+		json_decref(found);
 	}
 	json_decref(quick);
 	if (rc == 0)

@@ -7,6 +7,7 @@
 #include "client/remote/sweep.h"
 #include "client/remote/tags.h"
 #include "client/remote/workers.h"
+#include "proto/annotation.h"
 #include "proto/field.h"
 
 #include <inttypes.h>
@@ -268,6 +269,10 @@ static int commit_draft(const struct attempt *attempt, const json_t *checkpoint,
 		if (json_object_update_new(facts, totals) < 0 && rc == 0)
 			rc = error_memory(err);
 	}
+
+	/* A push from a store that has not heard of a score must not take it away. */
+	if (rc == 0 && (rc = annotations_merge(facts, checkpoint, err)) == 0)
+		rc = annotations_merge(facts, json_object_get(attempt->commit, "checkpoint"), err);
 	return json_object_set_new(commit, "checkpoint", facts) < 0 && rc == 0 ? error_memory(err)
 									       : rc;
 }
@@ -334,6 +339,8 @@ static int commit_write(const struct attempt *attempt, const json_t *commit, str
 		if (rc == 0 && before && json_is_string(tag) &&
 		    tags_find(before, json_string_value(tag)) < 0)
 			rc = tag_object_put(run, checkpoint, json_string_value(tag), err);
+	if (rc == 0 && before && annotations_lag(before, checkpoint))
+		rc = annotation_object_put(run, checkpoint, before, err);
 	if (rc == 0)
 		rc = document_write(remote, commit_object_key(run, attempt->id).text, COMMIT_MAGIC,
 				    commit, flags, err);

@@ -8,6 +8,7 @@
 #include "client/remote/marks.h"
 #include "client/remote/sweep.h"
 #include "client/remote/tags.h"
+#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/name.h"
@@ -97,6 +98,24 @@ int revise_tag(struct remote *remote, struct revision revision, const char *tag,
 	    (rc = tags_change(found, tag, deleting, err)) == 0 &&
 	    (rc = commit_renew(&run, found, err)) == 0 &&
 	    (!deleting || (rc = tag_object_remove(&run, found, tag, err)) == 0))
+		*checkpoint = json_incref(found);
+	json_decref(commit);
+	return rc;
+}
+
+int revise_annotate(struct remote *remote, struct revision revision, const json_t *other,
+		    json_t **checkpoint, struct error *err)
+{
+	struct remote_run run;
+	json_t *commit;
+	int rc;
+	if ((rc = remote_run_init(&run, remote, revision.run, err)) < 0 ||
+	    (rc = lookup_commit(&run, revision.which, false, &commit, err)) < 0)
+		return rc;
+	json_t *found = json_object_get(commit, "checkpoint");
+	if ((rc = uuid_check(&run, revision.uuid, found, err)) == 0 &&
+	    (rc = annotations_merge(found, other, err)) == 0 &&
+	    (rc = commit_renew(&run, found, err)) == 0)
 		*checkpoint = json_incref(found);
 	json_decref(commit);
 	return rc;

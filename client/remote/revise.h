@@ -19,6 +19,10 @@ struct revision {
 int revise_tag(struct remote *remote, struct revision revision, const char *tag, bool deleting,
 	       json_t **checkpoint, struct error *err);
 
+/* Takes over the annotations of `other`, another description of it, where they are later. */
+int revise_annotate(struct remote *remote, struct revision revision, const json_t *other,
+		    json_t **checkpoint, struct error *err);
+
 /* One that is tagged needs `force`. */
 int revise_remove(struct remote *remote, struct revision revision, bool force, json_t **checkpoint,
 		  struct error *err);

@@ -1,11 +1,15 @@
-/* A tag's object is called ID.UUID.DIGEST.tag, by the digest of the tag, and holds {tag}. */
+/* A tag's object is called ID.UUID.DIGEST.tag, by the digest of the tag, and holds {tag}. That of
+ * annotations is called ID.UUID.atTIME.tag, by the time of the latest, and holds {metrics, meta,
+ * annotated}. */
 #include "client/remote/tags.h"
 
 #include "client/remote/sha256.h"
+#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/limits.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define TAG_MAGIC "CKPT_TAG"
@@ -65,6 +69,29 @@ int tag_object_remove(const struct remote_run *run, const json_t *checkpoint, co
 	return run->remote->ops->remove(run->remote, tag_key(run, checkpoint, tag).text, err);
 }
 
+static struct object_key annotation_key(const struct remote_run *run, const json_t *checkpoint)
+{
+	struct object_key name;
+	snprintf(name.text, sizeof(name.text), "%010lld.%.36s.at%lld.tag",
+		 field_integer(checkpoint, "id"), field_text(checkpoint, "uuid"),
+		 (long long)annotations_latest(checkpoint));
+	return object_key(run, SECTION_OF_PARTS, name.text);
+}
+
+int annotation_object_put(const struct remote_run *run, const json_t *checkpoint,
+			  const json_t *before, struct error *err)
+{
+	struct object_key key = annotation_key(run, checkpoint), old = annotation_key(run, before);
+	json_t *body = json_object();
+	int rc = body ? annotations_merge(body, checkpoint, err) : error_memory(err);
+	if (rc == 0)
+		rc = document_write(run->remote, key.text, TAG_MAGIC, body, 0, err);
+	if (rc == 0 && annotations_latest(before) && strcmp(key.text, old.text) != 0)
+		rc = run->remote->ops->remove(run->remote, old.text, err);
+	json_decref(body);
+	return rc;
+}
+
 int tag_objects_read(const struct remote_run *run, json_t *objects, json_t *commits,
 		     struct error *err)
 {
@@ -87,12 +114,17 @@ int tag_objects_read(const struct remote_run *run, json_t *objects, json_t *comm
 			is_news &= !json_is_string(tag) ||
 				   strcmp(tag_key(run, checkpoint, json_string_value(tag)).text,
 					  key.text) != 0;
+		const char *time = strstr(name, ".at");
+		is_news &= !time || !annotations_include(checkpoint, strtoll(time + 3, NULL, 10));
 		int rc = is_news ? document_read(run->remote, key.text, TAG_MAGIC, &body, err) : 0;
 		if (rc < 0 && rc != -ENOENT && rc != ERROR_DAMAGED)
 			return rc;
 		if (*field_text(body, "tag"))
 			tags_change(checkpoint, field_text(body, "tag"), false, err);
+		rc = annotations_merge(checkpoint, body, err);
 		json_decref(body);
+		if (rc < 0)
+			return rc;
 	}
 	return 0;
 }

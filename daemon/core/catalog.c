@@ -27,6 +27,12 @@ static int index_lost_run(struct service *service, const struct commit *commit, 
 
 	run = (struct run){ .number = commit->run, .uid = commit->uid, .policy = json_object() };
 	const char *name = json_string_value(json_object_get(commit->facts, "run"));
+
+	/* After a rename that was cut short, the commit's name may be another run's by now. */
+	struct run namesake = { 0 };
+	if (name && index_run_find(service->index, run.uid, name, &namesake, err) == 0)
+		name = NULL;
+	run_free(&namesake);
 	snprintf(run.name, sizeof(run.name), "%s", name ? name : nameless);
 	log_write(LOG_WARNING, "run \"%s\" has lost its file, and with it any policy", run.name);
 	rc = index_run_put(service->index, &run, 0, err);

@@ -1,5 +1,5 @@
-/* Carries out a user's requests to tag or remove a checkpoint, to mark it complete, to remove a run
- * and to set a run's policy. */
+/* Carries out a user's requests to tag, annotate or remove a checkpoint, to mark it complete, to
+ * remove a run and to set a run's policy. */
 #include "daemon/runs/amend.h"
 
 #include "daemon/core/catalog.h"
@@ -10,6 +10,7 @@
 #include "daemon/runs/prune.h"
 #include "daemon/runs/resolve.h"
 #include "daemon/save/save.h"
+#include "proto/annotation.h"
 #include "proto/name.h"
 #include "proto/policy.h"
 
@@ -104,6 +105,24 @@ int amend_tag(struct service *service, struct reference reference, const char *t
 	if (rc == 0)
 		rc = change_record(&change, reference,
 				   json_pack("{s:s,s:b}", "tag", tag, "delete", delete), err);
+	return change_end(&change, rc < 0 ? rc : change_write(&change, err), description);
+}
+
+/* The policy is not applied here. An evaluator that scores a run's checkpoints one after another
+ * would otherwise lose those that it has yet to come to. */
+int amend_annotate(struct service *service, struct reference reference, const json_t *given,
+		   json_t **description, struct error *err)
+{
+	int rc = commit_check_pairs(given, "metrics", err);
+	if (rc < 0 || (rc = commit_check_pairs(given, "meta", err)) < 0)
+		return rc;
+	struct change change;
+	rc = change_begin(&change, service, reference, err);
+	if (rc == 0)
+		rc = (json_object_get(given, "annotated") ? annotations_merge : annotations_set)(
+			change.commit.facts, given, err);
+	if (rc == 0)
+		rc = commit_check_limits(&change.commit, err);
 	return change_end(&change, rc < 0 ? rc : change_write(&change, err), description);
 }
 

@@ -14,6 +14,11 @@ struct reference {
 /* Each gives the checkpoint's description. */
 int amend_tag(struct service *service, struct reference reference, const char *tag, bool delete,
 	      json_t **description, struct error *err);
+
+/* `given` has `metrics` and `meta`. If it has `annotated` too, it comes from another copy of the
+ * checkpoint, and only what is later there is taken. */
+int amend_annotate(struct service *service, struct reference reference, const json_t *given,
+		   json_t **description, struct error *err);
 int amend_remove(struct service *service, struct reference reference, bool force,
 		 json_t **description, struct error *err);
 

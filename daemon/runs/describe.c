@@ -52,6 +52,10 @@ json_t *describe_checkpoint(const struct run *run, const struct commit *commit)
 		"lineage", "origin", "mirrored",
 		run->mirror ? json_boolean(run_has_copied(run, commit->id)) : json_null());
 	json_object_update_existing(description, commit->facts);
+	json_object_set(description, "annotated", json_object_get(commit->facts, "annotated"));
+
+	/* A crash may have cut a rename short before it came to this commit file. */
+	json_object_set_new(description, "run", json_string(run->name));
 	return description;
 }
 

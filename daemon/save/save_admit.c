@@ -5,6 +5,7 @@
 #include "daemon/runs/prune.h"
 #include "daemon/save/save.h"
 #include "daemon/upkeep/compact.h"
+#include "proto/annotation.h"
 #include "proto/deadline.h"
 #include "proto/field.h"
 #include "proto/frame.h"
@@ -12,7 +13,6 @@
 #include "proto/policy.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
@@ -20,31 +20,14 @@
 #define NUMBER_MAX (INT64_MAX - INT32_MAX) /* of ids and steps; leaves room to count on */
 #define ORIGIN_BYTES_MAX 65536
 
-static bool is_metric(const json_t *value)
-{
-	const char *text = json_string_value(value);
-	return !isnan(json_metric_value(value)) || (text && strcmp(text, "nan") == 0);
-}
-
 static int take_pairs(json_t *facts, const json_t *checkpoint, const char *field, struct error *err)
 {
-	json_t *pairs = json_object_get(checkpoint, field), *value;
-	bool metrics = strcmp(field, "metrics") == 0;
-	if (pairs && (!json_is_object(pairs) || json_object_size(pairs) > METRICS_MAX))
-		return error_set(err, ERROR_INVALID, "%s must be up to %d names with values", field,
-				 METRICS_MAX);
-	const char *name;
-	json_object_foreach(pairs, name, value) {
-		int rc = label_check(name, metrics ? "a metric's name" : "a metadata key", err);
-		if (rc < 0)
-			return rc;
-		if (metrics ? !is_metric(value) : !json_is_string(value))
-			return error_set(err, ERROR_INVALID, "%s: \"%s\" is not %s", field, name,
-					 metrics ? "a number" : "text");
-	}
-	if (json_object_set_new(facts, field, pairs ? json_incref(pairs) : json_object()) < 0)
+	json_t *pairs = json_object_get(checkpoint, field);
+	int rc = commit_check_pairs(checkpoint, field, err);
+	if (rc == 0 &&
+	    json_object_set_new(facts, field, pairs ? json_incref(pairs) : json_object()) < 0)
 		return error_memory(err);
-	return 0;
+	return rc;
 }
 
 static int take_tags(struct commit *commit, const json_t *tags, struct error *err)
@@ -115,8 +98,8 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 			   "ranks", &ranks, "time", &commit->time_s, "host", &host, "tags", &tags,
 			   "policy", &policy) < 0)
 		return error_set(err, ERROR_INVALID, "bad description of a save: %s", problem.text);
-	if (strlen(uuid) != UUID_LENGTH || strspn(uuid, "0123456789abcdefABCDEF-") != UUID_LENGTH)
-		return error_set(err, ERROR_INVALID, "\"%s\" is no UUID", uuid);
+	if ((rc = commit_check_uuid(uuid, err)) < 0)
+		return rc;
 	if ((step < 0 && json_object_get(checkpoint, "step")) || step > NUMBER_MAX || id < 0 ||
 	    id > NUMBER_MAX || after_id < 0 || after_id > NUMBER_MAX)
 		return error_set(err, ERROR_INVALID, "a step or an id must be from 0 to %" PRId64,
@@ -130,6 +113,7 @@ int save_parse(struct save *save, const json_t *checkpoint, struct error *err)
 	    (rc = take_pairs(commit->facts, checkpoint, "metrics", err)) < 0 ||
 	    (rc = take_pairs(commit->facts, checkpoint, "meta", err)) < 0 ||
 	    (rc = take_pairs(commit->facts, checkpoint, "versions", err)) < 0 ||
+	    (rc = annotations_merge(commit->facts, checkpoint, err)) < 0 ||
 	    (rc = take_thin_globs(commit, json_object_get(checkpoint, "thinned_by"), err)) < 0 ||
 	    (rc = take_tags(commit, tags, err)) < 0 ||
 	    (rc = take_lineage(save, checkpoint, err)) < 0)

@@ -8,6 +8,7 @@
 #include "daemon/runs/describe.h"
 #include "daemon/runs/prune.h"
 #include "daemon/save/save.h"
+#include "proto/annotation.h"
 #include "proto/frame.h"
 
 #include <inttypes.h>
@@ -103,6 +104,21 @@ static int merge_facts(struct commit *commit, const struct save *save, json_t *f
 	return 0;
 }
 
+/* A part that is pulled later may know of fewer annotations than the store, or of more. Whatever
+ * its rank, the later value stands. */
+static int merge_described(struct commit *commit, const struct save *save, struct error *err)
+{
+	json_t *later = json_object();
+	int rc = later ? annotations_merge(later, commit->facts, err) : error_memory(err);
+	if (rc == 0 && (rc = annotations_merge(later, save->commit.facts, err)) == 0 &&
+	    (rc = merge_facts(commit, save, save->commit.facts, err)) == 0) {
+		json_object_del(commit->facts, "annotated");
+		rc = annotations_merge(commit->facts, later, err);
+	}
+	json_decref(later);
+	return rc;
+}
+
 static int merge_tags(struct commit *commit, const struct save *save, struct error *err)
 {
 	const char *tag;
@@ -148,7 +164,7 @@ static int add_part(struct save *save, const struct run *run, struct draft *mani
 	struct commit commit = { 0 };
 	int rc = load_commit(save, run->number, &commit, err);
 	if (rc == 0 && !commit_find_part(&commit, save->rank) &&
-	    (rc = merge_facts(&commit, save, save->commit.facts, err)) == 0 &&
+	    (rc = merge_described(&commit, save, err)) == 0 &&
 	    (rc = merge_facts(&commit, save, save->health_facts, err)) == 0 &&
 	    (rc = merge_tags(&commit, save, err)) == 0 &&
 	    (rc = commit_check_limits(&commit, err)) == 0 &&

@@ -188,6 +188,14 @@ int save_trace(struct save *save, const struct run *run, struct error *err)
 						      json_object_get(taken, "seen"))) < 0)
 		rc = error_memory(err);
 
+	/* A writer that has read another run's checkpoint knows only that of what it continues. */
+	const json_t *told = json_object_get(json_object_get(continues, "restored"), "lineage");
+	if (rc == 0 && !own.place.id && field_flag(continues, "unknown") &&
+	    field_present(told, "forked_from") &&
+	    json_object_set_new(lineage, "forked_from",
+				json_deep_copy(json_object_get(told, "forked_from"))) < 0)
+		rc = error_memory(err);
+
 	/* A save that names no program, such as that of `ckpt put`, leaves the run with its own. */
 	if (rc == 0 && (json_object_set(commit->facts, "lineage", lineage) < 0 ||
 			(!origin && newest.origin &&

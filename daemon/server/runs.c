@@ -2,6 +2,7 @@
 #include "daemon/core/space.h"
 #include "daemon/runs/amend.h"
 #include "daemon/runs/describe.h"
+#include "daemon/runs/fork.h"
 #include "daemon/runs/prune.h"
 #include "daemon/runs/resolve.h"
 #include "daemon/server/session.h"
@@ -100,6 +101,31 @@ static int serve_list(struct session *session, struct exchange *exchange, struct
 	return rc;
 }
 
+static int serve_find(struct session *session, struct exchange *exchange, struct error *err)
+{
+	const char *name, *which = NULL;
+	uid_t uid;
+	struct run run = { 0 };
+	struct commit commit = { 0 };
+	int rc = exchange_unpack(exchange, err, "{s?s}", "which", &which);
+	if (rc < 0 || (rc = session_name_run(session, exchange, &uid, &name, err)) < 0)
+		return rc;
+	if (field_flag(exchange->request, "settle"))
+		saves_settle(session->service, uid, name, false);
+
+	/* A deletion must not come between finding a checkpoint and reading its row. */
+	service_lock(session->service);
+	if ((rc = resolve_run(session->service, uid, name, &run, err)) == 0)
+		rc = resolve_checkpoint(session->service, &run, which, false, &commit, err);
+	service_unlock(session->service);
+	if (rc == 0)
+		exchange->reply =
+			json_pack("{s:o}", "checkpoint", describe_checkpoint(&run, &commit));
+	commit_free(&commit);
+	run_free(&run);
+	return rc;
+}
+
 static int serve_tag(struct session *session, struct exchange *exchange, struct error *err)
 {
 	struct reference reference;
@@ -117,6 +143,53 @@ static int serve_tag(struct session *session, struct exchange *exchange, struct 
 	rc = amend_tag(session->service, reference, tag, delete, &description, err);
 	exchange->reply = json_pack("{s:o}", "checkpoint", description);
 	return rc;
+}
+
+static int serve_annotate(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference reference;
+	json_t *description = NULL;
+
+	/* A score can cost another checkpoint its place as the best. */
+	int rc = check_owner_is_meant(session, exchange, err);
+	if (rc < 0 || (rc = unpack_reference(session, exchange, &reference, err)) < 0)
+		return rc;
+	saves_settle(session->service, reference.uid, reference.run, false);
+	rc = amend_annotate(session->service, reference, exchange->request, &description, err);
+	exchange->reply = json_pack("{s:o}", "checkpoint", description);
+	return rc;
+}
+
+static int serve_copy(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference source;
+	struct fork_target target = { &session->caller, .elsewhere = json_object_get(
+								exchange->request, "elsewhere") };
+	json_t *description = NULL;
+	int rc = exchange_unpack(exchange, err, "{s:s,s:s}", "to", &target.run, "uuid",
+				 &target.uuid);
+	if (rc < 0 || (rc = run_name_check(target.run, err)) < 0 ||
+	    (rc = commit_check_uuid(target.uuid, err)) < 0 ||
+	    (rc = check_owner_is_meant(session, exchange, err)) < 0 ||
+	    (rc = unpack_reference(session, exchange, &source, err)) < 0)
+		return rc;
+	saves_settle(session->service, source.uid, source.run, false);
+	saves_settle(session->service, source.uid, target.run, true);
+	rc = fork_copy(session->service, source, target, &description, err);
+	exchange->reply = json_pack("{s:o}", "checkpoint", description);
+	return rc;
+}
+
+static int serve_rename(struct session *session, struct exchange *exchange, struct error *err)
+{
+	struct reference source;
+	const char *name;
+	int rc = exchange_unpack(exchange, err, "{s:s}", "to", &name);
+	if (rc < 0 || (rc = run_name_check(name, err)) < 0 ||
+	    (rc = check_owner_is_meant(session, exchange, err)) < 0 ||
+	    (rc = unpack_reference(session, exchange, &source, err)) < 0)
+		return rc;
+	return fork_rename(session->service, &session->caller, source, name, &exchange->reply, err);
 }
 
 static int serve_remove(struct session *session, struct exchange *exchange, struct error *err)
@@ -299,7 +372,11 @@ static int serve_sql(struct session *session, struct exchange *exchange, struct 
 const struct handler run_handlers[] = {
 	{ "runs", serve_runs },
 	{ "list", serve_list },
+	{ "find", serve_find },
 	{ "tag", serve_tag },
+	{ "annotate", serve_annotate },
+	{ "copy", serve_copy },
+	{ "rename", serve_rename },
 	{ "remove", serve_remove },
 	{ "remove_run", serve_remove_run },
 	{ "next_id", serve_next_id },

@@ -4,6 +4,7 @@
 #include "daemon/log.h"
 #include "daemon/runs/resolve.h"
 #include "daemon/server/session.h"
+#include "proto/name.h"
 
 static int reply_with_window(struct session *session, struct exchange *exchange)
 {
@@ -114,6 +115,21 @@ static int serve_wait(struct session *session, struct exchange *exchange, struct
 	return rc < 0 ? rc : save_wait(session->save, &exchange->reply, err);
 }
 
+/* Whether `which` is an id that no save under way can change the meaning of. */
+static bool names_finished(struct service *service, uid_t uid, const char *name, const char *which)
+{
+	struct which parsed;
+	struct run run = { .uid = uid };
+	struct error ignored;
+	if (!which || which_parse(which, &parsed, &ignored) < 0 || parsed.kind != WHICH_ID)
+		return false;
+	snprintf(run.name, sizeof(run.name), "%s", name);
+	service_lock(service);
+	bool is_open = saves_use_checkpoint(service, &run, parsed.number);
+	service_unlock(service);
+	return !is_open;
+}
+
 static int serve_open(struct session *session, struct exchange *exchange, struct error *err)
 {
 	const char *name, *which = NULL;
@@ -127,7 +143,8 @@ static int serve_open(struct session *session, struct exchange *exchange, struct
 	session->reader = NULL;
 
 	/* A trainer that was killed as its save returned resumes from that very step. */
-	saves_settle(session->service, uid, name, false);
+	if (!names_finished(session->service, uid, name, which))
+		saves_settle(session->service, uid, name, false);
 	struct run run = { 0 };
 	json_t *description = NULL;
 	if ((rc = resolve_run(session->service, uid, name, &run, err)) == 0)

@@ -2,10 +2,14 @@
 #include "daemon/store/commit.h"
 
 #include "daemon/store/json_file.h"
+#include "proto/frame.h"
 #include "proto/limits.h"
+#include "proto/name.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 int commit_init(struct commit *commit, uint64_t run, int64_t id, struct error *err)
 {
@@ -51,6 +55,38 @@ int commit_add_part(struct commit *commit, struct commit_part part, struct error
 		*commit_part_at(commit, at) = *commit_part_at(commit, at - 1);
 	*commit_part_at(commit, at) = part;
 	commit->complete |= commit_part_count(commit) == commit->ranks;
+	return 0;
+}
+
+int commit_check_uuid(const char *uuid, struct error *err)
+{
+	if (strlen(uuid) != UUID_LENGTH || strspn(uuid, "0123456789abcdefABCDEF-") != UUID_LENGTH)
+		return error_set(err, ERROR_INVALID, "\"%s\" is no UUID", uuid);
+	return 0;
+}
+
+static bool is_metric(const json_t *value)
+{
+	const char *text = json_string_value(value);
+	return !isnan(json_metric_value(value)) || (text && strcmp(text, "nan") == 0);
+}
+
+int commit_check_pairs(const json_t *given, const char *field, struct error *err)
+{
+	json_t *pairs = json_object_get(given, field), *value;
+	bool metrics = strcmp(field, "metrics") == 0;
+	if (pairs && (!json_is_object(pairs) || json_object_size(pairs) > METRICS_MAX))
+		return error_set(err, ERROR_INVALID, "%s must be up to %d names with values", field,
+				 METRICS_MAX);
+	const char *name;
+	json_object_foreach(pairs, name, value) {
+		int rc = label_check(name, metrics ? "a metric's name" : "a metadata key", err);
+		if (rc < 0)
+			return rc;
+		if (metrics ? !is_metric(value) : !json_is_string(value))
+			return error_set(err, ERROR_INVALID, "%s: \"%s\" is not %s", field, name,
+					 metrics ? "a number" : "text");
+	}
 	return 0;
 }
 

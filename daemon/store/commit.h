@@ -71,6 +71,10 @@ struct commit_part *commit_find_part(const struct commit *commit, uint32_t rank)
 /* Adds a part whose rank is not there yet. The last rank's part makes the checkpoint complete. */
 int commit_add_part(struct commit *commit, struct commit_part part, struct error *err);
 
+/* For what a client gives. `field` is "metrics", "meta" or "versions", and may be absent. */
+int commit_check_uuid(const char *uuid, struct error *err);
+int commit_check_pairs(const json_t *given, const char *field, struct error *err);
+
 /* Checks the limits on tags, metrics and metadata, which other ranks and later requests add to. */
 int commit_check_limits(const struct commit *commit, struct error *err);
 

@@ -46,6 +46,7 @@ BENCHMARKS = {
     },
     "put-1x": ("files:put", (1,), "ckpt put of 829 MB beside cp and sync; cores and memory"),
     "put-10x": ("files:put", (10,), "the same at ten times the size"),
+    "mount": ("mount:read", (), "a cold read through ckpt mount beside ckpt get; its memory"),
     "show": ("files:show", (), "ckpt show of 5 GB files: bytes read and memory"),
     "export": ("models:export", (), "ckpt export and average of 3 GB checkpoints: time and memory"),
     "mirror": ("mirror:stall", (), "what a mirror adds to the stall, at rest and while it pushes"),

@@ -44,7 +44,7 @@ def request(op, changes=None, side_effects=None, **fields):
         try:
             reply = store.wire.call(op, **fields)
         except Refused as refusal:
-            if op.startswith("remove") and refusal.code == errno.ESRCH:
+            if op.startswith(("remove", "rename")) and refusal.code == errno.ESRCH:
                 return  # to a second try, this says that it is gone
             raise
         for report in [reply, *reply.get("runs", [])]:
@@ -161,6 +161,19 @@ def tag_and_policy():
     return Scenario([START, save(1, state(1))], steps)
 
 
+def fork_and_rename():
+    """The fork must keep its chunks once its source is gone."""
+    forked = {("run", "fork"): True, ("checkpoint", "fork", 1): whole(state(1))}
+    renamed = dict.fromkeys(forked) | {("run", "new"): True}
+    renamed["checkpoint", "new", 1] = whole(state(1))
+    steps = [
+        request("copy", forked, run=RUN, which="1", to="fork", uuid=uuid_of(99)),
+        remove(1),
+        request("rename", renamed, run="fork", to="new"),
+    ]
+    return Scenario([START, save(1, state(1))], steps)
+
+
 def thin():
     policy = {"thin": [{"glob": "head", "keep": 1}]}
     thinned = {at(1): whole({"base": state(1)["base"]})}
@@ -244,6 +257,7 @@ SCENARIOS = {
         save_of_several_parts,
         delete,
         tag_and_policy,
+        fork_and_rename,
         thin,
         collect_garbage,
         compact,

@@ -8,7 +8,7 @@ from harness import ROOT
 # Highest first. A folder may include itself and the rows below it, but not its own row.
 CLIENT = [
     ["client/cli", "client/extra"],
-    ["client/mirror", "client/inspect"],
+    ["client/mirror", "client/inspect", "client/mount"],
     ["client/files", "client/remote"],
     ["client/formats"],
     ["client/lib"],

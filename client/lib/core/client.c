@@ -226,8 +226,8 @@ int client_connect(ckpt_client *client, struct deadline deadline, struct connect
 /* A request whose reply was lost may have been carried out: "remove latest" must not go twice. */
 static bool is_repeatable(const json_t *request)
 {
-	static const char *const ops[] = { "list",     "runs", "status", "policy",     "next_id",
-					   "complete", "job",  "mirror", "mirror_wait" };
+	static const char *const ops[] = { "list",     "runs", "status", "policy",	"next_id",
+					   "complete", "job",  "mirror", "mirror_wait", "find" };
 	const char *op = json_string_value(json_object_get(request, "op"));
 	for (size_t i = 0; op && i < sizeof(ops) / sizeof(*ops); i++)
 		if (strcmp(op, ops[i]) == 0)

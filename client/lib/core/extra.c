@@ -61,6 +61,14 @@ int ckpt_inspect(ckpt_client *client, const char *command, const char *const *so
 	return rc < 0 ? rc : extra->ckpt_inspect(client, command, sources, count, json);
 }
 
+int ckpt_annotate(ckpt_client *client, const char *run, const char *which,
+		  const struct ckpt_save_options *options)
+{
+	const struct extra *extra;
+	int rc = extra_load(&extra, api_error());
+	return rc < 0 ? rc : extra->ckpt_annotate(client, run, which, options);
+}
+
 int ckpt_look(ckpt_client *client, const char *run, uint32_t places, int64_t timeout_ms,
 	      char **json)
 {

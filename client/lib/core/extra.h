@@ -55,6 +55,7 @@ struct extra {
 	/* Public functions that libckpt only passes on. */
 	__typeof__(ckpt_put) *ckpt_put;
 	__typeof__(ckpt_inspect) *ckpt_inspect;
+	__typeof__(ckpt_annotate) *ckpt_annotate;
 	__typeof__(ckpt_look) *ckpt_look;
 	__typeof__(ckpt_choose) *ckpt_choose;
 	__typeof__(ckpt_follow_open) *ckpt_follow_open;

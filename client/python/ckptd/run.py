@@ -487,6 +487,12 @@ class Run:
     def untag(self, which: Which, tag: str, *, mirror: bool = True) -> None:
         self._change(library().untag, which, c_text(tag, "a tag"), mirror)
 
+    def annotate(self, which: Which, *, metrics: Metrics = None, meta: Meta = None) -> None:
+        """Adds to a checkpoint what was found after its save, such as an evaluator's score. "best"
+        follows at once, and retention at the next save or prune, on the mirror too."""
+        options = save_options(metrics, meta, None, {}, [], None)
+        self._change(library().annotate, which, options, mirror=True)
+
     def remove(
         self,
         which: Which,

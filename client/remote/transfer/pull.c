@@ -4,6 +4,7 @@
 #include "client/remote/tags.h"
 #include "client/remote/transfer/fetch.h"
 #include "client/remote/transfer/transfer.h"
+#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
@@ -142,7 +143,8 @@ static int local_change(const struct pull *pull, const char *op, json_t *fields,
 	return client_call(pull->client, request, pull->run.remote->deadline, NULL, err);
 }
 
-/* What no save has brought: tags for parts that were there, and the word that the rest exists. */
+/* What no save has brought: tags and annotations for parts that were there, and the word that the
+ * rest exists. */
 static int local_amend(const struct pull *pull, struct error *err)
 {
 	size_t index;
@@ -152,6 +154,11 @@ static int local_amend(const struct pull *pull, struct error *err)
 		if (rc == 0 && json_is_string(tag) &&
 		    tags_find(pull->local, json_string_value(tag)) < 0)
 			rc = local_change(pull, "tag", json_pack("{s:O}", "tag", tag), err);
+	json_t *later = json_object();
+	if (rc == 0 && annotations_lag(pull->local, pull->checkpoint) &&
+	    (rc = annotations_merge(later, pull->checkpoint, err)) == 0)
+		rc = local_change(pull, "annotate", json_incref(later), err);
+	json_decref(later);
 	if (rc < 0 || field_flag(pull->local, "complete"))
 		return rc;
 	return local_change(pull, "complete",

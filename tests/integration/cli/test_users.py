@@ -39,10 +39,12 @@ READING = [
 CHANGING = [
     "tag secret@2 seen",
     "tag secret@2 seen --delete",
+    "annotate secret@2 --meta by=operator",
     "prune secret --keep-last 1",
     "rm secret@2",
     "rm --run secret",
 ]
+FORKING = ["cp secret@1 fork", "mv secret renamed"]
 
 
 class Node:
@@ -99,7 +101,7 @@ def node():
 
 def test_another_users_run_does_not_exist_and_cannot_be_asked_for(node):
     before = node.json(ALICE, "ls secret")
-    for line in [*READING, *CHANGING, "edit secret --into mine --drop w"]:
+    for line in [*READING, *CHANGING, "edit secret --into mine --drop w", *FORKING]:
         node.ckpt(BOB, line, status=3)
         node.ckpt(BOB, f"{line} --owner {ALICE}", status=2)
     node.ckpt(BOB, f"policy secret --keep-last 1 --owner {ALICE}", status=2)
@@ -174,6 +176,14 @@ def test_operators_and_root_can_do_all_that_the_owner_can_but_save(node, uid):
     for line in [*READING, "policy secret --keep-all", *CHANGING]:
         node.ckpt(uid, f"{line} --owner {ALICE}")
     assert node.ckpt(0, "ls --names").stdout == (f"@{ALICE}/mine\n" if uid == ALICE else "")
+
+
+def test_what_an_operator_forks_or_renames_stays_its_owners(node):
+    for line in FORKING:
+        node.ckpt(OPERATOR, line, status=2)
+        node.ckpt(OPERATOR, f"{line} --owner {ALICE}")
+    assert node.ckpt(0, "ls --names").stdout.split() == [f"@{ALICE}/fork", f"@{ALICE}/renamed"]
+    node.ckpt(ALICE, "get fork out")
 
 
 @pytest.mark.parametrize("uid", [SERVICE, OPERATOR, 0])

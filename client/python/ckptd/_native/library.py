@@ -246,6 +246,7 @@ _BLOCKING: dict[str, tuple[Any, ...]] = {
     "list_open": (c_int, _P, _TEXT, _P),
     "tag": (c_int, _P, _TEXT, _TEXT, _TEXT),
     "untag": (c_int, _P, _TEXT, _TEXT, _TEXT),
+    "annotate": (c_int, _P, _TEXT, _TEXT, POINTER(SaveOptions)),
     "remove": (c_int, _P, _TEXT, _TEXT, c_bool),
     "open": (c_int, _P, _TEXT, _TEXT, _P, _P),
     "close": (None, _P),
