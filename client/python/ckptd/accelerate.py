@@ -28,6 +28,7 @@ from ._adapters.base import (
     replaced,
     to_resume,
 )
+from ._adapters.fork import has_started, other_run
 from ._adapters.huggingface import sharded
 from ._adapters.huggingface.folder_run import sharded_in
 from .errors import Invalid, Mismatch, NotFound, Unsupported
@@ -166,13 +167,20 @@ class _Attachment:
 
         def get(checkpoint: Checkpoint) -> str:
             direct = sharded_in(checkpoint, stored.engine)
-            folder = stack.enter_context(stored.fetch(checkpoint.id, room, direct))
+            folder = stack.enter_context(
+                stored.of(checkpoint.run).fetch(checkpoint.id, room, direct)
+            )
             if not (folder / _FIRST_FILE).exists():
                 raise Mismatch(f"{checkpoint} is not Accelerate's; use another run's name")
             return str(folder)
 
         if Path(asked, _FIRST_FILE).exists() and not Path(asked, _NOTE).exists():
             return asked, None
+        if other := other_run(self.run, asked):
+            if not has_started(self.run, *other, listed):
+                checkpoint = stored.of(other[0]).describe(other[1])
+                return get(checkpoint), checkpoint
+            asked = "latest"
         which = asked.removeprefix(f"{name}@")
         if which in ("latest", "healthy") and not os.path.isdir(asked):
             restarts = self.run._finder.restarts(None)

@@ -17,6 +17,7 @@ import torch.distributed
 
 from ._adapters import deepspeed_engine
 from ._adapters.base import advising, as_run, by_id, on_line, read_healthy, resuming, to_resume
+from ._adapters.fork import has_started, other_run, run_named
 from ._adapters.listing import Listing
 from ._adapters.parts import find, start_fresh
 from ._native.options import Metrics
@@ -92,8 +93,16 @@ class _Attachment:
         def read(checkpoint: Checkpoint) -> dict[str, Any]:
             with noting(checkpoint):
                 own_tag = _label(checkpoint)["tag"]
-                return deepspeed_engine.load(engine, run, checkpoint, own_tag, **options)
+                holder = run_named(run, checkpoint.run)
+                return deepspeed_engine.load(engine, holder, checkpoint, own_tag, **options)
 
+        if tag and (other := other_run(run, tag)) and not self._candidates(load_dir, tag)[0]:
+            if options.get("load_module_only") or not has_started(
+                run, *other, Listing(run).together()
+            ):
+                run.restored = checkpoint = find(run_named(run, other[0]), other[1])
+                return f"{checkpoint.run}@{by_id(checkpoint)}", read(checkpoint)
+            tag = None
         if tag in _NEWEST and run._finder.restarts(None):
             return None, None
         found, is_from_folder = self._candidates(load_dir, tag)

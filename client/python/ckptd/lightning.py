@@ -23,9 +23,10 @@ import_supported("torch")
 import torch
 
 from ._adapters.base import as_group, as_run, by_id, check_project, check_seams, resuming
+from ._adapters.fork import has_started, other_run, run_named
 from ._adapters.keeper import Keeper
 from ._adapters.lightning_files import file_patterns, newest_file
-from ._adapters.lightning_ledger import META, Ledger, folder, load
+from ._adapters.lightning_ledger import META, Ledger, as_renamed, folder, load
 from ._adapters.lightning_strategies import overrides, read_whole, state_for
 from ._adapters.listing import Listing
 from ._adapters.parts import start_fresh
@@ -227,7 +228,7 @@ class _Attachment:
         elif not asked and not model_provided:
             asked = "best"
         self._asked = str(asked) if asked else None
-        if asked and self._is_in_run(str(asked)):
+        if asked and (self._is_in_run(str(asked)) or other_run(self.run, str(asked))):
             return asked
         select = type(connector)._select_ckpt_path
         return select(connector, state_fn, ckpt_path, model_provided, model_connected)
@@ -304,6 +305,12 @@ class _Attachment:
         if fitting and listed:
             check_project(self.run, listed[-1])
         self._steps = {each.id: each.step for each in listed}
+        if not self._is_in_run(asked) and (other := other_run(self.run, asked)):
+            if not (fitting and has_started(self.run, *other, listed)):
+                base = run_named(self.run, other[0])
+                checkpoint, state = load(base, Listing(base).together(), other[1], self._read)
+                return f"{base.name}@{by_id(checkpoint)}", state
+            asked = "latest"
         is_newest = asked in ("latest", "last", "healthy")
         if not self._is_in_run(asked):
             self._source = str(path) if fitting else None
@@ -324,6 +331,7 @@ class _Attachment:
         checkpoint, state = load(self.run, listed, which, self._read)
         if fitting:
             self._ledger = Ledger.of(checkpoint)
+            state["callbacks"] = as_renamed(state.get("callbacks", {}), checkpoint)
             self._chosen = None if is_newest else checkpoint.id
             # A rollback changes nothing until it has saved.
             if checkpoint.uuid == listed[-1].uuid and self._trainer.local_rank == 0:
@@ -332,14 +340,15 @@ class _Attachment:
         return f"{self.run.name}@{by_id(checkpoint)}", state
 
     def _read(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        run = run_named(self.run, checkpoint.run)
         if self._trainer.state.fn != "fit":
-            return self._state.read(self.run, checkpoint)
+            return self._state.read(run, checkpoint)
         _check_resumable(checkpoint, Ledger.of(checkpoint).weights_only)
         if not self._state.is_sharded:
             self._source = checkpoint
-            return self._state.read(self.run, checkpoint)
+            return self._state.read(run, checkpoint)
         with resuming(self.run, checkpoint, self._trainer.optimizers):  # which this loads at once
-            return self._state.read(self.run, checkpoint)
+            return self._state.read(run, checkpoint)
 
     def _requeue_file(self, since: float) -> str | None:
         """The file that Lightning wrote at Slurm's time limit, if it is newer than `since`."""

@@ -66,6 +66,10 @@ def resuming():
     for source, step in (None, 3), ("out/step_2", 2), ("moved/step_2", 2), ("run@1", 1):
         assert resumed(source, "run") == (step, unbroken)
     assert resumed("own/step_4", "run") == (4, unbroken)
+    assert resumed("run@2", "fork") == (2, unbroken)
+    (accelerator := prepare("fork")).load_state("run@2")
+    train(accelerator, 4, "fork/step_{}".format)
+    assert resumed("run@2", "fork") == (4, unbroken) and steps("fork") == [3, 4]
     ckptd.Run("run").get("got")
     assert sorted(os.listdir("got")) == sorted(os.listdir("own/step_3"))
     assert resumed("got") == (3, unbroken)

@@ -149,6 +149,11 @@ def resuming(stores):
         engine, _ = make_engine(kind, on_own_node(name, stores, mirror=mirror), seed=1)
         engine.load_checkpoint("out")
         assert carries_on(engine, kind), name
+    engine, _ = make_engine("zero2", "fork", seed=1)
+    assert engine.load_checkpoint("out", "zero2@3")[0].startswith("zero2@id:")
+    engine.save_checkpoint("out")
+    assert engine.load_checkpoint("out", "zero2@3")[0] == "fork@id:1"
+    assert carries_on(engine, "zero2")
     without_ckptd()
     folders_and_tags()
     refusals()

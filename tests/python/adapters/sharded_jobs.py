@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor
 import transformers
-from jobs import die
+from jobs import die, exported
 from on_cpu import distributed_as
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from transformers_jobs import BEST, Script, make_trainer
@@ -157,7 +157,13 @@ def resuming(stores, kinds):
         job, run, shared = JOBS[stack], run_of(f"{stack}-{kind}"), f"../{stack}-{kind}"
         _, unbroken = job(kind, out=shared, at_six=(at_six := {}))
         Path(f"{shared}.weights").write_bytes(pickle.dumps(at_six))
+        if run.mirror and RANK == 0 and "lora" not in kind:
+            assert at_six.items() <= exported(f"{run.name}@6", "--remote", run.mirror)[0].items()
         assert job(kind, run, "" if stack == "accelerate" else None, out=run.name) == (6, unbroken)
+        if run.mirror and stack == "accelerate" or kind == "zero2":
+            fork = run_of(f"{run.name}-fork")
+            first, weights = job(kind, fork, f"{run.name}@6", out=fork.name)
+            assert first == 6 and (stack == "trainer" or weights == unbroken)  # it has its own best
         if stack == "trainer":
             folders = sorted(path.name for path in Path(run.name).iterdir())
             assert folders == (["checkpoint-10", "checkpoint-4"] if RANK == 0 else []), folders

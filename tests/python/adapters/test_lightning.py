@@ -39,6 +39,25 @@ def test_the_last_stays_beside_the_top_k_and_best_resumes(tmp_path):
     assert job(FIT, tmp_path, run="run", ckpt_path="run@20", keep=keep)["first_step"] == 20
 
 
+def test_a_fork_goes_on_as_its_source_would_and_a_renamed_run_keeps_its_top_k(store, tmp_path):
+    whole = job(FIT, tmp_path, run="whole")
+    job(FIT, tmp_path, KILLED, run="base", kill_at=14)
+    job(FIT, tmp_path, KILLED, run="fork", ckpt_path="base@12", kill_at=18)
+    requeued = job(FIT, tmp_path, run="fork", ckpt_path="base@12")
+    assert (requeued["first_step"], requeued["weights"]) == (16, whole["weights"])
+    source = store.json("ls", "fork")[-1]["lineage"]["forked_from"]
+    assert (source["run"], source["step"]) == ("base", 12)
+    refusal = job(FIT, tmp_path, run="whole", ckpt_path="base@12")
+    assert isinstance(refusal, ckptd.Conflict) and "did not start from base@12" in str(refusal)
+
+    store.ckpt("cp", "base@12", "copy")
+    assert job(FIT, tmp_path, run="copy")["top"] == requeued["top"]
+    assert steps("copy") == [12, *steps("fork")]
+    store.ckpt("mv", "base", "renamed")
+    assert job(FIT, tmp_path, run="renamed") == whole | {"first_step": 12}
+    assert steps("renamed") == steps("whole")
+
+
 def test_a_runs_policy_adds_to_the_top_k(tmp_path):
     job(FIT, tmp_path, run=ckptd.Run("run", keep_every=8), keep={"monitor": "score"})
     assert steps("run") == [8, 12]

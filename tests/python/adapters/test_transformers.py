@@ -42,6 +42,19 @@ def test_the_best_model_outlives_the_limit_the_policy_and_its_folder(tmp_path):
     assert job(TRAIN, tmp_path, run="policy", resume="best", best=True)["steps"] == (4, 10)
 
 
+def test_a_fork_goes_on_as_its_source_did_and_finds_a_best_of_its_own(store, tmp_path):
+    base = job(TRAIN, tmp_path / "base", run="base", best=True)
+    job(TRAIN, tmp_path / "fork", KILLED, run="fork", resume="base@6", kill_at=9, best=True)
+    fork = job(TRAIN, tmp_path / "fork", run="fork", resume="base@6", best=True)
+    assert fork["steps"] == (8, 10) and steps("fork") == [8, 10]
+    assert store.json("ls", "fork")[-1]["lineage"]["forked_from"]["step"] == 6
+    for name in "base", "fork":
+        ckptd.Run(name).get(tmp_path / f"{name}-10", 10, only="model.safetensors")
+    assert len({path.read_bytes() for path in tmp_path.glob("*-10/model.safetensors")}) == 1
+    store.ckpt("cp", "base@6", "copy")
+    assert job(TRAIN, tmp_path / "copy", run="copy", best=True) == fork | {"steps": (6, 10)} != base
+
+
 def test_get_gives_the_trainers_own_folder_though_none_was_written(tmp_path):
     job("transformers_jobs.no_lock_in", tmp_path)
 

@@ -11,6 +11,7 @@ from ..errors import NotFound
 from ..info import Checkpoint
 from ..run import Run
 from .base import advising, on_line, read_healthy, to_resume
+from .fork import is_from_other_run
 from .listing import Listing
 from .parts import find
 
@@ -37,8 +38,11 @@ class Ledger:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Ledger":
         given = json.loads(checkpoint.meta.get(META, "{}"))
+        given = as_renamed(given, checkpoint)
         ledger = cls(**{name: given[name] for name in cls.__dataclass_fields__ if name in given})
         ledger.set_own_id(checkpoint.id)
+        if is_from_other_run(checkpoint.run, checkpoint):  # a copy, whose ids mean nothing here
+            ledger.held, ledger.best, ledger.dropped = {}, {}, []
         return ledger
 
     def set_own_id(self, own: int) -> None:
@@ -75,7 +79,29 @@ class Ledger:
 
 def folder(run: Run) -> str:
     """Stands in for `dirpath`. Lightning forgets its top k if that changes between processes."""
-    return f"ckptd:{urllib.parse.quote(run.name, safe='')}"
+    return _folder_of(run.name)
+
+
+def _folder_of(name: str) -> str:
+    return f"ckptd:{urllib.parse.quote(name, safe='')}"
+
+
+def as_renamed(value: Any, checkpoint: Checkpoint) -> Any:
+    """A ledger or a callback's state, with its paths moved to the folder of the run's present
+    name. Without that, the top k from before a `ckpt mv` would be forgotten, and then removed."""
+    old = json.loads(checkpoint.meta.get(META, "{}")).get("path", "").partition("/")[0]
+    new = _folder_of(checkpoint.run)
+
+    def moved(item: Any) -> Any:
+        if type(item) is dict:
+            return {moved(key): moved(each) for key, each in item.items()}
+        is_path = isinstance(item, str) and item.partition("/")[0] == old
+        return new + item.removeprefix(old) if is_path else item
+
+    is_renamed = old.startswith("ckptd:") and old != new
+    return (
+        moved(value) if is_renamed and not is_from_other_run(checkpoint.run, checkpoint) else value
+    )
 
 
 def load(

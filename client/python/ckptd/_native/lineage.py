@@ -2,6 +2,7 @@
 From that the daemon knows what each save continues."""
 
 import ctypes
+import json
 import os
 import sys
 import sysconfig
@@ -54,8 +55,13 @@ class Lineage:
         return options
 
     def resumed(self, checkpoint: Checkpoint | None) -> None:
-        """None stands for a state that came from outside the run, such as a framework's file."""
-        self._note(RESUMED, checkpoint.json if checkpoint else None)
+        """None stands for a state that came from outside the run, such as a framework's file.
+        Another run's checkpoint counts as that too, and is recorded as the source of a fork."""
+        if checkpoint and checkpoint.run.encode() != self._run:
+            source = {name: getattr(checkpoint, name) for name in ("run", "step", "id", "uuid")}
+            self._note(RESUMED, json.dumps({"lineage": {"forked_from": source}}))
+        else:
+            self._note(RESUMED, checkpoint.json if checkpoint else None)
 
     def loaded(self, checkpoint: Checkpoint) -> None:
         self._note(LOADED, checkpoint.json)

@@ -4,6 +4,7 @@ The first rank makes every choice, and has every file that is not sharded. Unles
 sharded it is also the only rank that talks to a daemon. The ranks need no filesystem in common."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 import os
@@ -26,6 +27,7 @@ from ...run import Run
 from ..base import as_group, check_project, resuming
 from ..capture import Capture
 from ..files import RECIPES
+from ..fork import run_named
 from ..keeper import Keeper, Rule
 from ..peers import Peers
 
@@ -63,6 +65,12 @@ class FolderRun:
             shutil.rmtree(path, ignore_errors=True)
         self.peers.remove_copy(room)
         self.peers.barrier()
+
+    def of(self, name: str) -> "FolderRun":
+        """For the first rank to `describe` and `fetch` the checkpoints of the run `name`."""
+        other = copy.copy(self)
+        other.run = run_named(self.run, name)
+        return other
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         return as_group(self.run, self.group)
@@ -198,14 +206,14 @@ class FolderRun:
             with contextlib.suppress(Exception):  # the first rank has been told, and reports it
                 self._gather_parts(aside, *order)
 
-    def _gather_parts(self, aside: Peers, which: str, remote: Path) -> None:
+    def _gather_parts(self, aside: Peers, name: str, which: str, remote: Path) -> None:
         """Each store's parts go to a folder that serves as a remote, and from there to the first
         rank's `remote`."""
 
         def push() -> None:
             if aside.rank in self._leaders:
                 with contextlib.suppress(NotFound):
-                    arguments = self.run._name, which.encode(), c_path(remote), None
+                    arguments = name.encode(), which.encode(), c_path(remote), None
                     self.run._site.connect().call(library().push_parts, *arguments)
 
         if not aside.is_first:
@@ -241,12 +249,12 @@ class FolderRun:
         except PartMissing:
             if not self._aside:
                 raise
-            order = which, Path(f"{folder.parent}-parts")
+            order = self.run.name, which, Path(f"{folder.parent}-parts")
             try:
                 self._gather_parts(self._aside, *self._aside.from_first(lambda: order))
-                self._get(which, OpenOptions(remote=c_path(order[1])), folder, direct)
+                self._get(which, OpenOptions(remote=c_path(order[-1])), folder, direct)
             finally:
-                shutil.rmtree(order[1], ignore_errors=True)
+                shutil.rmtree(order[-1], ignore_errors=True)
 
     def _get(self, which: str, options: OpenOptions, folder: Path, direct: Sequence[str]) -> None:
         with self._open(which, options) as opened:

@@ -18,6 +18,7 @@ from ...info import Checkpoint
 from .. import deepspeed_engine
 from ..base import check_seams, replaced
 from ..capture import Capture
+from ..fork import run_named
 from ..parts import read_together
 from .folder_run import FolderRun
 
@@ -135,7 +136,9 @@ class _Fsdp:
             return plan(self._state.Loading(reader, checkpoint), stored)
 
         with self._folders.together():
-            return read_together(self._folders.run, checkpoint, plan_file)
+            return read_together(
+                run_named(self._folders.run, checkpoint.run), checkpoint, plan_file
+            )
 
 
 _DCP_FILE = "__0_0.distcp"
@@ -193,6 +196,7 @@ def deepspeed_seams(folders: FolderRun, engine: Any) -> contextlib.AbstractConte
             return own_load(folder, tag, **options)
         tag = tag or Path(folder, "latest").read_text()
         with folders.together():
-            return folder, deepspeed_engine.load(engine, folders.run, checkpoint, tag, **options)
+            run = run_named(folders.run, checkpoint.run)
+            return folder, deepspeed_engine.load(engine, run, checkpoint, tag, **options)
 
     return replaced(engine, save_checkpoint=save, load_checkpoint=load)

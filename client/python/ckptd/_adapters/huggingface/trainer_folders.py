@@ -39,6 +39,13 @@ def finished_state(folder: Path) -> dict[str, Any] | None:
     return None
 
 
+def forget_best(folder: Path) -> None:
+    """For the start of a fork, whose run lacks the best step of its source."""
+    state = finished_state(folder) or {}
+    best = state.keys() & {"best_global_step", "best_metric", "best_model_checkpoint"}
+    (folder / STATE).write_text(json.dumps(state | dict.fromkeys(best), indent=2, sort_keys=True))
+
+
 def best_step(checkpoint: Checkpoint, folder: Path) -> int | None:
     named = step_of((finished_state(folder) or {}).get("best_model_checkpoint"))
     return int(checkpoint.meta["best_step"]) if "best_step" in checkpoint.meta else named

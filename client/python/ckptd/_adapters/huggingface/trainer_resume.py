@@ -9,8 +9,9 @@ from ..._warn import warn
 from ...errors import Damaged, Invalid, Mismatch, NotFound
 from ...info import Checkpoint
 from ..base import advising, on_line, read_healthy, to_resume
+from ..fork import has_started, is_from_other_run, other_run
 from .folder_run import FolderRun, sharded_in
-from .trainer_folders import Folders, best_step, finished_state, step_of
+from .trainer_folders import Folders, best_step, finished_state, forget_best, step_of
 
 _WAY_OUT = 'To go back to the newest sound checkpoint, pass resume_from_checkpoint="healthy".'
 
@@ -62,6 +63,12 @@ class Chooser:
             return self._newest(listed, name.removeprefix(prefix))
         if name == "best" or name.startswith(prefix):
             return self._restore(self._stored.describe(name.removeprefix(prefix)))
+        if other := other_run(self._run, name):
+            if has_started(self._run, *other, listed):
+                return self._newest(listed, None)
+            self.ids.clear()
+            checkpoint = self._stored.of(other[0]).describe(other[1])
+            return Start(str(self.get(checkpoint)), checkpoint)
         return self._folder(listed, Path(name))
 
     def _folder(self, listed: list[Checkpoint], folder: Path) -> Start:
@@ -141,12 +148,17 @@ class Chooser:
             return self._with_best(checkpoint, self.get(checkpoint))
 
     def get(self, checkpoint: Checkpoint) -> Path:
-        """Writes the folder to load. That is a scratch one if the ranks read their own shards."""
+        """Writes the folder to load. That is a scratch one if the ranks read their own shards, or
+        if the checkpoint is another run's."""
         folders, direct = self._folders, sharded_in(checkpoint, self._stored.engine)
-        with self._stored.fetch(checkpoint.id, folders.root, direct) as fetched:
+        with self._stored.of(checkpoint.run).fetch(checkpoint.id, folders.root, direct) as fetched:
             if finished_state(fetched) is None:
                 raise Mismatch(f"{checkpoint} is not a Trainer's; use another run's name")
-            if direct:
+            is_own = checkpoint.run == self._run.name
+            is_best = is_own and best_step(checkpoint, fetched) == checkpoint.step
+            if is_from_other_run(self._run.name, checkpoint) and not is_best:
+                forget_best(fetched)
+            if direct or not is_own:
                 return folders.keep_as_scratch(fetched, checkpoint.step)
             self.written[checkpoint.step] = checkpoint.id
             return folders.install(fetched, checkpoint.step)
