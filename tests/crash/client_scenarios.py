@@ -137,6 +137,20 @@ def export(source):
     return Scenario([], [step])
 
 
+def export_over_other_shards(source):
+    """A loader might take an earlier export's weights, if they came back."""
+    with tempfile.TemporaryDirectory() as folder:
+        floats = weights(w=bytes(64)).replace(b"I32", b"F32")
+        write_files(Path(folder), {"model.safetensors": floats})
+        source.ckpt("put", "model", folder)
+        source.ckpt("export", "model", f"{folder}/", "--force")
+        new = {"model.safetensors": Path(folder, "model.safetensors").read_bytes()}
+    old = {"model.safetensors.index.json": b"{}"}
+    setup = Step("write", lambda machine: write_files(machine.root / "out", old), below("out", old))
+    changes = below("out", new | dict.fromkeys(old))
+    return Scenario([setup], [command("export", "model", "out/", "--force", changes=changes)])
+
+
 CLIENT_SCENARIOS = {
     make.__name__: make
     for make in (
@@ -150,5 +164,6 @@ CLIENT_SCENARIOS = {
         get,
         get_over_other_files,
         export,
+        export_over_other_shards,
     )
 }

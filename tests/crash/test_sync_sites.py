@@ -135,6 +135,7 @@ CLIENT_WITNESSES = {
     "folder_make_below: deep": ("get", killed_before("/down", at_the_end)),
     "ancestors_sync: .": ("get", at_the_end),
     "ancestors_sync: new": ("get", at_the_end),
+    "stale_visit: out": ("export_over_other_shards", at_the_end),
 }
 
 
