@@ -31,7 +31,7 @@ def run_named(run: Run, name: str) -> Run:
     other, site = copy.copy(run), run._site
     other.name, other._name, other._policy = name, c_text(name, "a run's name"), []
     lineage = Lineage(other._name, False, False)
-    other._site = Site(name, other._name, site._options, site.mirror, lineage)
+    other._site = Site(name, other._name, site._options, site.mirror, lineage, overlap=False)
     other._group = run._group
     return other
 
