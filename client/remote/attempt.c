@@ -48,6 +48,16 @@ static int parts_list(const struct attempt *attempt, const json_t *commit, bool 
 	return rc;
 }
 
+/* `objects` is as parts_list gives it. */
+static bool part_is_safe(struct attempt *attempt, const json_t *part, const json_t *objects)
+{
+	int rc = committed_part_check(part, objects, &(struct error){ 0 });
+	attempt->doubts_source |=
+		rc == -ENOENT &&
+		json_is_integer(json_object_get(objects, field_text(part, "name")));
+	return rc == 0;
+}
+
 /* The upload that the commit names stays in use; otherwise the latest is. */
 static void arrivals_find(struct attempt *attempt, json_t *parts)
 {
@@ -65,7 +75,7 @@ static void arrivals_find(struct attempt *attempt, json_t *parts)
 		bool is_named = strcmp(field_text(named, "name"), text) == 0;
 		arrival->last_serial = MAX(arrival->last_serial, name.serial);
 		if (json_is_null(size) || damage_is_marked(parts, text) ||
-		    (is_named && committed_part_check(named, parts, &(struct error){ 0 }) < 0))
+		    (is_named && !part_is_safe(attempt, named, parts)))
 			continue;
 		uint64_t own_count = name.serial >> SERIAL_RANDOM_BITS;
 		uint64_t best_count = arrival->name.serial >> SERIAL_RANDOM_BITS;
@@ -278,8 +288,8 @@ static int commit_draft(const struct attempt *attempt, const json_t *checkpoint,
 }
 
 /* -ESTALE if a prune has taken an object that the commit names, or is about to. Such parts are
- * added to `lost`, unless that is NULL. */
-static int commit_confirm(const struct attempt *attempt, const json_t *commit, json_t *lost,
+ * added to `lost`, unless that is NULL or they were committed before. */
+static int commit_confirm(struct attempt *attempt, const json_t *commit, json_t *lost,
 			  struct error *err)
 {
 	json_t *objects, *part;
@@ -288,9 +298,11 @@ static int commit_confirm(const struct attempt *attempt, const json_t *commit, j
 		return rc;
 	size_t rank;
 	json_array_foreach(json_object_get(commit, "parts"), rank, part) {
-		if (committed_part_check(part, objects, &(struct error){ 0 }) == 0)
+		if (part_is_safe(attempt, part, objects))
 			continue;
-		json_object_set(lost, field_text(part, "name"), json_object_get(part, "bytes"));
+		if (!attempt->arrivals[rank].is_committed)
+			json_object_set(lost, field_text(part, "name"),
+					json_object_get(part, "bytes"));
 		rc = error_set(err, -ESTALE,
 			       "a prune of %s took the part of rank %zu"
 			       " before its commit, since the run has a newer checkpoint "
@@ -302,16 +314,23 @@ static int commit_confirm(const struct attempt *attempt, const json_t *commit, j
 }
 
 /* A part whose source has been pruned since its upload is of no use. It is deleted, which tells the
- * node that has it to upload it again. */
-static int sources_check(const struct attempt *attempt, const json_t *commit, struct error *err)
+ * node that has it to upload it again. If a later part builds on it, it is marked instead. */
+static int sources_check(struct attempt *attempt, const json_t *commit, struct error *err)
 {
-	json_t *lost = json_object();
+	json_t *lost = json_object(), *size;
 	int rc = commit_confirm(attempt, commit, lost, err);
+	json_t *deleted = json_copy(lost);
 	struct error failure;
-	if (rc == -ESTALE && sweep_parts(attempt->run, lost, &failure) < 0) {
+	int failed = sweep_parts(attempt->run, deleted, &failure);
+	const char *name;
+	json_object_foreach(lost, name, size)
+		if (!failed && !json_object_get(deleted, name))
+			failed = damage_mark(attempt->run, name, true, &failure);
+	if (failed) {
 		*err = failure;
 		rc = error_code(err);
 	}
+	json_decref(deleted);
 	json_decref(lost);
 	return rc;
 }
@@ -322,7 +341,7 @@ int attempt_settle(const struct attempt *attempt, struct error *err)
 	return remote_settle(run->remote, object_key(run, SECTION_OF_PARTS, "").text, err);
 }
 
-static int commit_write(const struct attempt *attempt, const json_t *commit, struct error *err)
+static int commit_write(struct attempt *attempt, const json_t *commit, struct error *err)
 {
 	const struct remote_run *run = attempt->run;
 	struct remote *remote = run->remote;

@@ -21,6 +21,7 @@ struct attempt {
 	uint32_t ranks;
 	json_t *commit; /* that the remote has, or NULL */
 	bool commit_damaged;
+	bool doubts_source;	  /* a source of a sound part is gone, or a notice names it */
 	struct arrival *arrivals; /* by rank */
 };
 

@@ -41,7 +41,7 @@ static int run_add(const struct remote_run *run, struct survey *survey, void *ru
 int lookup_runs(struct remote *remote, json_t **runs, struct error *err)
 {
 	json_t *made = json_array();
-	int rc = made ? survey_each_run(remote, run_add, made, err) : error_memory(err);
+	int rc = made ? survey_each_run(remote, false, run_add, made, err) : error_memory(err);
 	if (rc < 0)
 		json_decref(made);
 	else

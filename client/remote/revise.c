@@ -49,15 +49,16 @@ static int commit_retract(const struct attempt *attempt, const json_t *checkpoin
 }
 
 /* A prune may name in its notice the parts of a commit that it has yet to see, and will then spare
- * them. So a notice alone does not say that a checkpoint is gone. Only a removal takes the newest.
- */
-static int doubt_check(const struct remote_run *run, const json_t *checkpoint, struct error *err)
+ * them. So a notice alone does not say that a checkpoint is gone. Only a removal of the newest
+ * names its own parts, but any prune may name its sources. */
+static int doubt_check(const struct attempt *attempt, const json_t *checkpoint, struct error *err)
 {
+	const struct remote_run *run = attempt->run;
 	struct survey survey;
 	int rc = survey_take(run, &survey, err);
-	for (size_t i = 0; rc == 0 && i + 1 < survey.count; i++)
-		if (survey.items[i].id == field_integer(checkpoint, "id") &&
-		    survey.items[i].complete)
+	for (size_t i = 0; rc == 0 && i < survey.count; i++)
+		if (survey.items[i].id == attempt->id && survey.items[i].complete &&
+		    (i + 1 < survey.count || attempt->doubts_source))
 			rc = error_set(
 				err, ERROR_BUSY,
 				"a prune of %s is looking at the parts of %s@%lld; try again, or "
@@ -76,7 +77,8 @@ static int commit_renew(const struct remote_run *run, const json_t *checkpoint, 
 	if (rc == 0)
 		rc = attempt_commit(&attempt, checkpoint, NULL, err);
 	bool written = rc == -ESTALE;
-	if ((written || rc == ERROR_PART_MISSING) && (rc = doubt_check(run, checkpoint, err)) == 0)
+	if ((written || rc == ERROR_PART_MISSING) &&
+	    (rc = doubt_check(&attempt, checkpoint, err)) == 0)
 		rc = written ? commit_retract(&attempt, checkpoint, err)
 			     : gone(run, checkpoint, err);
 	attempt_close(&attempt);
@@ -150,6 +152,13 @@ static int commit_delete(const struct remote_run *run, const struct survey *surv
 		    (object_name_id(name, ".part") == id ||
 		     object_name_id(name, ".damaged") == id) &&
 		    json_object_set(parts, name, size) < 0)
+			rc = error_memory(err);
+
+	/* A source's mark of damage goes with the source. */
+	json_object_foreach(survey->objects, name, size)
+		if (rc == 0 && json_object_get(parts, name) &&
+		    damage_is_marked(survey->objects, name) &&
+		    json_object_set_new(parts, damage_name(name).text, json_integer(0)) < 0)
 			rc = error_memory(err);
 	for (size_t other = 0; other < survey->count; other++)
 		if (other != index)

@@ -344,7 +344,7 @@ static int name_compare(const void *left, const void *right)
 	return strcmp(*(const char *const *)left, *(const char *const *)right);
 }
 
-int survey_each_run(struct remote *remote,
+int survey_each_run(struct remote *remote, bool visits_garbled,
 		    int (*visit)(const struct remote_run *run, struct survey *survey, void *context,
 				 struct error *err),
 		    void *context, struct error *err)
@@ -368,7 +368,7 @@ int survey_each_run(struct remote *remote,
 		if (remote_run_in_folder(&run, remote, names[i]) &&
 		    (rc = survey_take(&run, &survey, err)) == 0 && survey.count > 0) {
 			run.name = survey_run_name(&survey);
-			if (run.name)
+			if (run.name || visits_garbled)
 				rc = visit(&run, &survey, context, err);
 		}
 		survey_free(&survey);

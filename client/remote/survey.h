@@ -52,8 +52,9 @@ int survey_newest(const struct remote_run *run, json_t **checkpoint, struct erro
 /* ERROR_NOT_FOUND, saying that the remote lacks the run. */
 int survey_absent(const struct remote_run *run, struct error *err);
 
-/* Calls `visit` for each run that has a commit, in order of folder. */
-int survey_each_run(struct remote *remote,
+/* Calls `visit` for each run that has a commit, in order of folder. A run of which no commit can be
+ * read has no name, and is left out unless `visits_garbled`. */
+int survey_each_run(struct remote *remote, bool visits_garbled,
 		    int (*visit)(const struct remote_run *run, struct survey *survey, void *context,
 				 struct error *err),
 		    void *context, struct error *err);

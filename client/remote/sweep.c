@@ -107,21 +107,21 @@ static int commit_delete(const struct sweep *sweep, const json_t *surveyed, bool
 			       json_object_get(checkpoint, "tags")));
 	json_decref(now);
 
+	if (!*deleted)
+		json_object_clear(run->remote->known_commits);
+
 	/* If another prune came first, what is there a moment later is a new push's. */
 	if (!*deleted || rc == -ENOENT)
 		return *deleted ? 0 : rc;
 
-	/* A follower that is behind goes from its checkpoint to the next that a prune would take.
-	 */
-	if (json_object_size(sweep->survey->held) > 0) {
-		json_t *objects;
-		if ((rc = section_list(run, LIST_OBJECTS, SECTION_OF_PARTS, id, &objects, err)) < 0)
-			return rc;
-		json_t *held = holds_find(objects);
-		*deleted = !holds_include(held, id);
-		json_decref(held);
-		json_decref(objects);
-	}
+	/* A follower may have taken it since the survey. */
+	json_t *objects;
+	if ((rc = section_list(run, LIST_OBJECTS, SECTION_OF_PARTS, id, &objects, err)) < 0)
+		return rc;
+	json_t *held = holds_find(objects);
+	*deleted = !holds_include(held, id);
+	json_decref(held);
+	json_decref(objects);
 	if (!*deleted)
 		return 0;
 	return run->remote->ops->remove(run->remote, commit_object_key(run, id).text, err);
@@ -432,7 +432,7 @@ int sweep_remote(struct remote *remote, struct sweep_plan plan, json_t **report,
 	if (!sweep.runs)
 		return error_memory(err);
 	int rc = plan.run ? named_run_sweep(remote, &sweep, err)
-			  : survey_each_run(remote, run_sweep, &sweep, err);
+			  : survey_each_run(remote, false, run_sweep, &sweep, err);
 	if (rc == 0 && !(*report = json_pack("{s:O,s:I}", "runs", sweep.runs, "freed_bytes",
 					     sweep.freed_bytes)))
 		rc = error_memory(err);

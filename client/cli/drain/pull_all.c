@@ -203,7 +203,7 @@ static int owner_pull(struct visit *visit, struct error *err)
 	int rc = address ? owner_check_known(drain, visit->owner, err) : error_memory(err);
 	if (rc == 0 &&
 	    (rc = remote_open(address, client_deadline(drain->call->client, 0), &remote, err)) == 0)
-		rc = survey_each_run(remote, run_pull, visit, err);
+		rc = survey_each_run(remote, false, run_pull, visit, err);
 	remote_close(remote);
 	visit->has_found = true;
 	return remote_is_down(rc) ? rc : drain_go_on(drain, visit->owner, NULL, rc, err);
@@ -233,7 +233,7 @@ int drain_pull(struct invocation *call, struct error *err)
 	}
 	visit.owner = NULL;
 	if (rc == 0)
-		rc = survey_each_run(remote, run_pull, &visit, err);
+		rc = survey_each_run(remote, false, run_pull, &visit, err);
 	if (rc == 0 && !visit.has_found)
 		rc = error_set(err, ERROR_NOT_FOUND, "%s has no runs%s%s", drain.address,
 			       *only ? " of " : "", only);

@@ -192,8 +192,10 @@ static int inquire(const struct credential_fetch *fetch, struct inquiry *inquiry
 		s3_back_off(attempts, fetch->deadline);
 	}
 
-	/* The path of a container's URL is as good as a secret. */
+	/* The path of a container's URL is as good as a secret, and it may have a password. */
 	const char *host = strstr(request->url, "//") + 2;
+	const char *at = memrchr(host, '@', strcspn(host, "/?"));
+	host = at ? at + 1 : host;
 	int length = (int)strcspn(host, "/?");
 	if (reply->fault != HTTP_ANSWERED)
 		return error_set(err, ERROR_UNREACHABLE, "cannot reach %.*s (%s)", length, host,

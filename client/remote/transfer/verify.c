@@ -61,12 +61,26 @@ static int report(struct verification *self, const json_t *checkpoint, size_t ra
 		  struct blob_name name, const char *message, struct error *err)
 {
 	json_t *entry = json_pack(
-		"{s:s?,s:s,s:I,s:I,s:i,s:o,s:o?,s:o}", "run", self->run->name, "owner",
+		"{s:s,s:s,s:I,s:I,s:i,s:o,s:o?,s:o}", "run",
+		self->run->name ? self->run->name : self->run->folder, "owner",
 		field_text(checkpoint, "owner"), "id", field_integer(checkpoint, "id"), "step",
 		field_integer(checkpoint, "step"), "rank", (int)rank, "key",
 		json_text(name.key[0] ? name.key : name.file), "file",
 		name.file[0] ? json_text(name.file) : NULL, "message", json_text(message));
 	return json_array_append_new(self->damaged, entry) < 0 ? error_memory(err) : 0;
+}
+
+/* Whether the commit has been deleted or replaced since the survey, which lists the parts last. */
+static bool is_outdated(const struct verification *self, const json_t *commit)
+{
+	json_t *now = NULL;
+	int rc = commit_object_read(self->run,
+				    field_integer(json_object_get(commit, "checkpoint"), "id"),
+				    &now, &(struct error){ 0 });
+	bool is_replaced = rc == 0 && !json_equal(json_object_get(now, "parts"),
+						  json_object_get(commit, "parts"));
+	json_decref(now);
+	return rc == -ENOENT || is_replaced;
 }
 
 static int rank_verify(struct verification *self, const json_t *commit, size_t rank,
@@ -77,7 +91,9 @@ static int rank_verify(struct verification *self, const json_t *commit, size_t r
 	struct blob_name name = { "", "" };
 	struct error problem;
 	if (committed_part_check(named, self->survey->objects, &problem) < 0)
-		return report(self, checkpoint, rank, name, problem.message, err);
+		return is_outdated(self, commit)
+			       ? 0
+			       : report(self, checkpoint, rank, name, problem.message, err);
 
 	struct part_object part = { 0 };
 	struct layout layout = { 0 };
@@ -158,7 +174,7 @@ int verify_remote(ckpt_client *client, struct remote *remote, const struct sourc
 	size_t index = 0;
 	int rc;
 	if (!ref->run) {
-		rc = survey_each_run(remote, run_verify, &self, err);
+		rc = survey_each_run(remote, true, run_verify, &self, err);
 	} else if ((rc = remote_run_init(&run, remote, ref->run, err)) == 0 &&
 		   (rc = lookup_in_survey(&run, ref->which, false, &survey, &index, err)) == 0) {
 		rc = survey_verify(&self, &run, &survey,

@@ -170,6 +170,8 @@ def test_each_failure_names_its_source_and_shows_no_secret(store, s3, proxy, iss
     (issuer.folder / "token").write_text(SECRET)
     says("HTTP 400 InvalidIdentityToken", "web-identity")
     says("answers HTTP 401: wrong token", "container")
+    url = issuer.url.replace("http://", "https://me:password@")
+    says("cannot reach 127.0.0.1:", "container", AWS_CONTAINER_CREDENTIALS_FULL_URI=url)
     (issuer.folder / "token").write_text("two\nlines")
     says("is not one line", "container")
     issuer.gives_tokens = False

@@ -3,13 +3,16 @@
 import itertools
 import json
 import threading
+import time
+from hashlib import sha256
 
+import ckptd
 import numpy as np
 import pytest
 from command_line import put
 from harness import PATIENCE_S
 from remotes import Folder, assert_whole, flipped, get, listed, start, tensors, weights
-from s3_server import Gate, refusal
+from s3_server import Gate, asks, refusal
 
 KIB = 1024
 
@@ -137,6 +140,30 @@ def test_a_prune_by_hand_names_the_push_that_frees_what_sharing_has_left(store, 
     assert store.ckpt(*prune).stderr == "" and size_of(folder) < 4 * whole
 
 
+def test_a_removed_checkpoint_can_return_though_its_part_has_outlived_its_base(store, folder):
+    a, b, c, d = (weights(seed, 1)[:50_000] for seed in range(4))
+    files = {1: tensors(x=a, y=b[:100]), 2: tensors(x=a, y=c), 3: tensors(x=d, y=c)}
+    push_each(store, folder, files)
+    store.ckpt("rm", "run@1", "run@2", "--remote", folder.address)
+    assert [key[19] for key in folder.keys(".part")] == ["2", "3"]
+    store.ckpt("push", "run@2", folder.address)
+    assert steps_of(store, folder) == [2, 3]
+    assert_whole(store, folder, files)
+    store.ckpt("rm", "run@2", "run@3", "--remote", folder.address)
+    assert folder.keys() == []
+
+
+def test_a_mirror_prunes_a_base_that_was_pushed_again_behind_its_back(store, folder):
+    state = {"w": weights(0, 1)[:50_000]}
+    with ckptd.Run("run", keep_last=3, mirror=folder.address) as run:
+        for step in range(1, 6):
+            run.save(step, state)
+            run.wait()
+            if step == 3:
+                store.ckpt("push", "run@1", folder.address, "--force")
+    assert steps_of(store, folder) == [3, 4, 5]
+
+
 def rot(remote, key, share):
     data = remote.read(key)
     remote.write(key, flipped(data, int(len(data) * share)))
@@ -176,6 +203,12 @@ def test_a_base_that_is_gone_is_named_and_nothing_builds_on_it(store, folder):
     assert get(store, "run@4", "--remote", folder.address) == files[4]
 
 
+def test_verify_names_a_run_whose_only_commit_is_garbled(store, folder):
+    push_each(store, folder, fine_tuning(1))
+    rot(folder, *folder.keys(".commit"), 0.5)
+    assert "0000000001.commit" in store.ckpt("verify", "--remote", folder.address, status=1).stdout
+
+
 def test_a_mark_of_damage_goes_once_the_bytes_are_back(store, folder):
     push_each(store, folder, fine_tuning(2))
     key = min(folder.keys(".part"))
@@ -202,7 +235,7 @@ class Race:
 
     def __init__(self, store, bucket, proxy):
         self.store, self.bucket, self.proxy = store, bucket, proxy
-        self.files = fine_tuning(4, elements=40_000)
+        self.files, self.steps = fine_tuning(4, elements=40_000), {}
         push_each(store, bucket, {step: self.files[step] for step in (1, 2)})
         for step in 3, 4:
             put(store, "run", step, files=self.files[step])
@@ -210,39 +243,71 @@ class Race:
         assert len(self.before[max(self.before)]) < len(self.before[min(bucket.keys(".part"))]) / 2
 
     def at_each_request(self, *command):
-        """Gives the command's process, held before each of its requests in turn, and the gate."""
+        """Gives the command's process, held before each of its requests in turn."""
         for number in itertools.count():
-            counter, ended = itertools.count(), threading.Event()
-            gate = Gate(lambda _, n=number, c=counter: next(c) == n)
-            self.proxy.handle = gate
+            self.gate, self.served = Gate(lambda _: True), threading.Event()
+            self.proxy.handle = only_request(number, self.hold)
             process = start(self.store, *command)
             threading.Thread(
-                target=lambda p=process, g=gate, e=ended: (p.wait(), e.set(), g.reached.set())
+                target=lambda p=process, g=self.gate: (p.wait(), g.reached.set())
             ).start()
-            gate.wait()
-            if ended.is_set():
+            self.gate.wait()
+            if not self.gate.lock.locked():
                 assert process.communicate()[1] == "" and number > 5
                 return
-            yield process, gate
-            gate.opened.set()
-            self.check_and_reset()
+            yield process
 
-    def check_and_reset(self):
-        assert not any(each["damaged"] for each in listed(self.store, self.bucket))
-        assert_whole(self.store, self.bucket, self.files)
-        self.store.ckpt("push", "run@4", self.bucket.address)
-        self.store.ckpt("prune", "--remote", self.bucket.address, "--keep-last", 1)
-        assert_no_leak(self.bucket)
-        for key in set(self.bucket.keys()) - set(self.before):
+    def hold(self, request):
+        try:
+            return self.gate(request)
+        finally:
+            self.served.set()
+
+    def release(self):
+        self.gate.opened.set()
+        assert self.served.wait(PATIENCE_S)
+
+    def finish(self, process):
+        self.release()
+        said = process.communicate(timeout=PATIENCE_S)[1]
+        assert process.returncode == 0, said
+
+    def state(self):
+        """The remote's names and bytes, less the random digits of new names. Those also decide the
+        digest that ends a commit."""
+        keys = self.bucket.keys()
+        state = repr(self.bucket.unfinished()).encode()
+        for key in keys:
+            data = self.bucket.read(key)
+            is_sealed = key.endswith(".commit") and sha256(data[:-32]).digest() == data[-32:]
+            state += key.encode() + (data[:-32] if is_sealed else data)
+        for index, key in enumerate(sorted(set(keys) - set(self.before))):
+            if key.endswith((".part", ".sweep")):
+                state = state.replace(key.split(".")[-2][-12:].encode(), b"%d" % index)
+        return state
+
+    def outcome(self):
+        """Checks the remote, puts it back as it was, and gives the steps that it had. Most requests
+        change nothing, so a state is checked only when it is first seen."""
+        if (state := self.state()) not in self.steps:
+            checkpoints = listed(self.store, self.bucket)
+            self.steps[state] = [each["step"] for each in checkpoints]
+            assert not any(each["damaged"] for each in checkpoints)
+            assert_whole(self.store, self.bucket, self.files)
+            self.store.ckpt("push", "run@4", self.bucket.address)
+            self.store.ckpt("prune", "--remote", self.bucket.address, "--keep-last", 1)
+            assert_no_leak(self.bucket)
+        keys = set(self.bucket.keys())
+        for key in keys - set(self.before):
             self.bucket.delete(key)
-        for key in set(self.before) - set(self.bucket.keys()):
+        for key in set(self.before) - keys:
             self.bucket.write(key, self.before[key])
+        return self.steps[state]
 
 
-def finish(process, gate):
-    gate.opened.set()
-    said = process.communicate(timeout=PATIENCE_S)[1]
-    assert process.returncode == 0, said
+def only_request(number, handle):
+    counter = itertools.count()
+    return lambda request: handle(request) if next(counter) == number else request.forward()
 
 
 @pytest.fixture
@@ -251,40 +316,85 @@ def race(store, bucket, proxy):
 
 
 def test_a_push_keeps_its_bases_or_does_without_them_when_they_are_removed(store, bucket, race):
-    for push, gate in race.at_each_request("push", "run@3", bucket.address):
+    for push in race.at_each_request("push", "run@3", bucket.address):
         store.ckpt("rm", "run@2", "run@1", "--remote", bucket.address)
-        finish(push, gate)
-        assert steps_of(store, bucket) == [3]
+        race.finish(push)
+        assert race.outcome() == [3]
 
 
 def test_a_removal_spares_the_bases_of_a_push_that_comes_between_its_requests(store, bucket, race):
-    for removal, gate in race.at_each_request("rm", "run@2", "--remote", bucket.address):
+    for removal in race.at_each_request("rm", "run@2", "--remote", bucket.address):
         store.ckpt("push", "run@3", bucket.address)
-        finish(removal, gate)
-        assert steps_of(store, bucket) == [1, 3]
+        race.finish(removal)
+        assert race.outcome() == [1, 3]
 
 
 def test_a_push_that_is_killed_at_any_request_loses_and_leaks_nothing(store, bucket, race):
-    for push, gate in race.at_each_request("push", "run@3", bucket.address):
+    for push in race.at_each_request("push", "run@3", bucket.address):
         push.kill()
         push.communicate()
-        race.proxy.handle = lambda request: request.forward()
-        gate.opened.set()
-        assert steps_of(store, bucket)[:2] == [1, 2]
+        race.release()
+        assert race.outcome()[:2] == [1, 2]
 
 
 def test_a_push_that_is_refused_any_request_loses_and_leaks_nothing(store, bucket, race):
+    refused = []
+
+    def refuse(request):
+        refused.append(request)
+        return refusal(403, "AccessDenied")
+
     for number in itertools.count():
-        counter = itertools.count()
-        race.proxy.handle = lambda request, n=number, c=counter: (
-            refusal(403, "AccessDenied") if next(c) == n else request.forward()
-        )
+        race.proxy.handle = only_request(number, refuse)
         done = store.ckpt("push", "run@3", bucket.address, status=None)
-        race.proxy.handle = lambda request: request.forward()
-        if next(counter) <= number:
+        if len(refused) == number:
+            assert done.returncode == 0 and number > 5
             break
-        assert {1, 2, *[3] * (done.returncode == 0)} <= set(steps_of(store, bucket))
-        race.check_and_reset()
+        assert {1, 2, *[3] * (done.returncode == 0)} <= set(race.outcome())
+
+
+def test_a_tag_never_takes_the_newest_for_removed_because_its_base_is(store, bucket, race):
+    notice, commit = Gate(asks("put", ".sweep")), Gate(asks("put", ".commit"))
+    reread = Gate(lambda request: notice.opened.is_set() and asks("get", ".commit")(request))
+    race.proxy.handle = notice
+    removal = start(store, "rm", "run@2", "--remote", bucket.address)
+    notice.wait()
+    bucket.write(key := "run/commits/0000000002.commit", race.before[key])
+    store.ckpt("push", "run@3", bucket.address)
+    bucket.delete(key)
+
+    race.proxy.handle = lambda request: commit(request, reread)
+    tagging = start(store, "tag", "run@3", "best-yet", "--remote", bucket.address)
+    commit.wait()
+    notice.opened.set()
+    reread.wait()
+    commit.opened.set()
+    said = tagging.communicate(timeout=PATIENCE_S)[1]
+    reread.opened.set()
+    removal.communicate(timeout=PATIENCE_S)
+    assert steps_of(store, bucket) == [1, 3] and "try again" in said
+    assert_whole(store, bucket, race.files)
+
+
+def test_verify_takes_no_checkpoint_that_is_pruned_meanwhile_for_damaged(store, bucket, race):
+    store.ckpt("push", "run@3", bucket.address, "--force")
+    race.proxy.handle = gate = Gate(asks("get", "1.commit"), after=True)
+    verifying = start(store, "verify", "run", "--remote", bucket.address)
+    gate.wait()
+    store.ckpt("prune", "--remote", bucket.address, "--keep-last", 1)
+    gate.opened.set()
+    assert verifying.communicate(timeout=PATIENCE_S) and verifying.returncode == 0
+
+
+def test_a_prune_spares_what_a_follower_takes_after_its_listing(store, bucket, race):
+    race.proxy.handle = gate = Gate(
+        lambda request: request.query.get("prefix", "").endswith("parts/"), after=True
+    )
+    pruning = start(store, "prune", "run", "--remote", bucket.address, "--keep-last", 1)
+    gate.wait()
+    bucket.write(f"run/parts/0000000001.{int(time.time()) + 600}.00.hold", b"")
+    gate.opened.set()
+    assert pruning.communicate(timeout=PATIENCE_S)[1] == "" and steps_of(store, bucket) == [1, 2]
 
 
 def test_a_second_store_follows_each_step_and_fetches_only_its_difference(store, other, remote):
