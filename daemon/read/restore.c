@@ -237,6 +237,12 @@ int restore_more(struct reader *reader, uint64_t consumed, uint64_t *filled, str
 			return error_memory(err);
 		window_read(restore->window, restore->reported, out, done - restore->reported);
 	}
+
+	/* A reader may stay open for hours, and a kept window takes none of the budget. */
+	if (done == restore->total) {
+		window_release(restore->kept);
+		restore->kept = NULL;
+	}
 	*filled = restore->reported = done;
 	return 0;
 }

@@ -2,12 +2,14 @@
 
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import ckptd
 import pytest
 import torch
 from ckptd._native.client import late_copies
-from harness import wait_until
+from ckptd._native.library import call
+from harness import PATIENCE_S, wait_until
 from torch import nn
 
 
@@ -91,6 +93,55 @@ def test_a_write_through_data_fails_the_save_or_comes_too_late_to_matter(store, 
                 assert "it was changed while" in str(error)
             else:
                 assert_stored(run, step, expected)
+
+
+def test_a_save_from_within_a_step_is_the_state_before_that_step(store):
+    """Lightning's batch runs in a closure, and a fused step moves no version counter."""
+    weight = nn.Parameter(torch.ones(1 << 14))
+    weight.grad = torch.arange(1 << 14).ge(8).float()
+    optimizer = torch.optim.SGD([weight], 1, fused=True)
+    with ckptd.Run("run", overlap=True) as run:
+
+        def closure():
+            run.save(1, {"weight": weight})
+            assert not late_copies
+
+        optimizer.step(closure)
+        run.save(2, {"weight": weight})
+        assert late_copies and run.load(1)["weight"].all()
+
+
+def test_a_step_with_a_closure_waits_only_after_it(store, state, monkeypatch):
+    monkeypatch.setattr("ckptd._arrays.torch_overlap._GRACE_S", PATIENCE_S)
+    with ckptd.Run("run", overlap=True) as run:
+        expected = plain(state)
+        run.save(1, state)
+        assert state["optimizer"].step(closure=lambda: len(late_copies)) == 1
+        assert_stored(run, 1, expected)
+
+
+def test_what_a_cuda_graph_may_step_is_copied_at_once(store):
+    weight = nn.Parameter(torch.ones(1 << 14))
+    with ckptd.Run("run", overlap=True) as run:
+        run.save(1, {"weight": weight, "optimizer": torch.optim.Adam([weight], capturable=True)})
+        assert not late_copies
+
+
+def test_any_thread_can_wait_for_the_copy(store, state):
+    with ckptd.Run("run", overlap=True) as run, ThreadPoolExecutor() as pool, torch.no_grad():
+        pool.submit(run.save, 1, state).result()
+        run.wait_for_copy()
+        state["model"][2].weight.add_(1)
+
+
+def test_a_signal_handler_can_wait_while_a_save_starts(store, state, monkeypatch):
+    def interrupted(*arguments):
+        run.wait_for_copy()
+        call(*arguments)
+
+    with ckptd.Run("run", overlap=True) as run:
+        monkeypatch.setattr("ckptd._native.client.call", interrupted)
+        run.save(1, state)
 
 
 def test_a_change_to_what_was_not_saved_is_no_failure(store, state):

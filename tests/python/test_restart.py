@@ -1,6 +1,7 @@
 """A trainer that is killed and restarted resumes from the daemon's memory, and warms its window."""
 
 import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import ckptd
 import numpy as np
 import pytest
 from harness import wait_until
+from wire import Wire
 
 MIB = 1 << 20
 TRAINER = """
@@ -67,6 +69,17 @@ def test_a_window_that_was_half_overwritten_falls_back_to_the_disk(store):
 def test_a_trainer_that_ends_in_good_order_leaves_no_memory_behind(store, ending):
     train(ending)
     wait_until(lambda: windows_mib(store.pid) == [], "the end of the window")
+
+
+def test_a_reader_that_stays_open_does_not_keep_the_window(store):
+    train("os.kill(os.getpid(), 9)")
+    with Wire(store) as reader, ckptd.Run("other") as run:
+        reader.call("open", run="run")
+        reader.attach(reader.call("read", struct.pack("<QQ", 4, 4), rank=0))
+        reader.call("more", consumed=0)
+        assert reader.body == struct.pack("<i", 1) and 68 in windows_mib(store.pid)
+        run.warm({"w": np.zeros(80 << 20, np.uint8)})
+        wait_until(lambda: 68 not in windows_mib(store.pid), "the end of the kept window")
 
 
 def test_a_kept_window_gives_way_to_one_that_the_budget_cannot_hold_beside_it(store):

@@ -280,7 +280,7 @@ class Run:
 
     def wait_for_copy(self) -> None:
         """With `overlap`, returns once the state may be changed by other means than a step."""
-        finish_copies()
+        finish_copies(of_all_threads=True)
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once every save is durable, or raises a failure that nobody has heard of.

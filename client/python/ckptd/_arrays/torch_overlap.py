@@ -5,16 +5,20 @@ has ended. Their version counters then show whether anything else has written to
 
 import ctypes
 import functools
+import math
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
-from .._native.client import late_copies
+from .._native.client import finish_copies, late_copies
 from .._native.library import COPIED, RANGE_STRUCT, Overlap
 
 # A smaller tensor is copied at once in less time than it takes to watch it.
@@ -27,21 +31,38 @@ _GRACE_S, _GRACE_COPIES = 1.0, 10
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _stepped: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
+_stepping: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()
 
 
 @functools.cache
 def watch_steps() -> None:
     """One hook serves all optimizers, so also those that a state has only as a state_dict."""
 
-    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def before_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         _stepped.add(optimizer)
-        for copy in list(late_copies.values()):
-            copy.finish()
+        _stepping.add(optimizer)
+
+        # Lightning's forward and backward are a closure, which torch's own optimizers call first.
+        closure = kwargs.get("closure")
+        if late_copies and closure and type(optimizer).__module__.startswith("torch.optim."):
+            return args, kwargs | {"closure": functools.partial(_call_and_finish, closure)}
+        finish_copies(of_all_threads=True)
+        return None
 
     register_optimizer_step_pre_hook(before_step)
+    register_optimizer_step_post_hook(lambda optimizer, *_: _stepping.discard(optimizer))
+
+
+def _call_and_finish(closure: Callable[[], object]) -> object:
+    loss = closure()
+    finish_copies(of_all_threads=True)
+    return loss
 
 
 def _tensors(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
+    # No hook holds back a step that has begun, or that a CUDA graph replays.
+    if _stepping or any(group.get("capturable") for group in optimizer.param_groups):
+        return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             # FSDP1 and ZeRO-3 free a parameter's memory between steps.
@@ -57,7 +78,7 @@ class LateCopy:
     def __init__(self, optimizers: Iterable[object]) -> None:
         watch_steps()
         self.thread = threading.get_ident()
-        self._began_s = time.monotonic()
+        self._began_s = math.inf  # until the save has started
         self._is_awaited, self._has_ended = threading.Event(), threading.Event()
         found: dict[int, tuple[Any, ...]] = {}
         for optimizer in {
@@ -88,14 +109,16 @@ class LateCopy:
 
     def started(self) -> None:
         """After ckpt_save_start, which may have failed or copied everything itself."""
+        self._began_s = time.monotonic()
         if not any(self._late()):
             self._end()
 
     def finish(self) -> None:
         """Returns once the tensors may change."""
-        if self.thread == threading.get_ident():
+        # A signal's handler may run on the saving thread before `started` has.
+        if self.thread != threading.get_ident() or any(self._late()):
             self._is_awaited.set()
-        self._has_ended.wait()
+            self._has_ended.wait()
 
     def _late(self) -> Iterator[bool]:
         return (each[2] for each in RANGE_STRUCT.iter_unpack(self._ranges.raw[:-1]))

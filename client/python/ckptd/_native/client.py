@@ -43,10 +43,10 @@ _savers: "weakref.WeakSet[Client]" = weakref.WeakSet()
 _hooked_pid = 0
 
 
-def finish_copies() -> None:
+def finish_copies(of_all_threads: bool = False) -> None:
     """Returns once the arrays that this thread has saved may change."""
     for copy in list(late_copies.values()):
-        if copy.thread == threading.get_ident():
+        if of_all_threads or copy.thread == threading.get_ident():
             copy.finish()
 
 
