@@ -33,6 +33,7 @@ def distributed_as(kind):
         if kind.startswith("fsdp"):
             stack.enter_context(mock.patch.object(AcceleratorState, "__init__", init))
             os.environ["FSDP_VERSION"] = "1" if kind.startswith("fsdp1") else "2"
+            os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # FSDP1 refuses "cpu:0"
             # This moves FSDP1's weights to the CPU, and frees them if they were there.
             stay = mock.patch.object(FlatParamHandle, "to_cpu", lambda _: contextlib.nullcontext())
             stack.enter_context(stay)

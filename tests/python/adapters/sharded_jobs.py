@@ -47,6 +47,7 @@ def whole(model):
                 each.full_tensor() if hasattr(each, "placements") else each
             )
             .detach()
+            .clone()
             .numpy()
             .tobytes()
             for name, each in model.named_parameters()
