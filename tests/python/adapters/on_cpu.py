@@ -30,10 +30,11 @@ def distributed_as(kind):
     AcceleratorState._reset_state(reset_partial_state=True)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ))
+        if kind.startswith(("ddp", "fsdp1")):  # FSDP1 and an old torch.load refuse "cpu:0"
+            os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         if kind.startswith("fsdp"):
             stack.enter_context(mock.patch.object(AcceleratorState, "__init__", init))
             os.environ["FSDP_VERSION"] = "1" if kind.startswith("fsdp1") else "2"
-            os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # FSDP1 refuses "cpu:0"
             # This moves FSDP1's weights to the CPU, and frees them if they were there.
             stay = mock.patch.object(FlatParamHandle, "to_cpu", lambda _: contextlib.nullcontext())
             stack.enter_context(stay)

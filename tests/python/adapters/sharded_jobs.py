@@ -178,6 +178,7 @@ def resuming(stores, kinds):
                 run.get(f"{shared}-got", 6)
             dist.barrier()
             assert job(kind, resume=f"{shared}-got") == (6, unbroken)
+    dist.barrier()  # or a rank may leave while another still talks to it
 
 
 def assert_same_weights(folder, own):
@@ -222,3 +223,4 @@ def on_three_ranks(stores, kinds):
             first, weights = job(kind, run, f"{run.name}@6", out=run.name, at_six=(loaded := {}))
             assert first == 6 and loaded == saved and weights != saved
             run.wait()
+    dist.barrier()

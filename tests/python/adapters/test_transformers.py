@@ -1,5 +1,6 @@
 """ckptd.transformers, beside the Trainer's own checkpointing."""
 
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import ckptd
@@ -11,6 +12,9 @@ preload("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft"
 
 TRAIN = "transformers_jobs.train"
 pytestmark = pytest.mark.usefixtures("store")
+needs_jit = pytest.mark.skipif(
+    version("transformers").startswith("4."), reason="transformers 4 has no enable_jit_checkpoint"
+)
 
 
 def folders(path):
@@ -77,6 +81,7 @@ def test_what_a_killed_job_leaves_is_neither_uploaded_nor_kept(tmp_path):
     assert [each.name for each in (tmp_path / "out").iterdir()] == ["checkpoint-2"]
 
 
+@needs_jit
 def test_sigterm_saves_between_steps(tmp_path):
     unbroken = job(TRAIN, tmp_path / "own")
     jit = {"run": "run", "enable_jit_checkpoint": True, "save_steps": 100}
@@ -84,6 +89,7 @@ def test_sigterm_saves_between_steps(tmp_path):
     assert job(TRAIN, tmp_path / "second", **jit) == unbroken | {"steps": (3, 10)}
 
 
+@needs_jit
 def test_two_ranks_stop_together_and_resume_as_the_trainer_would(tmp_path):
     two_ranks(TRAIN, tmp_path / "own")
     own = two_ranks(TRAIN, tmp_path / "own", resume="out/checkpoint-4")
