@@ -277,10 +277,7 @@ class CheckpointManager:
         self._restored, self._cut = None, math.inf
 
         keep, drop = {save.id if id == _NEW else id for id in verdict["tag"]}, set(verdict["drop"])
-        if self._shared:
-            self._shared.start_together(save, keep, drop)
-        else:
-            self._keeper.start(save.id, keep, drop)
+        self._keeper.start(save, keep, drop)
         earlier = [each for each in self._steps if each.id not in drop or not self._keeper.removes]
         self._steps = [*earlier, Step(step, _utc(), metrics, save.id)]
         if not self._options.enable_async_checkpointing:

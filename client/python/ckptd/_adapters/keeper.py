@@ -58,6 +58,11 @@ class Keeper:
         """Whether a dropped checkpoint is removed, and not left to the Run's keep rules."""
         return not any(rule.startswith("keep-") for rule, _ in self.run._policy)
 
+    @property
+    def _tidies(self) -> bool:
+        """Whether this rank does the work after a save that the ranks have made together."""
+        return self.run._leads
+
     def busy(self) -> bool:
         """Whether `settle` would have to wait."""
         return self._store_is_tidy is not None and not self._store_is_tidy.is_set()
@@ -133,7 +138,7 @@ class Keeper:
                 before.wait()
             if together and self._aside:
                 together._complete(self._aside)
-            if not together or self.run._leads:
+            if not together or self._tidies:
                 self._tidy_store(verdict)
         except Exception as failure:
             self._failure = failure

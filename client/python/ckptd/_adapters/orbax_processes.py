@@ -7,7 +7,6 @@ import contextlib
 import json
 import time
 from collections.abc import Collection
-from typing import Any
 
 from .._ranks.group import Deadline
 from ..errors import NotFound, PartMissing
@@ -63,23 +62,21 @@ class SharedListing(Listing):
 
 
 class SharedKeeper(Keeper):
-    """Every process carries out the same verdict, since each may be alone with its store."""
+    """Every process carries out the verdict, so that each then lists the same steps."""
 
     listing: SharedListing
 
     def __init__(self, run: Run, tag: str) -> None:
         super().__init__(run, tag)
         self.listing = SharedListing(run)
-        self._channel = run._seat.aside()
 
-    def start_together(self, save: Save, keep: Collection[int], drop: Collection[int]) -> None:
-        """As `start`, for a save that is complete only once every node has its parts."""
-        self._save, self.listing.elsewhere = save, []
-        self.start(save.id, keep, drop)
+    @property
+    def _tidies(self) -> bool:
+        return True
 
-    def _tidy_store(self, verdict: Any) -> None:
-        self._save._complete(self._channel)
-        super()._tidy_store(verdict)
+    def start(self, saved: int | Save, keep: Collection[int], drop: Collection[int]) -> None:
+        self.listing.elsewhere = []
+        super().start(saved, keep, drop)
 
     def wait(self) -> None:
         group, self.run._group = self.run._group, None  # so that the run waits for this node alone
