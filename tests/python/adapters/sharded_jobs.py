@@ -19,7 +19,7 @@ import transformers
 from jobs import die, exported
 from on_cpu import distributed_as
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
-from transformers_jobs import BEST, Script, make_trainer
+from transformers_jobs import BEST, Adding, Script, make_trainer
 
 RANK = int(os.environ.get("RANK", 0))
 
@@ -193,9 +193,8 @@ def assert_same_weights(folder, own):
     assert names[0] ^ names[1] <= {".ckptd-run"} | {n for n in names[1] if "__1_0" in n}, names
 
 
-def callbacks_on_each_rank(stores):
+def callbacks_on_each_rank():
     """Each rank adds a file, and the first reads the weights."""
-    on_own_node(stores, "node")
 
     def on_save(args, step):
         folder = Path(args.output_dir, f"checkpoint-{step}")
@@ -208,6 +207,47 @@ def callbacks_on_each_rank(stores):
         for step in (2, 4) if RANK == 0 else ():
             run.get(got := Path(f"got-{kind}-{step}"), step)
             assert [(got / f"rank{rank}").read_text() for rank in (0, 1)] == [str(step)] * 2
+
+
+def callbacks_on_one_rank():
+    """Only the second rank asks for saves, and only the first hears of them."""
+
+    class Asking(transformers.TrainerCallback):
+        def on_log(self, args, state, control, **_):
+            control.should_save = state.global_step == 2
+
+    def on_save(args, step):
+        Path(args.output_dir, f"checkpoint-{step}", "heard").touch()
+
+    with distributed_as("ddp"):
+        trainer = make_trainer(script := Script(), out="one", max_steps=3, save_strategy="no")
+        if RANK:
+            trainer.add_callback(Asking())
+        else:
+            script.on_save = lambda args, state, *_, **__: on_save(args, state.global_step)
+        run = ckptd.transformers.attach(trainer, "one")
+        trainer.train()
+    if RANK == 0:
+        assert run.get("got-one").step == 2
+        assert {"heard", "rng_state_0.pth", "rng_state_1.pth"} < set(os.listdir("got-one"))
+
+
+def subclass_on_each_rank():
+    options = {"cls": Adding, "out": "subclass", "load_best_model_at_end": False}
+    trainer_job("fsdp-sharded", run := ckptd.Run("subclass"), max_steps=6, **options)
+    assert not os.path.exists("subclass/checkpoint-2")
+    assert trainer_job("fsdp-sharded", run, max_steps=8, **options)[0] == 6
+    if RANK == 0:
+        run.get("got-subclass", 2)
+        assert {"added0", "added1"} < set(os.listdir("got-subclass"))
+
+
+def users_code(stores):
+    on_own_node(stores, "node")
+    callbacks_on_each_rank()
+    callbacks_on_one_rank()
+    subclass_on_each_rank()
+    dist.barrier()
 
 
 def on_three_ranks(stores, kinds):

@@ -37,5 +37,5 @@ def test_a_killed_job_goes_on_bit_for_bit_or_on_three_ranks(store, other, tmp_pa
     ranks(3, "sharded_jobs.on_three_ranks", tmp_path, **options)
 
 
-def test_each_ranks_callback_adds_its_file(store, other, tmp_path):
-    ranks(2, "sharded_jobs.callbacks_on_each_rank", tmp_path, stores=[store.path, other.path])
+def test_callbacks_and_subclasses_may_differ_between_ranks_and_add_files(store, other, tmp_path):
+    ranks(2, "sharded_jobs.users_code", tmp_path, stores=[store.path, other.path])

@@ -4,6 +4,7 @@ import concurrent.futures
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -184,6 +185,9 @@ def added_files():
         assert Path(f"got{step}/ema").read_text() == str(step)
     assert sorted(os.listdir("out")) == ["checkpoint-10", "checkpoint-4"]
     assert contents("*/notes") == [b"mine"]
+    train(run := ckptd.Run("subclass"), cls=Adding, max_steps=4, out="subclass")
+    run.get("got", 2)
+    assert os.path.exists("got/added0") and os.listdir("subclass") == ["checkpoint-4"]
 
 
 def killed_while_writing_a_folder():
@@ -280,6 +284,13 @@ class Averaging(transformers.Trainer):
         weight.copy_(trained)
 
 
+class Adding(transformers.Trainer):
+    def _save_checkpoint(self, model, trial):
+        super()._save_checkpoint(model, trial)
+        folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
+        (folder / f"added{self.args.process_index}").touch()
+
+
 def no_lock_in():
     def unwritten(step):
         assert "checkpoint" not in " ".join(listing("out")).replace("_ckptd-saving-checkpoint", "")
@@ -366,13 +377,24 @@ def readers():
         newest = transformers.trainer_utils.get_last_checkpoint(args.output_dir)
         seen.append(int(newest.rpartition("-")[2]))
 
-    for name, reader, expected in (
-        ("on_save", by_its_path, [2, 4, 6, 8, 10]),
-        ("on_epoch_end", by_listing, [4, 10]),
-        ("on_train_end", by_its_path, [10]),
+    def on_a_thread(args, state, *_, **__):
+        path = f"thread/checkpoint-{state.global_step}/config.json"
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            seen.append(pool.submit(lambda: os.path.exists(path) and state.global_step).result())
+
+    def in_a_process(args, state, *_, **__):
+        path = f"process/checkpoint-{state.global_step - state.global_step % 2}"
+        seen.append(subprocess.Popen(["test", "-d", path]).wait())
+
+    for name, event, reader, expected in (
+        ("thread", "on_save", on_a_thread, [2, 4, 6, 8, 10]),
+        ("process", "on_epoch_end", in_a_process, [0, 0]),
+        ("path", "on_save", by_its_path, [2, 4, 6, 8, 10]),
+        ("listing", "on_epoch_end", by_listing, [4, 10]),
+        ("end", "on_train_end", by_its_path, [10]),
     ):
         seen = []
-        train(name, events={name: reader}, out=name)
+        train(name, events={event: reader}, out=name)
         assert seen == expected and steps(name) == [2, 4, 6, 8, 10]
     pushing()
 

@@ -19,7 +19,8 @@ from .sharded import without_gathering
 
 
 def is_overridden(trainer: Any, *methods: str, by_others_than: tuple[str, ...]) -> bool:
-    modules = (getattr(type(trainer), name).__module__ for name in methods)
+    classes = map(vars, type(trainer).__mro__)
+    modules = (each[name].__module__ for each in classes for name in methods if name in each)
     return any(module.partition(".")[0] not in by_others_than for module in modules)
 
 

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,8 @@ from .trainer_output import Output, Pushes
 from .trainer_resume import Start
 from .watch import watching
 
-_SAVERS = "_save_checkpoint", "save_model", "_save", "_save_optimizer_and_scheduler"
+_SAVERS = "save_model", "_save", "_save_optimizer_and_scheduler"
+_LIBRARIES = "transformers", "trl"
 
 
 class Saver:
@@ -40,7 +42,12 @@ class Saver:
         self._newest = start.checkpoint.step if start.checkpoint else None
         self._unstored: int | None = None  # the step whose folder is written, and not yet put
         self._awaits_callbacks = False
-        self._writes_folders = False  # a callback has shown that it needs each one
+        self._is_heard = False  # at the latest save, some rank had a callback with `on_save`
+        self._must_agree = False  # the ranks are yet to tell each other whether this step is saved
+        # A subclass's `_save_checkpoint` is given no path, and so expects the folder in output_dir.
+        self._writes_folders = is_overridden(trainer, "_save_checkpoint", by_others_than=_LIBRARIES)
+        self._found = self.folders.steps()  # the folders that were there before training
+        self._sent: set[int] = set()  # the steps whose folders this rank has sent to the first
 
     @property
     def _limit(self) -> int:
@@ -52,11 +59,28 @@ class Saver:
         steps = step_of(self._trainer.state.best_model_checkpoint), self._newest
         return {step: self.ids[step] for step in steps if step is not None and step in self.ids}
 
+    @functools.cached_property
+    def _may_disagree(self) -> bool:
+        """Whether a callback of the user's may ask for a save on only some ranks, by their clocks
+        for instance. The Trainer's own saver allows that unless the state is sharded."""
+        modules = (type(each).__module__ for each in self._trainer.callback_handler.callbacks)
+        has_own = any(each.partition(".")[0] not in _LIBRARIES for each in modules)
+        return not self._stored.group and self._peers.any(has_own)
+
+    def _agree(self, saves: bool) -> bool:
+        """Whether any rank saves this step. A rank that saves asks from within `save`, and the
+        others meet it in `end_step`."""
+        must, self._must_agree = self._must_agree, False
+        return must and self._peers.any(saves)
+
     def end_step(self, own: Callable[[], object]) -> None:
         """`own` may save, and then calls the callbacks' `on_save`, which may add files. So a real
         folder is put only when it returns."""
-        with replaced(self, _awaits_callbacks=True):
+        with replaced(self, _awaits_callbacks=True, _must_agree=self._may_disagree):
             own()
+            if self._agree(saves=False):
+                self._trainer.control.should_save = True
+                own()
         self._put_written()
         self.pushes.send()
 
@@ -64,6 +88,7 @@ class Saver:
         """`own` is the Trainer's saver."""
         trainer, folders, state = self._trainer, self.folders, self._trainer.state
         step, stored = state.global_step, self._stored
+        self._agree(saves=True)
         # The Trainer names as its best only a step whose folder it finds.
         best = getattr(state, "best_global_step", None)
         if best == step or best in self.ids:
@@ -85,14 +110,15 @@ class Saver:
             _unscratch(state, folder, folders.root)
 
         # What a subclass of the user's saves is really written, and needs a disk with room for it.
-        spills = is_overridden(trainer, *_SAVERS, by_others_than=("transformers", "trl"))
+        spills = is_overridden(trainer, *_SAVERS, by_others_than=_LIBRARIES)
         room = folders.root if spills else None
         with stored.captured(folders.of(step).name, write, room) as held:
             if STATE not in held.files and self._peers.is_first:
                 raise Invalid(f"the Trainer left no finished checkpoint of step {step}")
             id = stored.save(step, held, self._rule(step), **details(vars(state), self._limit > 0))
         self._note_saved(step, id)
-        if not self._awaits_callbacks or not self._listens("on_save"):
+        self._is_heard = self._awaits_callbacks and self._peers.any(self._listens("on_save"))
+        if not self._is_heard:
             self._follow()
 
     def _begin_folder(self, step: int) -> None:
@@ -133,9 +159,21 @@ class Saver:
     def _put_written(self) -> None:
         step, self._unstored = self._unstored, None
         if step is not None:
-            self._peers.barrier()
+            self._collect(step)
             self._put(step)
             self._follow()
+
+    def _collect(self, step: int) -> bool:
+        """Completes the first rank's folder with the files that ranks have written into another
+        output_dir. Gives whether there are such ranks. They too keep only the newest and best."""
+        folders, peers = self.folders, self._peers
+        apart = sorted(set(peers.sharers(folders.root)) - {0})
+        peers.collect(folders.of(step), apart)
+        if peers.rank in apart:
+            for each in self._sent - {step, *self._wanted, *self._found}:
+                shutil.rmtree(folders.of(each), ignore_errors=True)
+            self._sent = self._sent & self._wanted.keys() | {step}
+        return bool(apart)
 
     def _follow(self) -> None:
         """After a save, brings output_dir up to date in the background, if anything needs that."""
@@ -162,10 +200,13 @@ class Saver:
 
     def call_event(self, event: str, call: Callable[[], Any]) -> Any:
         """Makes sure that the callbacks find the folders, if they look."""
-        if self._newest is None or self._unstored is not None or not self._listens(event):
+        if self._newest is None or self._unstored is not None:
             return call()
-        if event == "on_save" and self._awaits_callbacks:
+        if event == "on_save" and self._is_heard:
+            self._is_heard = False
             return self._on_save(call, self._newest)
+        if not self._listens(event):
+            return call()
         with watching(self.folders.root, self.write_folders):
             return call()
 
@@ -183,8 +224,7 @@ class Saver:
             control = call()
         if peers.any(bool(touched)):
             self.write_folders(merge=step)
-            apart = sorted(set(peers.sharers(folders.root)) - {0})
-            peers.collect(folders.of(step), apart)
+            apart = self._collect(step)
             if peers.from_first(lambda: stamps(folders.of(step)) != self.output.stamps):
                 self._put(step)
             # To write a folder and put it is quicker than to save, and then write the folder.

@@ -5,27 +5,39 @@ import builtins
 import contextlib
 import functools
 import io
+import multiprocessing.process
 import os
 import re
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 
-from ..base import replaced
-
-_TAKE_PATHS = {
+_TAKE_PATHS: dict[Any, list[str]] = {
     builtins: ["open"],
     io: ["open"],
     os: ["open", "stat", "lstat", "mkdir", "listdir", "scandir", "system"],
-    subprocess: ["run", "call"],
     torch: ["save"],
+    safetensors: ["safe_open"],
     safetensors.torch: ["safe_open", "serialize_file"],
+    # Some versions of pathlib have their own references to the functions of `os`.
+    Path: ["stat", "open", "mkdir", "iterdir", "glob", "rglob"],
+    subprocess.Popen: ["__init__"],
 }
+# After each of these, code that is not watched may expect the folder.
+_HAND_OVER = [
+    (torch.distributed, "barrier"),
+    (subprocess.Popen, "__init__"),
+    (multiprocessing.process.BaseProcess, "start"),
+    (threading.Thread, "start"),
+    (ThreadPoolExecutor, "submit"),
+    (ProcessPoolExecutor, "submit"),
+]
 _LISTS = "listdir", "scandir", "iterdir", "glob", "rglob"
 _FOLDER = re.compile(r"checkpoint-[0-9]")
 
@@ -35,7 +47,7 @@ def watching(root: Path, touched: Callable[[], None], options: Any = None) -> It
     """Calls `touched`, once, before this thread lists `root` or uses a path with "checkpoint-N".
 
     With the TrainingArguments `options`, it also does so when their output_dir is read, since the
-    path may be handed to anything; and at a barrier, past which other ranks expect the folder."""
+    path may be handed to anything; and when other ranks, threads or processes are let go."""
     thread, patches = [threading.get_ident()], contextlib.ExitStack()
 
     def touch() -> None:
@@ -44,14 +56,17 @@ def watching(root: Path, touched: Callable[[], None], options: Any = None) -> It
             patches.close()
             touched()
 
-    def guarded(function: Any, is_sign: Callable[[Any], bool]) -> Any:
+    def guard(owner: Any, name: str, is_sign: Callable[[Any], bool]) -> None:
+        function = getattr(owner, name)
+
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if thread and is_sign((*args, *kwargs.values())):
                 touch()
             return function(*args, **kwargs)
 
-        return call
+        patches.callback(setattr, owner, name, function)
+        setattr(owner, name, call)
 
     def lists_root(arguments: Any) -> bool:
         paths = _paths(arguments) or [os.curdir]
@@ -64,17 +79,12 @@ def watching(root: Path, touched: Callable[[], None], options: Any = None) -> It
 
     with patches:
         patches.callback(thread.clear)
-        for module, names in _TAKE_PATHS.items():
-            signs = {n: lists_root if n in _LISTS else _names_folder for n in names}
-            guards = {name: guarded(getattr(module, name), sign) for name, sign in signs.items()}
-            patches.enter_context(replaced(module, **guards))
-        for name in "stat", "open", "mkdir", "iterdir", "glob", "rglob":
-            # Some versions of pathlib have their own references to the functions above.
-            patches.callback(setattr, Path, name, own := getattr(Path, name))
-            setattr(Path, name, guarded(own, lists_root if name in _LISTS else _names_folder))
+        for owner, names in _TAKE_PATHS.items():
+            for name in names:
+                guard(owner, name, lists_root if name in _LISTS else _names_folder)
         if options is not None:
-            barrier = guarded(torch.distributed.barrier, lambda _: True)
-            patches.enter_context(replaced(torch.distributed, barrier=barrier))
+            for owner, name in _HAND_OVER:
+                guard(owner, name, lambda _: True)
             cls = type(options)
             patches.callback(setattr, options, "__class__", cls)
             options.__class__ = type(cls.__name__, (cls,), {"__getattribute__": attribute})
