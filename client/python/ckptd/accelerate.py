@@ -31,6 +31,7 @@ from ._adapters.base import (
 from ._adapters.fork import has_started, other_run
 from ._adapters.huggingface import sharded
 from ._adapters.huggingface.folder_run import sharded_in
+from ._adapters.keeper import latest_of_each
 from .errors import Invalid, Mismatch, NotFound, Unsupported
 from .info import Checkpoint
 from .run import Run
@@ -121,8 +122,8 @@ class _Attachment:
 
         def rule(listed: list[Checkpoint]) -> tuple[Collection[int], Collection[int]]:
             line = on_line(listed)
-            ids = list({each.meta.get("folder", each.id): each.id for each in line}.values())
-            kept = sorted(ids)[-max(1, limit) :] if limit is not None else ids
+            ids = latest_of_each(line, "folder")
+            kept = ids[-max(1, limit) :] if limit is not None else ids
             return kept if limit is not None else (), {each.id for each in line} - set(kept)
 
         # What the user's hooks save is really written, and needs a disk with room for it.

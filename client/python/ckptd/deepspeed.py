@@ -3,6 +3,7 @@
 DeepSpeed finds a checkpoint by its folder and its tag, so each checkpoint records both."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import json
@@ -18,6 +19,7 @@ import torch.distributed
 from ._adapters import deepspeed_engine
 from ._adapters.base import advising, as_run, by_id, on_line, read_healthy, resuming, to_resume
 from ._adapters.fork import has_started, other_run, run_named
+from ._adapters.keeper import Keeper
 from ._adapters.listing import Listing
 from ._adapters.parts import find, start_fresh
 from ._native.options import Metrics
@@ -60,6 +62,8 @@ def _label(checkpoint: Checkpoint) -> dict[str, Any]:
 class _Attachment:
     def __init__(self, engine: Any, run: Run) -> None:
         self._engine, self._run = engine, run
+        # A copy has its own connection and no group, so the program may close either at any time.
+        self._keeper = Keeper(copy.copy(run), _META)
 
     def save(
         self,
@@ -71,11 +75,13 @@ class _Attachment:
         *,
         metrics: Metrics = None,
     ) -> bool:
-        step = self._engine.global_steps
+        step, may_overwrite = self._engine.global_steps, tag is not None
         tag = f"global_step{step}" if tag is None else str(tag)
         label = {"folder": _spellings(save_dir), "tag": tag, "latest": bool(save_latest)}
         files = deepspeed_engine.capture(self._engine, tag, client_state, exclude_frozen_parameters)
-        self._run.save(step, files.tree, metrics=metrics, meta={_META: json.dumps(label)})
+        save = self._run.save(step, files.tree, metrics=metrics, meta={_META: json.dumps(label)})
+        if may_overwrite and self._run._leads:
+            self._keeper.supersede(save.id, _META)
         return True
 
     def load(self, load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any) -> tuple[Any, Any]:

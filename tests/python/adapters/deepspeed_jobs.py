@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed_on_cpu import deepspeed
+from harness import wait_until
 from jobs import ALL_STACKS, die, example, said, steps
 
 WIDTH = 24
@@ -156,6 +157,7 @@ def resuming(stores):
     assert carries_on(engine, "zero2")
     without_ckptd()
     folders_and_tags()
+    overwriting(stores)
     refusals()
     for _ in range(2):
         example("deepspeed.md")
@@ -220,6 +222,15 @@ def folders_and_tags():
     engine, run = make_engine("zero2", ckptd.Run("moved", restart=True))
     assert engine.load_checkpoint("own-zero2") == (None, None)
     engine.save_checkpoint("own-zero2")
+
+
+def overwriting(stores):
+    engine, run = make_engine("zero2", on_own_node("overwritten", stores))
+    for step, tag in enumerate(["best", "last", None, "last", "last", "other"], 1):
+        engine.global_steps = step
+        engine.save_checkpoint("out", tag)
+        run.wait()
+    wait_until(lambda: [each.step for each in run.checkpoints()] == [1, 3, 5, 6], "the removals")
 
 
 def refusals():

@@ -33,6 +33,7 @@ class _Verdict:
     keep: Collection[int] = ()
     drop: Collection[int] = ()
     rule: Rule | None = None  # fills in `keep` and `drop`, in the background
+    needs_save: bool = True  # it is void unless `saved` has become complete
 
 
 class Keeper:
@@ -77,6 +78,16 @@ class Keeper:
         """As `start`, for a framework that never comes to keep an earlier save, and so need not
         wait for anything. The event is set once the store is tidy."""
         return self._start(saved, _Verdict(_id_of(saved), rule=rule))
+
+    def supersede(self, saved: int, key: str) -> None:
+        """Drops each checkpoint up to `saved` whose metadata `key` a later complete one shares. It
+        neither waits for the save nor talks to other ranks."""
+
+        def rule(listed: list[Checkpoint]) -> tuple[Collection[int], Collection[int]]:
+            line = on_line(listed)
+            return (), {each.id for each in line} - set(latest_of_each(line, key))
+
+        self._start(saved, _Verdict(saved, rule=rule, needs_save=False))
 
     def _start(self, saved: int | Save, verdict: _Verdict) -> threading.Event:
         together = saved if isinstance(saved, Save) and self.run._group else None
@@ -154,7 +165,7 @@ class Keeper:
 
     def _tidy_store(self, verdict: _Verdict) -> None:
         listed, elsewhere = self.listing.in_store(), self.listing.mirror_only
-        if any(each.id == verdict.saved for each in (*listed, *elsewhere)):
+        if not verdict.needs_save or any(e.id == verdict.saved for e in (*listed, *elsewhere)):
             if verdict.rule:
                 known = [each for each in self.listing.known() if each.id <= verdict.saved]
                 verdict.keep, verdict.drop = verdict.rule(known)
@@ -216,6 +227,11 @@ class Keeper:
         client = self.run._connected()
         client.expect_copies()
         client.call(function, self.run._name, by_id(checkpoint).encode(), argument)
+
+
+def latest_of_each(line: list[Checkpoint], key: str) -> list[int]:
+    """The ids that a disk would keep, where the metadata `key` says what a save overwrites."""
+    return sorted({each.meta.get(key, each.id): each.id for each in line}.values())
 
 
 def _id_of(saved: int | Save) -> int:

@@ -140,7 +140,7 @@ class FolderRun:
             details["meta"] = {**details["meta"], _SHARDED: sharded}
 
         def store() -> int:
-            self.keeper.report()
+            self.run._seat.gather("save", self.keeper.report, Deadline(None))
             save = self.run.save(step, files.tree, **details)
             self._tidy = self.keeper.follow(save, rule)
             return save.id
