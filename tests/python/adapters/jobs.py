@@ -20,6 +20,8 @@ import ckptd
 from harness import ROOT
 from processes import fresh
 
+os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed reads it when it is preloaded
+
 KILLED = -signal.SIGKILL
 ALL_STACKS = os.environ.get("CKPT_TEST_STACKS") == "all"  # as under ./setup stacks
 
@@ -49,17 +51,17 @@ def loopback():
     return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def two_ranks(target, folder, **options):
-    """The same, as torchrun would start it twice. Gives both results."""
-    shared = loopback() | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
-    shared |= {"TORCHELASTIC_RUN_ID": "test", "OMP_NUM_THREADS": "1"}
-
-    def rank(number):
-        environment = shared | {"RANK": number, "LOCAL_RANK": number}
-        return job(target, folder, environment=environment, **options)
-
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        return list(pool.map(rank, "01"))
+def ranks(count, target, folder, **options):
+    """Calls `job` on each rank, as torchrun would, and gives the results. One rank's failure makes
+    the others fail, so all are shown."""
+    shared = loopback() | {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    shared |= {"GROUP_RANK": "0", "TORCHELASTIC_RUN_ID": "test", "OMP_NUM_THREADS": "1"}
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        places = ({"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count))
+        ends = [pool.submit(job, target, folder, environment=shared | p, **options) for p in places]
+    failures = [str(end.exception()) for end in ends if end.exception()]
+    assert not failures, "\n".join(failures)
+    return [end.result() for end in ends]
 
 
 def example(page):

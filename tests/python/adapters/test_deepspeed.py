@@ -1,12 +1,11 @@
 """ckptd.deepspeed, with the real engine, beside DeepSpeed's own checkpointing."""
 
 import ckptd
-from jobs import KILLED
+from jobs import KILLED, ranks
 from processes import preload
-from torchrun import ranks
 
 # Once DeepSpeed is installed, every job of Hugging Face's Trainer imports it too.
-preload("deepspeed_on_cpu")
+preload("deepspeed.runtime.engine")
 
 
 def test_a_killed_job_goes_on_bit_for_bit_with_ckptd_or_without(store, other, tmp_path):

@@ -4,11 +4,11 @@ CKPT_TEST_MODEL may name the folder of a real GPT-2, such as distilbert/distilgp
 
 import os
 
-from jobs import job
+from jobs import job, ranks
 from processes import preload
-from torchrun import ranks
 
 preload("transformers.models.gpt2.modeling_gpt2", "torch.distributed.checkpoint.state_dict")
+preload("deepspeed.runtime.engine")
 
 
 def test_fsdp2_dcp_and_zero_give_the_logits_of_the_trained_model(store, tmp_path):

@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 import ckptd
 import pytest
-from jobs import KILLED, damage, job, loopback, rot, steps, two_ranks
+from jobs import KILLED, damage, job, loopback, ranks, rot, steps
 from packaging.version import Version
 from processes import preload
 
@@ -137,12 +137,12 @@ def test_best_is_the_first_callbacks_whichever_saved_first(tmp_path):
 
 def test_two_ranks_resume_as_with_lightnings_own_files(tmp_path):
     ddp = {"devices": 2, "strategy": "ddp"}
-    own = two_ranks(FIT, tmp_path / "own", trainer=ddp)
-    two_ranks(FIT, tmp_path / "first", run="run", trainer=ddp, max_epochs=3)
-    ours = two_ranks(FIT, tmp_path / "second", run="run", trainer=ddp)
+    own = ranks(2, FIT, tmp_path / "own", trainer=ddp)
+    ranks(2, FIT, tmp_path / "first", run="run", trainer=ddp, max_epochs=3)
+    ours = ranks(2, FIT, tmp_path / "second", run="run", trainer=ddp)
     assert [each["first_step"] for each in ours] == [6, 6]
     assert ours[0] | {"first_step": 0} == own[0]
-    errors = two_ranks(FIT, tmp_path, run="run", ckpt_path="run@99", trainer=ddp)
+    errors = ranks(2, FIT, tmp_path, run="run", ckpt_path="run@99", trainer=ddp)
     assert [type(error) for error in errors] == [ckptd.NotFound] * 2
 
 

@@ -3,17 +3,17 @@
 from importlib.metadata import version
 
 import pytest
-from jobs import ALL_STACKS, KILLED
+from jobs import ALL_STACKS, KILLED, ranks
 from packaging.version import Version
 from processes import preload
-from torchrun import ranks
 
 preload("lightning.pytorch", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict")
+preload("deepspeed.runtime.engine")
 
-KINDS = ["fsdp", "fsdp2", "zero3"]
+KINDS = ["fsdp", "fsdp2"]  # the second test has DeepSpeed, whose engine has tests of its own
 if ALL_STACKS:
     KINDS += [f"fsdp-{kind}" for kind in ("grad_op", "no_shard", "flat", "tied-bf16", "hook")]
-    KINDS += ["fsdp2-hook", "tensor", "zero1", "zero2-bf16"]
+    KINDS += ["fsdp2-hook", "tensor", "zero1", "zero2-bf16", "zero3"]
 if Version(version("torch")) < Version("2.6"):  # whose FSDP2 needs a GPU
     KINDS = sorted({"tensor" if "fsdp2" in kind else kind for kind in KINDS})
 

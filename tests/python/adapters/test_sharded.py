@@ -3,11 +3,11 @@
 from importlib.metadata import version
 
 import pytest
-from jobs import ALL_STACKS, KILLED
+from jobs import ALL_STACKS, KILLED, ranks
 from processes import preload
-from torchrun import ranks
 
 preload("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft")
+preload("deepspeed.runtime.engine")
 
 HAS_FSDP2 = tuple(map(int, version("accelerate").split(".")[:2])) >= (1, 6)
 

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import ckptd
 import pytest
-from jobs import KILLED, damage, job, steps, two_ranks
+from jobs import KILLED, damage, job, ranks, steps
 from processes import preload
 
 preload("transformers.trainer", "transformers.models.gpt2.modeling_gpt2", "peft")
@@ -91,11 +91,11 @@ def test_sigterm_saves_between_steps(tmp_path):
 
 @needs_jit
 def test_two_ranks_stop_together_and_resume_as_the_trainer_would(tmp_path):
-    two_ranks(TRAIN, tmp_path / "own")
-    own = two_ranks(TRAIN, tmp_path / "own", resume="out/checkpoint-4")
-    first = two_ranks(TRAIN, tmp_path / "first", run="run", term_at=3, enable_jit_checkpoint=True)
+    ranks(2, TRAIN, tmp_path / "own")
+    own = ranks(2, TRAIN, tmp_path / "own", resume="out/checkpoint-4")
+    first = ranks(2, TRAIN, tmp_path / "first", run="run", term_at=3, enable_jit_checkpoint=True)
     assert [each["steps"] for each in first] == [(0, 4)] * 2
-    assert two_ranks(TRAIN, tmp_path / "second", run="run") == own
+    assert ranks(2, TRAIN, tmp_path / "second", run="run") == own
     ckptd.Run("run").get(tmp_path / "got")
     assert len(list(tmp_path.glob("got/rng_state_*.pth"))) == 2
 
