@@ -135,6 +135,10 @@ static int option_unknown(const struct invocation *call, const char *word, struc
 	if (suggestion.best)
 		return error_set(err, ERROR_INVALID, "unknown option %s; did you mean --%s?", word,
 				 suggestion.best);
+	if (call->command && strcmp(name, "remote") == 0 &&
+	    strstr(call->command->operands, "REMOTE"))
+		return usage_error(call, err, "leave out --remote, as in: ckpt %s %s",
+				   call->command->name, call->command->operands);
 	char takers[256] = "";
 	for (size_t i = 0; call->command && commands[i]; i++)
 		if (option_find(commands[i], word))

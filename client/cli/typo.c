@@ -1,14 +1,17 @@
 #include "client/cli/typo.h"
 
 #include "client/cli/field.h"
+#include "client/cli/output.h"
 #include "client/cli/request.h"
+#include "client/remote/objects.h"
 #include "proto/suggest.h"
 
 #include <string.h>
 #include <sys/stat.h>
 
-/* How the daemon ends its message about a run. A guess takes its place. */
+/* How a message about a missing run ends, for a store and for a remote. A guess takes its place. */
 #define GENERAL_ADVICE "`ckpt ls` lists the runs"
+#define REMOTE_ADVICE "; `ckpt ls --remote` lists the runs"
 
 /* Only the message says which of the operands was not found. */
 static bool is_missed(const struct error *err, const char *what, const char *name, size_t size)
@@ -124,10 +127,78 @@ static void explain_tag(const char *ref, struct error *err)
 			 suggestion.best);
 }
 
+/* Why a remote lacks the run `typed`, or with NULL any run, judging by the folders that it has. */
+static void guess_remote(struct invocation *call, const char *address, const char *typed,
+			 struct buffer *guess)
+{
+	struct error ignored;
+	struct remote *remote = NULL;
+	json_t *folders = NULL, *unused;
+	if (remote_open(address, client_deadline(call->client, 0), &remote, &ignored) == 0)
+		remote_list(remote, LIST_FOLDERS, "", "", &folders, &ignored);
+	remote_close(remote);
+	struct suggestion suggestion = { .typed = typed };
+	const char *folder, *of_user = NULL;
+	json_object_foreach(folders, folder, unused) {
+		if (*folder == '~')
+			of_user = folder;
+		else if (typed && strcmp(folder, typed) != 0)
+			suggestion_offer(&suggestion, folder);
+	}
+	if (json_object_get(folders, SECTION_OF_COMMITS) &&
+	    json_object_get(folders, SECTION_OF_PARTS))
+		buffer_printf(guess,
+			      "that is the folder of one run; the remote is the folder above it");
+	else if (suggestion.best)
+		buffer_printf(guess, "did you mean \"%s\"?", suggestion.best);
+	else if (of_user)
+		buffer_printf(guess,
+			      "each other user's runs are a remote of their own, such as %s%s%s",
+			      address, strchr(address, '\0')[-1] == '/' ? "" : "/", of_user);
+	json_decref(folders);
+}
+
+static void explain_remote(struct invocation *call, struct error *err)
+{
+	bool is_pull = strcmp(call->command->name, "pull") == 0;
+	const char *address =
+		is_pull ? call->operands[call->operand_count - 1] : option_value(call, "remote");
+	const char *ref = option_given(call, "all") ? NULL : call->operands[0];
+	size_t size = ref ? strcspn(ref, "@") : 0;
+	if (!address ||
+	    !(ref ? is_missed(err, "run", ref, size) : !!strstr(err->message, "has no runs")))
+		return;
+	struct buffer guess = { 0 };
+	struct stat status;
+	if (is_pull && ref && strncasecmp(address, "s3://", 5) != 0 && stat(address, &status) < 0 &&
+	    (strncasecmp(ref, "s3://", 5) == 0 || stat(ref, &status) == 0))
+		buffer_printf(&guess, "the order is: ckpt pull REF REMOTE");
+	else
+		guess_remote(call, address, ref ? arena_copy(&call->arena, ref, size) : NULL,
+			     &guess);
+	char *advice = strstr(err->message, REMOTE_ADVICE);
+	size_t used = advice ? (size_t)(advice - err->message) : strlen(err->message);
+	if (guess.size)
+		snprintf(err->message + used, sizeof(err->message) - used, "; %s",
+			 buffer_text(&guess));
+	buffer_free(&guess);
+}
+
+void typo_note_remote(struct invocation *call)
+{
+	struct buffer guess = { 0 };
+	guess_remote(call, option_value(call, "remote"), NULL, &guess);
+	if (guess.size)
+		print_diagnostic("note: %s", buffer_text(&guess));
+	buffer_free(&guess);
+}
+
 void typo_explain(struct invocation *call, struct error *err)
 {
 	for (size_t i = 0; call->client && i < call->operand_count; i++) {
 		explain_run(call, call->operands[i], err);
 		explain_tag(call->operands[i], err);
 	}
+	if (call->client)
+		explain_remote(call, err);
 }

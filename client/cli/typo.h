@@ -5,3 +5,6 @@
 
 /* Puts the guess, if there is one, into the message of an ERROR_NOT_FOUND. Starts no daemon. */
 void typo_explain(struct invocation *call, struct error *err);
+
+/* After listing the runs of --remote: says where there are runs that such a listing leaves out. */
+void typo_note_remote(struct invocation *call);

@@ -18,11 +18,15 @@ static int run_add(const struct remote_run *run, struct survey *survey, void *ru
 	const json_t *newest = survey_checkpoint(survey, survey->count - 1);
 	json_t *policy = survey_policy(survey);
 	const char *metric = retention_metric(policy, json_object_get(newest, "metrics"));
-	long long logical_bytes = 0;
+	long long logical_bytes = 0, damaged = 0;
+	bool has_diverged = false; /* the last that is listed */
 	size_t index, count = json_array_size(checkpoints);
 	json_array_foreach(checkpoints, index, checkpoint) {
 		logical_bytes =
 			bytes_add(logical_bytes, field_integer(checkpoint, "logical_bytes"));
+		damaged += field_flag(checkpoint, "damaged");
+		has_diverged =
+			!field_flag(checkpoint, "healthy") && !field_flag(checkpoint, "damaged");
 		if (metric && count - index <= HISTORY_VALUES)
 			json_array_append(
 				history,
@@ -30,11 +34,13 @@ static int run_add(const struct remote_run *run, struct survey *survey, void *ru
 	}
 	json_decref(checkpoints);
 	json_t *item = json_pack(
-		"{s:s,s:s,s:I,s:I,s:I,s:O?,s:I,s:I,s:O?,s:s?,s:o}", "run", run->name, "owner",
-		field_text(newest, "owner"), "checkpoints", (json_int_t)count, "newest_id",
+		"{s:s,s:s,s:I,s:I,s:I,s:O?,s:I,s:I,s:O?,s:s?,s:o,s:I,s:[s*,s*]}", "run", run->name,
+		"owner", field_text(newest, "owner"), "checkpoints", (json_int_t)count, "newest_id",
 		field_integer(newest, "id"), "newest_step", field_integer(newest, "step"), "time",
 		json_object_get(newest, "time"), "logical_bytes", logical_bytes, "stored_bytes",
-		survey->stored_bytes, "policy", policy, "metric", metric, "history", history);
+		survey->stored_bytes, "policy", policy, "metric", metric, "history", history,
+		"damaged", damaged, "trouble", damaged ? "damaged" : NULL,
+		has_diverged ? "diverged" : NULL);
 	return json_array_append_new(runs, item) < 0 ? error_memory(err) : 0;
 }
 

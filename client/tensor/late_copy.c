@@ -134,7 +134,9 @@ int late_copy_run(struct late_copy *late, uint64_t *changed_at, struct error *er
 	if (rc < 0 || !changed)
 		return rc;
 	*changed_at = (uint64_t)((uint8_t *)changed->copy.host - late->window);
-	return error_set(err, -ESTALE,
-			 "it was changed while it was being copied. With overlap, only an "
-			 "optimizer's step may change it before the save is staged");
+	return error_set(
+		err, -ESTALE,
+		"it was changed while it was being copied. With overlap, only an "
+		"optimizer's step may change it before the save is staged; in Python, call "
+		"run.wait_for_copy() before any other change");
 }

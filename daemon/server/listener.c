@@ -97,7 +97,9 @@ static int bind_path(struct listener *listener, const struct address *address, m
 	    bind(listener->fd, (const void *)&address->sockaddr, sizeof(address->sockaddr)) < 0 ||
 	    chmod(listener->path, mode) < 0 || stat(listener->path, &file) < 0 ||
 	    listen(listener->fd, SOMAXCONN) < 0)
-		return error_set(err, -errno, "%m");
+		return errno == ENOENT
+			       ? error_set(err, -ENOENT, "its folder does not exist; make it first")
+			       : error_set(err, -errno, "%m");
 	listener->inode = file.st_ino;
 	return 0;
 }

@@ -44,6 +44,11 @@ def test_it_gives_the_newest_and_then_each_in_turn_until_none_comes(store):
         assert [each.step for each in following] == [3, 4, 5]
 
 
+def test_it_says_so_if_there_is_nothing_to_follow_yet(store, caplog):
+    assert list(ckptd.Run("rnu").follow(0)) == []
+    assert '"rnu" has no checkpoint' in caplog.text
+
+
 def test_it_wakes_for_a_run_that_begins_later_or_begins_anew(store):
     following = ckptd.Run("run").follow(PATIENCE_S)
     for step in 7, 1:

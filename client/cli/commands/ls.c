@@ -4,6 +4,7 @@
 #include "client/cli/field.h"
 #include "client/cli/output.h"
 #include "client/cli/request.h"
+#include "client/cli/typo.h"
 #include "proto/name.h"
 
 #include <string.h>
@@ -91,6 +92,8 @@ static int ls_run(struct invocation *call, struct error *err)
 	int rc = selection_apply(call, run ? LISTING_CHECKPOINTS : LISTING_RUNS, &items, err);
 	if (rc == 0)
 		rc = items_print(call, run, items, had_any, err);
+	if (rc == 0 && !run && option_given(call, "remote"))
+		typo_note_remote(call);
 	json_decref(items);
 	return rc;
 }

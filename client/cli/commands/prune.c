@@ -44,7 +44,7 @@ static int plan_print(const json_t *runs, struct tally *tally, struct error *err
 	return table_print(&table, err);
 }
 
-static int report(const json_t *reply, bool dry_run, struct error *err)
+static int report(const json_t *reply, bool dry_run, bool is_remote, struct error *err)
 {
 	const json_t *runs = json_object_get(reply, "runs");
 	struct tally tally = { 0 };
@@ -55,6 +55,9 @@ static int report(const json_t *reply, bool dry_run, struct error *err)
 		if (field_flag(run, "expired"))
 			print_line("%s of %s has been idle for longer than the operator allows.",
 				   field_text(run, "run"), field_text(run, "owner"));
+	if (is_remote && tally.deleted && field_integer(reply, "freed_bytes") == 0)
+		print_line("The checkpoints that stay were sent as differences from those that go, "
+			   "so they still need that data.");
 	struct quantity_text freed = size_text(field_integer(reply, "freed_bytes"));
 	if (dry_run)
 		print_line(
@@ -121,7 +124,7 @@ static int prune_run(struct invocation *call, struct error *err)
 	if (call->json)
 		rc = print_json(json_incref(reply), err);
 	else if (dry_run || option_given(call, "verbose") || terminal_columns(stdout) > 0)
-		rc = report(reply, dry_run, err);
+		rc = report(reply, dry_run, option_given(call, "remote"), err);
 	if (rc == 0)
 		rc = warnings_print(reply, err);
 	json_decref(reply);

@@ -127,11 +127,18 @@ static int pull_each(struct invocation *call, ckpt_client *client, struct transf
 		return usage_error(call, err, "--follow takes a run, and begins at its newest");
 	struct follow_order following = { order->ref.run, order->ref.remote, false, print_warning };
 	ckpt_follower *follower = NULL;
-	const json_t *next;
-	int rc = follower_open(client, following, &follower, err);
-	while (rc == 0 &&
-	       (rc = follower_next(follower, client_deadline(client, 0), &next, err)) == 0 &&
-	       next) {
+	const json_t *next = NULL;
+	int rc;
+	if ((rc = follower_open(client, following, &follower, err)) == 0 &&
+	    (rc = follower_next(follower, deadline_in(0), &next, err)) == 0 && !next) {
+		print_diagnostic("note: %s has no checkpoint of \"%s\" yet; waiting for the first",
+				 following.remote, following.run);
+		if ((rc = follower_next(follower, client_deadline(client, 0), &next, err)) == 0 &&
+		    !next)
+			rc = error_set(err, ERROR_NOT_FOUND, "there is still no run \"%s\" in %s",
+				       following.run, following.remote);
+	}
+	while (rc == 0 && next) {
 		struct id_name which = id_name(field_integer(next, "id"));
 		order->ref.which = which.text;
 		struct deadline deadline = client_deadline(client, 0);
@@ -146,7 +153,8 @@ static int pull_each(struct invocation *call, ckpt_client *client, struct transf
 			rc = 0;
 		}
 		order->ref.which = NULL;
-		rc = rc < 0 ? rc : output_finish(err);
+		if (rc == 0 && (rc = output_finish(err)) == 0)
+			rc = follower_next(follower, client_deadline(client, 0), &next, err);
 	}
 	ckpt_follow_close(follower);
 	return rc;

@@ -176,7 +176,8 @@ static int rm_run(struct invocation *call, struct error *err)
 	if (option_given(call, "run"))
 		return run_remove(call, option_value(call, "run"), err);
 	if (call->operand_count == 0)
-		return usage_error(call, err, "rm needs RUN@WHICH, or --run RUN");
+		return usage_error(call, err,
+				   "rm needs RUN@WHICH, --run RUN, or --all --owner USER");
 
 	struct source_ref *refs = arena_array(&call->arena, call->operand_count, sizeof(*refs));
 	json_t *removed = json_array();

@@ -122,10 +122,58 @@ static int verdict_print(const json_t *reply, bool is_remote, struct error *err)
 	return rc;
 }
 
+/* Adds to `reply` the verdict on one user's folder in a backup. */
+static int owner_verify(struct invocation *call, const struct remote *backup, const char *folder,
+			json_t *reply, struct error *err)
+{
+	struct buffer address = { 0 };
+	struct remote *remote = NULL;
+	json_t *part = NULL;
+	buffer_printf(&address, "%s%s%s", backup->address,
+		      strchr(backup->address, '\0')[-1] == '/' ? "" : "/", folder);
+	int rc = address.failed
+			 ? error_memory(err)
+			 : remote_open(buffer_text(&address), backup->deadline, &remote, err);
+	if (rc == 0)
+		rc = verify_remote(call->client, remote, &(struct source_ref){ 0 }, &part, err);
+	if (rc == 0 && json_array_extend(json_object_get(reply, "damaged"),
+					 json_object_get(part, "damaged")) < 0)
+		rc = error_memory(err);
+	for (const char *const *sum = (const char *[]){ "checkpoints", "bytes", NULL }; *sum; sum++)
+		json_integer_set(json_object_get(reply, *sum),
+				 field_integer(reply, *sum) + field_integer(part, *sum));
+	json_decref(part);
+	remote_close(remote);
+	buffer_free(&address);
+	return rc;
+}
+
+/* Without a run, this covers all that `pull --all` would restore. A remote with nothing in it is
+ * not called sound, since a misspelt address looks the same. The caller frees any `reply`. */
+static int remote_verify(struct invocation *call, const struct source_ref *ref, json_t **reply,
+			 struct error *err)
+{
+	struct remote *remote = NULL;
+	json_t *folders = NULL, *unused;
+	const char *folder;
+	int rc;
+	if ((rc = request_remote(call, &remote, err)) == 0 &&
+	    (rc = verify_remote(call->client, remote, ref, reply, err)) == 0 && !ref->run)
+		rc = remote_list(remote, LIST_FOLDERS, "", "~", &folders, err);
+	json_object_foreach(folders, folder, unused)
+		if (rc == 0)
+			rc = owner_verify(call, remote, folder, *reply, err);
+	if (rc == 0 && field_integer(*reply, "checkpoints") == 0)
+		rc = error_set(err, ERROR_NOT_FOUND, "there is nothing to verify: %s has no runs",
+			       remote->address);
+	json_decref(folders);
+	remote_close(remote);
+	return rc;
+}
+
 static int verify_run(struct invocation *call, struct error *err)
 {
 	struct source_ref ref = { 0 };
-	struct remote *remote = NULL;
 	json_t *reply = NULL;
 	int rc = call->operands[0] ? ref_parse(call, call->operands[0], &ref, err) : 0;
 	if (rc == 0 && !option_given(call, "remote"))
@@ -134,17 +182,12 @@ static int verify_run(struct invocation *call, struct error *err)
 					    ref.which, "background",
 					    option_given(call, "background")),
 				  &reply, err);
-	else if (rc == 0 && (rc = request_remote(call, &remote, err)) == 0)
-		rc = remote_is_missing(remote)
-			     ? error_set(err, ERROR_NOT_FOUND, "there is nothing to verify in %s",
-					 remote->address)
-			     : verify_remote(call->client, remote, &ref, &reply, err);
-	remote_close(remote);
-	if (rc < 0)
-		return rc;
+	else if (rc == 0)
+		rc = remote_verify(call, &ref, &reply, err);
 	bool found = json_array_size(json_object_get(reply, "damaged")) > 0;
-	rc = call->json ? print_json(json_incref(reply), err)
-			: verdict_print(reply, option_given(call, "remote"), err);
+	if (rc == 0)
+		rc = call->json ? print_json(json_incref(reply), err)
+				: verdict_print(reply, option_given(call, "remote"), err);
 	json_decref(reply);
 	return rc == 0 && found ? COMMAND_FOUND : rc;
 }

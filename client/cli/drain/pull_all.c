@@ -234,7 +234,10 @@ int drain_pull(struct invocation *call, struct error *err)
 	visit.owner = NULL;
 	if (rc == 0)
 		rc = survey_each_run(remote, false, run_pull, &visit, err);
-	if (rc == 0 && !visit.has_found)
+	if (rc == 0 && remote_is_missing(remote))
+		rc = error_set(err, ERROR_NOT_FOUND,
+			       "%s has no runs, since that folder does not exist", drain.address);
+	else if (rc == 0 && !visit.has_found)
 		rc = error_set(err, ERROR_NOT_FOUND, "%s has no runs%s%s", drain.address,
 			       *only ? " of " : "", only);
 	json_decref(folders);

@@ -102,8 +102,9 @@ int credential_process_run(const json_t *command, struct deadline deadline, stru
 	int rc = streams[0] < 0 || streams[1] < 0 ? -EMFILE : spawn((char **)words, streams, &pid);
 	if (rc < 0)
 		rc = error_set(err, ERROR_DENIED, "cannot run %s: %s", words[0],
-			       rc == -ENOENT ? "it is not installed, or not on the PATH"
-					     : strerror(-rc));
+			       rc == -ENOENT && !strchr(words[0], '/')
+				       ? "it is not installed, or not on the PATH"
+				       : strerror(-rc));
 	else
 		rc = end_await(words[0], pid, streams, deadline, err);
 	stream_close(streams[0], output);

@@ -54,6 +54,8 @@ def test_version(store):
         ("prune --dryrun", "did you mean --dry-run"),
         ("--stor x ls", "did you mean --store"),
         ("policy gpt --keep-last 1 --dry-run", "no --dry-run; it is an option of rm, prune"),
+        ("push gpt --remote runs", "leave out --remote, as in: ckpt push REF REMOTE"),
+        ("rm --owner 0", "--all --owner USER"),
         ("put . gpt", "the order is: ckpt put RUN PATH"),
         ("ls gpt@5", "ckpt show"),
         ("get gpt -", "not to standard output"),

@@ -116,3 +116,19 @@ def test_the_nodes_of_a_job_with_many_ranks_push_to_one_remote(store, other, bac
     other.ckpt("push", "--all", backup.address)
     store.ckpt("pull", "--all", backup.address)
     assert store.json("ls", "llm")[0]["parts"] == [0, 1]
+
+
+def test_verify_covers_every_user_of_a_backup_and_calls_no_empty_remote_sound(store, remote):
+    assert "nothing to verify" in fails(store, "verify", "--remote", remote.address, status=3)
+    put(store, "gpt", 1)
+    store.ckpt("push", "gpt", remote.address)
+    store.ckpt("push", "gpt", f"{remote.address}/~alice")
+    assert "/~alice" in store.ckpt("ls", "--remote", remote.address).stderr
+    assert "/~alice" in fails(store, "pull", "hers", remote.address, status=3)
+    assert store.json("verify", "--remote", remote.address)["checkpoints"] == 2
+
+    (part,) = [key for key in remote.keys(".part") if key.startswith("~alice")]
+    remote.write(part, flipped(remote.read(part), -1))
+    assert "gpt@1" in store.ckpt("verify", "--remote", remote.address, status=1).stdout
+    for folder, trouble in ("", []), ("/~alice", ["damaged"]):
+        assert store.json("ls", "--remote", remote.address + folder)[0]["trouble"] == trouble

@@ -51,6 +51,20 @@ def test_a_folder_that_does_not_exist_is_called_so(store, tmp_path):
     assert not store.json("push", "run", tmp_path / "new")["made_folder"]
 
 
+def test_a_slip_in_naming_a_run_or_its_remote_is_pointed_out(store, tmp_path):
+    remote = tmp_path / "remote"
+    push_steps(store, Folder(remote), 1)
+    for command, words in [
+        (["pull", "rnu@1", remote], 'did you mean "run"'),
+        (["pull", "rnu", remote, "--follow", "--timeout", 0.1], "waiting for the first"),
+        (["pull", remote, "run"], "the order is: ckpt pull REF REMOTE"),
+        (["pull", "run", remote / "run"], "the folder above"),
+        (["verify", "--remote", remote / "run"], "the folder above"),
+        (["pull", "--all", tmp_path / "new"], "folder does not exist"),
+    ]:
+        assert words in fails(store, *command, status=3)
+
+
 def test_listing_and_pruning_need_no_daemon_and_a_copied_folder_works(store, other, tmp_path):
     push_steps(store, Folder(tmp_path / "remote"), 1, 2)
     shutil.copytree(tmp_path / "remote", tmp_path / "copy")

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 
+from .._warn import log
 from ..errors import Unreachable
 from ..info import Checkpoint, parse_checkpoint
 from .client import Client, timeout_field
@@ -39,6 +40,7 @@ def follow(client: Client, run: bytes, timeout: float | None) -> Iterator[Checkp
     try:
         ask(0)  # a mirror that cannot be reached at the start is an error at once
         if not info:
+            log.warning('ckptd: run "%s" has no checkpoint to follow yet.', run.decode())
             await_next()
         while info:
             yield parse_checkpoint(info.contents.json)
