@@ -172,6 +172,14 @@ def test_a_c_program_builds_against_the_wheel(target, store, tmp_path):
     assert os.readlink(f"/proc/{store.pid}/exe") == str(native / "ckptd")
 
 
+def test_the_wheel_mounts_a_store_with_its_own_libfuse(target, store, tmp_path):
+    script = "ckpt mount m | { read ready; trap 'umount m' EXIT; cmp m/notes/1/hosts /etc/hosts; }"
+    env = store.env | {"PATH": f"{target}/bin:{os.defpath}", "PYTHONPATH": str(target)}
+    run("ckpt", "put", "notes", "/etc/hosts", "--step", 1, env=env)
+    run("unshare", "--mount", "sh", "-ec", script, env=env, cwd=tmp_path)
+    assert "/ckptd.libs/libfuse3" in run("ldd", target / "ckptd/_native/ckpt")
+
+
 @pytest.mark.parametrize("source", [SDIST, f"git+file://{ROOT}"], ids=["sdist", "git"])
 def test_pip_builds_it_outside_the_checkout(source, store, tmp_path):
     programs = tmp_path / "venv/bin"
