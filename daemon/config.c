@@ -3,8 +3,8 @@
 
 #include "proto/buffer.h"
 #include "proto/limits.h"
-#include "proto/policy.h"
 #include "proto/quantity.h"
+#include "proto/rules/policy.h"
 
 #include <grp.h>
 #include <limits.h>

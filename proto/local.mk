@@ -3,8 +3,6 @@ proto_libproto_la_LIBADD = $(JANSSON_LIBS) -lm
 proto_libproto_la_SOURCES = \
 	proto/address.c \
 	proto/address.h \
-	proto/annotation.c \
-	proto/annotation.h \
 	proto/arena.c \
 	proto/arena.h \
 	proto/buffer.c \
@@ -14,8 +12,6 @@ proto_libproto_la_SOURCES = \
 	proto/cursor.h \
 	proto/deadline.c \
 	proto/deadline.h \
-	proto/divergence.c \
-	proto/divergence.h \
 	proto/dtype.c \
 	proto/dtype.h \
 	proto/error.c \
@@ -34,18 +30,22 @@ proto_libproto_la_SOURCES = \
 	proto/layout.c \
 	proto/layout.h \
 	proto/limits.h \
-	proto/lineage.c \
-	proto/lineage.h \
 	proto/name.c \
 	proto/name.h \
 	proto/old_glibc.h \
-	proto/policy.c \
-	proto/policy.h \
 	proto/quantity.c \
 	proto/quantity.h \
 	proto/release.h \
-	proto/retention.c \
-	proto/retention.h \
+	proto/rules/annotation.c \
+	proto/rules/annotation.h \
+	proto/rules/divergence.c \
+	proto/rules/divergence.h \
+	proto/rules/lineage.c \
+	proto/rules/lineage.h \
+	proto/rules/policy.c \
+	proto/rules/policy.h \
+	proto/rules/retention.c \
+	proto/rules/retention.h \
 	proto/spelling.c \
 	proto/spelling.h \
 	proto/suggest.c \

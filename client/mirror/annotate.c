@@ -5,8 +5,8 @@
 #include "client/mirror/session.h"
 #include "client/mirror/view.h"
 #include "client/remote/revise.h"
-#include "proto/annotation.h"
 #include "proto/name.h"
+#include "proto/rules/annotation.h"
 
 #include <string.h>
 

@@ -3,7 +3,7 @@
 #include "client/mirror/view.h"
 #include "client/remote/marks.h"
 #include "proto/field.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <string.h>
 #include <sys/param.h>

@@ -3,8 +3,8 @@
 #include "client/mirror/view.h"
 #include "client/remote/marks.h"
 #include "client/remote/tags.h"
-#include "proto/annotation.h"
 #include "proto/field.h"
+#include "proto/rules/annotation.h"
 
 #include <stdio.h>
 #include <stdlib.h>

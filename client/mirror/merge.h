@@ -2,7 +2,7 @@
  * ranks that have the same views come to the same list. */
 #pragma once
 
-#include "proto/retention.h"
+#include "proto/rules/retention.h"
 
 /* Each entry is the CHECKPOINT of the copy that is best to read, described as it stands in all
  * places together, with these fields more:

@@ -10,9 +10,9 @@
 #include "client/remote/hold.h"
 #include "client/remote/marks.h"
 #include "client/remote/tags.h"
-#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/quantity.h"
+#include "proto/rules/annotation.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -7,9 +7,9 @@
 #include "client/mirror/view.h"
 #include "proto/field.h"
 #include "proto/frame.h"
-#include "proto/lineage.h"
 #include "proto/name.h"
 #include "proto/release.h"
+#include "proto/rules/lineage.h"
 #include "proto/suggest.h"
 
 #include <dirent.h>

@@ -5,7 +5,7 @@
 #include "client/mirror/session.h"
 #include "client/mirror/view.h"
 #include "proto/field.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <sys/param.h>
 

@@ -7,8 +7,8 @@
 #include "client/remote/sweep.h"
 #include "client/remote/tags.h"
 #include "client/remote/workers.h"
-#include "proto/annotation.h"
 #include "proto/field.h"
+#include "proto/rules/annotation.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -7,7 +7,7 @@
 #include "client/remote/sha256.h"
 #include "proto/field.h"
 #include "proto/limits.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -8,10 +8,10 @@
 #include "client/remote/marks.h"
 #include "client/remote/sweep.h"
 #include "client/remote/tags.h"
-#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/limits.h"
 #include "proto/name.h"
+#include "proto/rules/annotation.h"
 
 #include <string.h>
 

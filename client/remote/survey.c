@@ -7,8 +7,8 @@
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/limits.h"
-#include "proto/policy.h"
 #include "proto/quantity.h"
+#include "proto/rules/policy.h"
 
 #include <inttypes.h>
 #include <stdio.h>

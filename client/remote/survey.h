@@ -3,7 +3,7 @@
 #pragma once
 
 #include "client/remote/commit.h"
-#include "proto/retention.h"
+#include "proto/rules/retention.h"
 
 struct survey {
 	/* In the run's order. One that cannot be read is {checkpoint, problem}. Each checkpoint is

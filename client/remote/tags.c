@@ -4,9 +4,9 @@
 #include "client/remote/tags.h"
 
 #include "client/remote/sha256.h"
-#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/limits.h"
+#include "proto/rules/annotation.h"
 
 #include <stdio.h>
 #include <stdlib.h>

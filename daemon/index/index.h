@@ -8,7 +8,7 @@
 #include "daemon/store/manifest.h"
 #include "daemon/store/pack.h"
 #include "daemon/store/run_file.h"
-#include "proto/retention.h"
+#include "proto/rules/retention.h"
 
 struct index;
 

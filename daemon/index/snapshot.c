@@ -4,7 +4,7 @@
 
 #include "daemon/index/txn.h"
 #include "proto/frame.h"
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 
 #include <stdlib.h>
 #include <string.h>

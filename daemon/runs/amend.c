@@ -10,9 +10,9 @@
 #include "daemon/runs/prune.h"
 #include "daemon/runs/resolve.h"
 #include "daemon/save/save.h"
-#include "proto/annotation.h"
 #include "proto/name.h"
-#include "proto/policy.h"
+#include "proto/rules/annotation.h"
+#include "proto/rules/policy.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -5,7 +5,7 @@
 #include "daemon/runs/prune.h"
 #include "daemon/save/save.h"
 #include "proto/field.h"
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 
 #include <linux/limits.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Applies retention policies. proto/retention.h decides; this deletes and thins. */
+/* Applies retention policies. proto/rules/retention.h decides; this deletes and thins. */
 #pragma once
 
 #include "daemon/core/service.h"

@@ -5,12 +5,12 @@
 #include "daemon/runs/prune.h"
 #include "daemon/save/save.h"
 #include "daemon/upkeep/compact.h"
-#include "proto/annotation.h"
 #include "proto/deadline.h"
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
-#include "proto/policy.h"
+#include "proto/rules/annotation.h"
+#include "proto/rules/policy.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -8,8 +8,8 @@
 #include "daemon/runs/describe.h"
 #include "daemon/runs/prune.h"
 #include "daemon/save/save.h"
-#include "proto/annotation.h"
 #include "proto/frame.h"
+#include "proto/rules/annotation.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -6,8 +6,8 @@
  * such values by design, so that they are known again once they have been finite for a while. */
 #include "daemon/core/catalog.h"
 #include "daemon/save/save.h"
-#include "proto/divergence.h"
 #include "proto/field.h"
+#include "proto/rules/divergence.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -11,7 +11,7 @@
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 
 #include <stdio.h>
 #include <string.h>

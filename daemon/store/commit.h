@@ -3,7 +3,7 @@
 #pragma once
 
 #include "daemon/store/store.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <jansson.h>
 

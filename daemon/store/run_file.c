@@ -3,7 +3,7 @@
 
 #include "daemon/store/json_file.h"
 #include "proto/name.h"
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 
 #include <stdio.h>
 

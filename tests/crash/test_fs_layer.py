@@ -30,7 +30,7 @@ def object_of(name):
 
 
 def test_nothing_but_the_fs_layer_can_change_a_file():
-    linked = [*(ROOT / "daemon").rglob("*.c"), *(ROOT / "proto").glob("*.c")]
+    linked = [*(ROOT / "daemon").rglob("*.c"), *(ROOT / "proto").rglob("*.c")]
     names = [source.relative_to(ROOT) for source in linked]
     sources = {object_of(name): str(name).removeprefix("daemon/") for name in names}
     imports = subprocess.check_output(["nm", "-u", "-A", "-P", *sources], text=True)

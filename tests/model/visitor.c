@@ -1,7 +1,7 @@
 /* Lists, loads, tags, removes, prunes, collects, compacts and verifies. */
 #include "client/lib/core/api.h"
 #include "client/lib/core/client.h"
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 #include "tests/model/actor.h"
 #include "tests/model/content.h"
 #include "tests/model/journal.h"

@@ -58,7 +58,7 @@ def read_header():
                 structs[name].append((field, offset, c_spelling(f"{base} {each}")))
     constants = dict(re.findall(r"^constant CKPT_(\w+) (.*)", lines, re.M))
     constants["SONAME"] = re.search(r"^soname (.*)", lines, re.M)[1]
-    proto = "".join(path.read_text() for path in (ROOT / "proto").glob("*.h"))
+    proto = "".join(path.read_text() for path in (ROOT / "proto").rglob("*.h"))
     constants["TREE_DEPTH_MAX"] = re.search(r"#define TREE_DEPTH_MAX (\d+)", proto)[1]
     return functions, structs, constants
 

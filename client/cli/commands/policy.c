@@ -6,7 +6,7 @@
 #include "client/cli/output.h"
 #include "client/cli/request.h"
 #include "proto/name.h"
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 
 #include <string.h>
 

@@ -5,8 +5,8 @@
 #include "client/cli/report/plot.h"
 #include "client/cli/text.h"
 #include "proto/frame.h"
-#include "proto/policy.h"
 #include "proto/quantity.h"
+#include "proto/rules/policy.h"
 
 #include <math.h>
 #include <sys/utsname.h>

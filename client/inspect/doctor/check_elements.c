@@ -2,9 +2,9 @@
 #include "client/inspect/doctor/check.h"
 #include "client/inspect/element.h"
 #include "client/inspect/ranking.h"
-#include "proto/divergence.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"
+#include "proto/rules/divergence.h"
 
 #include <inttypes.h>
 

@@ -1,9 +1,9 @@
 /* Finds checkpoints that load without an error and have lost their weights: there are none, there
  * are only placeholders, or zeros stand where the end of the file should be. */
 #include "client/inspect/doctor/check.h"
-#include "proto/divergence.h"
 #include "proto/limits.h"
 #include "proto/quantity.h"
+#include "proto/rules/divergence.h"
 
 #include <stdlib.h>
 #include <string.h>

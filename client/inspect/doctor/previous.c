@@ -3,7 +3,7 @@
 #include "client/files/source_files.h"
 #include "client/files/step_name.h"
 #include "proto/field.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <dirent.h>
 #include <stdio.h>

@@ -10,7 +10,7 @@
 #include "client/tensor/ties.h"
 #include "proto/field.h"
 #include "proto/key.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -10,7 +10,7 @@
 #include "client/lib/save/saver.h"
 #include "proto/address.h"
 #include "proto/field.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <poll.h>
 #include <stdatomic.h>

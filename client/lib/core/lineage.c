@@ -7,8 +7,8 @@
 #include "client/lib/core/whereabouts.h"
 #include "client/lib/save/save_handle.h"
 #include "proto/field.h"
-#include "proto/lineage.h"
 #include "proto/name.h"
+#include "proto/rules/lineage.h"
 
 #include <inttypes.h>
 #include <poll.h>

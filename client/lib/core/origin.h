@@ -1,4 +1,4 @@
-/* Describes the program that is saving, as proto/lineage.h defines an origin. */
+/* Describes the program that is saving, as proto/rules/lineage.h defines an origin. */
 #pragma once
 
 #include "client/lib/core/api.h"

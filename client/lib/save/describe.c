@@ -5,7 +5,7 @@
 #include "client/lib/save/save.h"
 #include "proto/limits.h"
 #include "proto/name.h"
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 
 #include <limits.h>
 #include <string.h>

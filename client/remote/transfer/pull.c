@@ -4,10 +4,10 @@
 #include "client/remote/tags.h"
 #include "client/remote/transfer/fetch.h"
 #include "client/remote/transfer/transfer.h"
-#include "proto/annotation.h"
 #include "proto/field.h"
 #include "proto/frame.h"
 #include "proto/name.h"
+#include "proto/rules/annotation.h"
 
 #include <stdio.h>
 #include <string.h>

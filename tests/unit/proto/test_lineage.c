@@ -1,7 +1,7 @@
 /* Cuts, order and origins, with no daemon. */
 #include "proto/field.h"
 #include "proto/limits.h"
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 #include "tests/unit/suite.h"
 
 #include <string.h>

@@ -1,7 +1,7 @@
 /* The policy engine, against its promises and on random runs. */
 #include "proto/frame.h"
-#include "proto/policy.h"
-#include "proto/retention.h"
+#include "proto/rules/policy.h"
+#include "proto/rules/retention.h"
 #include "tests/unit/suite.h"
 
 #include <ctype.h>

@@ -1,7 +1,7 @@
 /* What users type: sizes, durations, names and policies. */
 #include "proto/name.h"
-#include "proto/policy.h"
 #include "proto/quantity.h"
+#include "proto/rules/policy.h"
 #include "tests/unit/suite.h"
 
 #include <string.h>

@@ -1,5 +1,5 @@
 /* Decides what a policy keeps. Only keep_within and keep_daily see a clock. */
-#include "proto/retention.h"
+#include "proto/rules/retention.h"
 
 #include "proto/field.h"
 #include "proto/frame.h"

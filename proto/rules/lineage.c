@@ -1,6 +1,6 @@
 /* A cut is the array [position, step, before]. It abandons what is ordered after that position and
  * step, and has a position below `before`. Cuts are listed oldest first. */
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include "proto/field.h"
 #include "proto/limits.h"

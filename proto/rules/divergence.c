@@ -1,4 +1,4 @@
-#include "proto/divergence.h"
+#include "proto/rules/divergence.h"
 
 #include <string.h>
 #include <strings.h>

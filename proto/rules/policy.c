@@ -1,5 +1,5 @@
 /* Parses, checks and prints policies. */
-#include "proto/policy.h"
+#include "proto/rules/policy.h"
 
 #include "proto/key_pattern.h"
 #include "proto/limits.h"

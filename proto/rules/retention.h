@@ -5,7 +5,7 @@
  * one, the furthest step, the best, a tagged one, or one that is in use. */
 #pragma once
 
-#include "proto/lineage.h"
+#include "proto/rules/lineage.h"
 
 #include <jansson.h>
 #include <stdbool.h>

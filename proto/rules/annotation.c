@@ -1,4 +1,4 @@
-#include "proto/annotation.h"
+#include "proto/rules/annotation.h"
 
 #include "proto/deadline.h"
 #include "proto/field.h"
