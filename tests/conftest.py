@@ -7,7 +7,7 @@ import shutil
 import signal
 
 import pytest
-from harness import BUILD, Store
+from harness import BUILD, ROOT, Store
 from remotes import Bucket, Folder
 from s3_server import Proxy, Seaweed
 
@@ -24,6 +24,11 @@ os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 
 # A shell's background job ignores SIGINT, and would pass that on to the programs under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_itemcollected(item):
+    if item.path.is_relative_to(ROOT / "tests/integration"):
+        item.add_marker("integration")
 
 
 @pytest.fixture

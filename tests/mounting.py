@@ -18,10 +18,11 @@ class Mount:
         store.ckpt("status")
         self.folder, self._log = Path(folder), Path(f"{folder}.log")
         command = [*UNSHARE, BUILD / "ckpt", "mount", folder, *map(str, options)]
+        # libfuse 3.14 does not free the settings that it makes for its own loop.
+        (leaks := Path(f"{folder}.leaks")).write_text("leak:fuse_loop_cfg_create\n")
+        env = store.env | {"LSAN_OPTIONS": f"suppressions={leaks}:print_suppressions=0"}
         with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                command, env=store.env, stdout=subprocess.PIPE, stderr=log
-            )
+            self.process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log)
         with self.process.stdout as said:
             assert said.readline(), self.log
         self.path = Path(f"/proc/{self.process.pid}/root{folder}")

@@ -270,7 +270,14 @@ static void serve_readdir(fuse_req_t request, fuse_ino_t number, size_t size, of
 	(void)number;
 	const struct buffer *listing = handle_of(info);
 	size_t start = MIN((size_t)offset, listing->size);
-	fuse_reply_buf(request, (char *)listing->data + start, MIN(size, listing->size - start));
+	/* A copy, since the folder may be released on another thread before the reply returns. */
+	struct buffer piece = { 0 };
+	buffer_put(&piece, listing->data + start, MIN(size, listing->size - start));
+	if (piece.failed)
+		fuse_reply_err(request, ENOMEM);
+	else
+		fuse_reply_buf(request, (char *)piece.data, piece.size);
+	buffer_free(&piece);
 }
 
 static void serve_releasedir(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)

@@ -338,7 +338,7 @@ static void item_decode(void *context, size_t index, struct worker *worker)
 		input.base = out;
 		input.base_size = size;
 	}
-	if (is_sound &&
+	if (is_sound && input.base &&
 	    memcmp(digest_of(input.base, size).bytes, top->entry.digest, DIGEST_BYTES) == 0)
 		memcpy(job->out + top->plain_at, input.base, size);
 	else

@@ -16,6 +16,7 @@ CHANGES_FILES = re.compile(
 EXEMPT = {
     "config.c": {"fopen"},  # reads
     "config_file.c": {"fopen"},  # reads
+    "core/kept.c": {"fopen"},  # reads
     "log.c": {"write"},
     "main.c": {"open", "openat", "renameat"},  # /dev/null and the log
     "proto/address.c": {"open"},  # the folder of the socket

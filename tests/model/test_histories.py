@@ -16,6 +16,8 @@ import numpy as np
 import pytest
 from family_tree import FamilyTree, Node, last
 
+pytestmark = pytest.mark.unsanitized("loads libckpt into Python")
+
 HISTORIES = int(os.environ.get("CKPT_MODEL_HISTORIES", 8))
 
 # Trainers save at multiples of this, which leaves the steps between for imports.

@@ -13,6 +13,8 @@ from cluster import Cluster
 from command_line import put
 from harness import wait_until
 
+pytestmark = pytest.mark.unsanitized("loads libckpt into Python")
+
 
 def test_the_daemon_outlives_the_reads_of_a_mirrored_run(store, tmp_path):
     daemon = store.start()

@@ -16,6 +16,8 @@ import pytest
 from cluster import RUN, Cluster, Mirror
 from family_tree import FamilyTree, Node, last
 
+pytestmark = pytest.mark.unsanitized("loads libckpt into Python")
+
 HISTORIES = int(os.environ.get("CKPT_MODEL_MIRRORS", 2))
 
 # A step is a multiple of this plus its ticket, so that it names one checkpoint.

@@ -1,5 +1,6 @@
 """A trainer that is killed and restarted resumes from the daemon's memory, and warms its window."""
 
+import os
 import re
 import struct
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import ckptd
 import numpy as np
 import pytest
-from harness import wait_until
+from harness import ROOT, wait_until
 from wire import Wire
 
 MIB = 1 << 20
@@ -23,7 +24,8 @@ window = int(re.search(r"^(\\w+)-.*ckpt-window", open("/proc/self/maps").read(),
 
 
 def train(ending):
-    subprocess.run([sys.executable, "-c", TRAINER + ending], capture_output=True)
+    env = os.environ | {"PYTHONPATH": str(ROOT / "client/python")}
+    subprocess.run([sys.executable, "-c", TRAINER + ending], env=env)
 
 
 def windows_mib(pid):

@@ -8,14 +8,6 @@ SANITIZE='-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame
 RELEASE_CFLAGS='-O2 -g -Werror'
 LOGS=build/logs
 
-# These start hundreds of processes, each slow under ASan, over code that other tests reach too.
-UNSANITIZED=(tests/integration/{inspect/test_samples,cli/test_usage}.py)
-# And these cap memory below what ASan maps.
-UNSANITIZED+=(tests/integration/{daemon/test_limits,files/test_file_budgets}.py)
-# These load libckpt into Python, which has no sanitizer's runtime.
-IN_PYTHON=(--ignore=tests/model/test_{histories,mirror_histories,mirror_agent}.py)
-ONE_IN_PYTHON=tests/integration/inspect/test_whole.py::test_partly_read_file_is_stored_but_does_not_load
-
 # A sanitizer's usual exit status is 1, which ckpt also gives when it finds something.
 export ASAN_OPTIONS=abort_on_error=1 UBSAN_OPTIONS=abort_on_error=1:print_stacktrace=1
 
@@ -32,20 +24,10 @@ run_pytest() {
 run_release_pytest() {
 	local paths=(tests/python) folder
 	for folder in tests/*/; do
-		case $folder in
-		tests/python/ | tests/data/) ;;
-		tests/integration/)
-			if is_chosen pytest-asan; then paths+=("${UNSANITIZED[@]}" "$ONE_IN_PYTHON"); else paths+=("$folder"); fi
-			;;
-		*) paths+=("$folder") ;;
-		esac
+		[[ $folder == tests/python/ || $folder == tests/data/ ]] || paths+=("$folder")
 	done
+	is_chosen pytest-asan && paths+=(-m 'unsanitized or not integration')
 	run_pytest release --no-loadscope-reorder "${paths[@]}"
-}
-
-run_asan_pytest() {
-	run_pytest asan tests/model tests/integration "${UNSANITIZED[@]/#/--ignore=}" "${IN_PYTHON[@]}" \
-		"--deselect=$ONE_IN_PYTHON"
 }
 
 # GCC 12's ThreadSanitizer cannot start where addresses are as random as newer kernels make them.
@@ -72,8 +54,8 @@ stage() {
 	tidy) lint_tidy ;;
 	python-lint) lint_python ;;
 	pytest) build release && run_release_pytest ;;
-	pytest-asan) stage asan && run_asan_pytest ;;
-	tsan) stage tsan-build && with_fixed_addresses run_pytest tsan tests/model --numprocesses 0 "${IN_PYTHON[@]}" ;;
+	pytest-asan) stage asan && run_pytest asan tests/model tests/integration -m 'not unsanitized' ;;
+	tsan) stage tsan-build && with_fixed_addresses run_pytest tsan tests/model --numprocesses 0 -m 'not unsanitized' ;;
 	esac
 }
 

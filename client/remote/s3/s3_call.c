@@ -21,9 +21,8 @@
 /* The codes for keys that have expired, which some servers have then forgotten altogether, and all
  * the codes that fault the keys and not the request. */
 #define KEYS_EXPIRED " ExpiredToken TokenRefreshRequired InvalidAccessKeyId "
-#define KEYS_REJECTED                                                                              \
-	KEYS_EXPIRED                                                                               \
-		"SignatureDoesNotMatch InvalidToken InvalidTokenId InvalidSecurity Unauthorized "
+#define KEYS_WRONG "SignatureDoesNotMatch InvalidToken InvalidTokenId InvalidSecurity Unauthorized "
+#define KEYS_REJECTED KEYS_EXPIRED KEYS_WRONG
 
 /* A source may give new keys without end, and all for another service. */
 #define REJECTIONS 3

@@ -217,7 +217,7 @@ static int batch_download(const struct fetch *fetch, struct fetch_slot *slot, ui
 static int batch_load(struct fetch *fetch, const struct batch *batch, struct fetch_slot *slot,
 		      struct error *err)
 {
-	struct chunk_run run;
+	struct chunk_run run = { 0 };
 	size_t sound_count = 0;
 	slot->downloaded_bytes = 0;
 	slot->damaged_at = batch->first.plain_at;

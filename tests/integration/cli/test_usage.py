@@ -11,6 +11,8 @@ import pytest
 from command_line import put, steps
 from harness import BUILD, PATIENCE_S, ROOT, Store, wait_until
 
+pytestmark = pytest.mark.unsanitized("starts hundreds of processes, each slow under ASan")
+
 
 def commands(store):
     listing = store.ckpt("--help").stdout.split("Commands:\n")[1].split("\n\n")[0]

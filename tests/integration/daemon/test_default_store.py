@@ -157,6 +157,7 @@ def test_names_that_are_not_the_users_alone_are_passed_over_for_good(machine):
     assert machine.put() == f"{LOCAL_STORE}.3"
 
 
+@pytest.mark.unsanitized("loads libckpt into Python")
 def test_a_run_of_another_node_or_of_a_wiped_store_does_not_start_again_in_silence(machine):
     def train(options="", **expected):
         program = f"""import ckptd

@@ -17,6 +17,8 @@ from harness import BUILD, PATIENCE_S, Store, capped, wait_until
 from series import MIB, get, put
 from wire import Refused, Wire, file_layout, frame, sized, varint
 
+pytestmark = pytest.mark.unsanitized("caps memory below what ASan maps")
+
 TIB = 1 << 40
 DAEMON_BYTES, CLIENT_BYTES = 512 * MIB, 256 * MIB
 

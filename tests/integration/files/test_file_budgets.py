@@ -13,6 +13,8 @@ from harness import capped
 from inspection import value, write_pickle
 from series import MIB
 
+pytestmark = pytest.mark.unsanitized("caps memory below what ASan maps")
+
 LITTLE, BUDGET = capped(24 * MIB), capped(192 * MIB)
 OF_MEMORY, OF_WORK = "more memory than 128 times", "more than 32 steps"
 OBJECT_HEADER = b"\x93NUMPY\1\0\x19\0{'descr':'|O','shape':()}"

@@ -113,6 +113,7 @@ def test_damage_to_an_archive_is_called_what_it_is(store, tmp_path):
         assert findings(store, written(tmp_path / name, content)) == [(kind, "")], name
 
 
+@pytest.mark.unsanitized("caps memory below what ASan maps")
 def test_archives_past_their_limits_are_refused(store, tmp_path):
     nested = STATE.read_bytes()
     for _ in range(3):

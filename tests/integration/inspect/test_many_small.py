@@ -48,6 +48,7 @@ def test_inspection_waits_far_less_than_once_for_each_tensor(store, tmp_path, fo
     assert len(stored["changed"]) == COUNT and stored["changed"] == on_disk["changed"]
 
 
+@pytest.mark.unsanitized("loads libckpt into Python")
 def test_damage_in_a_tensor_that_is_not_wanted_fails_nothing(store):
     frozen = np.random.default_rng(0).integers(256, size=2000, dtype="u1")
     with ckptd.Run("run", store=store.path) as run:

@@ -7,6 +7,8 @@ import pytest
 from harness import SAMPLES
 from inspection import EXPECTED, findings, raw
 
+pytestmark = pytest.mark.unsanitized("starts hundreds of processes, each slow under ASan")
+
 FAULTS = {
     "torch/nan.pt": [("nan", "model.1.weight")],
     "torch/no_step.pt": [("missing-field", f"optimizer.state.{i}.step") for i in range(5)],

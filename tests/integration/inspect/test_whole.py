@@ -105,6 +105,7 @@ def test_what_is_not_read_is_reported(store, tmp_path, name, content, words):
     assert_partly_read(store, written(tmp_path / name, content), words)
 
 
+@pytest.mark.unsanitized("loads libckpt into Python")
 def test_partly_read_file_is_stored_but_does_not_load(store, tmp_path):
     store.ckpt("put", "run", written(tmp_path / "a.pkl", tagged_dict()))
     store.ckpt("get", "run", tmp_path / "back")

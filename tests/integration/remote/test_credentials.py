@@ -32,6 +32,7 @@ def issuer(tmp_path, proxy):
         yield made
 
 
+@pytest.mark.unsanitized("loads libckpt into Python")
 def test_a_mirror_goes_on_through_expiries_of_every_kind(store, seaweed, s3, tmp_path):
     """One trainer for each kind, all at once, so that they share the waits for an expiry."""
     issuers, trainers, is_open = {}, {}, threading.Event()

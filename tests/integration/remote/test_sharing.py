@@ -153,6 +153,7 @@ def test_a_removed_checkpoint_can_return_though_its_part_has_outlived_its_base(s
     assert folder.keys() == []
 
 
+@pytest.mark.unsanitized("loads libckpt into Python")
 def test_a_mirror_prunes_a_base_that_was_pushed_again_behind_its_back(store, folder):
     state = {"w": weights(0, 1)[:50_000]}
     with ckptd.Run("run", keep_last=3, mirror=folder.address) as run:

@@ -86,7 +86,7 @@ def disagree():
     with pytest.raises(ckptd.Invalid, match="same step"):
         run.save(rank, {})
     with pytest.raises(ckptd.Unsupported, match="callable"):
-        run.save(0, {"f": len if rank else 0})
+        run.save(0, {"f": (lambda: run) if rank else 0})
     run.save(0, {"x": spread(GRID, "x")}, meta={"long": "é\n" * 1000}).wait()
     state = {"x": spread(-GRID[: 12 - 6 * rank], "x")}
     with pytest.raises(ckptd.Mismatch):

@@ -301,7 +301,8 @@ for adapter in "accelerate", "deepspeed", "lightning", "orbax", "transformers":
 
 
 def test_a_release_that_lacks_what_we_import_is_refused_only_where_it_is_used(store):
-    subprocess.run([sys.executable, "-c", ON_ANCIENT_RELEASES], env=store.env, check=True)
+    env = store.env | {"PYTHONPATH": str(ROOT / "client/python")}
+    subprocess.run([sys.executable, "-c", ON_ANCIENT_RELEASES], env=env, check=True)
 
 
 def test_the_oldest_releases_are_the_ones_that_are_tested_and_documented():

@@ -79,7 +79,7 @@ START_TEST(files_come_back_however_their_storages_overlap_or_overrun)
 				.offset = 2 * test_random_below(FILE_BYTES_MAX / 2),
 			};
 		}
-		recipes_check(&(struct file_set){ true, FILES, files, contents_read, NULL },
+		recipes_check(&(struct file_set){ true, FILES, files, contents_read, NULL, false },
 			      &(struct reading){ .blob_count = STORAGES,
 						 .blobs = blobs,
 						 .storages = storages });
