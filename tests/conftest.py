@@ -27,8 +27,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_itemcollected(item):
-    if item.path.is_relative_to(ROOT / "tests/integration"):
-        item.add_marker("integration")
+    is_of_c = item.path.relative_to(ROOT / "tests").parts[0] in ("integration", "model")
+    if is_of_c and not item.get_closest_marker("unsanitized"):
+        item.add_marker("sanitized")
 
 
 @pytest.fixture

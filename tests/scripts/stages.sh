@@ -19,14 +19,14 @@ run_pytest() {
 		--quiet --numprocesses 3 --dist loadfile --timeout 600 --durations 5 "$@"
 }
 
-# When pytest-asan is to follow, the integration tests that it runs are left to it. The slow
+# When pytest-asan is to follow, the tests that it runs are left to it. The slow
 # frameworks go first, so that no core is left waiting for one of them at the end.
 run_release_pytest() {
 	local paths=(tests/python) folder
 	for folder in tests/*/; do
 		[[ $folder == tests/python/ || $folder == tests/data/ ]] || paths+=("$folder")
 	done
-	is_chosen pytest-asan && paths+=(-m 'unsanitized or not integration')
+	is_chosen pytest-asan && paths+=(-m 'not sanitized')
 	run_pytest release --no-loadscope-reorder "${paths[@]}"
 }
 
@@ -54,8 +54,8 @@ stage() {
 	tidy) lint_tidy ;;
 	python-lint) lint_python ;;
 	pytest) build release && run_release_pytest ;;
-	pytest-asan) stage asan && run_pytest asan tests/model tests/integration -m 'not unsanitized' ;;
-	tsan) stage tsan-build && with_fixed_addresses run_pytest tsan tests/model --numprocesses 0 -m 'not unsanitized' ;;
+	pytest-asan) stage asan && run_pytest asan tests/model tests/integration -m sanitized ;;
+	tsan) stage tsan-build && with_fixed_addresses run_pytest tsan tests/model --numprocesses 0 -m sanitized ;;
 	esac
 }
 
