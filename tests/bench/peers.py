@@ -22,6 +22,7 @@ from measure import CORES, MIB, files_under, fsync
 from runai_model_streamer import SafetensorsStreamer
 from tensorizer import TensorDeserializer, TensorSerializer
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
+from torch_checkpointing.storage.filesystem import LocalFileSystemStorageConfig
 from workloads import state_bytes
 from zipnn import ZipNN
 
@@ -154,7 +155,9 @@ class TorchCheckpointing(Peer):
 
     def __init__(self, bench):
         super().__init__(bench)
-        self.manager = torch_checkpointing.CheckpointManager()
+        # By default it writes with O_DIRECT and without alignment, which ext4 refuses.
+        storage = LocalFileSystemStorageConfig(use_direct_io=False)
+        self.manager = torch_checkpointing.CheckpointManager.Config(storage_config=storage).build()
 
     def save(self, step, state):
         self.unsynced, self.future = step, self.manager.save(str(self.path(step)), {"state": state})
