@@ -10,7 +10,7 @@ from typing import Any
 from ._native.client import Client
 from ._native.library import ClientOptions, c_path
 from ._tables import counted, printable, size_text, table
-from ._tree.read import Reader, resolve
+from ._tree.read import Reader, resolve, resolve_items
 from ._tree.stored import OpenedSource
 from ._warn import warn
 from .errors import Invalid, NotFound
@@ -84,11 +84,21 @@ class Source(Mapping[str, Any]):
         with self._lock:
             if not self._close.alive:
                 raise Invalid(f"{self.name} has been closed")
+            reader = Reader(self._opened, self._arrays)
             try:
                 node = self._opened.lookup(key)
             except NotFound as error:
-                raise _NoKey(str(error)) from None
-            reader = Reader(self._opened, self._arrays)
+                # A state_dict has "h.0.weight" as one name, so "h.0" is no node of its tree.
+                prefix = f"{key}."
+                below = [
+                    (leaf.removeprefix(prefix), reader.value(self._opened.lookup(leaf), (leaf,)))
+                    for leaf in self._leaves
+                    if leaf.startswith(prefix)
+                ]
+                if not below:
+                    raise _NoKey(str(error)) from None
+                reader.read()
+                return dict(resolve_items(below))
             value = reader.value(node, (key,))
             reader.read()
             return resolve(value)

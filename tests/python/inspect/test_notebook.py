@@ -58,6 +58,8 @@ def test_a_source_is_a_mapping_that_holds_its_checkpoint(store, run):
     assert list(source) == ["model.embed.weight", "model.head.bias", "step"]
     assert source["step"] == source.checkpoint.step == 500
     np.testing.assert_equal(source["model.head"], {"bias": noise(0, 4)})
+    np.testing.assert_equal(source["model.embed"], {"weight": noise(500, 8, 4)})
+    assert source.get("model.emb") is None
     assert "step" in source and source.get("stop") is None
     with pytest.raises(ckptd.NotFound, match='did you mean "model.embed.weight"'):
         source["embed.weight"]
