@@ -2,11 +2,16 @@
 
 #include "proto/field.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
-#define LOOK_MS 1000  /* from following a link to opening a file */
-#define PAUSE_MS 5000 /* from one use of a file to the next */
+#define LOOK_MS 1000 /* from following a link to opening a file */
+
+/* From one use of a file to the next. A loader may import a framework in between. */
+#define PAUSE_MS 300000
+#define PAUSED_MAX 8 /* the visits of one process that may pause for so long */
 
 /* Retention may take a link's checkpoint before it is pinned, if the trainer is very quick. */
 #define FOLLOW_TRIES 8
@@ -140,11 +145,16 @@ int visits_note_open(struct mount *mount, const struct inode *checkpoint, uint32
 {
 	struct buffer again = { 0 }; /* the links of the visits that begin a new load */
 	int64_t now_ms = clock_monotonic_ms();
+	size_t others = 0;
 	struct visit *visit;
 	pthread_mutex_lock(&mount->lock);
-	LIST_FOREACH(visit, &mount->visits, entry) {
-		if (!is_visit_of(visit, checkpoint, process, now_ms))
+	LIST_FOREACH(visit, &mount->visits, entry) { /* newest first */
+		if (!is_visit_of(visit, checkpoint, process, now_ms)) {
+			others += visit->process == process && visit->first_file != NO_FILE;
+			if (visit->process == process && others >= PAUSED_MAX)
+				visit->until_ms = MIN(visit->until_ms, now_ms + LOOK_MS);
 			continue;
+		}
 		visit->until_ms = now_ms + PAUSE_MS;
 		if (visit->first_file == NO_FILE)
 			visit->first_file = file;
@@ -199,7 +209,8 @@ void visits_expire(struct mount *mount, int64_t now_ms)
 		struct visit *visit;
 		pthread_mutex_lock(&mount->lock);
 		LIST_FOREACH(visit, &mount->visits, entry)
-			if (visit->until_ms <= now_ms)
+			if (visit->until_ms <= now_ms ||
+			    (kill(visit->process, 0) < 0 && errno == ESRCH))
 				break;
 		if (visit)
 			LIST_REMOVE(visit, entry);

@@ -143,6 +143,22 @@ def test_one_load_through_a_link_reads_one_step_and_the_next_load_moves_on(store
     assert [(best / name).read_text() for name in ("index", "one", "two")] == ["3"] * 3
 
 
+def test_a_loader_may_pause_and_its_hold_ends_with_it(store, mount):
+    def save(step):
+        put(store, "gpt", step, files={name: str(step).encode() for name in ("one", "two")})
+
+    store.ckpt("policy", "gpt", "--keep-last", 1)
+    save(1)
+    script = 'read a <"$0/one"; echo $a; read go; read b <"$0/two"; echo $b'
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(["sh", "-c", script, mount.path / "gpt/latest"], **pipes) as loader:
+        assert loader.stdout.readline() == "1\n"
+        save(2)
+        time.sleep(6)
+        assert loader.communicate("\n")[0] == "1\n"
+    wait_until(lambda: store.ckpt("prune") and steps(store, "gpt") == [2], "the end of the hold")
+
+
 def test_a_save_that_is_being_written_holds_up_nothing(store, mount):
     """The third save must check the chunk that it shares, since that pack's time has changed."""
     put(store, "gpt", 1, files={"file": noise(1, 5000)})
