@@ -25,6 +25,7 @@ client_files_libfiles_la_SOURCES = \
 	client/files/source_backend.h \
 	client/files/source_disk.c \
 	client/files/source_files.c client/files/source_files.h \
+	client/files/source_made_files.c \
 	client/files/source_stored_files.c \
 	client/files/step_name.c client/files/step_name.h \
 	client/files/target.c client/files/target.h \

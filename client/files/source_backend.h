@@ -1,6 +1,6 @@
-/* Where the bytes of a source of files come from: the disk (source_disk.c) or a store
- * (source_stored_files.c). source_files.c does the rest, and has checked every range against its
- * file before it calls a backend. */
+/* Where the bytes of a source of files come from: the disk (source_disk.c), a store
+ * (source_stored_files.c) or a tree (source_made_files.c). source_files.c does the rest, and has
+ * checked every range against its file before it calls a backend. */
 #pragma once
 
 #include "client/files/source_files.h"
@@ -18,7 +18,7 @@ struct backend_ops {
 	int (*read_files)(struct source *source, const struct file_read *reads, size_t count,
 			  struct error *err);
 
-	/* The store's blob that is exactly this range of a file, or NO_BLOB. NULL on disk. */
+	/* The store's blob that is exactly this range of a file, or NO_BLOB. Optional. */
 	uint32_t (*blob_at)(const struct source *source, uint32_t file, uint64_t offset,
 			    uint64_t size);
 };
@@ -27,7 +27,7 @@ struct backend_ops {
 struct source_backend {
 	struct source source;
 	const struct backend_ops *ops;
-	struct stored *stored; /* the blobs that the files are made of; NULL on disk */
+	struct stored *stored; /* the blobs that the files are made of, if they were put */
 	struct arena arena;
 
 	bool parsed;

@@ -8,6 +8,9 @@
 /* Opens a file or a folder on disk. Needs no daemon. */
 int source_open_path(const char *path, struct source **source, struct error *err);
 
+/* If `tree` stands for a framework's files, opens those, takes `tree` and gives 1. Otherwise 0. */
+int source_open_made_files(struct source *tree, struct source **files, struct error *err);
+
 /* Finds the trees in the files. Reads metadata only, and only the first time. It also turns on
  * read_ahead.h for a stored source, since whoever looks inside one reads it piece by piece. */
 int source_parse(struct source *source, struct error *err);

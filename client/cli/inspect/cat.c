@@ -175,6 +175,19 @@ static int cat_value(struct invocation *call, const struct lookup *lookup, struc
 	return 0;
 }
 
+/* A key that a tree lacks may be in the files that it stands for, such as a Trainer's config. */
+static int key_seek(struct lookup *lookup, struct error *err)
+{
+	if (source_parse(lookup->source, err) < 0 ||
+	    operand_check(lookup->source, lookup->wanted_file, err) < 0)
+		return error_code(err);
+	int rc = lookup_find(lookup, err);
+	if (rc != ERROR_NOT_FOUND)
+		return rc;
+	int opened = source_open_made_files(lookup->source, &lookup->source, err);
+	return opened > 0 ? key_seek(lookup, err) : opened < 0 ? opened : rc;
+}
+
 static int cat_run(struct invocation *call, struct error *err)
 {
 	int binary = option_given(call, "raw") + option_given(call, "npy");
@@ -190,11 +203,7 @@ static int cat_run(struct invocation *call, struct error *err)
 				 .wanted_file = option_value(call, "file") };
 	int rc = src_open(call, call->operands[0], &lookup.source, err);
 	if (rc == 0)
-		rc = source_parse(lookup.source, err);
-	if (rc == 0)
-		rc = operand_check(lookup.source, lookup.wanted_file, err);
-	if (rc == 0)
-		rc = lookup_find(&lookup, err);
+		rc = key_seek(&lookup, err);
 	if (rc == 0 && lookup.node)
 		rc = lookup.node->kind == NODE_TENSOR ? cat_tensor(call, &lookup, err)
 						      : cat_value(call, &lookup, err);

@@ -316,6 +316,10 @@ def no_lock_in():
                 torch.testing.assert_close(*pair, rtol=0, atol=0)
             elif file.name in ("config.json", "tokenizer.json"):
                 assert file.read_bytes() == (got / file.name).read_bytes()
+        subprocess.run(["ckpt", "diff", f"{run.name}@4", got], check=True)
+        assert ckptd.diff(f"own-{lora}/checkpoint-10", f"{run.name}@4").changed
+        cat = "ckpt", "cat", f"{run.name}@4", "global_step", "--file", "trainer_state.json"
+        assert subprocess.check_output(cat) == b"4\n"
         weights, names = exported(f"{run.name}@4")
         assert (weights, names) == exported(theirs) and "tokenizer.json" in names
         assert ("adapter_config.json" if lora else "config.json") in names
