@@ -6,6 +6,7 @@
 #include "client/remote/objects.h"
 #include "proto/suggest.h"
 
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -105,6 +106,10 @@ static void explain_run(struct invocation *call, const char *ref, struct error *
 	struct buffer guess = { 0 };
 	if (typed)
 		guess_run(call, typed, &guess);
+	const char *mirror = getenv("CKPT_MIRROR");
+	if (!guess.size && mirror && *mirror)
+		buffer_printf(&guess,
+			      "to look in the mirror, run: ckpt ls --remote \"$CKPT_MIRROR\"");
 	if (guess.size)
 		snprintf(advice, sizeof(err->message) - (advice - err->message), "%s",
 			 buffer_text(&guess));

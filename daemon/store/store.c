@@ -57,7 +57,10 @@ static int open_folder(struct store *store, const char *path, bool allow_network
 	int rc = copy ? make_path(copy, 0700) : -ENOMEM;
 	free(copy);
 	if (rc < 0)
-		return error_errno(err, rc, "make its folder");
+		return error_set(err, rc,
+				 "cannot make its folder: %s. Name one on a local disk that you "
+				 "may write to: export CKPT_STORE=/FOLDER/ckptd",
+				 strerror(-rc));
 	store->path = realpath(path, NULL);
 	store->fd = store->path ? fs_open(AT_FDCWD, store->path, O_RDONLY | O_DIRECTORY) : -errno;
 	if (store->fd < 0)

@@ -205,6 +205,16 @@ def test_a_typo_in_a_name_or_in_the_order_is_pointed_out(store, tmp_path):
     assert "ckpt sql --help" in store.ckpt("sql", "SELECT * FROM run", status=2).stderr
 
 
+def test_a_clean_store_points_to_the_mirror(store, tmp_path):
+    env = store.env | {"CKPT_MIRROR": str(tmp_path / "mirror")}
+    assert '--remote "$CKPT_MIRROR"' in store.ckpt("ls", "gpt", env=env, status=3).stderr
+
+
+def test_a_store_that_cannot_be_made_names_the_line_to_set(store):
+    env = store.env | {"CKPT_STORE": "/proc/ckptd"}
+    assert "export CKPT_STORE=" in store.ckpt("put", "r", __file__, env=env, status=2).stderr
+
+
 def test_a_typo_in_the_store_variable_does_not_verify_as_sound(store):
     assert f"no store in {store.path}" in store.ckpt("verify", status=2).stderr
     assert not store.path.exists()
