@@ -37,5 +37,6 @@ def test_a_killed_job_goes_on_bit_for_bit_or_on_three_ranks(store, other, tmp_pa
     ranks(3, "sharded_jobs.on_three_ranks", tmp_path, **options)
 
 
+@pytest.mark.skipif(not HAS_FSDP2, reason="the oldest Accelerate has no FSDP2")
 def test_callbacks_and_subclasses_may_differ_between_ranks_and_add_files(store, other, tmp_path):
     ranks(2, "sharded_jobs.users_code", tmp_path, stores=[store.path, other.path])
