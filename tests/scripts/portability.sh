@@ -73,5 +73,5 @@ check_aarch64() {
 	mv "$folder/ckptd" "$folder/ckptd.aarch64"
 	printf '#!/bin/sh\nexec %s %s "$@"\n' "$qemu" "$PWD/$folder/ckptd.aarch64" >"$folder/ckptd"
 	chmod +x "$folder/ckptd"
-	LOG_COMPILER=$qemu CK_TIMEOUT_MULTIPLIER=10 run_unit_tests aarch64
+	LOG_COMPILER=$qemu CK_EXCLUDE_TAGS=native CK_TIMEOUT_MULTIPLIER=10 run_unit_tests aarch64
 }

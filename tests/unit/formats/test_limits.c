@@ -511,12 +511,16 @@ Suite *test_suite(void)
 	tcase_add_test(tests, arrays_cannot_list_absent_chunks_out_of_proportion);
 	tcase_add_test(tests, an_index_cannot_repeat_a_long_name_out_of_proportion);
 	tcase_add_test(tests, chunks_cannot_all_name_the_same_bytes);
+	suite_add_tcase(suite, tests);
 	if (CAN_CAP) {
+		tests = tcase_create("capped");
+		tcase_set_tags(tests, "native"); /* qemu ignores the cap */
+		tcase_add_checked_fixture(tests, cap_as_usual, NULL);
 		tcase_add_test(tests, json_that_does_not_fit_in_memory_is_not_called_damaged);
 		tcase_add_loop_test(tests, a_flood_is_refused_before_its_values_are_built, 0,
 				    sizeof(floods) / sizeof(floods[0]));
 		tcase_add_test(tests, a_flood_of_bson_is_refused_before_its_values_are_built);
+		suite_add_tcase(suite, tests);
 	}
-	suite_add_tcase(suite, tests);
 	return suite;
 }

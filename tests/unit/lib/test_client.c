@@ -289,13 +289,17 @@ Suite *test_suite(void)
 	tcase_add_test(tests, options_come_before_the_environment_and_that_before_defaults);
 	tcase_add_test(tests, environment_sets_staging_and_inline_frames);
 	tcase_add_test(tests, given_socket_never_starts_a_daemon);
-	tcase_add_test(tests, daemon_that_cannot_start_is_explained);
 	tcase_add_loop_test(tests, starting_leaves_no_zombie_and_survives_ignored_sigchld, 0, 2);
 	tcase_add_test(tests, clients_that_start_at_once_share_one_daemon);
 	tcase_add_test(tests, client_outlives_its_daemon);
 	tcase_add_test(tests, stopped_daemon_gives_timeouts);
 	tcase_add_test(tests, full_backlog_gives_a_timeout);
-	tcase_add_test(tests, child_has_nothing_of_its_parents_but_can_use_the_client);
 	tcase_add_test(tests, killed_trainer_leaves_its_save_and_its_orphan_does_not_hold_the_run);
+
+	/* qemu hides why a spawn failed, and crashes if a forked child starts a thread. */
+	tests = store_case(suite, "processes");
+	tcase_set_tags(tests, "native");
+	tcase_add_test(tests, daemon_that_cannot_start_is_explained);
+	tcase_add_test(tests, child_has_nothing_of_its_parents_but_can_use_the_client);
 	return suite;
 }
