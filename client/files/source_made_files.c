@@ -63,6 +63,9 @@ int source_open_made_files(struct source *tree, struct source **files, struct er
 {
 	if (tree->kind != LAYOUT_TREE)
 		return 0;
+	struct node *root;
+	if (source_root(tree, &root, err) < 0)
+		return error_code(err);
 	struct made_files *made = source_backend_new(sizeof(*made), &made_ops);
 	if (!made)
 		return error_memory(err);
@@ -89,7 +92,7 @@ int source_open_made_files(struct source *tree, struct source **files, struct er
 	made->tree = tree;
 	source->name = tree->name;
 	source->info = tree->info;
-	source->kind = saved_folder_is_folder(tree->documents->root) ? LAYOUT_FOLDER : LAYOUT_FILE;
+	source->kind = saved_folder_is_folder(root) ? LAYOUT_FOLDER : LAYOUT_FILE;
 	source->files = sorted;
 	source->file_count = (uint32_t)count;
 	*files = source;

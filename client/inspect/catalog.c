@@ -230,6 +230,17 @@ int catalog_foreign_format(struct source *source, uint32_t file, const char **wh
 	return rc;
 }
 
+int catalog_as_files(struct catalog *catalog, struct error *err)
+{
+	struct source *files;
+	int rc = source_open_made_files(catalog->source, &files, err);
+	if (rc <= 0)
+		return rc;
+	catalog->source = NULL;
+	catalog_close(catalog);
+	return catalog_read(files, catalog, err) < 0 ? error_code(err) : 1;
+}
+
 void catalog_close(struct catalog *catalog)
 {
 	source_close(catalog->source);

@@ -51,6 +51,9 @@ int catalog_foreign_format(struct source *source, uint32_t file, const char **wh
 			   struct error *err);
 void catalog_close(struct catalog *catalog);
 
+/* If the source is a tree that stands for a framework's files, reads those instead and gives 1. */
+int catalog_as_files(struct catalog *catalog, struct error *err);
+
 /* The name of a document's tree: its own, or that of its set of shards. "" if there is one tree. */
 const char *catalog_tree_name(const struct catalog *catalog, const struct document *document);
 

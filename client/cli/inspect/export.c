@@ -139,6 +139,20 @@ static int sizes_check(const struct model *model, struct error *err)
 	return 0;
 }
 
+/* An adapter keeps whole any file that its framework wrote itself, and the weights may be there. */
+static int model_seek(struct model *model, struct catalog *catalog,
+		      const struct model_options *options, bool is_file, struct error *err)
+{
+	int rc = model_find(model, catalog->source, options, is_file, err);
+	int opened = rc == ERROR_NOT_FOUND ? catalog_as_files(catalog, err) : 0;
+	if (opened <= 0)
+		return opened < 0 ? opened : rc;
+	model_free(model);
+	*model = (struct model){ 0 };
+	rc = operand_check(catalog->source, NULL, err);
+	return rc < 0 ? rc : model_find(model, catalog->source, options, is_file, err);
+}
+
 static int export_run(struct invocation *call, struct error *err)
 {
 	const char *path = call->operands[1], *name = name_base(path), *folder = path;
@@ -163,7 +177,7 @@ static int export_run(struct invocation *call, struct error *err)
 	if (rc == 0 && !catalog.source->problem_count)
 		rc = operand_note_foreign(catalog.source, err);
 	if (rc == 0)
-		rc = model_find(&model, catalog.source, &options, !is_folder, err);
+		rc = model_seek(&model, &catalog, &options, !is_folder, err);
 	if (rc == 0 && !options.only_count)
 		rc = sizes_check(&model, err);
 	if (rc == 0)

@@ -8,10 +8,12 @@
 #include "client/formats/reader.h"
 #include "client/formats/torch/flat.h"
 
+#include "client/include/ckpt.h"
 #include <fnmatch.h>
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/param.h>
 
 #define TITLE "DeepSpeed ZeRO"
@@ -218,8 +220,12 @@ static int place_rest(struct zero *zero)
 		bool is_placeholder = zero->partitions_weights && entry->kind == NODE_TENSOR &&
 				      tensor_elements(entry->tensor) == 0;
 
+		/* In a store, a buffer that differs between nodes has each one's value. */
+		bool is_by_rank = entry->type && strcmp(entry->type, CKPT_PER_RANK_TYPE) == 0;
+
 		if (!is_placeholder)
-			rc = place_whole(zero, text_of(entry->key), entry);
+			rc = place_whole(zero, text_of(entry->key),
+					 is_by_rank ? first_child(entry) : entry);
 	}
 	return rc;
 }

@@ -272,27 +272,16 @@ static int compare_files(struct source *const sources[2], json_t **report, struc
 	return rc;
 }
 
-/* Beside files, a tree that stands for a framework's files is compared as those. */
-static int kind_match(struct catalog *catalog, const struct catalog *other, struct error *err)
-{
-	struct source *files;
-	if (other->source->kind == LAYOUT_TREE)
-		return 0;
-	int rc = source_open_made_files(catalog->source, &files, err);
-	if (rc <= 0)
-		return rc;
-	catalog->source = NULL;
-	catalog_close(catalog);
-	return catalog_read(files, catalog, err);
-}
-
 int comparison_make(struct catalog *before, struct catalog *after, json_t **report,
 		    struct error *err)
 {
 	struct comparison comparison = { 0 };
 	struct pairing *pairing = &comparison.pairing;
-	if (kind_match(before, after, err) < 0 || kind_match(after, before, err) < 0 ||
-	    pairing_by_key(before, after, pairing, err) < 0 || pairing_by_rename(pairing, err) < 0)
+	bool is_tree = before->source->kind == LAYOUT_TREE;
+	if (is_tree != (after->source->kind == LAYOUT_TREE) &&
+	    catalog_as_files(is_tree ? before : after, err) < 0)
+		return error_code(err);
+	if (pairing_by_key(before, after, pairing, err) < 0 || pairing_by_rename(pairing, err) < 0)
 		return error_code(err);
 
 	int rc = 0;
