@@ -111,15 +111,19 @@ def test_nodes_that_are_far_slower_than_the_saves_go_on_committing(cluster, coun
         arrived = [each for id, _, each in parts if id == parts[-1][0]]
         return rank in arrived and len(arrived) < count
 
-    for _ in range(3):
-        before = max(cluster.mirror.listed())
+    # An agent that is stopped between a look and its plan loses that turn.
+    newest = {1}
+    for _ in range(10):
         for rank, machine in enumerate(machines):
             for ticket in itertools.islice(tickets, 2):
                 save(job, ticket)
             machine.release()
             wait_until(functools.partial(waits_for_others, rank), f"{machine} has sent its part")
             machine.hold()
-        assert max(cluster.mirror.listed()) > before
+        newest.add(max(cluster.mirror.listed()))
+        if len(newest) > 3:
+            break
+    assert len(newest) > 3
 
 
 def test_the_parts_that_lost_nodes_left_on_the_mirror_are_swept(cluster):

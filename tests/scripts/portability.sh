@@ -54,7 +54,8 @@ check_distros() {
 			PKG_CONFIG_LIBDIR=$exact/lib/pkgconfig:$base/lib/pkgconfig \
 			build "$name" "${CFLAGS:--O1 -D_FORTIFY_SOURCE=2} -Werror=implicit"
 		run_unit_tests "$name"
-		run_pytest "$name" "${DISTRO_TESTS[@]}"
+		# These releases of libcurl do not resolve the names under localhost.
+		run_pytest "$name" "${DISTRO_TESTS[@]}" -k 'not virtual_host'
 	done
 }
 
