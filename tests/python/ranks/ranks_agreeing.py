@@ -7,6 +7,7 @@ import ckptd
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from ranks import scenario
 from ranks_states import check_shards, numbers, own, resumed, shards
 
@@ -59,6 +60,38 @@ def no_node_drops_the_last_step_that_all_hold(job):
     assert resumed(job, run) == 2
     run.save(6, own(job, 6)).wait()
     assert job.steps(job.rank, "r") == [6]
+
+
+def lag(saved):
+    """Until somebody waits for it, this rank's part seems to be still on its way to the disk."""
+    pending = saved._ticket.pending
+    wait = pending.wait
+
+    def lagging(timeout):
+        if timeout == 0:
+            raise ckptd.Timeout("not yet")
+        wait(timeout)
+
+    pending.wait = lagging
+
+
+@scenario(2)
+def the_best_stays_though_later_saves_are_durable_first(job):
+    for name in "plain", "dcp":
+        run = job.run(name, 2, keep_last=1, keep_best="loss")
+        best = run.save(1, own(job, 1), metrics={"loss": 1})
+        if job.rank:
+            lag(best)
+        run.save(2, own(job, 2), metrics={"loss": 2})._ticket.pending.wait(None)
+        if name == "dcp":
+            writer = run.writer(3, metrics={"loss": 3})
+            dcp.save({"w": numbers(4)}, storage_writer=writer, process_group=job.group(2))
+            assert job.steps(job.rank, name, complete=True) == [1, 3]
+        else:
+            run.save(3, own(job, 3), metrics={"loss": 3})
+            run._teamed().marker.drain()
+        run.wait()
+        assert job.steps(job.rank, name, complete=True) == [1, 3]
 
 
 @scenario(2)
