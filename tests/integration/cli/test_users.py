@@ -265,7 +265,7 @@ def test_a_private_remote_stays_its_owners_after_root_has_tagged_in_it(node):
 
 def test_space_and_failed_saves_are_counted_by_owner(node):
     (node.folder / "zeros").write_bytes(bytes(1 << 22))
-    (node.folder / "noise").write_bytes(os.urandom(1 << 20))
+    (node.folder / "noise").write_bytes(os.urandom(10**6))
     node.ckpt(ALICE, "put zeros ../zeros")
     for run in "one", "other":
         node.ckpt(BOB, f"put {run} ../noise")
@@ -277,7 +277,7 @@ def test_space_and_failed_saves_are_counted_by_owner(node):
     status = node.json(OPERATOR, "status")
     bob, alice, _ = owners = status["owners"]
     assert (bob["uid"], bob["runs"], alice["checkpoints"]) == (BOB, 2, 3)
-    assert 1 << 20 < bob["stored_bytes"] < bob["logical_bytes"] < alice["logical_bytes"]
+    assert 10**6 < bob["stored_bytes"] < bob["logical_bytes"] < alice["logical_bytes"]
     assert bob["stored_bytes"] + alice["stored_bytes"] == status["stored_bytes"]
     assert node.json(OPERATOR, "du")["owners"] == owners
     assert row(node.ckpt(OPERATOR, "du").stdout.split("OWNER")[1], str(BOB), "1.0", "MB")
