@@ -1,6 +1,5 @@
 """What a mirror adds to the stall. Two runs take turns for about a minute, so that noise falls on
-both. A push costs the same whatever has changed, so little does, which leaves time for more saves.
-"""
+both. Only the first save of a turn changes the whole state, which leaves time for more saves."""
 
 import gc
 import itertools
@@ -22,7 +21,7 @@ def turn(run, state, steps, rows):
     """With a mirror, the first save starts a push, and the others meet it at random points."""
     saved = None
     for step in itertools.islice(steps, SAVES_IN_A_TURN):
-        change(itertools.islice(state.values(), 1))
+        change(itertools.islice(state.values(), 1 if saved else None))
         gc.collect()
         time.sleep(random.uniform(0.02, 0.1))
         row = PLAIN if not run.mirror else PUSHING if saved and not saved.done() else RESTING

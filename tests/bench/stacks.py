@@ -50,10 +50,11 @@ class Job:
                 array = array.detach().contiguous().view(-1).view(sys.modules["torch"].uint8)
             return numpy.ascontiguousarray(array).reshape(-1).view(numpy.uint8)
 
-        sources = [raw(array) for array in arrays]
-        targets = [numpy.ones_like(source) for source in sources]
-        found = {"stall": [], "copy": [], "bytes": sum(source.nbytes for source in sources)}
+        arrays = list(arrays)
+        targets = [numpy.ones_like(raw(array)) for array in arrays]
+        found = {"stall": [], "copy": [], "bytes": sum(target.nbytes for target in targets)}
         for step in range(1, WARM_UPS + self.repeats + 1):
+            sources = [raw(array) for array in arrays]  # a saver may move them to shared memory
             barrier()
             found["copy"].append(timed(list, map(numpy.copyto, targets, sources))[0])
             barrier()
