@@ -3,6 +3,7 @@
 #include "daemon/read/encoded.h"
 
 #include "daemon/core/chunk.h"
+#include "daemon/save/save.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +11,9 @@
 
 /* A delta has to save this share of the whole record, to pay for fetching its base. */
 #define SAVING_MIN_DIVISOR 16
+
+/* What each worker does for a push between two chances to pause. */
+#define STEP_CHUNKS 2
 
 struct item {
 	const struct digest *base; /* of the delta that is wanted, or NULL */
@@ -23,7 +27,7 @@ struct job {
 	struct service *service;
 	uid_t uid;
 	struct item *items;
-	size_t count;
+	size_t count, step_start;
 	struct layout layout;
 	const uint8_t *in;
 	uint8_t *out; /* NULL to learn only the sizes of records */
@@ -95,7 +99,7 @@ static void item_deliver(struct job *job, struct item *item, const struct codec_
 static void item_copy(void *context, size_t index, struct worker *worker)
 {
 	struct job *job = context;
-	struct item *item = &job->items[index];
+	struct item *item = &job->items[job->step_start + index];
 	struct digest digest = item_digest(item);
 	struct indexed_chunk chunk;
 	struct error ignored;
@@ -162,7 +166,7 @@ static void item_encode_delta(struct job *job, struct item *item, const struct d
 static void item_encode(void *context, size_t index, struct worker *worker)
 {
 	struct job *job = context;
-	struct item *item = &job->items[index];
+	struct item *item = &job->items[job->step_start + index];
 	if (item->done)
 		return;
 	struct digest digest = item_digest(item);
@@ -200,12 +204,23 @@ static int items_place(struct job *job, struct manifest *manifest, uint64_t firs
 	return 0;
 }
 
+/* A batch may be gigabytes, so it goes in steps, between which a mirror's push waits for a save. */
+static void work_in_steps(struct job *job, const struct reader *reader,
+			  void (*work)(void *context, size_t index, struct worker *worker))
+{
+	size_t step = STEP_CHUNKS * job->service->config->workers;
+	for (job->step_start = 0; job->step_start < job->count; job->step_start += step) {
+		saves_give_way(job->service, reader->pin.caller);
+		pool_for(job->service->pool, MIN(step, job->count - job->step_start), work, job);
+	}
+}
+
 static int records_make(struct job *job, struct reader *reader, uint64_t first, struct error *err)
 {
 	job->uid = reader->run.uid;
 	if (items_place(job, reader->manifest, first, err) < 0)
 		return reader_blame(reader, err);
-	pool_for(job->service->pool, job->count, item_copy, job);
+	work_in_steps(job, reader, item_copy);
 
 	size_t done = 0;
 	while (done < job->count && job->items[done].done)
@@ -213,7 +228,7 @@ static int records_make(struct job *job, struct reader *reader, uint64_t first, 
 	if (done < job->count) {
 		if (manifest_read_layout(reader->manifest, false, &job->layout, NULL, err) < 0)
 			return reader_blame(reader, err);
-		pool_for(job->service->pool, job->count, item_encode, job);
+		work_in_steps(job, reader, item_encode);
 	}
 	if (!job->failed)
 		return 0;

@@ -62,7 +62,6 @@ static int serve_records(struct session *session, struct exchange *exchange, str
 	    (rc = unpack_batch(exchange, &batch, &in_window, err)) < 0 ||
 	    (rc = find_room(session, exchange, in_window, batch.record_bytes, &room, err)) < 0)
 		return rc;
-	saves_give_way(session->service, &session->caller);
 	exchange->reply = json_object();
 	return encoded_records(session->reader, rank, first, &batch, room, err);
 }
@@ -77,7 +76,6 @@ static int serve_deltas(struct session *session, struct exchange *exchange, stru
 	if ((rc = unpack_place(session, exchange, &rank, &first, err)) < 0 ||
 	    (rc = unpack_batch(exchange, &batch, &in_window, err)) < 0)
 		return rc;
-	saves_give_way(session->service, &session->caller);
 	exchange->reply = json_object();
 	return encoded_deltas(session->reader, rank, first, &batch, &exchange->reply_body, err);
 }

@@ -1,4 +1,4 @@
-"""What a mirror adds to the stall. Two runs take turns for about a minute, so that noise falls on
+"""What a mirror adds to the stall. Two runs take turns for two minutes, so that noise falls on
 both. Only the first save of a turn changes the whole state, which leaves time for more saves."""
 
 import gc
@@ -12,22 +12,23 @@ import ckptd
 from measure import check, timed
 from workloads import change, check_exact, pretrain_state, state_bytes
 
-SECONDS = 50
-SAVES_IN_A_TURN = 5
+SECONDS = 120
+SAVES_IN_A_TURN = 8
 PLAIN, RESTING, PUSHING = "no mirror", "mirror, at rest", "mirror, while it pushes"
 
 
 def turn(run, state, steps, rows):
     """With a mirror, the first save starts a push, and the others meet it at random points."""
-    saved = None
+    change(state.values())
+    saved = run.save(next(steps), state)
     for step in itertools.islice(steps, SAVES_IN_A_TURN):
-        change(itertools.islice(state.values(), 1 if saved else None))
+        run.checkpoints()  # waits for the disk, and not for the mirror
+        change(itertools.islice(state.values(), 1))
         gc.collect()
         time.sleep(random.uniform(0.02, 0.1))
-        row = PLAIN if not run.mirror else PUSHING if saved and not saved.done() else RESTING
+        row = PLAIN if not run.mirror else RESTING if saved.done() else PUSHING
         seconds, saved = timed(run.save, step, state)
         rows[row].append(seconds)
-        run.checkpoints()  # waits for the disk, and not for the mirror
     run.wait()
 
 
