@@ -101,10 +101,12 @@ class Landing(NamedTuple):
 
 class Backup(NamedTuple):
     """A piece of an array that is about to be overwritten. `take` copies the piece into the memory
-    that it is given, and returns a function that copies it back."""
+    that it is given, and returns a function that copies it back. A piece that is one stretch of host
+    memory has an `address`, where it can be read and written without that copy."""
 
     size_bytes: int
     take: Callable[[memoryview], Callable[[], object]]
+    address: int | None
 
 
 BACKUP_BYTES_MAX = 8 << 20

@@ -233,8 +233,12 @@ class _NumPy(Arrays):
             np.copyto(kept, array)
             return lambda: np.copyto(array, kept)
 
+        def address(slab: Any) -> int | None:
+            return slab.ctypes.data if slab.flags.c_contiguous else None
+
         return [
-            Backup(each.nbytes, functools.partial(take, each)) for each in slabs(np.asarray(like))
+            Backup(each.nbytes, functools.partial(take, each), address(each))
+            for each in slabs(np.asarray(like))
         ]
 
     def placement(self, like: Any) -> Hashable:

@@ -166,7 +166,13 @@ class _Torch(Arrays):
             kept = torch.frombuffer(room, dtype=slab.dtype).view(slab.shape).copy_(slab)
             return lambda: _overwrite(slab, kept)
 
-        return [Backup(each.nbytes, functools.partial(take, each)) for each in slabs(live)]
+        def address(slab: Tensor) -> int | None:
+            return slab.data_ptr() if slab.is_cpu and slab.is_contiguous() else None
+
+        return [
+            Backup(each.nbytes, functools.partial(take, each), address(each))
+            for each in slabs(live)
+        ]
 
     def placement(self, like: Any) -> Hashable:
         return None if like is None or like.is_cpu or like.is_meta else like.device

@@ -5,6 +5,7 @@ time out. So what is about to be overwritten is copied, to the host and never to
 that the load makes, such as a fresh optimizer's moments, need no copy."""
 
 import contextlib
+import ctypes
 import functools
 import io
 import mmap
@@ -73,16 +74,21 @@ class Undo:
         spool = self._spool = _open_spool(total_bytes)
         room = memoryview(mmap.mmap(-1, max(each.size_bytes for each in backups)))
 
-        def put_back(offset: int, piece: memoryview, from_piece: Callable[[], object]) -> None:
+        def piece_of(backup: Backup) -> memoryview:
+            if backup.address:
+                return memoryview((ctypes.c_char * backup.size_bytes).from_address(backup.address))
+            return room[: backup.size_bytes]
+
+        def put_back(offset: int, backup: Backup, from_room: Callable[[], object] | None) -> None:
             spool.seek(offset)
-            spool.readinto(piece)
-            from_piece()
+            spool.readinto(piece_of(backup))
+            if from_room:
+                from_room()
 
         for each in backups:
-            piece, offset = room[: each.size_bytes], spool.tell()
-            from_piece = each.take(piece)
-            spool.write(piece)
-            self._put_back.append(functools.partial(put_back, offset, piece, from_piece))
+            from_room = None if each.address else each.take(piece_of(each))
+            self._put_back.append(functools.partial(put_back, spool.tell(), each, from_room))
+            spool.write(piece_of(each))
         spool.flush()
 
     @contextlib.contextmanager
