@@ -19,6 +19,7 @@ BENCHMARKS = {
     "reload": ("speed:reload", (), "a load with a warm cache into reused memory"),
     "overlap": ("restart:overlap", (), "the stall with overlap=True, beside one copy"),
     "restart": ("restart:restart", (), "resume after a kill, and the first save after it"),
+    "overflow": ("speed:overflow", (), "a state eight times the size of its staging memory"),
     "frozen": ("speed:frozen", (), "a save in which 90% is unchanged"),
     "tiny": ("speed:tiny", (), "100,000 tiny tensors"),
     "scale": ("speed:scale", (), "ten times the bytes, and ten times the tensors"),

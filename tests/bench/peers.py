@@ -66,9 +66,9 @@ class Peer:
 class Ckptd(Peer):
     name = "ckptd"
 
-    def __init__(self, bench, run="bench"):
+    def __init__(self, bench, run="bench", **options):
         self.daemon, self.folder, self.run_name = bench.daemon, bench.daemon.path, run
-        self.run = ckptd.Run(run)
+        self.run = ckptd.Run(run, **options)
 
     def save(self, step, state):
         self.run.save(step, state)

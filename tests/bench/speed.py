@@ -97,6 +97,16 @@ def reload(bench):
     compare(bench, "load", load, [TorchSave], 1)
 
 
+def overflow(bench):
+    state = pretrain_state(bench)
+    cramped = Ckptd(bench, "cramped", staging_bytes=max(state_bytes(state) // 8, 16 << 20))
+    cramped.name = "ckptd, an eighth staged"
+    samples = race(bench, [cramped, Limit(bench)], state)
+    bench.table("Trainer blocked", "s", samples["stall"])
+    ours, limit = bench.table("Until durable", "s", samples["durable"]).values()
+    bench.target(f"time until durable over that of {Limit.name}", ours / limit, at_most=1.1)
+
+
 def frozen(bench):
     state = pretrain_state(bench)
     trained, room = [], state_bytes(state) // 10
