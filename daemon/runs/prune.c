@@ -57,6 +57,33 @@ static int load_run(struct pruning *pruning, uint64_t number, struct error *err)
 	return rc;
 }
 
+/* An incomplete checkpoint may be whole across the nodes, and this daemon may not have been told.
+ * So one on the line stays if a rule would choose it, though it takes no other's place. */
+static int spare_untold(struct pruning *pruning, double now_s, struct error *err)
+{
+	struct buffer copy = { 0 };
+	bool is_needed = false;
+	for (size_t i = 0; i < pruning->count; i++) {
+		struct retention_item item = pruning->items[i];
+		item.doubtful = !item.complete && !item.keep && item.standing == ON_LINE;
+		item.complete |= item.doubtful;
+		is_needed |= item.doubtful;
+		buffer_put(&copy, &item, sizeof(item));
+	}
+	struct retention_item *items = BUFFER_ITEMS(&copy, struct retention_item);
+	int rc = copy.failed ? error_memory(err) : 0;
+	if (rc == 0 && is_needed)
+		rc = retention_decide(pruning->policy, now_s, items, pruning->count, err);
+	for (size_t i = 0; rc == 0 && i < pruning->count; i++)
+		if (items[i].doubtful)
+			pruning->items[i].keep =
+				items[i].keep & (KEEP_BEST | KEEP_UNRANKED)
+					? KEEP_UNFINISHED
+					: items[i].keep & (KEEP_EVERY | KEEP_WITHIN | KEEP_DAILY);
+	buffer_free(&copy);
+	return rc;
+}
+
 /* Decides all that the index alone can tell. */
 static int load_items(struct pruning *pruning, struct error *err)
 {
@@ -78,7 +105,9 @@ static int load_items(struct pruning *pruning, struct error *err)
 			       (!item->complete && saves_use_checkpoint(service, run, item->id));
 	}
 	service_unlock(service);
-	rc = retention_decide(pruning->policy, clock_wall_s(), pruning->items, pruning->count, err);
+	double now_s = clock_wall_s();
+	rc = retention_decide(pruning->policy, now_s, pruning->items, pruning->count, err);
+	rc = rc < 0 ? rc : spare_untold(pruning, now_s, err);
 
 	/* A policy that is given for one prune does not take the best of the run's own. */
 	ptrdiff_t best = own_best ? retention_best(resolve_policy(service, run), pruning->items,

@@ -19,7 +19,7 @@ enum keep_reason {
 	KEEP_BEST = 1 << 2,
 	KEEP_TAGGED = 1 << 3,
 	KEEP_IN_USE = 1 << 4,
-	KEEP_UNFINISHED = 1 << 5, /* incomplete, and nothing newer is complete */
+	KEEP_UNFINISHED = 1 << 5, /* incomplete, and it may yet be the newest or a best */
 	KEEP_LAST = 1 << 6,
 	KEEP_EVERY = 1 << 7,
 	KEEP_WITHIN = 1 << 8,

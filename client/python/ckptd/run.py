@@ -71,7 +71,7 @@ class Save:
     def _complete(self, group: Group) -> None:
         """Returns once it is complete on every node. Collective over `group`, on any thread."""
         if self._team:
-            self._team.complete([self._ticket], group)
+            self._team.complete(self._ticket, group)
 
     def done(self) -> bool:
         """Whether it is durable yet, and with a mirror copied or overtaken. Raises if it failed.

@@ -86,12 +86,25 @@ def the_best_stays_though_later_saves_are_durable_first(job):
         if name == "dcp":
             writer = run.writer(3, metrics={"loss": 3})
             dcp.save({"w": numbers(4)}, storage_writer=writer, process_group=job.group(2))
-            assert job.steps(job.rank, name, complete=True) == [1, 3]
         else:
             run.save(3, own(job, 3), metrics={"loss": 3})
             run._teamed().marker.drain()
         run.wait()
         assert job.steps(job.rank, name, complete=True) == [1, 3]
+
+
+@scenario(2)
+def what_a_rule_would_keep_stays_though_no_daemon_was_told_of_it(job):
+    run = job.run("r", 2, keep_last=1, keep_best="loss", keep_every=10)
+    for step, loss in (1, 1), (2, 7), (10, 8):
+        with run:
+            run.save(step, own(job, step), metrics={"loss": loss})
+    for step, loss in (11, 2), (12, 3):
+        run.save(step, own(job, step), metrics={"loss": loss}).wait()
+    assert job.steps(job.rank, "r", complete=True) == [11, 12]
+    assert job.steps(job.rank, "r", complete=False) == [1, 10]
+    assert resumed(job, run) == 12
+    assert job.steps(job.rank, "r", complete=True) == [1, 10, 12]
 
 
 @scenario(2)

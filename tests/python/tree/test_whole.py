@@ -85,6 +85,31 @@ def test_a_resume_that_fails_while_objects_load_is_undone(
     assert_same(contents(state), before)
 
 
+def test_a_buffer_that_was_moved_by_a_load_is_put_back_where_it_is(store):
+    class Growing(Holder):
+        def load_state_dict(self, state):
+            self.scale.resize_(1 << 16)
+            if state["value"] == 1:
+                raise ValueError
+
+    run = ckptd.Run("r")
+    run.save(0, {"observer": Holder(scale=torch.ones(4), value=1)})
+    scale = torch.full((4,), 2.0)
+    with pytest.raises(ValueError):
+        run.resume({"observer": Growing(scale=scale, value=2)})
+    assert scale[:4].tolist() == [2.0] * 4
+
+
+def test_a_resume_with_no_room_for_its_copy_changes_nothing(store, monkeypatch):
+    monkeypatch.setattr(_undo, "_open_spool", lambda size_bytes: open("/dev/full", "r+b", 0))
+    run, state = ckptd.Run("r"), job(2, 1)
+    run.save(0, job(1, 2))
+    before = contents(state)
+    with pytest.raises(OSError, match="No space"):
+        run.resume(state)
+    assert_same(contents(state), before)
+
+
 def test_a_resume_that_meets_damage_is_undone(store):
     run, saved, state = ckptd.Run("r"), job(1, 2), job(2, 1)
     run.save(0, saved).wait()

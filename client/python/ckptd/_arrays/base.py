@@ -101,11 +101,12 @@ class Landing(NamedTuple):
 
 class Backup(NamedTuple):
     """A piece of an array that is about to be overwritten. `take` copies the piece into the memory
-    that it is given, and returns a function that copies it back. A piece that is one stretch of host
-    memory has an `address`, where it can be read and written without that copy."""
+    that it is given, and `give` copies it back. A piece that is one stretch of host memory can be
+    read at `address` instead, until the caller's code has run and may have moved it."""
 
     size_bytes: int
-    take: Callable[[memoryview], Callable[[], object]]
+    take: Callable[[memoryview], object]
+    give: Callable[[memoryview], object]
     address: int | None
 
 

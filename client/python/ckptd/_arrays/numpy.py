@@ -228,18 +228,16 @@ class _NumPy(Arrays):
         return like.ctypes.data, like.dtype, like.shape, like.strides
 
     def backups(self, like: Any) -> list[Backup]:
-        def take(array: Any, room: memoryview) -> Callable[[], object]:
-            kept = np.ndarray(array.shape, array.dtype, room)
-            np.copyto(kept, array)
-            return lambda: np.copyto(array, kept)
+        def backup(slab: Any) -> Backup:
+            within = functools.partial(np.ndarray, slab.shape, slab.dtype)
+            return Backup(
+                slab.nbytes,
+                lambda room: np.copyto(within(room), slab),
+                lambda room: np.copyto(slab, within(room)),
+                slab.ctypes.data if slab.flags.c_contiguous else None,
+            )
 
-        def address(slab: Any) -> int | None:
-            return slab.ctypes.data if slab.flags.c_contiguous else None
-
-        return [
-            Backup(each.nbytes, functools.partial(take, each), address(each))
-            for each in slabs(np.asarray(like))
-        ]
+        return [backup(each) for each in slabs(np.asarray(like))]
 
     def placement(self, like: Any) -> Hashable:
         return None if like is None else like.dtype

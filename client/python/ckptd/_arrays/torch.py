@@ -162,17 +162,18 @@ class _Torch(Arrays):
         if not (live.is_conj() or live.is_neg()):  # torch cannot copy some of its rarer dtypes
             live = live.view(_INTEGERS.get(live.element_size(), live.dtype))
 
-        def take(slab: Tensor, room: memoryview) -> Callable[[], object]:
-            kept = torch.frombuffer(room, dtype=slab.dtype).view(slab.shape).copy_(slab)
-            return lambda: _overwrite(slab, kept)
+        def backup(slab: Tensor) -> Backup:
+            def within(room: memoryview) -> Tensor:
+                return torch.frombuffer(room, dtype=slab.dtype).view(slab.shape)
 
-        def address(slab: Tensor) -> int | None:
-            return slab.data_ptr() if slab.is_cpu and slab.is_contiguous() else None
+            return Backup(
+                slab.nbytes,
+                lambda room: within(room).copy_(slab),
+                lambda room: _overwrite(slab, within(room)),
+                slab.data_ptr() if slab.is_cpu and slab.is_contiguous() and is_direct(slab) else None,
+            )
 
-        return [
-            Backup(each.nbytes, functools.partial(take, each), address(each))
-            for each in slabs(live)
-        ]
+        return [backup(each) for each in slabs(live)]
 
     def placement(self, like: Any) -> Hashable:
         return None if like is None or like.is_cpu or like.is_meta else like.device

@@ -22,7 +22,6 @@ from .._arrays.torch_shards import Pieces, is_scattered
 from .._native.site import Ticket
 from ..errors import Invalid, Unsupported
 from .dcp_call import arguments_of, group_of
-from .group import Group
 from .team import Order
 
 if TYPE_CHECKING:
@@ -35,7 +34,7 @@ class Writer(StorageWriter, AsyncStager):
     def __init__(self, run: "Run", step: int, **details: Any) -> None:
         self._run, self._step, self._details = run, step, details
         self._local_plan = SavePlan([])
-        self._staged: list[Ticket] = []  # this save, after those that it may overtake
+        self._staged: Ticket | None = None
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         if checkpoint_id is not None and not str(checkpoint_id).isdecimal():
@@ -60,7 +59,7 @@ class Writer(StorageWriter, AsyncStager):
             return copied
         self.reset(call.get("checkpoint_id"))
         order = Order(self._step, lambda: state_dict, **self._details)
-        self._staged = self._save(order, group_of(call, self._run._group))
+        self._staged = self._run._save(order, group_of(call, self._run._group))
         return unflatten_state_dict(
             *flatten_state_dict(state_dict)
         )  # of which only shapes are read
@@ -83,21 +82,17 @@ class Writer(StorageWriter, AsyncStager):
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         group = group_of(arguments_of("_save_state_dict"), self._run._group)
-        tickets, self._staged = self._staged, []
-        if not tickets:
+        ticket, self._staged = self._staged, None
+        if not ticket:
             order = Order(self._step, lambda: self._tree(plan, planner), **self._details)
-            tickets = self._save(order, group)
-        self._run._teamed().complete(tickets, group)
+            ticket = self._run._save(order, group)
+        self._run._teamed().complete(ticket, group)
         done: Future[list[WriteResult]] = Future()
         done.set_result([WriteResult(item.index, _size_bytes(item), None) for item in plan.items])
         return done
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """This runs on one rank only, so write_data has told every node's daemon."""
-
-    def _save(self, order: Order, group: Group) -> list[Ticket]:
-        self._run._save(order, group)
-        return self._run._teamed().unsettled()
 
     def _tree(self, plan: SavePlan, planner: Any) -> dict[str, Any]:
         if type(planner) is DefaultSavePlanner:

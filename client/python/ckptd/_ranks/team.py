@@ -2,9 +2,7 @@
 
 A save takes three small collectives: the ranks agree on the checkpoint, compare what they hold,
 and tell each other that it is staged. The first also says which earlier parts are durable by now.
-Once all are, one rank for each store marks the checkpoint complete, in the background. Marks go in
-the order of the saves, since retention takes an incomplete checkpoint for a failed one once a newer
-one is complete."""
+Once all are, one rank for each store marks the checkpoint complete, in the background."""
 
 import contextlib
 import functools
@@ -34,9 +32,6 @@ from .group import ALONE, Deadline, Group
 from .part import Part, digest_of
 from .shares import Shares
 from .worker import Worker
-
-# By id: None while this rank's part is being written, then whether it has diverged.
-Poll = dict[str, bool | None]
 
 
 @dataclass
@@ -110,7 +105,7 @@ class Team:
     def _save_alone(self, order: Order, deadline: Deadline) -> Ticket:
         step = step_number(order.step)
         self.marker.report()
-        self._settle([_poll(self.unsettled())])
+        self._settle([self._poll()])
         details = order.metrics, order.meta, order.tags, current_versions(), order.policy
         options = self.site.lineage.apply(save_options(*details, deadline.left))
         with Flattened(Patterns(order.skip)) as flattened:
@@ -135,7 +130,7 @@ class Team:
             "mirrored": bool(self.site.mirror),
             "outline": digest_of(outline),
             "planned": self._shares[0],
-            "durable": _poll(self.unsettled()),
+            "durable": self._poll(),
         }
 
     def _plan(
@@ -185,58 +180,55 @@ class Team:
             self._open[staged[0].id] = staged[0]
         return staged[0]
 
-    def unsettled(self) -> list[Ticket]:
-        """The saves that are not yet known to be durable on every rank, oldest first."""
+    def _poll(self, deadline: Deadline | None = None) -> dict[str, bool | None]:
+        """By id: None while this rank's part is being written, then whether it has diverged. With a
+        deadline it waits for them. Raises a failure once."""
         with self._lock:
-            return list(self._open.values())
+            tickets = [ticket for ticket in self._open.values() if not ticket.failed]
+        states: dict[str, bool | None] = {str(ticket.id): None for ticket in tickets}
+        for ticket in tickets:
+            with contextlib.nullcontext() if deadline else contextlib.suppress(Timeout):
+                states[str(ticket.id)] = part_has_nan(ticket, deadline.left if deadline else 0)
+        return states
 
-    def _settle(self, polls: list[Poll]) -> None:
+    def _settle(self, polls: list[dict[str, bool | None]]) -> None:
         """A checkpoint that some rank leaves out has failed there."""
         with self._lock:
             for id, ticket in list(self._open.items()):
                 states = [poll.get(str(id)) for poll in polls]
                 listed = [str(id) in poll for poll in polls]
-                has_failed = not all(listed) and (any(listed) or ticket.failed)
-                if None in states and not has_failed:
-                    break
-                del self._open[id]
-                if not has_failed:
-                    self._durable = ticket
-                    self._mark(ticket, states)
+                if ticket.failed or any(listed) and not all(listed):
+                    del self._open[id]
+                elif None not in states:
+                    del self._open[id]
+                    if not self._durable or self._durable.id < id:
+                        self._durable = ticket
+                    if ticket.ranks == len(polls):
+                        self._mark(ticket, any(states))
 
-    def _mark(self, ticket: Ticket, states: list[bool | None]) -> None:
-        if ticket.marks and ticket.uuid and ticket.ranks == len(states):
-            arguments = ticket.id, ticket.uuid, any(states), Deadline(None)
+    def _mark(self, ticket: Ticket, nan: bool) -> None:
+        if ticket.marks and ticket.uuid:
+            arguments = ticket.id, ticket.uuid, nan, Deadline(None)
             self.marker.submit(functools.partial(self.site.complete, *arguments))
 
     def _await_marks(self, group: Group, deadline: Deadline) -> None:
         what = f'the checkpoints of run "{self.site.name}" are marked complete'
         group.gather("wait", lambda: self.marker.wait(deadline, what), deadline)
 
-    def complete(self, tickets: list[Ticket], group: Group) -> None:
-        """Returns once the last is complete on every node. The list also has the earlier saves that
-        no such call has covered. Any thread may call it."""
+    def complete(self, ticket: Ticket, group: Group) -> None:
+        """Returns once one checkpoint is complete on every node. Any thread may call it."""
         deadline = Deadline(None)
-
-        def poll() -> Poll:
-            part_has_nan(tickets[-1])
-            return _poll(tickets, deadline)
-
-        polls = group.gather("wait", poll, deadline)
-        for ticket in tickets:
-            states = [each.get(str(ticket.id)) for each in polls]
-            if None not in states:
-                self._mark(ticket, states)
+        self._mark(ticket, any(group.gather("wait", lambda: part_has_nan(ticket), deadline)))
         self._await_marks(group, deadline)
 
     def wait(self, group: Group, timeout: float | None, ticket: Ticket | None = None) -> None:
         """For every save. If that of `ticket` failed, says so even if it has been heard of."""
         deadline = Deadline(timeout)
 
-        def poll() -> Poll:
+        def poll() -> dict[str, bool | None]:
             if ticket:
                 part_has_nan(ticket, deadline.left)
-            states = _poll(self.unsettled(), deadline)
+            states = self._poll(deadline)
             if not self.client.abandoned:  # for a part of a save that another rank gave up
                 self.client.wait(deadline.left)
             return states
@@ -251,16 +243,6 @@ class Team:
         for whole in (False, True) if saved_together else (False,):
             copy = functools.partial(self.client.wait_for_mirror, deadline.left, whole=whole)
             group.gather("wait", copy, deadline)
-
-
-def _poll(tickets: list[Ticket], deadline: Deadline | None = None) -> Poll:
-    """With a deadline it waits for them. Raises a failure once, and then leaves that save out."""
-    tickets = [ticket for ticket in tickets if not ticket.failed]
-    states: Poll = {str(ticket.id): None for ticket in tickets}
-    for ticket in tickets:
-        with contextlib.nullcontext() if deadline else contextlib.suppress(Timeout):
-            states[str(ticket.id)] = part_has_nan(ticket, deadline.left if deadline else 0)
-    return states
 
 
 def part_has_nan(ticket: Ticket, timeout: float | None = None) -> bool:

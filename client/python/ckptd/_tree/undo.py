@@ -74,22 +74,21 @@ class Undo:
         spool = self._spool = _open_spool(total_bytes)
         room = memoryview(mmap.mmap(-1, max(each.size_bytes for each in backups)))
 
-        def piece_of(backup: Backup) -> memoryview:
-            if backup.address:
-                return memoryview((ctypes.c_char * backup.size_bytes).from_address(backup.address))
-            return room[: backup.size_bytes]
-
-        def put_back(offset: int, backup: Backup, from_room: Callable[[], object] | None) -> None:
+        def put_back(offset: int, backup: Backup) -> None:
             spool.seek(offset)
-            spool.readinto(piece_of(backup))
-            if from_room:
-                from_room()
+            spool.readinto(room[: backup.size_bytes])
+            backup.give(room[: backup.size_bytes])
 
+        copied = []
         for each in backups:
-            from_room = None if each.address else each.take(piece_of(each))
-            self._put_back.append(functools.partial(put_back, spool.tell(), each, from_room))
-            spool.write(piece_of(each))
+            copied.append(functools.partial(put_back, spool.tell(), each))
+            if each.address:
+                spool.write((ctypes.c_char * each.size_bytes).from_address(each.address))
+            else:
+                each.take(room[: each.size_bytes])
+                spool.write(room[: each.size_bytes])
         spool.flush()
+        self._put_back += copied  # until now, a failure has nothing to undo
 
     @contextlib.contextmanager
     def on_failure(self) -> Iterator[None]:
