@@ -115,6 +115,7 @@ out:
 	if (mount.session)
 		fuse_session_destroy(mount.session);
 	fuse_opt_free_args(&arguments);
+	handles_free(&mount);
 	inodes_free(&mount);
 	ckpt_client_close(mount.passive_client);
 	json_decref(mount.runs);

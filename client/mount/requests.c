@@ -187,13 +187,48 @@ static void serve_readlink(fuse_req_t request, fuse_ino_t number)
 		fuse_reply_readlink(request, target.text);
 }
 
-/* ---- Listings. Each is made whole when the folder is opened, in the kernel's format. ---- */
+/* ---- Handles. The kernel never releases those that are open when the mount ends. ---- */
 
-static void *handle_of(const struct fuse_file_info *info)
+struct handle {
+	LIST_ENTRY(handle) link;
+	struct open_file file; /* of a file */
+	struct buffer listing; /* of a folder */
+};
+
+static struct handle *handle_new(struct mount *mount)
+{
+	struct handle *handle = calloc(1, sizeof(*handle));
+	pthread_mutex_lock(&mount->lock);
+	if (handle)
+		LIST_INSERT_HEAD(&mount->handles, handle, link);
+	pthread_mutex_unlock(&mount->lock);
+	return handle;
+}
+
+static void handle_free(struct mount *mount, struct handle *handle)
+{
+	pthread_mutex_lock(&mount->lock);
+	LIST_REMOVE(handle, link);
+	pthread_mutex_unlock(&mount->lock);
+	buffer_free(&handle->listing);
+	free(handle);
+}
+
+void handles_free(struct mount *mount)
+{
+	for (struct handle *each = LIST_FIRST(&mount->handles), *next; each; each = next) {
+		next = LIST_NEXT(each, link);
+		handle_free(mount, each);
+	}
+}
+
+static struct handle *handle_of(const struct fuse_file_info *info)
 {
 	return (void *)(uintptr_t)
 		info->fh; // NOLINT(performance-no-int-to-ptr): FUSE keeps a number
 }
+
+/* ---- Listings. Each is made whole when the folder is opened, in the kernel's format. ---- */
 
 static void listing_add(fuse_req_t request, struct buffer *listing, const char *name, mode_t type)
 {
@@ -230,22 +265,17 @@ static int files_list(fuse_req_t request, struct subject folder, struct buffer *
 	return 0;
 }
 
-static void listing_free(struct buffer *listing)
-{
-	buffer_free(listing);
-	free(listing);
-}
-
 static void serve_opendir(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
 	struct subject folder = request_begin(request, number);
-	struct buffer *listing = calloc(1, sizeof(*listing));
+	struct handle *handle = handle_new(folder.mount);
 	json_t *names = NULL, *is_link;
 	struct error err;
-	if (!listing) {
+	if (!handle) {
 		fuse_reply_err(request, ENOMEM);
 		return;
 	}
+	struct buffer *listing = &handle->listing;
 	listing_add(request, listing, ".", S_IFDIR);
 	listing_add(request, listing, "..", S_IFDIR);
 	int rc = is_in_checkpoint(folder) ? files_list(request, folder, listing, &err)
@@ -256,11 +286,11 @@ static void serve_opendir(fuse_req_t request, fuse_ino_t number, struct fuse_fil
 	json_decref(names);
 	if (rc == 0 && listing->failed)
 		rc = error_memory(&err);
-	info->fh = (uintptr_t)listing;
+	info->fh = (uintptr_t)handle;
 	if (rc < 0)
 		request_fail(request, &err);
 	if (rc < 0 || fuse_reply_open(request, info) < 0)
-		listing_free(listing);
+		handle_free(folder.mount, handle);
 }
 
 /* The kernel drops an entry that is cut short at the end, and asks for it again. */
@@ -268,7 +298,7 @@ static void serve_readdir(fuse_req_t request, fuse_ino_t number, size_t size, of
 			  struct fuse_file_info *info)
 {
 	(void)number;
-	const struct buffer *listing = handle_of(info);
+	const struct buffer *listing = &handle_of(info)->listing;
 	size_t start = MIN((size_t)offset, listing->size);
 	/* A copy, since the folder may be released on another thread before the reply returns. */
 	struct buffer piece = { 0 };
@@ -283,16 +313,16 @@ static void serve_readdir(fuse_req_t request, fuse_ino_t number, size_t size, of
 static void serve_releasedir(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
 	(void)number;
-	listing_free(handle_of(info));
+	handle_free(fuse_req_userdata(request), handle_of(info));
 	fuse_reply_err(request, 0);
 }
 
 /* ---- Files ---- */
 
-static void file_close(struct mount *mount, struct open_file *file)
+static void file_close(struct mount *mount, struct handle *handle)
 {
-	inode_unpin(mount, file->inode);
-	free(file);
+	inode_unpin(mount, handle->file.inode);
+	handle_free(mount, handle);
 }
 
 static void serve_open(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
@@ -300,29 +330,30 @@ static void serve_open(fuse_req_t request, fuse_ino_t number, struct fuse_file_i
 	struct subject subject = request_begin(request, number);
 	struct mount *mount = subject.mount;
 	pid_t process = process_of(fuse_req_ctx(request)->pid);
-	struct open_file *file = malloc(sizeof(*file));
+	struct handle *handle = handle_new(mount);
 	struct stat status;
 	struct error err;
-	if ((!file && error_memory(&err) < 0) ||
+	if ((!handle && error_memory(&err) < 0) ||
 	    visits_note_open(mount, subject.inode, subject.file, process, &err) < 0 ||
 	    status_get(subject, &status, &err) < 0 || inode_pin(mount, subject.inode, &err) < 0) {
-		free(file);
+		if (handle)
+			handle_free(mount, handle);
 		request_fail(request, &err);
 		return;
 	}
-	*file = (struct open_file){ subject.inode, subject.file, (uint64_t)status.st_size,
-				    process };
-	info->fh = (uintptr_t)file;
+	handle->file = (struct open_file){ subject.inode, subject.file, (uint64_t)status.st_size,
+					   process };
+	info->fh = (uintptr_t)handle;
 	info->keep_cache = true;
 	if (fuse_reply_open(request, info) < 0)
-		file_close(mount, file);
+		file_close(mount, handle);
 }
 
 static void serve_read(fuse_req_t request, fuse_ino_t number, size_t size, off_t offset,
 		       struct fuse_file_info *info)
 {
 	struct mount *mount = request_begin(request, number).mount;
-	struct open_file file = *(struct open_file *)handle_of(info);
+	struct open_file file = handle_of(info)->file;
 	uint64_t start = MIN((uint64_t)offset, file.size_bytes);
 	size = MIN(size, file.size_bytes - start);
 	uint8_t *bytes = malloc(size + 1);
@@ -347,7 +378,7 @@ static void serve_read(fuse_req_t request, fuse_ino_t number, size_t size, off_t
  * closes what it has inherited says nothing of its parent. */
 static void serve_flush(fuse_req_t request, fuse_ino_t number, struct fuse_file_info *info)
 {
-	const struct open_file *file = handle_of(info);
+	const struct open_file *file = &handle_of(info)->file;
 	visits_note_use(request_begin(request, number).mount, file->inode, file->file,
 			process_of(fuse_req_ctx(request)->pid), true);
 	fuse_reply_err(request, 0);

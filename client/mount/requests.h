@@ -5,3 +5,7 @@
 #include <fuse_lowlevel.h>
 
 extern const struct fuse_lowlevel_ops mount_requests;
+
+/* Once the session has ended, frees what the files and folders that are still open hold. */
+struct mount;
+void handles_free(struct mount *mount);

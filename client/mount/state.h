@@ -21,6 +21,7 @@ struct mount {
 	uint64_t last_number;
 	LIST_HEAD(, inode) pinned;
 	LIST_HEAD(, visit) visits;
+	LIST_HEAD(, handle) handles;
 	struct reader *readers;
 	struct block *blocks;
 	json_t *runs; /* the root's last listing */

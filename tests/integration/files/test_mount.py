@@ -1,6 +1,7 @@
 """ckpt mount, through a real kernel, on files that were put."""
 
 import concurrent.futures
+import contextlib
 import errno
 import mmap
 import os
@@ -211,6 +212,16 @@ def test_a_daemon_that_hangs_is_eio_until_it_answers(store, tmp_path):
             assert wait_until(lambda: patiently(os.pread, file.fileno(), MIB, 0), "read") == data
         assert "timed out" in mount.log
         os.kill(store.pid, signal.SIGSTOP)
+
+
+def test_a_signal_ends_it_though_a_file_and_a_folder_are_open(store, tmp_path):
+    put(store, "gpt", 1, files={"file": b"text"})
+    with mounted(store, tmp_path / "runs") as mount:
+        held = [os.open(mount.path / name, os.O_RDONLY) for name in ("gpt/1", "gpt/1/file")]
+        assert os.read(held[1], 10) == b"text"
+    for descriptor in held:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
 
 
 def test_unmounting_ends_it(mount):

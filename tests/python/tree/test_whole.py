@@ -101,11 +101,11 @@ def test_a_buffer_that_was_moved_by_a_load_is_put_back_where_it_is(store):
 
 
 def test_a_resume_with_no_room_for_its_copy_changes_nothing(store, monkeypatch):
-    monkeypatch.setattr(_undo, "_open_spool", lambda size_bytes: open("/dev/full", "r+b", 0))
     run, state = ckptd.Run("r"), job(2, 1)
     run.save(0, job(1, 2))
     before = contents(state)
-    with pytest.raises(OSError, match="No space"):
+    with open("/dev/full", "r+b", 0) as full, pytest.raises(OSError, match="No space"):
+        monkeypatch.setattr(_undo, "_open_spool", lambda size_bytes: full)
         run.resume(state)
     assert_same(contents(state), before)
 

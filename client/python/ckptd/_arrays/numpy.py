@@ -229,7 +229,9 @@ class _NumPy(Arrays):
 
     def backups(self, like: Any) -> list[Backup]:
         def backup(slab: Any) -> Backup:
-            within = functools.partial(np.ndarray, slab.shape, slab.dtype)
+            def within(room: memoryview) -> Any:
+                return np.ndarray(slab.shape, slab.dtype, room)
+
             return Backup(
                 slab.nbytes,
                 lambda room: np.copyto(within(room), slab),

@@ -166,11 +166,12 @@ class _Torch(Arrays):
             def within(room: memoryview) -> Tensor:
                 return torch.frombuffer(room, dtype=slab.dtype).view(slab.shape)
 
+            is_stretch = slab.is_cpu and slab.is_contiguous() and is_direct(slab)
             return Backup(
                 slab.nbytes,
                 lambda room: within(room).copy_(slab),
                 lambda room: _overwrite(slab, within(room)),
-                slab.data_ptr() if slab.is_cpu and slab.is_contiguous() and is_direct(slab) else None,
+                slab.data_ptr() if is_stretch else None,
             )
 
         return [backup(each) for each in slabs(live)]
