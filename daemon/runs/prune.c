@@ -57,30 +57,38 @@ static int load_run(struct pruning *pruning, uint64_t number, struct error *err)
 	return rc;
 }
 
-/* An incomplete checkpoint may be whole across the nodes, and this daemon may not have been told.
- * So one on the line stays if a rule would choose it, though it takes no other's place. */
-static int spare_untold(struct pruning *pruning, double now_s, struct error *err)
+static bool may_be_untold(const struct retention_item *item)
 {
-	struct buffer copy = { 0 };
-	bool is_needed = false;
+	return !item->complete && !item->keep && item->standing == ON_LINE;
+}
+
+/* An incomplete checkpoint may be whole across the nodes, and this daemon may not have been told.
+ * So one on the line stays if `policy` would choose it as a best or for one of `reasons`, though it
+ * takes no other's place. */
+static int spare_untold(struct pruning *pruning, const json_t *policy, unsigned reasons,
+			struct error *err)
+{
+	size_t first = 0;
+	while (first < pruning->count && !may_be_untold(&pruning->items[first]))
+		first++;
+	if (first == pruning->count)
+		return 0;
+
+	struct retention_item *items = calloc(pruning->count, sizeof(*items));
+	if (!items)
+		return error_memory(err);
 	for (size_t i = 0; i < pruning->count; i++) {
-		struct retention_item item = pruning->items[i];
-		item.doubtful = !item.complete && !item.keep && item.standing == ON_LINE;
-		item.complete |= item.doubtful;
-		is_needed |= item.doubtful;
-		buffer_put(&copy, &item, sizeof(item));
+		items[i] = pruning->items[i];
+		items[i].doubtful = may_be_untold(&items[i]);
+		items[i].complete |= items[i].doubtful;
 	}
-	struct retention_item *items = BUFFER_ITEMS(&copy, struct retention_item);
-	int rc = copy.failed ? error_memory(err) : 0;
-	if (rc == 0 && is_needed)
-		rc = retention_decide(pruning->policy, now_s, items, pruning->count, err);
-	for (size_t i = 0; rc == 0 && i < pruning->count; i++)
+	int rc = retention_decide(policy, clock_wall_s(), items, pruning->count, err);
+	for (size_t i = first; rc == 0 && i < pruning->count; i++)
 		if (items[i].doubtful)
-			pruning->items[i].keep =
-				items[i].keep & (KEEP_BEST | KEEP_UNRANKED)
-					? KEEP_UNFINISHED
-					: items[i].keep & (KEEP_EVERY | KEEP_WITHIN | KEEP_DAILY);
-	buffer_free(&copy);
+			pruning->items[i].keep = items[i].keep & (KEEP_BEST | KEEP_UNRANKED)
+							 ? KEEP_UNFINISHED
+							 : items[i].keep & reasons;
+	free(items);
 	return rc;
 }
 
@@ -105,9 +113,7 @@ static int load_items(struct pruning *pruning, struct error *err)
 			       (!item->complete && saves_use_checkpoint(service, run, item->id));
 	}
 	service_unlock(service);
-	double now_s = clock_wall_s();
-	rc = retention_decide(pruning->policy, now_s, pruning->items, pruning->count, err);
-	rc = rc < 0 ? rc : spare_untold(pruning, now_s, err);
+	rc = retention_decide(pruning->policy, clock_wall_s(), pruning->items, pruning->count, err);
 
 	/* A policy that is given for one prune does not take the best of the run's own. */
 	ptrdiff_t best = own_best ? retention_best(resolve_policy(service, run), pruning->items,
@@ -117,6 +123,11 @@ static int load_items(struct pruning *pruning, struct error *err)
 		pruning->items[best].keep |= KEEP_BEST;
 		pruning->items[best].thin_rules = 0;
 	}
+	if (rc == 0 && own_best && pruning->request.policy)
+		rc = spare_untold(pruning, resolve_policy(service, run), 0, err);
+	if (rc == 0)
+		rc = spare_untold(pruning, pruning->policy, KEEP_EVERY | KEEP_WITHIN | KEEP_DAILY,
+				  err);
 	return rc;
 }
 

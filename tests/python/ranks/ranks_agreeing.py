@@ -108,6 +108,18 @@ def what_a_rule_would_keep_stays_though_no_daemon_was_told_of_it(job):
 
 
 @scenario(2)
+def a_prune_with_rules_of_its_own_spares_a_best_that_no_daemon_was_told_of(job):
+    with job.run("r", 2, keep_last=2, keep_best="loss") as run:
+        run.save(1, own(job, 1), metrics={"loss": 1})
+    for step in 2, 3, 4:
+        run.save(step, own(job, step), metrics={"loss": 9 - step}).wait()
+    job.node(job.rank).ckpt("prune", "r", "--keep-last", "1")
+    assert job.steps(job.rank, "r") == [1, 4]
+    job.meet(2)
+    assert resumed(job, run, "best") == 1
+
+
+@scenario(2)
 def resume_finds_parts_that_were_durable_but_never_marked(job):
     with job.run("r", 2) as run:
         run.save(1, own(job, 1)).wait()
